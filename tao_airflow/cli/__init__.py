@@ -1,0 +1,1 @@
+"""The `tao-airflow` command."""

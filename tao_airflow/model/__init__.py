@@ -1,0 +1,1 @@
+"""What a job, a record and a verdict are. No I/O."""

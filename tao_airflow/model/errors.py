@@ -1,0 +1,17 @@
+"""The errors that users see. Each message says what happened, the evidence and the fix."""
+
+
+class TaoError(Exception):
+    """Something went wrong that the message explains in full, so no traceback is needed."""
+
+
+class InvalidInput(TaoError, ValueError):
+    """A job, a file, an id or a setting is wrong. Trying again cannot help."""
+
+
+class Refused(TaoError):
+    """Preflight, the capacity gate or the cluster turned the job down. Trying again cannot help."""
+
+
+class Unavailable(TaoError):
+    """The cluster or the store cannot be reached. A job that is running is unharmed."""

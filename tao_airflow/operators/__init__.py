@@ -1,0 +1,1 @@
+"""Airflow operators. Import them from `tao_airflow`."""

@@ -1,0 +1,1 @@
+"""Decisions as pure functions: manifests, GPU fit, diagnosis, retries, secret lint."""

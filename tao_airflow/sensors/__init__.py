@@ -1,0 +1,1 @@
+"""Airflow sensors. Import them from `tao_airflow`."""

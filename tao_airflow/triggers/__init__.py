@@ -1,0 +1,1 @@
+"""What the waiting steps run in Airflow's triggerer."""
