@@ -1,0 +1,47 @@
+"""The `[tao]` settings, described once for Airflow's configuration reference and for the code that reads them."""
+
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def _setting(default: T, description: str, *, variable: str | None = None) -> T:
+    """`variable` is the name in NVIDIA's recipe, read when the Airflow setting is empty."""
+    return field(default=default, metadata={"description": description, "variable": variable})
+
+
+@dataclass(frozen=True)
+class Settings:
+    store: str = _setting(
+        "~/.tao",
+        "Where records and logs are kept: a folder, or s3://conn_id@bucket/prefix.",
+        variable="TAO_STATE_DIR",
+    )
+    store_is_shared: bool = _setting(
+        False, "Vouch that every worker and triggerer sees the same store folder, where preflight cannot tell."
+    )
+    namespace: str = _setting(
+        "default", "The namespace of jobs that name none, unless the Connection does.", variable="TAO_K8S_NAMESPACE"
+    )
+    context: str = _setting("", "The kubeconfig context, unless the Connection names one.", variable="TAO_K8S_CONTEXT")
+    job_defaults: dict[str, Any] = field(
+        default_factory=dict,
+        metadata={"description": "A JSON object of job fields that every job starts from.", "variable": None},
+    )
+    job_folders: tuple[str, ...] = _setting(
+        (), "Comma-separated folders, besides the DAG bundle, from which DAGs may read job and spec files."
+    )
+    runtime_class: str = _setting("", "The runtimeClassName of every pod, probes included.")
+    autoscaled: bool = _setting(False, "GPU nodes are added on demand: submit jobs although no node fits them now.")
+    skip_node_runtime_check: bool = _setting(
+        False, "Do not check driver, CUDA and Container Toolkit versions.", variable="TAO_K8S_SKIP_NODE_RUNTIME_CHECK"
+    )
+    probe_paths: bool = _setting(
+        True, "Let preflight start a pod without GPUs to prove inputs readable and the results folder writable."
+    )
+    transfer_image: str = _setting("docker.io/rclone/rclone:1.73.3", "An image with a static rclone and a shell.")
+    outage_timeout: float = _setting(900.0, "Seconds for which a silent API server or store is waited for.")
+    gang_timeout: float = _setting(30.0, "Seconds for which a partly placed multi-node job keeps its GPUs.")
+    nccl_probe_timeout: float = _setting(120.0, "Seconds after which one try of the NCCL probe counts as hung.")
+    nccl_probe_cache: float = _setting(604800.0, "Seconds for which a passed NCCL probe is remembered.")

@@ -1,0 +1,34 @@
+"""What Airflow reads to list this provider. It runs while Airflow is being imported, so it must not import Airflow."""
+
+from dataclasses import Field, fields
+from typing import Any
+
+from tao_airflow.model.settings import Settings
+
+_TYPES = {bool: "boolean", float: "float"}
+
+
+def _option(setting: Field[Any]) -> dict[str, Any]:
+    variable = setting.metadata["variable"]
+    kind = _TYPES.get(type(setting.default), "string")
+    description = setting.metadata["description"]
+    default = str(setting.default) if isinstance(setting.default, str | bool | float) else ""
+    if variable:
+        # Airflow must report these as empty, or the recipe's variable would never be read.
+        description += f" When empty: ${variable}" + (f", else {default}." if default else ".")
+        kind, default = "string", ""
+    return {"description": description, "version_added": "0.1.0", "type": kind, "example": None, "default": default}
+
+
+def get_provider_info() -> dict[str, Any]:
+    return {
+        "package-name": "tao-airflow",
+        "name": "NVIDIA TAO on Kubernetes",
+        "description": "Run NVIDIA TAO and torchrun training as Kubernetes Jobs.",
+        "config": {
+            "tao": {
+                "description": "Settings of the tao_airflow provider.",
+                "options": {setting.name: _option(setting) for setting in fields(Settings)},
+            }
+        },
+    }
