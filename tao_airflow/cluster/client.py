@@ -1,0 +1,199 @@
+"""HTTP to one API server: plain JSON, a timeout on every call, and patience with passing faults."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+import msgspec
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, stop_after_delay, wait_random_exponential
+
+from tao_airflow.cluster.credentials import Credentials
+from tao_airflow.model.errors import Refused, Unavailable
+from tao_airflow.model.run import ClusterRef
+
+Json = dict[str, Any]
+Query = Mapping[str, str] | list[tuple[str, str]]
+
+_HEADERS_FRESH_FOR = 20.0
+_RELOAD_AT_MOST_EVERY = 1.0
+_backoff = wait_random_exponential(multiplier=0.2, max=5)
+
+
+class Rejected(Refused):
+    """The API server understood and said no."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"Kubernetes answered {status}: {message}")
+        self.status, self.message = status, message
+
+
+class Interrupted(Unavailable):
+    """A fault that may pass."""
+
+    def __init__(self, message: str, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class Silent(Interrupted):
+    """An open stream sent nothing for as long as its reader would wait."""
+
+
+class Client:
+    def __init__(self, ref: ClusterRef, role: str, patience: float) -> None:
+        self.patience = patience
+        self.timeout = min(30.0, max(patience / 3, 2.0))
+        self._ref, self._role = ref, role
+        self._credentials: Credentials | None = None
+        self._headers: dict[str, str] = {}
+        self._loaded_at = self._headers_at = float("-inf")
+        self._suspect = False
+        self._lock = asyncio.Lock()
+        # Each followed log holds a connection, so there can be no limit.
+        self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), auto_decompress=True)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def credentials(self) -> Credentials:
+        async with self._lock:
+            now = time.monotonic()
+            if self._credentials is None or (self._suspect and now - self._loaded_at > _RELOAD_AT_MOST_EVERY):
+                try:
+                    self._credentials = await asyncio.to_thread(Credentials, self._ref, self._role)
+                except (Unavailable, ValueError) as error:
+                    if self._credentials is None:
+                        raise
+                    self._loaded_at, self._suspect = time.monotonic(), False
+                    raise Interrupted(str(error)) from None  # Airflow's API may be down for a moment.
+                self._loaded_at, self._headers_at, self._suspect = time.monotonic(), float("-inf"), False
+            if now - self._headers_at > _HEADERS_FRESH_FOR:
+                self._headers = await asyncio.to_thread(self._credentials.headers)
+                self._headers_at = time.monotonic()
+            return self._credentials
+
+    async def call(
+        self, method: str, path: str, body: object = None, query: Query | None = None, *, patience: float | None = None
+    ) -> Json:
+        """Repeats the request through passing faults, so it must be one that can be repeated."""
+
+        async def once() -> Json:
+            async with self.open(method, path, body, query) as response:
+                data = await response.read()
+            try:
+                return msgspec.json.decode(data, type=Json)
+            except msgspec.DecodeError:
+                raise Interrupted(f"{response.url.origin()} did not answer in JSON. Is it an API server?") from None
+
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(Interrupted),
+            wait=_pause,
+            stop=stop_after_delay(self.patience if patience is None else patience),
+            reraise=True,
+        )
+        return await retrying(once)
+
+    @asynccontextmanager
+    async def open(
+        self, method: str, path: str, body: object = None, query: Query | None = None, *, silence: float | None = None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """One try. Once the answer has begun, `silence` is how long it may send nothing."""
+        credentials = await self.credentials()
+        headers = self._headers | {"User-Agent": "tao-airflow"}
+        if body is not None:
+            headers["Content-Type"] = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        answered = False
+        try:
+            async with asyncio.timeout(self.timeout):
+                response = await self._session.request(
+                    method,
+                    credentials.server + path,
+                    params=query,
+                    data=None if body is None else msgspec.json.encode(body),
+                    headers=headers,
+                    timeout=aiohttp.ClientTimeout(sock_read=silence or self.timeout),
+                    **_transport(credentials),
+                )
+            async with response:
+                if response.status >= 400:
+                    raise self._failure(credentials, response, await response.read())
+                answered = True
+                yield response
+        except (aiohttp.ClientError, TimeoutError, ConnectionError) as error:
+            if answered and isinstance(error, TimeoutError):
+                raise Silent(f"The API server at {credentials.server} stopped answering.") from None
+            raise self._unreachable(credentials, error) from None
+
+    async def execute(self, path: str, command: list[str], container: str) -> AsyncIterator[bytes]:
+        """The standard output of a command in a pod. Raises unless the command exits 0."""
+        credentials = await self.credentials()
+        query = [("container", container), ("stdout", "true"), *(("command", word) for word in command)]
+        report = b""
+        try:
+            async with asyncio.timeout(self.timeout):
+                socket = await self._session.ws_connect(
+                    f"{credentials.server}{path}/exec",
+                    params=query,
+                    headers=self._headers,
+                    protocols=["v4.channel.k8s.io"],
+                    **_transport(credentials),
+                )
+            async with socket:
+                while (frame := await socket.receive(self.timeout)).type == aiohttp.WSMsgType.BINARY:
+                    if frame.data[:1] == b"\x01":
+                        yield frame.data[1:]
+                    elif frame.data[:1] == b"\x03":
+                        report += frame.data[1:]
+        except aiohttp.WSServerHandshakeError as error:
+            raise Rejected(error.status, "pods/exec was refused") from None
+        except (aiohttp.ClientError, TimeoutError, ConnectionError) as error:
+            raise self._unreachable(credentials, error) from None
+        if b'"Success"' not in report:
+            raise Interrupted(f"`{command[0]}` did not finish in the pod: {_message(report) or 'connection lost'}")
+
+    def _unreachable(self, credentials: Credentials, error: Exception) -> Interrupted:
+        if isinstance(error, aiohttp.ClientSSLError):
+            self._suspect = True
+        evidence = f"no answer in {self.timeout:.0f} s" if isinstance(error, TimeoutError) else str(error)
+        return Interrupted(
+            f"The API server at {credentials.server} cannot be reached from the {self._role}: "
+            f"{evidence or type(error).__name__}. Check that the cluster is up and that this address is right."
+        )
+
+    def _failure(self, credentials: Credentials, response: aiohttp.ClientResponse, data: bytes) -> Exception:
+        status, message = response.status, _message(data)
+        # A failed exec plugin leaves no token, and the server then takes us for the anonymous user.
+        if status == 401 or (status == 403 and "system:anonymous" in message):
+            self._suspect = True
+            return Interrupted(
+                f"The API server at {credentials.server} does not accept the credentials ({status}), also after "
+                f"reading them again. Renew the token or certificate of Connection {self._ref.conn_id!r} or the "
+                f"kubeconfig, and check that its exec plugin runs on the {self._role}."
+            )
+        quota_race = status == 409 and "resourcequotas" in message
+        if status in (408, 429) or status >= 500 or quota_race:
+            after = response.headers.get("Retry-After", "")
+            return Interrupted(
+                f"The API server at {credentials.server} keeps answering {status}: {message}. Check its health.",
+                min(float(after), 60.0) if after.isdigit() else 0.0,
+            )
+        return Rejected(status, message)
+
+
+def _transport(credentials: Credentials) -> dict[str, Any]:
+    return {"ssl": credentials.tls, "server_hostname": credentials.server_name, "proxy": credentials.proxy}
+
+
+def _message(data: bytes) -> str:
+    try:
+        return str(msgspec.json.decode(data, type=Json).get("message", ""))
+    except msgspec.DecodeError:
+        return data[:300].decode(errors="replace").strip()
+
+
+def _pause(state: RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    return max(_backoff(state), error.retry_after if isinstance(error, Interrupted) else 0.0)

@@ -1,0 +1,141 @@
+"""What is known about one attempt of a job beyond NVIDIA's record. Times are seconds since the epoch."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from tao_airflow.model.record import ErrClass, State
+
+FORMAT_VERSION = 1
+MAIN_CONTAINER = "tao"
+
+
+class ClusterRef(Struct, frozen=True, omit_defaults=True):
+    """How to reach a cluster. Names only: the credentials stay in the Connection or the kubeconfig."""
+
+    conn_id: str = "kubernetes_default"
+    context: str = ""
+
+
+class TaskRef(Struct, frozen=True):
+    airflow: str  # The deployment's base URL, since two of them can have the same DAG and run ids.
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int = -1
+
+
+class Wait(Struct, frozen=True):
+    """Why a job is not running. `queue` counts toward queue_timeout, `stuck` toward start_timeout, `busy` to none."""
+
+    kind: Literal["queue", "stuck", "busy"]
+    reason: str
+    message: str
+    suggestion: str = ""
+
+
+class Outcome(Struct, frozen=True, omit_defaults=True):
+    """How an attempt ended, and why."""
+
+    state: State
+    reason: str
+    message: str
+    suggestion: str = ""
+    err_class: ErrClass | None = None
+    retriable: bool = False
+    blames_node: bool = False
+    rank: int | None = None
+    node: str | None = None
+    exit_code: int | None = None
+    log_lines: tuple[str, ...] = ()
+    provisional: bool = False  # The failure is certain; its cause waits for the last log lines.
+
+    @property
+    def headline(self) -> str:
+        where = "" if self.rank is None else f" (rank {self.rank}" + (f" on {self.node})" if self.node else ")")
+        return f"{self.reason}: {self.message}{where}"
+
+    def __str__(self) -> str:
+        title = f"{self.state} [{self.err_class}]" if self.err_class else self.state
+        evidence = [f"  | {line}" for line in self.log_lines]
+        return "\n".join([f"{title} {self.headline}", *evidence, *([f"Fix: {self.suggestion}"] * bool(self.suggestion))])
+
+
+class PodFacts(Struct, frozen=True, omit_defaults=True):
+    """What was last seen of a pod. It is saved because Kubernetes deletes the pods of a failed Job."""
+
+    name: str
+    rank: int
+    node: str | None = None
+    placed_at: float | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    deleted_at: float | None = None
+    container: str = MAIN_CONTAINER  # An init container, if one failed.
+    exit_code: int | None = None
+    reason: str = ""
+    message: str = ""
+    disruption: str = ""
+    # The rest is what the wrapper in the pod reported as it exited.
+    stopped: bool = False
+    lines: int | None = None
+    note: str = ""
+    checkpoint: str = ""
+    last_status: str = ""
+
+
+class LogStream(Struct, frozen=True, omit_defaults=True):
+    """The output of one container. `whole` is None until the archive is sealed."""
+
+    pod: str
+    container: str
+    rank: int
+    whole: bool | None = None
+    from_copy: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.pod}.{self.container}"
+
+
+class Run(Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    id: str
+    key: str  # Whose request minted the id.
+    job: dict[str, Any]
+    results_dir: str
+    namespace: str
+    cluster: ClusterRef
+    cluster_marks: list[str] = []  # The API server's URL and the namespace's UID; either identifies the cluster.
+    origin: TaskRef | None = None
+    owner: TaskRef | None = None  # The task whose end ends the job.
+
+    attempt: int = 1
+    retries_used: int = 0
+    retry_of: str | None = None
+    retried_by: str | None = None
+    avoid_nodes: list[str] = []
+    earlier_gpu_seconds: float = 0.0
+    nccl_env: dict[str, str] | None = None  # None until the probe has passed.
+    inputs_ready: bool = False
+    secret_created: bool = False
+    job_uid: str | None = None
+
+    requested_at: float
+    waiting_since: float | None = None  # None while it runs.
+    submitted_at: float | None = None
+    ended_at: float | None = None
+    wait: Wait | None = None
+    wait_changed_at: float = 0.0
+    pods: dict[str, PodFacts] = {}
+    streams: dict[str, LogStream] = {}
+    job_condition: str = ""
+
+    outcome: Outcome | None = None  # The first one saved stands, and whoever sees it helps to wind the job down.
+    sealed: bool = False  # Logs and verdict are saved.
+    settled: bool = False  # Also, nothing is left to do in the cluster.
+    closed: bool = False  # No further attempt may follow.
+
+    @property
+    def backend_ref(self) -> str:
+        return f"{self.namespace}/{self.id}"

@@ -1,0 +1,47 @@
+"""Log archives. S3 cannot append, so a stream is a series of numbered segments that are each written once.
+
+A segment is one line of JSON, the cursor after its last byte, followed by the text.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+
+import msgspec
+
+from tao_airflow.model.cursor import Cursor
+from tao_airflow.model.run import LogStream
+from tao_airflow.store.backend import Backend
+
+
+class Archive:
+    def __init__(self, backend: Backend, job_id: str, stream: LogStream) -> None:
+        self._backend = backend
+        self._folder = f"runs/{job_id}/logs/{stream.name}" + (".copy" if stream.from_copy else "")
+
+    def append(self, number: int, cursor: Cursor, text: bytes) -> bool:
+        """False if another collector wrote that segment first."""
+        return self._backend.create(f"{self._folder}/{number:08}", msgspec.json.encode(cursor) + b"\n" + text)
+
+    def end(self) -> tuple[int, Cursor]:
+        """The number of segments, and the cursor from which to go on."""
+        names = self._backend.names(self._folder)
+        return (int(names[-1]), self.segment(int(names[-1]))[0]) if names else (0, Cursor())
+
+    def segment(self, number: int) -> tuple[Cursor, bytes]:
+        header, _, text = (self._backend.read(f"{self._folder}/{number:08}") or b"{}").partition(b"\n")
+        return msgspec.json.decode(header, type=Cursor), text
+
+    def texts(self, segments: int) -> Iterator[bytes]:
+        for number in range(1, segments + 1):
+            yield self.segment(number)[1]
+
+    def tail(self, segments: int, lines: int, max_bytes: int | None = None) -> bytes:
+        """Text that ends with at least the last `lines` lines, read from the end."""
+        parts: deque[bytes] = deque()
+        newlines = size = 0
+        for number in range(segments, 0, -1):
+            parts.appendleft(self.segment(number)[1])
+            newlines, size = newlines + parts[0].count(b"\n"), size + len(parts[0])
+            if newlines > lines or (max_bytes and size >= max_bytes):
+                break
+        return b"".join(parts)[-(max_bytes or size) :]

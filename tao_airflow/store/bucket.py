@@ -1,0 +1,110 @@
+"""The store on S3. Conditional writes take the place of locks."""
+
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tao_airflow.model.errors import InvalidInput, Unavailable
+
+_LOST_RACE = {"PreconditionFailed", "ConditionalRequestConflict"}
+_MAX_RACES = 100
+
+
+class Bucket:
+    def __init__(self, conn_id: str | None, bucket: str, prefix: str) -> None:
+        self._conn_id, self._bucket = conn_id, bucket
+        self._prefix = f"{prefix}/" if prefix else ""
+        self._client: Any = None
+        self._connecting = threading.Lock()
+
+    def read(self, key: str) -> bytes | None:
+        reply = self._call("get_object", Key=self._prefix + key, tolerate={"NoSuchKey"})
+        return reply["Body"] if reply else None
+
+    def create(self, key: str, data: bytes) -> bool:
+        # A conflict only says that another write was under way, and that one may fail.
+        for _ in range(_MAX_RACES):
+            if self._put(key, data, IfNoneMatch="*"):
+                return True
+            if self._call("head_object", Key=self._prefix + key, tolerate={"404"}):
+                return False
+        raise self._contended(key)
+
+    def update(self, key: str, change: Callable[[bytes | None], bytes]) -> bytes:
+        for races in range(_MAX_RACES):
+            old = self._call("get_object", Key=self._prefix + key, tolerate={"NoSuchKey"})
+            new = change(old["Body"] if old else None)
+            condition = {"IfMatch": old["ETag"]} if old else {"IfNoneMatch": "*"}
+            if (old and new == old["Body"]) or self._put(key, new, **condition):
+                return new
+            time.sleep(random.uniform(0, min(0.02 * races, 0.5)))
+        raise self._contended(key)
+
+    def names(self, folder: str) -> list[str]:
+        prefix = f"{self._prefix}{folder}/"
+        names: list[str] = []
+        more: dict[str, str] = {}
+        while True:
+            page = self._call("list_objects_v2", Prefix=prefix, Delimiter="/", **more)
+            names += [item["Key"].removeprefix(prefix) for item in page.get("Contents", ())]
+            if not page.get("IsTruncated"):
+                return sorted(name for name in names if name and name[0] != ".")
+            more = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def delete(self, key: str) -> None:
+        self._call("delete_object", Key=self._prefix + key)
+
+    def _put(self, key: str, data: bytes, **condition: Any) -> bool:
+        return bool(self._call("put_object", Key=self._prefix + key, Body=data, tolerate=_LOST_RACE, **condition))
+
+    def _contended(self, key: str) -> Unavailable:
+        return Unavailable(f"{key} in s3://{self._bucket} lost {_MAX_RACES} write races in a row. Try again.")
+
+    def _call(self, action: str, *, tolerate: set[str] | None = None, **arguments: Any) -> dict[str, Any]:
+        """The reply, with its body read; empty for a tolerated error."""
+        client = self._connect()
+        from botocore.exceptions import BotoCoreError, ClientError
+        from urllib3.exceptions import HTTPError
+
+        try:
+            reply = dict(getattr(client, action)(Bucket=self._bucket, **arguments))
+            return reply | {"Body": reply["Body"].read()} if "Body" in reply else reply
+        except (ClientError, BotoCoreError, HTTPError) as error:
+            if isinstance(error, ClientError) and error.response.get("Error", {}).get("Code") in (tolerate or ()):
+                return {}
+            self._client = None  # The Connection may have newer credentials.
+            raise Unavailable(
+                f"The store at s3://{self._bucket}/{self._prefix} cannot be used: {error}. Check the bucket, and the "
+                f"endpoint and keys of {f'Connection {self._conn_id!r}' if self._conn_id else 'the AWS_* variables'}."
+            ) from error
+
+    def _connect(self) -> Any:
+        with self._connecting:
+            if self._client is None:
+                self._client = _s3_client(self._conn_id)
+            return self._client
+
+
+def _s3_client(conn_id: str | None) -> Any:
+    try:
+        from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
+        from botocore.config import Config
+    except ImportError as error:
+        raise InvalidInput(
+            "[tao] store is on S3, but Airflow's Amazon provider is missing. Install this package with its [s3] extra."
+        ) from error
+    from airflow.sdk import BaseHook
+    from airflow.sdk.exceptions import AirflowNotFoundException
+
+    try:
+        # The hook would fall back to whatever credentials the machine has.
+        extra = BaseHook.get_connection(conn_id).extra_dejson if conn_id else {}
+    except AirflowNotFoundException:
+        raise InvalidInput(
+            f"[tao] store names Connection {conn_id!r}, which is not defined here. Add it to Airflow; "
+            f"on the command line, set AIRFLOW_CONN_{str(conn_id).upper()} or use a secrets backend."
+        ) from None
+    limits = {"connect_timeout": 10, "read_timeout": 30, "retries": {"max_attempts": 1}}
+    return AwsBaseHook(conn_id, client_type="s3", config=Config(**limits | extra.get("config_kwargs", {}))).get_conn()
