@@ -1,0 +1,96 @@
+"""`tao-airflow sandbox`: a real local cluster to try things on."""
+
+import json
+import shlex
+import signal
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from tao_airflow.sandbox.cluster import Sandbox
+
+_directory = click.option(
+    "--dir",
+    "directory",
+    type=click.Path(file_okay=False, readable=False, path_type=Path),
+    default=lambda: Path.home() / ".local/state/tao-airflow/sandbox",
+    show_default="~/.local/state/tao-airflow/sandbox",
+    help="The sandbox's folder. Sandboxes in different folders run side by side.",
+)
+_as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+
+
+@click.group()
+def sandbox() -> None:
+    """Run a real Kubernetes cluster on this machine. Needs Linux and root, but no Docker, registry or GPU."""
+
+
+@sandbox.command()
+@_directory
+@click.option("--nodes", type=click.IntRange(1, 16), default=2, show_default=True, help="Nodes of 8 GPUs each.")
+@click.option("--foreground", is_flag=True, help="Keep running, and stop the sandbox on Ctrl-C.")
+@_as_json
+def up(directory: Path, nodes: int, foreground: bool, as_json: bool) -> None:
+    """Start a sandbox, and print the shell lines that select it."""
+    from tao_airflow.sandbox import host
+
+    host.require_privileges()  # before the imports that only Linux has
+    from tao_airflow.sandbox import launch
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with launch.running(directory, nodes, _say, detach=not foreground) as cluster:
+        click.echo(_describe(cluster, as_json))
+        stop = "Ctrl-C" if foreground else f"`tao-airflow sandbox down --dir {shlex.quote(str(cluster.dir))}`"
+        _say(f"Ready. The claim tao-data in the namespace tao is the folder {cluster.volume}. Stop with {stop}.")
+        if foreground:
+            _wait_for_the_end(cluster)
+
+
+@sandbox.command()
+@_directory
+@click.option("--purge", is_flag=True, help="Also delete the folder, with the results on its volume.")
+@_as_json
+def down(directory: Path, purge: bool, as_json: bool) -> None:
+    """Stop a sandbox and all its pods. The results on its volume stay."""
+    from tao_airflow.sandbox import host
+
+    host.require_privileges()
+    from tao_airflow.sandbox import launch
+
+    stopped = launch.down(directory, purge)
+    _say(f"Stopped the sandbox in {directory}." if stopped else f"No sandbox was running in {directory}.")
+    if as_json:
+        click.echo(json.dumps({"dir": str(directory.resolve()), "stopped": stopped}))
+
+
+def _say(message: str) -> None:
+    click.echo(message, err=True)
+
+
+def _describe(cluster: "Sandbox", as_json: bool) -> str:
+    from tao_airflow.sandbox import images, objects
+
+    if as_json:
+        facts = {
+            "dir": cluster.dir,
+            "kubeconfig": cluster.kubeconfig,
+            "kubectl": cluster.kubectl_path,
+            "server": cluster.server,
+            "namespace": objects.NAMESPACE,
+            "claim": objects.CLAIM,
+            "volume": cluster.volume,
+            "images": [images.BUSYBOX, images.TRAINER, images.RCLONE],
+        }
+        return json.dumps(facts, indent=2, default=str)
+    return "\n".join(f"export {name}={shlex.quote(value)}" for name, value in cluster.environment().items())
+
+
+def _wait_for_the_end(cluster: "Sandbox") -> None:
+    try:
+        while cluster.folder.in_use():
+            time.sleep(0.5)
+    except KeyboardInterrupt:
+        _say("Stopping the sandbox")

@@ -1,0 +1,93 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+_USERS_OWN = ("AIRFLOW_", "AWS_", "KUBERNETES_", "TAO_K8S_")
+_USERS_CREDENTIALS = {"ACCESS_KEY", "SECRET_KEY", "S3_ENDPOINT_URL", "S3_BUCKET_NAME", "CLOUD_REGION"}
+
+
+def _leave_the_users_setup():
+    """Runs on import, because Airflow and the Kubernetes client read these variables when they are imported."""
+    home = Path(tempfile.mkdtemp(prefix="tao-tests-"))
+    for name in list(os.environ):
+        if name.startswith(_USERS_OWN) or name in _USERS_CREDENTIALS:
+            del os.environ[name]
+    os.environ.update(
+        AIRFLOW_HOME=str(home / "airflow"),
+        AIRFLOW__CORE__LOAD_EXAMPLES="False",
+        KUBECONFIG=str(home / "no-kubeconfig"),
+        TAO_STATE_DIR=str(home / "tao"),
+        AWS_CONFIG_FILE=str(home / "no-aws-config"),
+        AWS_SHARED_CREDENTIALS_FILE=str(home / "no-aws-credentials"),
+        AWS_EC2_METADATA_DISABLED="true",
+    )
+    return home
+
+
+_HOME = _leave_the_users_setup()
+
+
+def pytest_unconfigure():
+    shutil.rmtree(_HOME, ignore_errors=True)
+
+
+def _fail_skips_in_ci(report):
+    if os.environ.get("CI", "").lower() in {"1", "true"} and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"A skip is a failure in CI. {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _fail_skips_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_skips_in_ci((yield))
+
+
+@pytest.fixture(autouse=True)
+def _own_store(monkeypatch):
+    """No test sees another's records in the default store."""
+    monkeypatch.setenv("TAO_STATE_DIR", tempfile.mkdtemp(dir=_HOME))
+
+
+@pytest.fixture(scope="session")
+def sandbox(tmp_path_factory):
+    """A real cluster for this worker, or the running one whose folder TAO_TEST_SANDBOX names."""
+    from tests.support.sandbox import skip_unless_privileged
+
+    skip_unless_privileged()
+    from tao_airflow.sandbox import cluster, launch
+
+    if directory := os.environ.get("TAO_TEST_SANDBOX"):
+        yield cluster.Sandbox(Path(directory))
+    else:
+        with launch.running(tmp_path_factory.mktemp("sandbox")) as started:
+            yield started
+
+
+@pytest.fixture
+def space(sandbox):
+    from tests.support.sandbox import Space
+
+    fresh = Space(sandbox)
+    yield fresh
+    fresh.release()
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    from tests.support.minio import Minio
+
+    server = Minio(tmp_path_factory.mktemp("minio"))
+    try:
+        server.start()
+        yield server
+    finally:
+        server.stop()
