@@ -1,0 +1,78 @@
+"""What a command line tells about a job. The command itself is never changed."""
+
+import posixpath
+import re
+from typing import NamedTuple
+
+TAO_ACTIONS = (
+    "train",
+    "evaluate",
+    "inference",
+    "export",
+    "gen_trt_engine",
+    "distill",
+    "prune",
+    "quantize",
+    "retrain",
+    "dataset_convert",
+)
+
+_SPEC_FLAGS = ("-e", "--experiment_spec", "--experiment_spec_file")
+_NAME = re.compile(r"[A-Za-z][-\w]*", re.ASCII)
+_ASSIGNMENT = re.compile(r"\+{0,2}([A-Za-z_][\w.]*)=(.*)")
+_PREAMBLE = ("cd", "set", "export", "source", ".", "mkdir", "ulimit", "umask", "trap")
+
+
+class TaoCall(NamedTuple):
+    """`<network> <action> -e <spec> [key=value ...]`."""
+
+    network: str
+    action: str
+    spec_path: str
+    overrides: dict[str, str]
+
+
+def _statements(command: str | list[str]) -> list[list[str]]:
+    """Roughly split, because a shell's grammar is more than naming a job needs."""
+    text = command if isinstance(command, str) else " ".join(command)
+    text = re.sub(r"(?m)^[ \t]*#.*|[\"']", "", text.replace("\\\n", " "))
+    return [words for statement in re.split(r"[;&|\n]+", text) if (words := statement.split())]
+
+
+def find_tao_call(command: str | list[str]) -> TaoCall | None:
+    for words in _statements(command):
+        for index in range(len(words) - 2):
+            network, action = posixpath.basename(words[index]).removesuffix(".py"), words[index + 1]
+            known = action in TAO_ACTIONS
+            if not (_NAME.fullmatch(network) and _NAME.fullmatch(action) and (known or words[index + 2] == "-e")):
+                continue
+            rest = words[index + 2 : index + 500]
+            spec_path = _spec_argument(rest)
+            if spec_path and (known or spec_path == "{config_path}"):
+                overrides = {found[1]: found[2] for found in map(_ASSIGNMENT.fullmatch, rest) if found}
+                return TaoCall(network, action, spec_path, overrides)
+    return None
+
+
+def _spec_argument(words: list[str]) -> str | None:
+    for word, following in zip(words, [*words[1:], ""], strict=True):
+        flag, _, attached = word.partition("=")
+        if flag in _SPEC_FLAGS:
+            return attached or following
+    return None
+
+
+def infer_names(command: str | list[str]) -> tuple[str, str]:
+    """The network and the action, for a job that states neither."""
+    if call := find_tao_call(command):
+        return call.network, call.action
+    statements = _statements(command)
+    words = [posixpath.basename(word) for statement in statements for word in statement]
+    if {"torchrun", "torch.distributed.run", "torch.distributed.launch"} & set(words):
+        return "torchrun", "train"
+    for statement in statements:
+        program, action, *_ = [word for word in statement if word != "exec" and "=" not in word] + ["", ""]
+        program = posixpath.splitext(posixpath.basename(program))[0]
+        if _NAME.fullmatch(program) and program not in _PREAMBLE:
+            return program, action if action in TAO_ACTIONS else "run"
+    return "job", "run"
