@@ -24,6 +24,11 @@ def program(name: str) -> str | None:
     return shutil.which(name, path=SYSTEM_PATH)
 
 
+def loopback() -> str:
+    """The local Airflow's name for this machine."""
+    return "127.0.0.1"
+
+
 def why_not_privileged() -> str | None:
     """Why this process cannot make namespaces, and what to do instead; None where it can."""
     if sys.platform != "linux":

@@ -11,7 +11,7 @@ NEW_MOUNTS, NEW_CGROUPS, NEW_HOSTNAME = 0x20000, 0x2000000, 0x4000000
 NEW_IPC, NEW_PIDS, NEW_NETWORK = 0x8000000, 0x20000000, 0x40000000
 BIND, RECURSIVE, PRIVATE, SHARED = 0x1000, 0x4000, 0x40000, 0x100000
 _DETACH = 2
-_SET_PARENT_DEATH_SIGNAL = 1
+_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
 
 
 def _call(name: str, *arguments: object, subject: str | None = None) -> None:
@@ -35,6 +35,10 @@ def detach(target: str | Path) -> None:
 
 def die_with_parent() -> None:
     _call("prctl", _SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
+
+
+def adopt_orphans() -> None:
+    _call("prctl", _SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
 def listen_in_network_of(pid: int, address: str) -> socket.socket:

@@ -1,0 +1,80 @@
+"""What tests do to a running LocalAirflow, beyond what the demo needs."""
+
+import json
+
+from tao_airflow.sandbox.airflow_client import FINAL_RUN_STATES, DagRun
+from tests.support.waiting import eventually
+
+
+def trigger(airflow, dag_id, conf=None):
+    airflow.wait_for_dag(dag_id)
+    return Run(airflow, dag_id, airflow.client.trigger(dag_id, conf).run_id)
+
+
+def add_connection(airflow, conn_id, conn_type, extra=None, **fields):
+    body = {"connection_id": conn_id, "conn_type": conn_type, "extra": json.dumps(extra or {}), **fields}
+    airflow.client.call("POST", "/connections", body)
+
+
+def add_variable(airflow, key, value):
+    airflow.client.call("POST", "/variables", {"key": key, "value": value})
+
+
+class Run(DagRun):
+    def __init__(self, airflow, dag_id, run_id):
+        super().__init__(airflow.client, dag_id, run_id)
+        self._logs = airflow.home / "logs" / f"dag_id={dag_id}" / f"run_id={run_id}"
+
+    def task(self, task_id, map_index=-1):
+        """The task instance, with `state`, `pid`, `try_number`, `rendered_fields` and `trigger` among its keys."""
+        return self.client.call("GET", self._task_path(task_id, map_index))
+
+    def wait(self, timeout=240):
+        """The run's final state."""
+        return self._eventually(lambda: {self.state()} & FINAL_RUN_STATES, timeout, "the run to end").pop()
+
+    def wait_for_task(self, task_id, *states, try_number=None, map_index=-1, timeout=180):
+        """The task instance, once it is in one of the states."""
+
+        def reached():
+            task = self.task(task_id, map_index)
+            return task and task["state"] in states and try_number in (None, task["try_number"]) and task
+
+        return self._eventually(reached, timeout, f"{task_id} to be {' or '.join(states)}")
+
+    def clear(self, *task_ids, downstream=False):
+        """Without task ids, the whole run."""
+        body = {"dry_run": False, "only_failed": False, "dag_run_id": self.run_id, "include_downstream": downstream}
+        self.client.call("POST", f"/dags/{self.dag_id}/clearTaskInstances", body | {"task_ids": task_ids or None})
+
+    def mark(self, state):
+        self.client.call("PATCH", self.path, {"state": state})
+
+    def mark_task(self, task_id, state, map_index=-1):
+        self.client.call("PATCH", self._task_path(task_id, map_index), {"new_state": state})
+
+    def log(self, task_id="*"):
+        """The messages of every try, each followed by those of its triggers. Without a task id, of all tasks."""
+        return "\n".join(_message(line) for line in self.raw_log(task_id).splitlines())
+
+    def raw_log(self, task_id="*"):
+        """The log files as they are, for looking for what must not be in any field."""
+        return "".join(path.read_text() for path in sorted(self._logs.glob(f"task_id={task_id}/**/*.log")))
+
+    def _task_path(self, task_id, map_index):
+        return f"{self.path}/taskInstances/{task_id}" + (f"/{map_index}" if map_index >= 0 else "")
+
+    def _eventually(self, predicate, timeout, what):
+        try:
+            return eventually(predicate, timeout, what, interval=0.5)
+        except AssertionError as error:
+            raise AssertionError(f"{error}\nTasks: {self.task_states()}\n{self.log()[-4000:]}") from None
+
+
+def _message(line):
+    try:
+        entry = json.loads(line)
+    except ValueError:  # a line that is still being written
+        return line
+    errors = [f"{error['exc_type']}: {error['exc_value']}" for error in entry.get("error_detail") or []]
+    return "\n".join([str(entry.get("event", "")), *errors])
