@@ -17,7 +17,18 @@ from tao_airflow.model.job_overlay import Mount, overlay_faults, overlay_mounts
 from tao_airflow.model.job_parts import Nfs, Queue, Reference, SecretRef, Toleration, Volume, parse_secret_ref
 from tao_airflow.model.plain import holds_unresolved, is_unresolved, show, to_plain, walk
 
-__all__ = ["Nfs", "Queue", "SecretRef", "TaoJob", "Volume", "check_draft", "parse_job", "parse_secret_ref"]
+__all__ = [
+    "Nfs",
+    "Queue",
+    "SecretRef",
+    "TaoJob",
+    "Volume",
+    "check_draft",
+    "parse_draft",
+    "parse_job",
+    "parse_secret_ref",
+    "tidy_fields",
+]
 
 # With the spec, they must fit the 1 MiB of a ConfigMap.
 MAX_SUPPORTING_BYTES = 512 * 1024
@@ -184,12 +195,18 @@ def parse_job(fields: Mapping[str, Any]) -> TaoJob:
     return job
 
 
+def parse_draft(fields: Mapping[str, Any]) -> TaoJob:
+    """`TaoJob(**fields)`, for keys that may not be text."""
+    job = TaoJob.__new__(TaoJob)
+    _validate(job, fields, draft=True)
+    return job
+
+
 def check_draft(fields: Mapping[str, Any]) -> None:
     """Raise InvalidInput for what is already known to be wrong with a job or a bundle in a DAG file."""
     from tao_airflow.model.bundle import bundle_to_fields, is_bundle
 
-    given = bundle_to_fields(fields, draft=True) if is_bundle(fields) else fields
-    _validate(TaoJob.__new__(TaoJob), given, draft=True)
+    parse_draft(bundle_to_fields(fields, draft=True) if is_bundle(fields) else fields)
 
 
 def tidy_fields(fields: Any, *, draft: bool = False) -> dict[str, Any]:

@@ -30,6 +30,7 @@ class TaoCall(NamedTuple):
     action: str
     spec_path: str
     overrides: dict[str, str]
+    runs_first: bool
 
 
 def _statements(command: str | list[str]) -> list[list[str]]:
@@ -40,6 +41,7 @@ def _statements(command: str | list[str]) -> list[list[str]]:
 
 
 def find_tao_call(command: str | list[str]) -> TaoCall | None:
+    runs_first = True
     for words in _statements(command):
         for index in range(len(words) - 2):
             network, action = posixpath.basename(words[index]).removesuffix(".py"), words[index + 1]
@@ -50,7 +52,8 @@ def find_tao_call(command: str | list[str]) -> TaoCall | None:
             spec_path = _spec_argument(rest)
             if spec_path and (known or spec_path == "{config_path}"):
                 overrides = {found[1]: found[2] for found in map(_ASSIGNMENT.fullmatch, rest) if found}
-                return TaoCall(network, action, spec_path, overrides)
+                return TaoCall(network, action, spec_path, overrides, runs_first)
+        runs_first = runs_first and words[0] in ("cd", "set", "export")
     return None
 
 

@@ -40,12 +40,12 @@ class SecretRef(NamedTuple):
 
 def parse_secret_ref(text: str) -> SecretRef:
     """Read `variable:KEY`, `env:NAME` or `connection:CONN_ID.FIELD`."""
-    if reference := _find_reference(text):
+    if reference := find_secret_ref(text):
         return reference
     raise InvalidInput(f"A value in secrets {_REFERENCE_FORMS}")
 
 
-def _find_reference(text: Any) -> SecretRef | None:
+def find_secret_ref(text: Any) -> SecretRef | None:
     if not isinstance(text, str) or len(text) > 500:
         return None
     kind: Any
@@ -55,7 +55,7 @@ def _find_reference(text: Any) -> SecretRef | None:
 
 
 def _read_reference(value: Any) -> str:
-    if not _find_reference(value):
+    if not find_secret_ref(value):
         raise ValueError(_REFERENCE_FORMS)
     return str(value).strip()
 

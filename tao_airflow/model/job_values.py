@@ -13,6 +13,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
+from tao_airflow.model.pointers import POINTER
+
 ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 
 _INT32 = 2**31 - 1
@@ -35,7 +37,6 @@ _IMAGE = (
     r"(?=.{1,500}$)(?:[A-Za-z0-9][-A-Za-z0-9.]*(?::[0-9]+)?/)?[a-z0-9][-a-z0-9._]*(?:/[a-z0-9][-a-z0-9._]*)*"
     r"(?::\w[-\w.]{0,127})?(?:@[a-z0-9]+:[0-9a-f]{32,})?"
 )
-_POINTER = r"[^.\[\]\s]+(?:\[[0-9]{1,4}\])*(?:\.[^.\[\]\s]+(?:\[[0-9]{1,4}\])*)*"
 
 
 def read_text(value: Any) -> str:
@@ -260,4 +261,4 @@ ObjectName = Annotated[str, matching(_DNS_NAME, "a Kubernetes name: lowercase le
 LabelKey = Annotated[str, matching(f"(?:{_DNS_NAME}/)?{_LABEL}", "a label's name, such as nvidia.com/gpu.product")]
 LabelValue = Annotated[str, matching(f"(?:{_LABEL})?", "a label's value: up to 63 letters, digits, -, _ and dots")]
 ResourceName = Annotated[str, matching(f"{_DNS_NAME}/{_LABEL}", "a resource name such as nvidia.com/gpu")]
-Pointer = Annotated[str, matching(_POINTER, "a path into the spec, such as dataset.train_data_sources[0].image_dir")]
+Pointer = Annotated[str, matching(POINTER, "a path into the spec, such as dataset.train_data_sources[0].image_dir")]
