@@ -40,7 +40,8 @@ def up(directory: Path, nodes: int, foreground: bool, as_json: bool) -> None:
     host.require_privileges()  # before the imports that only Linux has
     from tao_airflow.sandbox import launch
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):  # a shell's background jobs start with SIGINT ignored
+        signal.signal(number, signal.default_int_handler)
     with launch.running(directory, nodes, _say, detach=not foreground) as cluster:
         click.echo(_describe(cluster, as_json))
         stop = "Ctrl-C" if foreground else f"`tao-airflow sandbox down --dir {shlex.quote(str(cluster.dir))}`"

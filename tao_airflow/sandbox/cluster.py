@@ -112,7 +112,7 @@ class Sandbox:
         self.supervisor.kill(f"kubelet-{node}")
 
     def start_kubelet(self, node: str, wait: bool = True) -> None:
-        self.supervisor.start(f"kubelet-{node}", components.kubelet(self.folder, node))
+        self.supervisor.start(f"kubelet-{node}", components.kubelet(node))
         if wait:
             self.wait_for_node(node)
 

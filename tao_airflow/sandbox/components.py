@@ -10,7 +10,7 @@ import tomli_w
 
 from tao_airflow.sandbox import images
 from tao_airflow.sandbox.folder import Folder
-from tao_airflow.sandbox.isolation import API_SERVICE, BRIDGE, GATEWAY, POD_NETWORK, SERVICE_NETWORK
+from tao_airflow.sandbox.isolation import API_SERVICE, BRIDGE, GATEWAY, INSIDE, POD_NETWORK, SERVICE_NETWORK
 from tao_airflow.sandbox.keeper import API_PORT
 
 _CONTEXT = "tao-sandbox"
@@ -56,11 +56,11 @@ def configure(folder: Folder, tools: Path, server: str, nodes: int) -> None:
     _write(run / "audit.json", policy)
     (run / "Corefile").write_text(_COREFILE)
     for number in range(1, nodes + 1):
-        home = run / node_name(number)
+        home, inside = run / node_name(number), INSIDE.run / node_name(number)
         (home / "cni").mkdir(parents=True)
         _write(home / "cni/10.conflist", _pod_network(number))
-        _write(home / "kubelet.json", _kubelet_settings(home, number))
-        (home / "containerd.toml").write_text(tomli_w.dumps(_containerd_settings(home, tools)))
+        _write(home / "kubelet.json", _kubelet_settings(inside, number))
+        (home / "containerd.toml").write_text(tomli_w.dumps(_containerd_settings(inside, tools)))
 
 
 # Programs start in the folder's run/, which is what the relative paths below refer to.
@@ -113,12 +113,12 @@ def import_images(node: str, archives: list[Path]) -> list[str]:
     return ["sh", "-c", script, runtime_socket(node), *map(str, archives)]
 
 
-def kubelet(folder: Folder, node: str) -> list[str]:
+def kubelet(node: str) -> list[str]:
     return [
         "kubelet",
         f"--config={node}/kubelet.json",
         "--kubeconfig=system.kubeconfig",
-        f"--root-dir={folder.run / node / 'kubelet'}",
+        f"--root-dir={INSIDE.run / node / 'kubelet'}",
         f"--hostname-override={node}",
         f"--node-ip={GATEWAY}",
     ]

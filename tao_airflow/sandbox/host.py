@@ -1,4 +1,7 @@
-"""What the sandbox needs from the machine, checked before anything is started."""
+"""What the sandbox needs from the machine, checked before anything is started.
+
+`make setup` imports this before anything is installed, so it keeps to the standard library.
+"""
 
 import os
 import shutil
@@ -51,14 +54,18 @@ def require_privileges() -> None:
         raise Refused(reason)
 
 
-def require_programs() -> None:
+def missing_packages() -> list[str]:
+    """By their names in Debian."""
     missing = {package for name, package in _PACKAGE_OF.items() if not program(name)}
     busybox = program("busybox")
     # ldd succeeds only on a dynamic binary, which could not run in an otherwise empty image.
     if busybox and subprocess.run(["ldd", busybox], capture_output=True).returncode == 0:
         missing.add("busybox-static")
-    if missing:
-        packages = " ".join(sorted(missing))
+    return sorted(missing)
+
+
+def require_programs() -> None:
+    if packages := " ".join(missing_packages()):
         raise Refused(f"The sandbox needs packages that are not installed. On Debian: apt-get install {packages}")
 
 

@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 from tao_airflow.sandbox import cgroups, linux
+from tao_airflow.sandbox.folder import Folder
 
 GATEWAY = "10.88.0.1"
 POD_NETWORK = "10.88.0.0/16"
@@ -15,6 +16,8 @@ API_SERVICE = "10.96.0.1"
 BRIDGE = "br0"
 NODE_CPUS = 64
 NODE_MEMORY_GIB = 512
+# Where programs inside see the sandbox's folder. Its real path may be too long for a socket's name.
+INSIDE = Folder(Path("/run/sandbox"))
 
 _PRIVATE_FOLDERS = (Path("/run"), Path("/var/lib"), Path("/var/log"))
 # The kubelet rewrites these kernel settings; private copies leave the host's alone.
@@ -28,12 +31,15 @@ _KUBELET_SYSCTLS = {
 }
 
 
-def isolate(needed_folders: list[Path]) -> None:
+def isolate(folder: Folder, needed_folders: list[Path]) -> None:
     linux.unshare(linux.NEW_MOUNTS | linux.NEW_CGROUPS | linux.NEW_HOSTNAME | linux.NEW_IPC | linux.NEW_NETWORK)
     linux.mount("none", "/", flags=linux.RECURSIVE | linux.PRIVATE)
     socket.sethostname("sandbox")
     _mount_kernel_filesystems()
-    _hide_host_state(needed_folders)
+    _hide_host_state([folder.root, *needed_folders])
+    INSIDE.root.mkdir()
+    linux.mount(folder.root, INSIDE.root, flags=linux.BIND)
+    os.chdir(INSIDE.run)
     for name, value in _KUBELET_SYSCTLS.items():
         _cover(Path("/proc/sys", name), f"{value}\n")
     _show_large_machine()

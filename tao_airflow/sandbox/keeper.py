@@ -69,8 +69,7 @@ def _be_init(folder: Folder, tools: Path, groups: list[Path], listener: socket.s
         linux.die_with_parent()
         signal.set_wakeup_fd(-1)
         cgroups.create_and_join(groups)
-        isolation.isolate([folder.root, tools.parent, Path(sys.base_prefix).resolve()])
-        os.chdir(folder.run)
+        isolation.isolate(folder, [tools.parent, Path(sys.base_prefix).resolve()])
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         # PID 1 only reaps orphans: were it the supervisor too, it would take its programs' exit codes.

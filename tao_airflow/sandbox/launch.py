@@ -56,7 +56,8 @@ def running(
         process.stdin.close()
         if not detached:
             process.terminate()
-            process.wait()
+            if process.wait() < 0 and (lock := folder.try_lock()) is not None:  # killed before it could clean up
+                _clean_up(folder, lock)
 
 
 def down(directory: Path, purge: bool = False) -> bool:
@@ -75,10 +76,21 @@ def down(directory: Path, purge: bool = False) -> bool:
         was_running = True
         if time.monotonic() > deadline:
             raise Unavailable(f"The sandbox in {folder.root} does not stop. See {folder.log / 'keeper'}.")
-        # There is no pid while `up` is still downloading.
-        with contextlib.suppress(ProcessLookupError, ValueError):
-            os.kill(int(folder.marker.read_text()), signal.SIGTERM)
+        _signal_keeper(folder)
         time.sleep(0.1)
+    _clean_up(folder, lock, purge)
+    return was_running
+
+
+def _signal_keeper(folder: Folder) -> None:
+    # There is no pid while `up` is still downloading, and the one that a crash left may be another process's now.
+    with contextlib.suppress(OSError, ValueError):
+        pid = int(folder.marker.read_text())
+        if keeper.__name__.encode() in Path(f"/proc/{pid}/cmdline").read_bytes():
+            os.kill(pid, signal.SIGTERM)
+
+
+def _clean_up(folder: Folder, lock: int, purge: bool = False) -> None:
     try:
         os.truncate(lock, 0)
         keeper.clean_up(folder)
@@ -86,7 +98,6 @@ def down(directory: Path, purge: bool = False) -> bool:
             shutil.rmtree(folder.root)
     finally:
         os.close(lock)
-    return was_running
 
 
 def _start_keeper(folder: Folder, tools: Path, lock: int) -> subprocess.Popen[bytes]:

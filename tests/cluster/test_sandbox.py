@@ -1,9 +1,25 @@
 """The sandbox is a real cluster, and a good guest on its host."""
 
+import contextlib
 import json
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from subprocess import PIPE
 
-from tao_airflow.sandbox import images
+import psutil
+import pytest
+
+from tao_airflow.model.errors import InvalidInput, Refused
+from tao_airflow.sandbox import images, keeper, launch
+from tao_airflow.sandbox.cluster import Sandbox
+from tao_airflow.sandbox.folder import Folder
+from tests.support.sandbox import Space, skip_unless_privileged
 from tests.support.waiting import eventually
+
+CLI = [sys.executable, "-c", "from tao_airflow.cli.sandbox import sandbox; sandbox()"]
 
 
 def start_pod(space, script, image=images.BUSYBOX, name="probe", limits=None, **spec):
@@ -35,6 +51,13 @@ def test_a_pod_sized_for_a_gpu_server_runs_and_writes_to_the_claim(space):
     start_pod(space, script, limits=limits, securityContext={"runAsUser": 1000})
     assert output_of(space) == "plain\n"
     assert (space.volume / "out").read_text() == "probe\n"
+
+
+def test_the_stand_in_trains_in_its_image(space):
+    (space.volume / "spec.yaml").write_text("results_dir: /data")
+    start_pod(space, "dino train -e /data/spec.yaml train.num_epochs=2", images.TRAINER)
+    assert output_of(space).endswith("Execution status: PASS\n")
+    assert (space.volume / "train/dino_model_latest.pth").is_file()
 
 
 def test_pods_reach_the_api_server_and_nothing_outside(space):
@@ -79,3 +102,140 @@ def test_a_gpu_pod_outlives_restarts_of_its_kubelet_and_the_api_server(sandbox, 
     assert output_of(space) == "survived\n"
     for node in json.loads(sandbox.kubectl("get", "nodes", "-o", "json"))["items"]:
         assert node["status"]["allocatable"]["nvidia.com/gpu"] == node["metadata"]["labels"]["nvidia.com/gpu.count"]
+
+
+class Guest:
+    """A sandbox that is started and stopped from the command line, and what it leaves on the host."""
+
+    def __init__(self, directory):
+        self.dir = directory
+        self.cgroups = keeper.cgroups_for(Folder(directory))
+        self._processes = set()
+        self._host_before = self._host()
+
+    def command(self, *arguments):
+        return subprocess.Popen([*CLI, *arguments, "--dir", self.dir], stdout=PIPE, stderr=PIPE, text=True)
+
+    def keeper(self):
+        return psutil.Process(int(Folder(self.dir).marker.read_text()))
+
+    def processes(self):
+        """Those that live now, of all that this was ever called in time to see."""
+        with contextlib.suppress(psutil.NoSuchProcess, ValueError):
+            self._processes |= {self.keeper(), *self.keeper().children(recursive=True)}
+        return [process for process in self._processes if is_alive(process)]
+
+    def assert_gone(self):
+        eventually(lambda: not self.processes(), what="the sandbox's processes to end")
+        assert [group for group in self.cgroups if group.exists()] == []
+        assert self._host() == self._host_before
+        assert str(self.dir) not in Path("/proc/self/mountinfo").read_text()
+        assert not (self.dir / "run").exists()
+        assert not (self.dir / "kubeconfig").exists()
+
+    def _host(self):
+        settings = ("vm/overcommit_memory", "kernel/panic", "kernel/hostname", "net/ipv4/ip_forward")
+        folders = ("/var/lib/kubelet", "/var/lib/cni", "/var/log/containers", "/run/containerd")
+        return (
+            socket.if_nameindex(),
+            [Path("/proc/sys", name).read_text() for name in settings],
+            [Path(folder).exists() for folder in folders],
+        )
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def read_until(stream, text):
+    said = ""
+    while text not in said:
+        line = stream.readline()
+        assert line, f"The command ended without saying {text!r}:\n{said}"
+        said += line
+
+
+@pytest.fixture
+def guest(tmp_path):
+    skip_unless_privileged()
+    yield Guest(tmp_path / "a sandbox")
+    launch.down(tmp_path / "a sandbox")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill-9"])
+def test_a_start_that_is_cut_short_leaves_nothing(guest, number):
+    with guest.command("up") as up:
+        read_until(up.stderr, "Starting the control plane")
+        eventually(lambda: len(guest.processes()) > 5, what="the first programs")
+        up.send_signal(number)
+        assert "Traceback" not in up.communicate()[1]
+    guest.assert_gone()
+
+
+def test_a_crash_blocks_nothing_and_down_leaves_only_the_results(guest):
+    with guest.command("up") as up:
+        read_until(up.stderr, "Starting the control plane")
+        eventually(lambda: len(guest.processes()) > 5, what="the first programs")
+        guest.keeper().suspend()  # neither lives to clean up after the other
+        up.kill()
+        guest.keeper().kill()
+    eventually(lambda: not guest.processes(), what="the crashed sandbox's processes to end")
+    assert (guest.dir / "run").exists()
+
+    output, errors = guest.command("up", "--nodes", "1", "--json").communicate()
+    assert output, errors
+    facts = json.loads(output)
+    listening = {
+        f"https://{connection.laddr.ip}:{connection.laddr.port}"
+        for connection in psutil.net_connections()
+        if connection.status == "LISTEN" and connection.pid in {process.pid for process in guest.processes()}
+    }
+    assert listening == {facts["server"]}
+    assert facts["server"].startswith("https://127.0.0.1:")
+    with pytest.raises(Refused, match="already running"), launch.running(guest.dir):
+        pass
+
+    space = Space(Sandbox(guest.dir))
+    start_pod(space, "echo kept > /data/result; exec sleep 1000")
+    eventually((space.volume / "result").exists, what="the pod to start")
+    (Path(facts["volume"]) / "model").write_text("kept")
+    eventually(lambda: any(is_alive(p) and p.name() == "sleep" for p in guest.processes()), what="the pod's process")
+    assert json.loads(guest.command("down", "--json").communicate()[0])["stopped"] is True
+    assert guest.processes() == []
+    guest.assert_gone()
+    assert (Path(facts["volume"]) / "model").read_text() == "kept"
+    guest.command("down", "--purge").communicate()
+    assert not guest.dir.exists()
+
+
+def test_somebody_elses_folder_is_neither_used_nor_deleted(tmp_path):
+    skip_unless_privileged()
+    (tmp_path / "thesis.tex").write_text("years of work")
+    with pytest.raises(InvalidInput, match="not a sandbox's folder"), launch.running(tmp_path):
+        pass
+    with pytest.raises(InvalidInput, match="not a sandbox's folder"):
+        launch.down(tmp_path, purge=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.tex"]
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [("os.geteuid() or os.seteuid(65534)", "needs root"), ("sys.platform = 'darwin'", "needs Linux")],
+)
+def test_where_it_cannot_run_it_says_so_and_names_alternatives(change, complaint):
+    program = f"""
+import os, sys, tao_airflow.sandbox.host
+from tao_airflow.cli.sandbox import up
+{change}
+try:
+    up.callback(None, 2, False, False)
+except tao_airflow.model.errors.Refused as error:
+    print(error)
+"""
+    said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert complaint in said
+    assert "Linux VM" in said
+    assert "KUBECONFIG" in said
