@@ -1,0 +1,46 @@
+PYTHON ?= python3
+PYTEST_ARGS ?=
+
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+PREPARE := $(PYTHON) -m scripts.prepare
+DEMO := $(BIN)/python -m tao_airflow.sandbox.demo
+COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+
+.PHONY: help setup demo up down test lint lock can-run-sandbox
+.NOTPARALLEL:
+
+help: ## List the targets
+	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile
+
+setup: $(INSTALLED) ## Install the pinned Python packages and, as root, the sandbox's system packages
+	@$(PREPARE) system
+
+demo: can-run-sandbox setup ## Run the training DAG under Airflow on a sandbox cluster
+	@$(DEMO) run
+
+up: can-run-sandbox setup ## Leave the sandbox and Airflow running, with the UI on loopback
+	@$(DEMO) up
+
+down: can-run-sandbox $(INSTALLED) ## Stop what `make up` started
+	@$(DEMO) down
+
+test: setup ## Run all tests
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: $(INSTALLED) ## Check style, types and layers
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lock: $(INSTALLED) ## Bring the lock files in line with pyproject.toml
+	$(COMPILE) --all-extras --group dev pyproject.toml -o requirements.lock
+	printf 'hatchling\neditables\n' | $(COMPILE) - -o scripts/build.lock
+
+can-run-sandbox:
+	@$(PREPARE) check-sandbox
+
+$(INSTALLED): requirements.lock scripts/build.lock pyproject.toml
+	@$(PREPARE) venv
+	@touch $@
