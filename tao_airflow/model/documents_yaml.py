@@ -90,6 +90,8 @@ def _syntax_fault(error: yaml.MarkedYAMLError, text: str) -> Malformed:
     mark = error.problem_mark or error.context_mark
     number, column = (mark.line, mark.column) if mark else (0, 0)
     line = [*text.split("\n")[number : number + 1], ""][0]
+    if "nesting depth" in str(error.problem):
+        return Malformed(TOO_DEEP, number + 1, column + 1)
     advice = "Check the indentation, and quote text that holds `: ` or starts with a symbol."
     if "\t" in line[: column + 1]:
         advice = "Indent with spaces, not tabs."

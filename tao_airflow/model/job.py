@@ -24,6 +24,7 @@ __all__ = [
     "TaoJob",
     "Volume",
     "check_draft",
+    "fit_for_json",
     "parse_draft",
     "parse_job",
     "parse_secret_ref",
@@ -181,11 +182,7 @@ class TaoJob(Part):
 
     def to_dict(self) -> dict[str, Any]:
         """The fields that were given, as data that survives JSON unless it holds unresolved values."""
-        fields: dict[str, Any] = to_plain(self.given())
-        if self.spec and not _survives_json(self.spec) and not holds_unresolved(self.spec):
-            # JSON has neither number keys nor infinity. A Python literal keeps them, and is read back as a mapping.
-            fields["spec"] = repr(self.spec)
-        return fields
+        return fit_for_json(to_plain(self.given()))
 
 
 def parse_job(fields: Mapping[str, Any]) -> TaoJob:
@@ -219,13 +216,20 @@ def tidy_fields(fields: Any, *, draft: bool = False) -> dict[str, Any]:
         if field and isinstance(value, str) and not (draft and is_unresolved(value)):
             if value.strip() in ("", "None") and (field.default is None or field.default_factory):
                 continue
-            if _is_collection(field.annotation) and key != "command" and value.lstrip().startswith(("{", "[")):
-                from tao_airflow.model.documents import parse_literal
-
-                value = to_plain({key: parse_literal(value, key)})[key]
+            if _is_collection(field.annotation) and value.lstrip().startswith(("{", "[")):
+                value = _read_collection(key, value)
         if value is not None or not field:
             tidy[key] = value
     return tidy
+
+
+def _read_collection(key: str, text: str) -> Any:
+    from tao_airflow.model.documents import parse_literal
+
+    # A shell command may start with a bracket too, but not with a quote right after it.
+    if key == "command" and not re.match(r"""\s*\[["']""", text):
+        return text
+    return to_plain({key: parse_literal(text, key)})[key]
 
 
 def _is_collection(annotation: Any) -> bool:
@@ -268,9 +272,12 @@ def _foreign_values(fields: dict[str, Any], *, draft: bool) -> Iterator[str]:
                 yield f"{show(at)} is a {type(value).__name__}. Use only text, numbers, lists and mappings."
 
 
-def _survives_json(spec: dict[Any, Any]) -> bool:
-    return not any(
+def fit_for_json(fields: dict[str, Any]) -> dict[str, Any]:
+    """JSON has neither number keys nor infinity. A spec with these becomes a Python literal, which is read back."""
+    spec = fields.get("spec")
+    changes = any(
         (isinstance(value, dict) and not all(isinstance(key, str) for key in value))
         or (isinstance(value, float) and not math.isfinite(value))
         for _, value in walk(spec)
     )
+    return {**fields, "spec": repr(spec)} if changes and not holds_unresolved(spec) else fields

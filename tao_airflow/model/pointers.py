@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from tao_airflow.model.errors import InvalidInput
-from tao_airflow.model.plain import Location, show
+from tao_airflow.model.plain import Location, is_unresolved, show
 
 POINTER = r"[^.\[\]\s]+(?:\[[0-9]{1,4}\])*(?:\.[^.\[\]\s]+(?:\[[0-9]{1,4}\])*)*"
 MISSING = "???"
@@ -32,6 +32,8 @@ def with_value(spec: Any, at: Location, value: Any, done: Location = ()) -> Any:
     """A copy with the value set. Missing mappings are made, and a list may grow by one entry."""
     if not at:
         return value
+    if is_unresolved(spec) and not isinstance(spec, str):
+        return spec
     step, rest = at[0], at[1:]
     if spec in (None, "", MISSING):
         spec = [] if isinstance(step, int) else {}

@@ -1,0 +1,124 @@
+"""A trigger form: whoever starts a DAG picks one of the author's jobs and changes the fields that the author lists."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from airflow.sdk import BaseOperator, Param, XComArg
+from airflow.sdk.exceptions import AirflowFailException
+
+from tao_airflow.lifecycle.loading import load_draft
+from tao_airflow.model.errors import InvalidInput
+from tao_airflow.model.job import TaoJob, fit_for_json
+from tao_airflow.model.plain import to_plain
+from tao_airflow.rules.form import FormFields, read_form
+from tao_airflow.rules.secret_lint import lint
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+_KEEP = "Leave it empty to keep the job's own value."
+
+
+class ChosenJob(NamedTuple):
+    """For the `job` and `overrides` arguments of a task group or operator."""
+
+    job: XComArg
+    overrides: XComArg
+
+
+class TaoJobForm:
+    """Give `params` to the DAG, and call `choose()` inside it.
+
+    :param jobs: The jobs to pick from by name, each a `TaoJob`, a dict or a file's path. The first is the default.
+    :param images: Images that may replace the job's.
+    :param spec: Paths into the spec that may be set, such as `train.num_epochs`, each with its help text.
+    :param data_paths: Paths into the spec, or pod paths of `inputs`, that may be pointed at other data; with help text.
+    :param data_roots: The folders in the pod and the `s3://` prefixes within which every typed path must lie.
+    :param max_gpus: The most GPUs per node that may be asked for. None leaves the field out.
+    :param max_nodes: The most nodes that may be asked for. None leaves the field out.
+    """
+
+    def __init__(
+        self,
+        *,
+        jobs: Mapping[str, TaoJob | Mapping[str, Any] | str | os.PathLike[str]],
+        images: Sequence[str] = (),
+        spec: Mapping[str, str] | None = None,
+        data_paths: Mapping[str, str] | None = None,
+        data_roots: Sequence[str] = (),
+        max_gpus: int | None = 8,
+        max_nodes: int | None = None,
+    ) -> None:
+        for name, value in (("jobs", jobs), ("spec", spec), ("data_paths", data_paths)):
+            if not isinstance(value, Mapping | None):
+                raise InvalidInput(f"The form's {name} must be a dict, not a {type(value).__name__}.")
+        for name, items in (("images", images), ("data_roots", data_roots)):
+            if isinstance(items, str):
+                raise InvalidInput(f"The form's {name} must be a list. Put the one value in brackets.")
+        self._jobs = {name: to_plain(job) for name, job in jobs.items()}
+        self._help = {**(spec or {}), **(data_paths or {})}
+        self._fields = FormFields(
+            jobs=tuple(jobs),
+            images=tuple(images),
+            spec_keys=tuple(spec or ()),
+            data_paths=tuple(data_paths or ()),
+            data_roots=tuple(data_roots),
+            max_gpus=max_gpus,
+            max_nodes=max_nodes,
+        )
+
+    @property
+    def params(self) -> dict[str, Param]:
+        form = self._fields
+        params = {"job": Param(form.jobs[0], "The job to run.", type="string", enum=list(form.jobs), title="Job")}
+        if form.images:
+            params["image"] = Param(None, _KEEP, type=["null", "string"], enum=[None, *form.images], title="Image")
+        for key, title, most in (("gpu_count", "GPUs per node", form.max_gpus), ("num_nodes", "Nodes", form.max_nodes)):
+            if most:
+                limits: dict[str, Any] = {"type": ["null", "integer", "string"], "minimum": 1, "maximum": most}
+                params[key] = Param(None, f"1 to {most}. {_KEEP}", title=title, section="Resources", **limits)
+        for key in form.spec_keys:
+            kinds = ["null", "string", "number", "boolean", "array"]
+            params[key] = Param(None, f"{self._help[key]} {_KEEP}", type=kinds, title=key, section="Spec")
+        for key in form.data_paths:
+            roots = " or ".join(root for root in form.data_roots if ("://" in root) == key.startswith("/"))
+            text = f"{self._help[key]} Must be under {roots}. {_KEEP}"
+            params[key] = Param(None, text, type=["null", "string"], title=key, section="Data")
+        return params
+
+    def choose(self, task_id: str = "choose_job", **operator_arguments: Any) -> ChosenJob:
+        """Add the task that checks what was typed."""
+        task = _ChooseJobOperator(task_id=task_id, jobs=self._jobs, fields=self._fields, **operator_arguments)
+        return ChosenJob(job=task.output["job"], overrides=task.output["overrides"])  # type: ignore[index]
+
+
+class _ChooseJobOperator(BaseOperator):
+    template_ext: Sequence[str] = ()
+    custom_operator_name = "TaoJobForm"
+
+    def __init__(self, *, jobs: dict[str, Any], fields: FormFields, **kwargs: Any) -> None:
+        super().__init__(**{**kwargs, "multiple_outputs": True})
+        self.jobs = jobs
+        self.fields = fields
+        XComArg.apply_upstream_relationship(self, jobs)
+        dag = self.get_dag()
+        for job in jobs.values():
+            # The overrides come from this task's own output, so they are as unknown now as any XCom.
+            load_draft(job, base=Path(dag.fileloc).parent if dag else Path(), overrides=self.output)
+
+    def execute(self, context: Context) -> dict[str, Any]:
+        declared = {*self.dag.params, *self.params}
+        defaults = {key: value for key, value in context["params"].items() if key in declared}
+        try:
+            name, overrides = read_form(defaults | (context["dag_run"].conf or {}), self.fields, other_keys=declared)
+            # The author's text is rendered here, because what arrives by XCom is never rendered.
+            job = self.render_template(self.jobs[name], context)
+            lint(job)
+        except InvalidInput as error:
+            raise AirflowFailException(str(error)) from None
+        self.log.info("Running the job %s with the overrides %s", name, overrides)
+        return {"job": fit_for_json(job) if isinstance(job, dict) else job, "overrides": overrides}
