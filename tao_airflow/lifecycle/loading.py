@@ -1,6 +1,7 @@
 """From what a user gives (an object, a mapping or a file) to one complete job that needs no file again."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,16 +9,17 @@ from types import MappingProxyType
 from typing import Any
 
 from tao_airflow.model.bundle import bundle_to_fields, is_bundle
-from tao_airflow.model.documents import MAX_BYTES, parse_document, parse_literal
+from tao_airflow.model.documents import MAX_BYTES, parse_document, parse_literal, parse_value
 from tao_airflow.model.errors import InvalidInput
 from tao_airflow.model.faults import refuse
 from tao_airflow.model.job import TaoJob, parse_draft, parse_job, tidy_fields
 from tao_airflow.model.plain import Location, holds_unresolved, is_unresolved, merge, show, to_plain
-from tao_airflow.model.pointers import steps, with_value
+from tao_airflow.model.pointers import get_at, steps, with_value
 from tao_airflow.rules.secret_lint import lint, scrub
 from tao_airflow.rules.spec import check_spec, dotted_keys
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
+_NUMBER_OR_TRUTH = re.compile(r"\s*+(?:-?(?:0|[1-9][0-9]{0,30})(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?|[Tt]rue|[Ff]alse)\s*")
 _RESULTS_KEYS = {"results_root", "results_dir"}
 _TEXT_IN_A_POD = {"labels", "annotations", "nodeSelector", "matchLabels", "values", "command", "args"}
 
@@ -168,7 +170,17 @@ def _layer(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
         if isinstance(below.get(one), dict) and isinstance(above.get(other), dict):
             below[one] = {name: value for name, value in below[one].items() if name not in above[other]}
     merged: dict[str, Any] = merge(below, above)
+    if "spec" in below and "spec" in above:
+        merged["spec"] = merge(below["spec"], above["spec"], _typed_like)
     return merged
+
+
+def _typed_like(below: Any, above: Any) -> Any:
+    """Jinja renders every value as text. A spec has no schema here, but the value being replaced tells the type."""
+    if not isinstance(below, int | float) or not isinstance(above, str) or not _NUMBER_OR_TRUTH.fullmatch(above):
+        return above
+    value = parse_value(above.strip(), "spec")
+    return value if isinstance(value, bool) == isinstance(below, bool) else above
 
 
 def _overridden(
@@ -185,7 +197,8 @@ def _overridden(
     if not isinstance(values, dict):
         raise InvalidInput("spec_values must map paths in the spec to values, as in {'train.num_epochs': 12}.")
     for pointer, value in values.items():
-        fields["spec"] = with_value(fields.get("spec"), steps(pointer), value)
+        spec, at = fields.get("spec"), steps(pointer)
+        fields["spec"] = with_value(spec, at, _typed_like(get_at(spec, at), value))
     return fields
 
 
@@ -197,4 +210,6 @@ def _with_spec_file(fields: dict[str, Any], files: _Files, *, draft: bool = Fals
     if draft and is_unresolved(spec):
         lint({"spec": from_file})
         return fields
-    return {key: value for key, value in fields.items() if key != "spec_file"} | {"spec": merge(from_file, spec)}
+    return {key: value for key, value in fields.items() if key != "spec_file"} | {
+        "spec": merge(from_file, spec, _typed_like)
+    }

@@ -46,7 +46,7 @@ def parse_document(data: bytes, name: str, *, keep_text: KeepText = lambda at: F
         if len(data) > MAX_BYTES:
             raise Malformed(f"it is larger than {MAX_BYTES // 2**20} MiB. Put bulk data on a volume.")
         text, bad_line = _decode(data)
-        document = _settle(_reader(name, text)(text), keep_text)
+        document = _settle(_read_text(_without_fence(text), name), keep_text)
         # A Windows code page does no harm in a comment.
         if bad_line and "\ufffd" in str(document):
             raise Malformed("it is neither UTF-8 nor UTF-16. Save it as UTF-8.", bad_line)
@@ -117,6 +117,22 @@ def _decode(data: bytes) -> tuple[str, int | None]:
         text, damaged = data.decode(encoding, "replace"), True
     text = re.sub(r"\r{0,2}\n|\r", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
     return text, text.count("\n", 0, text.find("\ufffd")) + 1 if damaged else None
+
+
+def _without_fence(text: str) -> str:
+    """Text copied from a chat or a README brings its Markdown fence along. Line numbers stay as they are."""
+    fenced = re.fullmatch(r"(\s*+)```\w*+[ \t]*+(\n.*\n)```", text.rstrip(), re.DOTALL)
+    return fenced[1] + fenced[2] if fenced else text
+
+
+def _read_text(text: str, name: str) -> Any:
+    try:
+        return _reader(name, text)(text)
+    except Malformed as fault:
+        line = text.split("\n")[(fault.line or 1) - 1 :][:1]
+        if "\xa0" in "".join(line) and "no-break" not in fault.what:
+            fault.what += " That line holds a no-break space, which looks like a plain one."
+        raise
 
 
 def _reader(name: str, text: str) -> Callable[[str], Any]:

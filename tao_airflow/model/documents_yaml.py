@@ -95,8 +95,6 @@ def _syntax_fault(error: yaml.MarkedYAMLError, text: str) -> Malformed:
     advice = "Check the indentation, and quote text that holds `: ` or starts with a symbol."
     if "\t" in line[: column + 1]:
         advice = "Indent with spaces, not tabs."
-    elif "\xa0" in line:
-        advice = "The line holds a no-break space. Replace it with a plain one."
     started = error.context_mark
     context = f" ({error.context} from line {started.line + 1})" if started and started.line != number else ""
     return Malformed(f"{error.problem}{context}. {advice}", number + 1, column + 1)
@@ -147,6 +145,8 @@ class _Builder:
             return event.value
         if re.fullmatch("[\u201c\u201e\u2018].*[\u201d\u201c\u2019]", event.value):
             raise _at(event, "a value is in curly quotes, which YAML keeps as part of it. Use straight ones.")
+        if re.search(r"^\xa0|\xa0$|^[\w.-]*[:-]\xa0", event.value):
+            raise _at(event, "a no-break space stands where YAML needs a plain one. Type the line again.")
         try:
             return read_scalar(event.value, event.tag)
         except Malformed as fault:
@@ -180,8 +180,8 @@ class _Builder:
         key = self._value(event, depth + 1)
         if not isinstance(key, str | Scalar):
             raise _at(event, 'a key is neither text nor a number. Quote text that starts with `{`, as in "{{ ds }}".')
-        if isinstance(key, str) and re.search("^\xa0|\xa0$|:\xa0|[\u200b-\u200d\u2060\ufeff]", key):
-            raise _at(event, "a key holds a no-break space or an invisible character. Type the line again.")
+        if isinstance(key, str) and re.search("[\u200b-\u200d\u2060\ufeff]", key):
+            raise _at(event, "a key holds an invisible character. Type the line again.")
         return key
 
 

@@ -4,7 +4,7 @@ import enum
 import numbers
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tao_airflow.model.errors import InvalidInput
@@ -84,8 +84,8 @@ def _scalar(value: Any, at: Location) -> Any:
     return value
 
 
-def merge(below: Any, above: Any) -> Any:
+def merge(below: Any, above: Any, replace: Callable[[Any, Any], Any] = lambda below, above: above) -> Any:
     """Mappings merge key by key at every depth; anything else replaces what is below."""
     if not (isinstance(below, Mapping) and isinstance(above, Mapping)):
-        return above
-    return {**below, **{key: merge(below.get(key), value) for key, value in above.items()}}
+        return replace(below, above)
+    return {**below, **{key: merge(below.get(key), value, replace) for key, value in above.items()}}

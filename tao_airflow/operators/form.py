@@ -106,15 +106,16 @@ class _ChooseJobOperator(BaseOperator):
         self.fields = fields
         XComArg.apply_upstream_relationship(self, jobs)
         dag = self.get_dag()
+        self.declared = sorted({*self.params, *(dag.params if dag else ())})
         for job in jobs.values():
             # The overrides come from this task's own output, so they are as unknown now as any XCom.
             load_draft(job, base=Path(dag.fileloc).parent if dag else Path(), overrides=self.output)
 
     def execute(self, context: Context) -> dict[str, Any]:
-        declared = {*self.dag.params, *self.params}
-        defaults = {key: value for key, value in context["params"].items() if key in declared}
+        typed = {key: value for key, value in context["params"].items() if key in self.declared}
+        typed |= context["dag_run"].conf or {}
         try:
-            name, overrides = read_form(defaults | (context["dag_run"].conf or {}), self.fields, other_keys=declared)
+            name, overrides = read_form(typed, self.fields, other_keys=self.declared)
             # The author's text is rendered here, because what arrives by XCom is never rendered.
             job = self.render_template(self.jobs[name], context)
             lint(job)

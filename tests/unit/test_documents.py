@@ -36,6 +36,11 @@ def test_a_file_without_a_suffix_is_recognised(name):
     assert parse_document(TEXTS[name].encode(), "job") == EXPECTED
 
 
+@pytest.mark.parametrize("name", TEXTS)
+def test_a_markdown_fence_is_ignored(name):
+    assert parse_document(f"```text\n{TEXTS[name]}\n```\n".encode(), name) == EXPECTED
+
+
 def test_a_windows_code_page_is_tolerated_only_in_comments():
     assert parse_document("# café\na: 1".encode("cp1252"), "a.yaml") == {"a": 1}
     with pytest.raises(InvalidInput, match=r"line 2: .*Save it as UTF-8"):
@@ -83,6 +88,10 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for
         ("a.yaml", "a: !hunter2 x", "tag is not supported"),
         ("a.yaml", "a:\n\tb: 1", "spaces, not tabs"),
         ("a.yaml", "a:\n\xa0\xa0b: 1", "no-break space"),
+        ("a.yaml", "a:\n  b:\xa01", "no-break space"),
+        ("a.yaml", "a:\xa01\nb: 2", "no-break space"),
+        ("a.toml", "a =\xa01", "no-break space"),
+        ("a.json", '{"a":\xa01}', "no-break space"),
         ("a.yaml", "a: \u201chunter2\u201d", "curly quotes"),
         ("a.yaml", "a: {{ ds }}", "Quote text that starts with `{`"),
         ("a.yaml", "a: 1\nb: \x01", "line 2: it holds a control character"),

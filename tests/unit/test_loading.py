@@ -98,6 +98,14 @@ def test_defaults_lie_under_the_job_and_overrides_over_it(dags):
     }
 
 
+def test_rendered_text_takes_the_type_of_the_spec_value_that_it_replaces(dags):
+    rendered = {"spec": {"train": {"num_epochs": " 3 ", "tag": "4"}}, "spec_values": {"train.lr": "1e-05"}}
+    job = load_job("jobs/dino.yaml", base=dags, overrides=rendered)
+    assert job.spec["train"] == {"num_epochs": 3, "lr": 0.00001, "tag": "4"}
+    inline = {**PLAIN, "spec_file": "specs/dino.yaml", "spec": {"train": {"num_epochs": "3", "lr": "auto"}}}
+    assert load_job(inline, base=dags).spec["train"] == {"num_epochs": 3, "lr": "auto"}
+
+
 def test_a_command_that_jinja_made_of_a_list_is_a_list_again(tmp_path):
     assert load_job({**PLAIN, "command": "['run', 'a b']"}, base=tmp_path).command == ["run", "a b"]
     assert load_job({**PLAIN, "command": "[ -d /a ]"}, base=tmp_path).command == "[ -d /a ]"
