@@ -62,7 +62,7 @@ def unknown_key(key: Any, known: Iterable[str]) -> str:
     """What to say after the location of a key that is not among `known`."""
     import difflib
 
-    names = list(known)
+    names = list(dict.fromkeys(known))
     synonym = _SYNONYMS.get(key)
     nearest = [synonym] if synonym in names else difflib.get_close_matches(str(key).lower()[:100], names, n=1)
     if nearest:

@@ -28,9 +28,9 @@ _PUBLIC_KEYS = {"tlt_encode", "nvidia_tlt", "nvidia_tao"}
 _PLACEHOLDER = re.compile(r"<[^<>]*>|\[[A-Z_]+\]|(?:s3|hf|ngc)://[^\s@?]*|(?:\.{0,2}|~)/[\w./-]*")
 _AWS_SECRET = re.compile(r"(?=.*[A-Z])(?=.*[0-9])[A-Za-z0-9/+]{40}")
 # A manifest doubles each dollar sign for the kubelet.
-_EXPANSION = r"\${1,2}\{[^{}\n]{0,200}+\}|\{\{[^{}\n]{0,300}+\}\}|\{%[^{}\n]{0,300}+\}"
-_REFERENCE = re.compile(rf"{_EXPANSION}|\$\$?(?:[A-Za-z_]\w*|[0-9])|\{{(?:job_id|results_dir)\}}")
-_COMPUTED = re.compile(r"""\\?"?(?:\$\$?\(|`)|[A-Za-z_][\w.]{0,100}+[\[(]["'\w)]""")
+_EXPANSION = r"\${1,4}\{[^{}\n]{0,200}+\}|\{\{[^{}\n]{0,300}+\}\}|\{%[^{}\n]{0,300}+\}"
+_REFERENCE = re.compile(rf"{_EXPANSION}|\${{1,4}}(?:[A-Za-z_]\w*|[0-9])|\{{(?:job_id|results_dir)\}}")
+_COMPUTED = re.compile(r"""\\?"?(?:\${1,4}\(|`)|[A-Za-z_][\w.]{0,100}+[\[(]["'\w)]""")
 _FALLBACK = re.compile(r"\$\{(?:(\w++):?[-=]|oc\.env:\s*+(\w++)\s*+,)([^{}\n]*+)\}")
 _NAME = re.compile(r"""(?<![\w.-])([\w.-]++)(\\?["']\]?)?([ \t]*+=(?!=)[ \t]*+|[ \t]*+:(?![-=?+/])[ \t]*+|[ \t]++)""")
 _VALUE = re.compile(

@@ -76,7 +76,7 @@ def test_a_credential_in_text_is_found_and_scrubbed(text):
     ],
 )
 def test_text_without_a_credential_is_let_be(text):
-    assert find_credentials(text) == []
+    assert find_credentials([text, text.replace("$", "$$")]) == []  # The second is how a manifest has it.
     assert scrub(text) == text
 
 
