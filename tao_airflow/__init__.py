@@ -1,0 +1,51 @@
+"""Run NVIDIA TAO and torchrun training on Kubernetes from Apache Airflow."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+# Airflow imports this package while it discovers providers, before it can be imported itself. So names load on use.
+_HOMES = {
+    "TaoArchiveLogsOperator": "operators.teardown",
+    "TaoCancelJobOperator": "operators.teardown",
+    "TaoCapacitySensor": "sensors.capacity",
+    "TaoCleanupOperator": "operators.teardown",
+    "TaoCreateSecretOperator": "operators.setup",
+    "TaoJanitorOperator": "operators.janitor",
+    "TaoJob": "model.job",
+    "TaoJobForm": "operators.form",
+    "TaoJobOperator": "operators.job",
+    "TaoJobSensor": "sensors.job",
+    "TaoJobTaskGroup": "groups.job",
+    "TaoNcclProbeOperator": "operators.setup",
+    "TaoOpenRecordOperator": "operators.setup",
+    "TaoPreflightOperator": "operators.setup",
+    "TaoSubmitJobOperator": "operators.setup",
+}
+__all__ = list(_HOMES)
+
+if TYPE_CHECKING:
+    from tao_airflow.groups.job import TaoJobTaskGroup as TaoJobTaskGroup
+    from tao_airflow.model.job import TaoJob as TaoJob
+    from tao_airflow.operators.form import TaoJobForm as TaoJobForm
+    from tao_airflow.operators.janitor import TaoJanitorOperator as TaoJanitorOperator
+    from tao_airflow.operators.job import TaoJobOperator as TaoJobOperator
+    from tao_airflow.operators.setup import TaoCreateSecretOperator as TaoCreateSecretOperator
+    from tao_airflow.operators.setup import TaoNcclProbeOperator as TaoNcclProbeOperator
+    from tao_airflow.operators.setup import TaoOpenRecordOperator as TaoOpenRecordOperator
+    from tao_airflow.operators.setup import TaoPreflightOperator as TaoPreflightOperator
+    from tao_airflow.operators.setup import TaoSubmitJobOperator as TaoSubmitJobOperator
+    from tao_airflow.operators.teardown import TaoArchiveLogsOperator as TaoArchiveLogsOperator
+    from tao_airflow.operators.teardown import TaoCancelJobOperator as TaoCancelJobOperator
+    from tao_airflow.operators.teardown import TaoCleanupOperator as TaoCleanupOperator
+    from tao_airflow.sensors.capacity import TaoCapacitySensor as TaoCapacitySensor
+    from tao_airflow.sensors.job import TaoJobSensor as TaoJobSensor
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -5,7 +5,7 @@ from typing import Any
 
 from tao_airflow.model.settings import Settings
 
-_TYPES = {bool: "boolean", float: "float"}
+_TYPES: dict[type, str] = {bool: "boolean", float: "float"}
 
 
 def _option(setting: Field[Any]) -> dict[str, Any]:

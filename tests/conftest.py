@@ -91,3 +91,12 @@ def minio(tmp_path_factory):
         yield server
     finally:
         server.stop()
+
+
+@pytest.fixture
+def tao(space, tmp_path, monkeypatch):
+    from tests.support.tao import Tao
+
+    driver = Tao(space, tmp_path, monkeypatch)
+    yield driver
+    driver.close()

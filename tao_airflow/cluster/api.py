@@ -1,6 +1,6 @@
 """The Kubernetes calls that the lifecycle makes, by kind of object."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 from urllib.parse import quote
 
@@ -21,6 +21,7 @@ _PLACES = {
     "ServiceAccount": ("api/v1", "serviceaccounts"),
     "Job": ("apis/batch/v1", "jobs"),
     "RuntimeClass": ("apis/node.k8s.io/v1", "runtimeclasses"),
+    "PriorityClass": ("apis/scheduling.k8s.io/v1", "priorityclasses"),
     "PodGroup": ("apis/scheduling.volcano.sh/v1beta1", "podgroups"),
     "Queue": ("apis/scheduling.volcano.sh/v1beta1", "queues"),
     "LocalQueue": ("apis/kueue.x-k8s.io/{kueue}", "localqueues"),
@@ -106,6 +107,23 @@ class Api:
     async def version(self, patience: float | None = None) -> Json:
         return await self.client.call("GET", "/version", patience=patience)
 
+    async def rules(self, namespace: str) -> list[Json]:
+        """What RBAC allows us in a namespace. Other authorizers, as on GKE, may allow more."""
+        review = {"spec": {"namespace": namespace}}
+        reply = await self.client.call("POST", "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews", review)
+        return list(reply["status"].get("resourceRules") or ())
+
+    async def secret_exists(self, namespace: str, name: str) -> bool:
+        """Asks with an empty dry-run patch, so that we need no right to read Secrets, and see only metadata."""
+        path = await self.path("Secret", namespace, name)
+        try:
+            await self.client.call("PATCH", path, {}, {"dryRun": "All"})
+        except Rejected as error:
+            if error.status == 404:
+                return False
+            raise
+        return True
+
     async def allowed(self, verb: str, group: str, resource: str, namespace: str | None) -> bool:
         resource, _, subresource = resource.partition("/")
         attributes = {"verb": verb, "group": group, "resource": resource, "subresource": subresource}
@@ -115,7 +133,7 @@ class Api:
 
     async def log(
         self, namespace: str, pod: str, container: str, *, since: str = "", follow: bool, silence: float | None = None
-    ) -> AsyncIterator[bytes]:
+    ) -> AsyncGenerator[bytes]:
         """One try at a container's timestamped output. The first item, empty, says that the stream is open."""
         query = {"container": container, "timestamps": "true", "follow": str(follow).lower()}
         if since:

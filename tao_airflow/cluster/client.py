@@ -103,6 +103,8 @@ class Client:
         """One try. Once the answer has begun, `silence` is how long it may send nothing."""
         credentials = await self.credentials()
         headers = self._headers | {"User-Agent": "tao-airflow"}
+        if method == "PATCH":  # The reply would otherwise hold a Secret's values.
+            headers["Accept"] = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
         if body is not None:
             headers["Content-Type"] = "application/merge-patch+json" if method == "PATCH" else "application/json"
         answered = False

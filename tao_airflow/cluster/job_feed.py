@@ -17,7 +17,7 @@ from tao_airflow.model.sighting import Sighting
 # Events carry no labels. All our names hold an id's six hex digits, which spares us most of a busy namespace.
 _MAYBE_OURS = re.compile(r"-[0-9a-f]{6}(-|$)")
 _DULL_EVENTS = {"Scheduled", "SuccessfulCreate", "SuccessfulDelete", "Created", "Started", "Completed", "Killing"}
-_METADATA = ("name", "uid", "ownerReferences", "creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds")
+_METADATA = ("name", "uid", "creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds")
 
 
 class JobFeed:
@@ -89,7 +89,7 @@ class JobFeed:
                     subscription.wake()
             return
         uid = _uid(item)
-        subject = uid if kind == "Job" else item["about"] if kind == "Event" else self._job_of_pod.get(uid) or _owner(item)
+        subject = uid if kind == "Job" else item["about"]
         if kind != "Job":
             self._file(kind, subject, item, gone)
         for subscription in self._subscriptions.get(self._job_of_pod.get(subject, subject), ()):
@@ -151,7 +151,10 @@ def _uid(item: Json) -> str:
 
 
 def _owner(item: Json) -> str:
-    return next((ref["uid"] for ref in item["metadata"].get("ownerReferences", ()) if ref["kind"] == "Job"), "")
+    """The UID of the item's Job. An orphaned pod has lost the reference, but not the label."""
+    metadata = item["metadata"]
+    owners = (ref["uid"] for ref in metadata.get("ownerReferences", ()) if ref["kind"] == "Job")
+    return str(next(owners, metadata.get("labels", {}).get("controller-uid", "")))
 
 
 def _pick(source: Json, *keys: str) -> Json:
@@ -177,7 +180,8 @@ def _slim_pod(pod: Json) -> Json:
         status[key] = [_pick(container, "name", "state") for container in pod["status"].get(key, ())]
     spec = _pick(pod["spec"], "nodeName", "schedulingGates")
     spec["sidecars"] = [init["name"] for init in pod["spec"].get("initContainers", ()) if init.get("restartPolicy")]
-    return {"metadata": _metadata(pod, labels.RANK), "spec": spec, "status": status}
+    spec["others"] = len(pod["spec"]["containers"]) - 1
+    return {"metadata": _metadata(pod, labels.RANK), "about": _owner(pod), "spec": spec, "status": status}
 
 
 def _slim_event(event: Json) -> Json | None:
@@ -195,7 +199,11 @@ def _slim_event(event: Json) -> Json | None:
 
 
 def _slim_queued(item: Json) -> Json:
-    return {"metadata": _metadata(item), "status": _pick(item.get("status", {}), "conditions", "phase")}
+    return {
+        "metadata": _metadata(item),
+        "about": _owner(item),
+        "status": _pick(item.get("status", {}), "conditions", "phase"),
+    }
 
 
 def _in_order(events: list[Json]) -> list[Json]:

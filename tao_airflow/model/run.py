@@ -8,6 +8,8 @@ from tao_airflow.model.record import ErrClass, State
 
 FORMAT_VERSION = 1
 MAIN_CONTAINER = "tao"
+# A helper runs on a job's behalf. It is watched, diagnosed and collected like a job, but has no record.
+Role = Literal["job", "path-probe", "nccl-probe", "staging", "log-reader"]
 
 
 class ClusterRef(Struct, frozen=True, omit_defaults=True):
@@ -32,6 +34,11 @@ class Wait(Struct, frozen=True):
     reason: str
     message: str
     suggestion: str = ""
+
+    @property
+    def needs_help(self) -> bool:
+        """An ordinary start has a suggestion too, for the day that it times out."""
+        return bool(self.suggestion) and self.reason != "Starting"
 
 
 class Outcome(Struct, frozen=True, omit_defaults=True):
@@ -58,7 +65,9 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     def __str__(self) -> str:
         title = f"{self.state} [{self.err_class}]" if self.err_class else self.state
         evidence = [f"  | {line}" for line in self.log_lines]
-        return "\n".join([f"{title} {self.headline}", *evidence, *([f"Fix: {self.suggestion}"] * bool(self.suggestion))])
+        return "\n".join(
+            [f"{title} {self.headline}", *evidence, *([f"Fix: {self.suggestion}"] * bool(self.suggestion))]
+        )
 
 
 class PodFacts(Struct, frozen=True, omit_defaults=True):
@@ -67,6 +76,7 @@ class PodFacts(Struct, frozen=True, omit_defaults=True):
     name: str
     rank: int
     node: str | None = None
+    created_at: float = 0.0
     placed_at: float | None = None
     started_at: float | None = None
     ended_at: float | None = None
@@ -80,7 +90,7 @@ class PodFacts(Struct, frozen=True, omit_defaults=True):
     stopped: bool = False
     lines: int | None = None
     note: str = ""
-    checkpoint: str = ""
+    checkpoint: str = ""  # Relative to the results folder.
     last_status: str = ""
 
 
@@ -102,6 +112,7 @@ class Run(Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     id: str
     key: str  # Whose request minted the id.
+    role: Role = "job"
     job: dict[str, Any]
     results_dir: str
     namespace: str
@@ -115,10 +126,13 @@ class Run(Struct, kw_only=True):
     retry_of: str | None = None
     retried_by: str | None = None
     avoid_nodes: list[str] = []
+    must_avoid: bool = True  # False where the job fits nowhere else.
     earlier_gpu_seconds: float = 0.0
     nccl_env: dict[str, str] | None = None  # None until the probe has passed.
     inputs_ready: bool = False
-    secret_created: bool = False
+    helpers: list[str] = []
+    secret: str = ""  # The Secret's name, once it exists. A helper may borrow its job's.
+    masked: list[str] = []  # Which of its variables are credentials.
     job_uid: str | None = None
 
     requested_at: float
@@ -129,7 +143,9 @@ class Run(Struct, kw_only=True):
     wait_changed_at: float = 0.0
     pods: dict[str, PodFacts] = {}
     streams: dict[str, LogStream] = {}
+    unseen_pods: bool = False  # Some pod came and went unwatched, and its output is not in the archive.
     job_condition: str = ""
+    pods_made: int = 0  # By the Job's own count, which includes pods that nobody saw.
 
     outcome: Outcome | None = None  # The first one saved stands, and whoever sees it helps to wind the job down.
     sealed: bool = False  # Logs and verdict are saved.

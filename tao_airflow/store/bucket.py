@@ -3,7 +3,7 @@
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tao_airflow.model.errors import InvalidInput, Unavailable
@@ -43,15 +43,20 @@ class Bucket:
         raise self._contended(key)
 
     def names(self, folder: str) -> list[str]:
+        return sorted(name for name in self._list(folder, Delimiter="/") if name and name[0] != ".")
+
+    def delete_folder(self, folder: str) -> None:
+        for name in list(self._list(folder)):
+            self.delete(f"{folder}/{name}")
+
+    def _list(self, folder: str, **options: Any) -> Iterator[str]:
         prefix = f"{self._prefix}{folder}/"
-        names: list[str] = []
-        more: dict[str, str] = {}
         while True:
-            page = self._call("list_objects_v2", Prefix=prefix, Delimiter="/", **more)
-            names += [item["Key"].removeprefix(prefix) for item in page.get("Contents", ())]
+            page = self._call("list_objects_v2", Prefix=prefix, **options)
+            yield from (item["Key"].removeprefix(prefix) for item in page.get("Contents", ()))
             if not page.get("IsTruncated"):
-                return sorted(name for name in names if name and name[0] != ".")
-            more = {"ContinuationToken": page["NextContinuationToken"]}
+                return
+            options["ContinuationToken"] = page["NextContinuationToken"]
 
     def delete(self, key: str) -> None:
         self._call("delete_object", Key=self._prefix + key)

@@ -56,7 +56,7 @@ class Store:
         """Labels all that this store owns in a cluster, so that two Airflows can share a namespace."""
         return str(self.note("store") or self.update_note("store", lambda known: known or uuid.uuid4().hex[:16]))
 
-    def open(self, run: Run, record: Record) -> Run | None:
+    def open(self, run: Run, record: Record | None) -> Run | None:
         """Reserve the id. Returns the run saved under it with the same key, or None if the id is someone else's."""
         if not self._backend.read(_run_key(run.id)) and self._backend.read(_record_key(run.id)):
             return None
@@ -66,7 +66,8 @@ class Store:
             return None
         if not saved.settled:
             self._backend.create(f"active/{run.id}", b"")
-        self._backend.create(_record_key(run.id), _encode(record))
+        if record:
+            self._backend.create(_record_key(run.id), _encode(record))
         return saved
 
     def record(self, job_id: str) -> Record:
@@ -99,6 +100,10 @@ class Store:
         if run.settled:
             self._backend.delete(f"active/{job_id}")
         return run
+
+    def forget(self, run: Run) -> None:
+        """Remove a helper that nothing refers to."""
+        self._backend.delete_folder(f"runs/{check_id(run.id)}")
 
     def ids(self) -> list[str]:
         stems = [name.removesuffix(".json") for name in self._backend.names("jobs") if name.endswith(".json")]

@@ -1,0 +1,3 @@
+from tao_airflow.cli import main
+
+main(prog_name="tao-airflow")

@@ -1,0 +1,1 @@
+"""Task groups. Import them from `tao_airflow`."""

@@ -1,0 +1,212 @@
+"""Follows one container's output into the archive and the task log."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing, suppress
+
+from msgspec.structs import replace
+
+from tao_airflow.cluster.client import Rejected, Silent
+from tao_airflow.lifecycle.site import Say, Site
+from tao_airflow.model.cursor import Cursor
+from tao_airflow.model.errors import Unavailable
+from tao_airflow.model.run import MAIN_CONTAINER, LogStream, PodFacts, Run
+from tao_airflow.rules.log_display import Display
+from tao_airflow.rules.log_stream import LogParser
+from tao_airflow.rules.pod_setup import logs_folder
+from tao_airflow.rules.progress import Point, point_of
+
+SEGMENT_BYTES = 4 << 20
+_QUIET_AFTER_END = 3.0
+_TRIES_AFTER_END = 5
+
+
+def copy_of(run: Run, stream: LogStream) -> str | None:
+    """Only a job's main container keeps a copy that outlives the pod."""
+    keeps_one = run.role == "job" and stream.container == MAIN_CONTAINER
+    return f"{logs_folder(run)}/{stream.pod}.log" if keeps_one else None
+
+
+class _OutOfStep(Exception):
+    """Another collector has archived past a different gap, so our offsets no longer compare."""
+
+
+class Follower:
+    def __init__(
+        self,
+        site: Site,
+        run: Run,
+        stream: LogStream,
+        show: Say | None,
+        warn: Say,
+        on_progress: Callable[[list[Point]], Awaitable[None]],
+        silence: float,
+    ) -> None:
+        self.stream = stream
+        self.connected = asyncio.Event()
+        self.drained = False  # The stream was read to its end, after the container's.
+        self.heard_at = time.monotonic()
+        self.surely_quiet = False  # A new connection, too, brought nothing since `heard_at`.
+        self._site, self._api, self._archive = site, site.api(run.cluster), site.store.archive(run.id, stream)
+        self._namespace, self._job_id, self._copy = run.namespace, run.id, copy_of(run, stream)
+        self._show, self._warn, self._on_progress, self._silence = show, warn, on_progress, silence
+        self._display = Display(run.id, self.heard_at)
+        self._began = self.heard_at
+        self._parser = LogParser(Cursor(), run.id, self._copy)
+        self._segments, self._stored = 0, Cursor()
+        self._pending = bytearray()
+        self._status_line = 0
+        self._end: PodFacts | None = None
+        self._ended = asyncio.Event()
+        self._limit: asyncio.Timeout | None = None
+        self._saving = asyncio.Lock()
+        self._saver: asyncio.Task[None] | None = None
+        self.task = asyncio.create_task(self._follow())
+
+    def end(self, facts: PodFacts) -> None:
+        """The container has stopped, or its pod is gone."""
+        if not self._end:
+            self._end = facts
+            self._ended.set()
+            self._hurry()
+
+    def close(self) -> None:
+        self.task.cancel()
+        if self._saver:
+            self._saver.cancel()
+
+    async def _follow(self) -> None:
+        failures = 0
+        while failures < _TRIES_AFTER_END or not self._end:
+            try:
+                self._segments, self._stored = await self._site.stored(self._archive.end)
+                self._parser, self._pending = LogParser(self._stored, self._job_id, self._copy), bytearray()
+                await self._read_to_end()
+                await self._save()
+                break
+            except _OutOfStep:
+                continue
+            except Exception as error:  # No fault in logging may change a verdict.
+                self._warn(f"Output of {self.stream.name} is not being archived for now: {error}")
+                failures += 1
+                await self._pause(min(2.0**failures, 60))
+        self.connected.set()
+        await self._print(self._display.finish())
+
+    async def _read_to_end(self) -> None:
+        failures = 0
+        while not self._has_all():
+            final, offset = self._end is not None, self._parser.cursor.offset
+            try:
+                await self._read(follow=not final)
+                if final and self._parser.in_step:
+                    self.drained = True
+                    return
+            except Silent:
+                self.surely_quiet = self._parser.cursor.offset == offset
+                if not final:
+                    continue
+            except Rejected as error:
+                # 400: the kubelet has yet to start the container, or has removed it.
+                if error.status == 404 or (final and error.status == 400):
+                    return
+                if error.status != 400:
+                    raise
+            except Unavailable:
+                self.surely_quiet = False
+            except TimeoutError:
+                pass
+            failures = 0 if self._parser.cursor.offset != offset or (self._end and not final) else failures + 1
+            if final and failures >= _TRIES_AFTER_END:
+                return
+            await self._pause(min(0.2 * 2**failures, 5))
+        self.drained = True
+
+    async def _read(self, *, follow: bool) -> None:
+        since, stream = self._parser.reconnect(), self.stream
+        silence = self._silence if follow else None
+        chunks = self._api.log(
+            self._namespace, stream.pod, stream.container, since=since, follow=follow, silence=silence
+        )
+        try:
+            async with asyncio.timeout(None) as limit, aclosing(chunks):
+                async for chunk in chunks:
+                    self.connected.set()
+                    self._limit = None
+                    limit.reschedule(None)
+                    await self._take(self._parser.feed(chunk))
+                    if self._has_all():
+                        return
+                    if follow:
+                        self._limit = limit
+                        self._hurry()
+        finally:
+            self._limit = None
+        if not follow:
+            await self._take(self._parser.feed(b"", last=True))
+
+    def _hurry(self) -> None:
+        """Once the container has ended, a followed stream that says no more is not waited for."""
+        if self._end and self._limit and not self._limit.expired():
+            delay = 0 if self._has_all() else _QUIET_AFTER_END
+            self._limit.reschedule(asyncio.get_running_loop().time() + delay)
+
+    def _has_all(self) -> bool:
+        """By the count that the pod's wrapper reported as it exited."""
+        end = self._end
+        if not end or end.lines is None or end.container != self.stream.container:
+            return False
+        last_status = point_of(end.last_status)
+        return self._parser.cursor.lines == end.lines and (not last_status or last_status["line"] <= self._status_line)
+
+    async def _take(self, text: bytes) -> None:
+        points = [point for point in map(point_of, self._parser.statuses) if point]
+        self._parser.statuses.clear()
+        self._pending += text
+        if text:
+            self.heard_at, self.surely_quiet = time.monotonic(), False
+            await self._print(self._display.show(text, self.heard_at) if self._show else [])
+        if points:
+            self._status_line = points[-1]["line"]
+            await self._on_progress(points)
+        if len(self._pending) >= SEGMENT_BYTES:
+            await self._save()
+        elif self._pending and (self._saver is None or self._saver.done()):
+            self._saver = asyncio.create_task(self._save_later())
+        await asyncio.sleep(0)
+
+    async def _print(self, lines: list[str]) -> None:
+        for number, line in enumerate(lines, 1):
+            if self._show:
+                self._show(line)
+            if number % 20 == 0:
+                await asyncio.sleep(0)
+
+    async def _save_later(self) -> None:
+        # Ever longer segments keep a job of days to a few thousand files. Unsaved lines are still in the kubelet's log.
+        await asyncio.sleep(min(max((time.monotonic() - self._began) / 20, 2), 120))
+        with suppress(Exception):  # The next save meets the same fault, and reports it.
+            await self._save()
+
+    async def _save(self) -> None:
+        async with self._saving:
+            cursor, text = replace(self._parser.cursor), bytes(self._pending)
+            # Another collector may have saved the same bytes already.
+            while (unsaved := cursor.offset - self._stored.offset) > 0:
+                if await self._site.stored(self._archive.append, self._segments + 1, cursor, text[-unsaved:]):
+                    self._segments, self._stored = self._segments + 1, cursor
+                    continue
+                segments, stored = await self._site.stored(self._archive.end)
+                if stored.gap != cursor.gap:
+                    raise _OutOfStep
+                self._segments, self._stored = segments, stored
+            del self._pending[: len(text)]
+
+    async def _pause(self, seconds: float) -> None:
+        """Cut short by the container's end."""
+        if self._end:
+            await asyncio.sleep(min(seconds, 1) if seconds > 0.2 else 0)
+            return
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._ended.wait(), seconds)

@@ -1,0 +1,117 @@
+"""Fills the gaps in an archive from the copies that the pods kept beside the results.
+
+Airflow cannot mount the volume, so a helper pod does. Its own log would rotate as the job's did, so the copies are
+read through exec.
+"""
+
+import asyncio
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from tao_airflow.lifecycle.helpers import open_helper
+from tao_airflow.lifecycle.log_collection import label_of
+from tao_airflow.lifecycle.log_follower import SEGMENT_BYTES, copy_of
+from tao_airflow.lifecycle.observation import Observer
+from tao_airflow.lifecycle.site import Say, Site, unsaid
+from tao_airflow.lifecycle.stopping import discard
+from tao_airflow.lifecycle.submission import submit
+from tao_airflow.model.cursor import Cursor
+from tao_airflow.model.errors import Refused, TaoError
+from tao_airflow.model.job import parse_job
+from tao_airflow.model.run import MAIN_CONTAINER, LogStream, Run
+from tao_airflow.rules.diagnosis import rank_in_name
+from tao_airflow.rules.helper_jobs import without_gpus
+from tao_airflow.rules.log_display import readable_lines
+from tao_airflow.rules.pod_setup import logs_folder
+
+_START_WITHIN = 90.0
+
+
+async def recover(
+    site: Site, run: Run, streams: dict[str, LogStream], unseen: bool, say: Say
+) -> tuple[dict[str, LogStream], bool]:
+    """The streams as they stand afterwards, and whether pods are still unaccounted for."""
+    streams, reader = dict(streams), None
+    say("The log archive may have gaps; reading the pods' own copies.")
+    try:
+        if not await site.api(run.cluster).allowed("get", "", "pods/exec", run.namespace):
+            raise Refused("That takes the permission pods/exec.")
+        idle = without_gpus(parse_job(run.job), ["sleep", "3600"], start_timeout=20)
+        reader = await open_helper(site, run, "log-reader", uuid.uuid4().hex, lambda _: idle)
+        async with asyncio.timeout(_START_WITHIN):
+            source = _Copies(site, run, await _running_pod(site, await submit(site, reader)))
+        for pod in await source.pods():
+            stream = LogStream(pod, MAIN_CONTAINER, rank_in_name(pod))
+            if not streams.get(stream.name, stream).whole and (copied := await _refill(site, run, stream, source, say)):
+                streams[stream.name] = copied
+        unseen = False
+    except (TaoError, TimeoutError) as error:
+        say(f"The copies in {logs_folder(run)} could not be read, so the gaps stay marked. {error}")
+    finally:
+        if reader:
+            with suppress(TaoError):
+                await discard(site, reader)
+    return streams, unseen
+
+
+async def _running_pod(site: Site, reader: Run) -> str:
+    observer = Observer(site, reader, unsaid)
+    async with site.job_feed(reader) as feed:
+        with feed.subscribe(reader.id, str(reader.job_uid)) as subscription:
+            while True:
+                observer.notice(sighting := await subscription.see())
+                await observer.judge(sighting)
+                if observer.run.outcome:
+                    raise Refused(observer.run.outcome.headline)
+                if not observer.run.wait:
+                    return str(sighting.pods[0]["metadata"]["name"])
+                await subscription.changed(1)
+
+
+class _Copies:
+    def __init__(self, site: Site, run: Run, reader_pod: str) -> None:
+        self._api, self._run, self._pod = site.api(run.cluster), run, reader_pod
+
+    async def pods(self) -> list[str]:
+        command = ["sh", "-c", '[ ! -d "$0" ] || ls "$0"', logs_folder(self._run)]
+        names = b"".join([chunk async for chunk in self._execute(command)]).decode(errors="replace").split("\n")
+        # The workload can write there too, and a name becomes part of a path in the store.
+        stems = [name.removesuffix(".log") for name in names if name.endswith(".log")]
+        return [stem for stem in stems if stem.startswith(f"{self._run.id}-") and stem.replace("-", "").isalnum()]
+
+    def read(self, stream: LogStream) -> AsyncIterator[bytes]:
+        return self._execute(["cat", str(copy_of(self._run, stream))])
+
+    def _execute(self, command: list[str]) -> AsyncIterator[bytes]:
+        return self._api.execute(self._run.namespace, self._pod, MAIN_CONTAINER, command)
+
+
+async def _refill(site: Site, run: Run, stream: LogStream, source: _Copies, say: Say) -> LogStream | None:
+    """Archives the copy beside what was collected. Fixed-size segments come out alike for all who race to do so."""
+    copied = replace(stream, from_copy=True, whole=True)
+    archive, cursor, number, pending, last = site.store.archive(run.id, copied), Cursor(), 0, bytearray(), b""
+
+    async def save(text: bytes) -> None:
+        nonlocal number, last
+        number, last = number + 1, text
+        cursor.offset, cursor.lines = cursor.offset + len(text), cursor.lines + text.count(b"\n")
+        await site.stored(archive.append, number, cursor, text)
+
+    async for chunk in source.read(stream):
+        pending += chunk
+        while len(pending) >= SEGMENT_BYTES:
+            await save(bytes(pending[:SEGMENT_BYTES]))
+            del pending[:SEGMENT_BYTES]
+    if pending:
+        await save(bytes(pending))
+    _, collected = await site.stored(site.store.archive(run.id, stream).end)
+    if cursor.lines < collected.lines:
+        return None  # The copy is the poorer of the two, as when the volume ran full.
+    for line in readable_lines(last[-65536:])[-min(cursor.lines - collected.lines, 20) :][
+        : cursor.lines - collected.lines
+    ]:
+        say(label_of(run, stream) + line)
+    return copied

@@ -1,0 +1,129 @@
+"""What all our tasks share: their arguments, and how they hand over to the lifecycle."""
+
+import os
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseOperator, Context
+
+from tao_airflow.lifecycle.configuration import airflow_option, read_settings
+from tao_airflow.lifecycle.loading import load_draft, load_job
+from tao_airflow.model.errors import InvalidInput
+from tao_airflow.model.ids import check_id
+from tao_airflow.model.job import TaoJob
+from tao_airflow.model.plain import is_unresolved
+from tao_airflow.rules.secret_lint import find_credentials, scrub
+
+if TYPE_CHECKING:
+    from tao_airflow.operators.execution import Execution
+
+
+class TaoTask(BaseOperator):
+    """`retries` only let a task take up its work after a lost worker. They never train again."""
+
+    template_ext = ()
+    ui_color = "#c8e6a0"
+    deferrable = False
+    cancel_on_kill = False
+    _success_stops = True
+    _execution: "Execution | None" = None
+
+    def __init__(self, *, retries: int = 2, retry_delay: timedelta = timedelta(seconds=10), **kwargs: Any) -> None:
+        super().__init__(retries=retries, retry_delay=retry_delay, **kwargs)
+
+    async def _run(self, execution: "Execution") -> Any:
+        """After a deferral this starts again from the top, and the store tells it what is done."""
+        raise NotImplementedError
+
+    def _time_limit(self) -> float | None:
+        return self.execution_timeout.total_seconds() if self.execution_timeout else None
+
+    def execute(self, context: Context) -> Any:
+        return self.execute_complete(context)
+
+    def execute_complete(
+        self, context: Context, event: dict[str, Any] | None = None, began: float | None = None
+    ) -> Any:
+        # Loaded here, so that parsing a DAG loads no Kubernetes client.
+        from tao_airflow.operators.execution import Execution
+
+        self._execution = Execution(self, context, began)
+        return self._execution.run(event)
+
+    def on_kill(self) -> None:
+        if self._execution:
+            self._execution.signalled()
+
+
+class TakesId(TaoTask):
+    template_fields = ("job_id",)
+
+    def __init__(self, *, job_id: Any, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.job_id = job_id
+        if not is_unresolved(job_id) and not _is_being_unmapped(self):
+            check_id(job_id)
+
+
+class TakesJob(TaoTask):
+    template_fields = ("job", "overrides")
+    template_fields_renderers = {"job": "json", "overrides": "json"}  # noqa: RUF012
+
+    def __init__(
+        self, *, job: Any, overrides: Any = None, kubernetes_conn_id: str = "kubernetes_default", **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.job = job.to_dict() if isinstance(job, TaoJob) else os.fspath(job) if isinstance(job, os.PathLike) else job
+        self.overrides = overrides
+        self.kubernetes_conn_id = kubernetes_conn_id
+        self._unshown: dict[str, Any] = {}
+        self._draft: dict[str, Any] | None = None
+        if not _is_being_unmapped(self) and (self.has_dag() or not isinstance(self.job, str)):
+            try:
+                self._draft = load_draft(
+                    self.job, base=self._folder, folders=self._folders(), overrides=overrides or {}
+                )
+            except InvalidInput as error:
+                raise InvalidInput(f"Task {self.task_id}: {error}") from None
+
+    def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
+        # Plain text stays as it is: Jinja would take the `{#` of `${#array}` for a comment, and native
+        # rendering would make a number of "007".
+        plain = isinstance(content, str) and not is_unresolved(content)
+        rendered = content if plain else super().render_template(content, context, *args, **kwargs)
+        for field in self.template_fields:
+            # Airflow stores and shows what is rendered. The lint refuses the job once the task runs.
+            if content is getattr(self, field) and find_credentials(rendered):
+                self._unshown[field] = rendered
+                return scrub(rendered)
+        return rendered
+
+    def _load(self, context: Context) -> TaoJob:
+        bundle = getattr(context["ti"], "bundle_instance", None)
+        return load_job(
+            self._unshown.get("job", self.job),
+            base=self._folder,
+            folders=self._folders(Path(bundle.path) if bundle else self._folder),
+            defaults=read_settings().job_defaults,
+            overrides=self._unshown.get("overrides", self.overrides) or {},
+            environ=os.environ,
+        )
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self.dag.fileloc).parent if self.has_dag() else Path.cwd()
+
+    def _folders(self, bundle: Path | None = None) -> list[Path] | None:
+        """While a DAG is parsed, its bundle is known only if it is the DAGs folder."""
+        root = bundle or Path(airflow_option("core", "dags_folder")).expanduser()
+        if not self._folder.is_relative_to(root):
+            if not bundle:
+                return None
+            root = self._folder
+        return [root.parent if root.is_file() else root, *map(Path, read_settings().job_folders)]
+
+
+def _is_being_unmapped(task: BaseOperator) -> bool:
+    """Its arguments then come from XCom, and a fault in them must fail the task, not its start."""
+    return bool(getattr(task, "_BaseOperator__from_mapped", False))

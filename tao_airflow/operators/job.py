@@ -1,0 +1,29 @@
+"""All steps in one task."""
+
+from typing import TYPE_CHECKING, Any
+
+from tao_airflow.operators.base import TakesJob
+
+if TYPE_CHECKING:
+    from tao_airflow.operators.execution import Execution
+
+
+class TaoJobOperator(TakesJob):
+    """Runs a job from preflight to clean-up, and returns its id.
+
+    :param job: A TaoJob, a dict, a job file's path or an XCom. Templated.
+    :param overrides: Job fields laid over `job`. Templated.
+    :param kubernetes_conn_id: The cncf provider's Connection.
+    :param deferrable: Wait in the triggerer, and hold no worker slot.
+    :param cancel_on_kill: Stop the job when the task is stopped, cleared or timed out.
+    """
+
+    def __init__(self, *, deferrable: bool = True, cancel_on_kill: bool = True, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.deferrable = deferrable
+        self.cancel_on_kill = cancel_on_kill
+
+    async def _run(self, execution: "Execution") -> str:
+        from tao_airflow.operators import steps
+
+        return await steps.run_all(execution, self)

@@ -1,0 +1,85 @@
+"""The small jobs that run on a job's behalf, derived from it so that they meet the same nodes, volumes and user."""
+
+from typing import Any
+
+from tao_airflow.model.job import TaoJob, parse_job
+from tao_airflow.model.run import MAIN_CONTAINER
+from tao_airflow.rules.overlay import merge
+from tao_airflow.rules.pod_setup import CONFIG
+
+_SHARED = (
+    "image",
+    "volumes",
+    "results_root",
+    "results_dir",
+    "image_pull_secret",
+    "node_selector",
+    "tolerations",
+    "service_account",
+    "start_timeout",
+)
+_FOR_NCCL = (
+    "gpu_count",
+    "gpu_resource",
+    "cpu",
+    "memory",
+    "shm_size",
+    "master_port",
+    "env_vars",
+    "queue",
+    "queue_timeout",
+)
+_BRIEF = {"ttl_seconds_after_finished": 0, "grace_period": 5, "infra_retries": 0, "nccl_probe": False}
+
+# Tried in turn after a hang. The last suits hosts whose every fast path is broken.
+NCCL_REMEDIES = (
+    {"NCCL_P2P_DISABLE": "1"},
+    {"NCCL_SOCKET_IFNAME": "eth0"},
+    {"NCCL_IB_DISABLE": "1"},
+    {"NCCL_P2P_DISABLE": "1", "NCCL_SOCKET_IFNAME": "eth0", "NCCL_IB_DISABLE": "1"},
+)
+
+
+def _shared(job: TaoJob, *more: str) -> dict[str, Any]:
+    return {key: value for key, value in job.to_dict().items() if key in (*_SHARED, *more)}
+
+
+def without_gpus(job: TaoJob, command: list[str], **fields: Any) -> TaoJob:
+    spec = {key: value for key, value in (job.pod_overlay.get("spec") or {}).items() if key != "initContainers"}
+    main = [each for each in spec.pop("containers", None) or () if each.get("name") == MAIN_CONTAINER]
+    spec = merge(spec, {"resources": None, "resourceClaims": None, "priorityClassName": None})
+    spec["containers"] = [merge(container, {"resources": None}) for container in main]
+    # A quota on CPU or memory refuses pods that state none.
+    small = {key: amount for key, amount in {"cpu": "250m", "memory": "512Mi"}.items() if getattr(job, key)}
+    own = {"command": command, "gpu_count": 0, "pod_overlay": job.pod_overlay | {"spec": spec}}
+    return parse_job(_shared(job) | _BRIEF | small | own | fields)
+
+
+def nccl_probe(job: TaoJob, seconds: float, probe_id: str) -> TaoJob:
+    # On one node the probe would not cross the network.
+    apart = {"labelSelector": {"matchLabels": {"job-name": probe_id}}, "topologyKey": "kubernetes.io/hostname"}
+    preference = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}]}
+    own = {
+        "command": ["python3", f"{CONFIG}/nccl_probe.py", str(seconds)],
+        "num_nodes": min(job.num_nodes, 2),
+        "pod_overlay": merge(job.pod_overlay, {"spec": {"affinity": {"podAntiAffinity": preference}}}),
+    }
+    fields = _shared(job, *_FOR_NCCL) | _BRIEF | own
+    fields["env_vars"] = {name: value for name, value in job.env_vars.items() if "{config_path}" not in value}
+    return parse_job(fields)
+
+
+def nccl_trials(job: TaoJob) -> list[dict[str, str]]:
+    """No settings first, then each remedy, less what the user has set."""
+    main = [
+        each
+        for each in (job.pod_overlay.get("spec") or {}).get("containers") or ()
+        if each.get("name") == MAIN_CONTAINER
+    ]
+    taken = {*job.env_vars, *job.secrets, *(entry.get("name") for each in main for entry in each.get("env") or ())}
+    trials: list[dict[str, str]] = [{}]
+    for remedy in NCCL_REMEDIES:
+        trial = {name: value for name, value in remedy.items() if name not in taken}
+        if trial not in trials:
+            trials.append(trial)
+    return trials

@@ -1,0 +1,148 @@
+"""A run's Kubernetes objects. Preview, the capacity gate and submission all use this one rendering."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tao_airflow.model import labels
+from tao_airflow.model.job import TaoJob
+from tao_airflow.model.run import Run
+from tao_airflow.model.settings import Settings
+from tao_airflow.model.sighting import Json
+from tao_airflow.rules.host_runtime import Minimums
+from tao_airflow.rules.overlay import merge
+from tao_airflow.rules.pod_setup import set_up_pod
+from tao_airflow.rules.templates import manifest
+
+_NO_SCALE_DOWN = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
+# A helper that nobody watches must go away by itself. Staging can take days, and ends on its own.
+_HELPER_DEADLINES = {"path-probe": 300, "nccl-probe": 3600, "log-reader": 3600}
+_HELPER_TTL = 3600
+
+
+@dataclass(frozen=True)
+class Manifests:
+    job: Json
+    companions: list[Json]  # The ConfigMap and, for several nodes, the Service.
+
+    @property
+    def all(self) -> list[Json]:
+        return [*self.companions, self.job]
+
+
+def labels_of(run: Run, store: str) -> dict[str, str]:
+    return {
+        "app.kubernetes.io/managed-by": "tao-airflow",
+        labels.STORE: store,
+        labels.JOB_ID: run.id,
+        labels.ROLE: run.role,
+    }
+
+
+def render(job: TaoJob, run: Run, settings: Settings, *, store: str, minimums: Minimums | None) -> Manifests:
+    setup = set_up_pod(job, run, minimums)
+    volumes, mounts = _volumes(job)
+    values = {
+        "job": job,
+        "name": run.id,
+        "namespace": run.namespace,
+        "labels": labels_of(run, store),
+        **_queue_values(job),
+        "helper_ttl": None if run.role == "job" else _HELPER_TTL,
+        "helper_deadline": _HELPER_DEADLINES.get(run.role),
+        "runtime_class": settings.runtime_class,
+        "tolerations": _tolerations(job, run),
+        "args": [kubelet_literal(word) for word in setup.args],
+        "env": {name: kubelet_literal(value) for name, value in setup.env.items()},
+        "secret": run.secret,
+        "resources": _resources(job),
+        "init_containers": [],
+        "volumes": volumes,
+        "mounts": mounts,
+        "files": setup.files,
+        "binary_files": setup.binary_files,
+    }
+    rendered = manifest("indexed-job" if job.num_nodes > 1 else "job", values)
+    template = merge(rendered["spec"]["template"], job.pod_overlay)
+    template = merge(template, {"metadata": {"labels": values["labels"]}})  # The watches select by these.
+    _hide_gpus(template["spec"], job.gpu_resource)
+    if run.avoid_nodes:
+        template = merge(template, {"spec": {"affinity": {"nodeAffinity": _avoiding(template["spec"], run)}}})
+    rendered["spec"]["template"] = template
+    kinds = ["configmap", "service"] if job.num_nodes > 1 else ["configmap"]
+    return Manifests(rendered, [manifest(kind, values) for kind in kinds])
+
+
+def kubelet_literal(text: str) -> str:
+    """The kubelet expands `$(NAME)` and halves `$$` in arguments and variables."""
+    return text.replace("$", "$$")
+
+
+def _resources(job: TaoJob) -> dict[str, Any]:
+    asked = {job.gpu_resource: job.gpu_count, "cpu": job.cpu, "memory": job.memory}
+    return {name: amount for name, amount in asked.items() if amount}
+
+
+def _tolerations(job: TaoJob, run: Run) -> list[Json]:
+    # Most clusters taint their GPU nodes so. Helpers go there too, where the image and the volumes are.
+    keys = dict.fromkeys(("nvidia.com/gpu", job.gpu_resource)) if job.gpu_count or run.role != "job" else {}
+    return [*({"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in keys), *job.tolerations]
+
+
+def _volumes(job: TaoJob) -> tuple[list[Json], list[Json]]:
+    # A claim named twice in one pod never mounts, so its mounts share one volume.
+    sources: list[Json] = []
+    mounts = []
+    for volume in job.volumes:
+        source: Json = {"persistentVolumeClaim": {"claimName": volume.claim}}
+        if volume.nfs:
+            source = {"nfs": {"server": volume.nfs.server, "path": volume.nfs.path}}
+        if source not in sources:
+            sources.append(source)
+        optional = {"subPath": volume.sub_path, "readOnly": volume.read_only}
+        mount = {"name": f"tao-volume-{sources.index(source)}", "mountPath": volume.mount_path}
+        mounts.append(mount | {key: value for key, value in optional.items() if value})
+    return [{"name": f"tao-volume-{number}", **source} for number, source in enumerate(sources)], mounts
+
+
+def _queue_values(job: TaoJob) -> dict[str, Any]:
+    kueue, volcano = (job.queue.kueue, job.queue.volcano) if job.queue else (None, None)
+    return {
+        "suspend": bool(kueue),
+        "job_labels": {"kueue.x-k8s.io/queue-name": kueue} if kueue else {},
+        "job_annotations": {"scheduling.volcano.sh/group-min-member": str(job.num_nodes)} if volcano else {},
+        "pod_annotations": _NO_SCALE_DOWN | ({"scheduling.volcano.sh/queue-name": volcano} if volcano else {}),
+    }
+
+
+def _hide_gpus(pod: Json, gpu_resource: str) -> None:
+    """CUDA images ask for all of the node's GPUs, and get them unless the device plugin says otherwise."""
+    for kind in ("initContainers", "containers"):
+        if isinstance(pod.get(kind), list):
+            pod[kind] = [each if _may_see_gpus(each, gpu_resource) else _blinded(each) for each in pod[kind]]
+
+
+def _may_see_gpus(container: Json, gpu_resource: str) -> bool:
+    resources = container.get("resources") or {}
+    asks = resources.get("claims") or any(
+        name == gpu_resource or name.startswith("nvidia.com/") for name in resources.get("limits") or ()
+    )
+    return bool(asks) or any(
+        variable.get("name") == "NVIDIA_VISIBLE_DEVICES" for variable in container.get("env") or ()
+    )
+
+
+def _blinded(container: Json) -> Json:
+    return merge(container, {"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]})
+
+
+def _avoiding(pod: Json, run: Run) -> Json:
+    affinity = (pod.get("affinity") or {}).get("nodeAffinity") or {}
+    elsewhere = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in run.avoid_nodes]
+    if not run.must_avoid:
+        key = "preferredDuringSchedulingIgnoredDuringExecution"
+        return {key: [*affinity.get(key, ()), {"weight": 100, "preference": {"matchFields": elsewhere}}]}
+    key = "requiredDuringSchedulingIgnoredDuringExecution"
+    terms = (affinity.get(key) or {}).get("nodeSelectorTerms") or [{}]
+    return {
+        key: {"nodeSelectorTerms": [term | {"matchFields": term.get("matchFields", []) + elsewhere} for term in terms]}
+    }

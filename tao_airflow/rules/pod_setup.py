@@ -1,0 +1,141 @@
+"""What the main container is started with: its arguments, its variables and the files of its ConfigMap."""
+
+import posixpath
+import re
+import shlex
+from dataclasses import dataclass, field
+
+from tao_airflow.model.documents import dump_document
+from tao_airflow.model.errors import InvalidInput
+from tao_airflow.model.job import TaoJob
+from tao_airflow.model.run import Run
+from tao_airflow.rules.host_runtime import Minimums
+from tao_airflow.rules.spec import prepare_spec, status_path, substitute
+from tao_airflow.rules.templates import script
+
+CONFIG, WORK = "/tao/config", "/tao/work"
+_HELPER_FILES = {"nccl-probe": "nccl_probe.py", "path-probe": "path_probe.sh"}
+
+
+@dataclass
+class PodSetup:
+    args: list[str]
+    env: dict[str, str]
+    files: dict[str, str]
+    binary_files: dict[str, str] = field(default_factory=dict)
+
+    def add_part(self, part: str, **env: str) -> None:
+        """Switch on one of the wrapper's parts, `templates/pod/part-<part>.sh`."""
+        self.files[f"part-{part}.sh"] = script(f"part-{part}.sh")
+        self.env["TAO_RUN_PARTS"] = f"{self.env.get('TAO_RUN_PARTS', '')} {part}".strip()
+        self.env |= env
+
+
+def results_in_pod(run: Run) -> str:
+    if run.role != "job":
+        return f"{WORK}/helper"
+    return f"{WORK}/results" if run.results_dir.startswith("s3://") else run.results_dir
+
+
+def logs_folder(run: Run) -> str:
+    """Where the pods keep their own copies of their output, as users find it."""
+    return f"{run.results_dir}/tao-logs/{run.id}"
+
+
+def set_up_pod(job: TaoJob, run: Run, minimums: Minimums | None) -> PodSetup:
+    results = results_in_pod(run)
+    values = {"config_path": f"{WORK}/spec.{job.config_format}", "job_id": run.id, "results_dir": results}
+    command = _command(job, values if run.role == "job" else {})
+    setup = PodSetup(
+        args=[command] if isinstance(command, str) else command,
+        env=_variables(job, run, values) | ({"TAO_RUN_SCRIPT": "1"} if isinstance(command, str) else {}),
+        files={"run.sh": script("run.sh")},
+    )
+    _add_files(setup, job, values)
+    if helper_file := _HELPER_FILES.get(run.role):
+        setup.files[helper_file] = script(helper_file)
+    if run.masked:
+        setup.add_part("mask", TAO_RUN_MASK=" ".join(run.masked))
+        setup.files["mask.py"] = script("mask.py")
+    if minimums and job.gpu_count:
+        required = [word for word in ("driver", "CUDA") if minimums.enforces(word.lower())]
+        versions = {"TAO_RUN_MIN_DRIVER": minimums.driver, "TAO_RUN_MIN_CUDA": minimums.cuda}
+        setup.add_part("host", **versions, TAO_RUN_REQUIRED=" ".join(required))
+    if job.num_nodes > 1:
+        setup.add_part("ranks", TAO_RUN_PEER_TIMEOUT=str(round(job.start_timeout)))
+    if run.role == "job" and (status_file := status_path(job, values)):
+        setup.add_part("status", TAO_RUN_STATUS_FILE=status_file)
+        if job.success_states:
+            setup.env["TAO_RUN_SUCCESS_STATES"] = "\n".join(job.success_states)
+    if job.exit_code_file:
+        setup.env["TAO_RUN_EXIT_CODE_FILE"] = posixpath.join(results, substitute(job.exit_code_file, values))
+    return setup
+
+
+def _command(job: TaoJob, values: dict[str, str]) -> str | list[str]:
+    if isinstance(job.command, str):
+        main = _script(job.command, values)
+    else:
+        argv = [substitute(word, values) for word in job.command]
+        if not job.pre_commands and not job.post_commands:
+            return argv
+        main = shlex.join(argv)
+    if not job.pre_commands and not job.post_commands:
+        return main
+    # One shell, so that what an earlier command exports reaches the later ones.
+    before, after = (
+        [f"{{ {_script(text, values)}\n}} || exit" for text in texts] for texts in (job.pre_commands, job.post_commands)
+    )
+    only_leader = ['[ "$NODE_RANK" = 0 ] || exit 0'] if after and job.post_scope == "leader" else []
+    return "\n".join([*before, f"( trap 'exit $?' TERM; {main}\n) || exit", *only_leader, *after])
+
+
+def _script(text: str, values: dict[str, str]) -> str:
+    results = values.get("results_dir", "")
+    # Whether the placeholder stands inside quotes cannot be known, so no quoting of the path would be right.
+    if re.search(r"[^\w@%+=:,./-]", results) and substitute(text, {"results_dir": results}) != text:
+        raise InvalidInput(
+            f"The command uses {{results_dir}}, but the shell would read part of {results!r} as syntax. "
+            'Write "$TAO_RESULTS_ROOT" instead, or give the command as a list.'
+        )
+    return substitute(text, values)
+
+
+def _variables(job: TaoJob, run: Run, values: dict[str, str]) -> dict[str, str]:
+    shape = {
+        "NNODES": str(job.num_nodes),
+        "NPROC_PER_NODE": str(max(job.gpu_count, 1)),
+        "MASTER_PORT": str(job.master_port),
+    }
+    if job.num_nodes > 1:
+        # TAO reads WORLD_SIZE as the number of nodes, and takes its presence for a multi-node run.
+        shape |= {"WORLD_SIZE": str(job.num_nodes), "NUM_GPU_PER_NODE": str(job.gpu_count)}
+        shape |= {"MASTER_ADDR": f"{run.id}-0.{run.id}"}
+    else:
+        shape |= {"NODE_RANK": "0", "MASTER_ADDR": "127.0.0.1"}
+    defaults = {"PYTHONUNBUFFERED": "1"} | shape | (run.nccl_env or {})
+    own = {name: substitute(value, values) for name, value in job.env_vars.items()}
+    # A plain variable would hide the Secret's.
+    usual = {name: value for name, value in defaults.items() if name not in job.secrets}
+    return {"TAO_JOB_ID": run.id, "TAO_RESULTS_ROOT": values["results_dir"]} | usual | own
+
+
+def _add_files(setup: PodSetup, job: TaoJob, values: dict[str, str]) -> None:
+    def in_results(path: str) -> str:
+        return shlex.quote(posixpath.join(values["results_dir"], path))
+
+    steps = [f"mkdir -p {in_results(folder)}" for folder in job.output_folders]
+    if job.spec is not None:
+        name = posixpath.basename(values["config_path"])
+        setup.files[name] = dump_document(prepare_spec(job, values), job.config_format)
+        steps.append(f"cat {CONFIG}/{name} >{WORK}/{name}")  # TAO rewrites its spec in place.
+    for number, (destination, content) in enumerate(job.supporting_files.items()):
+        setup.binary_files[f"file-{number}"] = content
+        # Every rank writes it, so each moves a finished copy into place.
+        target = in_results(destination)
+        draft = f'{target}."$TAO_RUN_POD"'
+        steps.append(f"mkdir -p {in_results(posixpath.dirname(destination))}")
+        steps += [f"cat {CONFIG}/file-{number} >{draft}", f"chmod +x {draft}", f"mv {draft} {target}"]
+    if steps:
+        setup.files["prepare.sh"] = "\n".join(steps) + "\n"
+        setup.env["TAO_RUN_PREPARE"] = "1"

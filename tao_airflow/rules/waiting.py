@@ -1,0 +1,179 @@
+"""Says why a Job is not running, and whether waiting can help."""
+
+import re
+
+from tao_airflow.model import labels
+from tao_airflow.model.job import TaoJob
+from tao_airflow.model.run import MAIN_CONTAINER, Outcome, Wait
+from tao_airflow.model.sighting import Json, Sighting
+from tao_airflow.rules.pod_facts import condition, container_states, is_finished, own_containers
+
+PARTLY_PLACED, YIELDED, IMAGE_PULL, PULL_DENIED = "PartlyPlaced", "Yielded", "ImagePull", "ImagePullDenied"
+
+_PULL_DENIED = re.compile(r"\b40[13]\b|unauthori[sz]ed|authentication required|access denied|forbidden", re.I)
+_NO_SUCH_IMAGE = re.compile(r"code = NotFound|manifest unknown|name unknown|: not found$|no match for platform", re.I)
+_NEVER_CREATED = re.compile(
+    r"violates PodSecurity|is invalid:|RuntimeClass \S+ not found|no PriorityClass|must specify"
+)
+_CREATE_REMEDIES = {
+    "exceeded quota": ("QuotaExceeded", "Wait for other jobs to end, ask for less, or have the ResourceQuota raised."),
+    "service account": ("MissingServiceAccount", "Create that service account, or correct `service_account`."),
+}
+
+
+def why_waiting(job: TaoJob, sighting: Sighting, *, autoscaled: bool) -> Wait | Outcome | None:
+    """None when every rank runs; an Outcome when waiting is hopeless."""
+    if sighting.job and sighting.job["spec"].get("suspend"):
+        return _suspended(job, sighting.job, sighting)
+    pods = [pod for pod in sighting.pods if not is_finished(pod) or pod["status"]["phase"] == "Succeeded"]
+    if any(not _has_started(pod) for pod in pods):
+        pods = [pod for pod in pods if "deletionTimestamp" not in pod["metadata"]]
+    waits = [_pod_wait(job, pod, sighting, autoscaled) for pod in pods if not _has_started(pod)]
+    if len(pods) < job.num_nodes:
+        waits.append(_no_pod(job, sighting))
+    for hopeless in waits:
+        if isinstance(hopeless, Outcome):
+            return hopeless
+    waiting = sorted((wait for wait in waits if isinstance(wait, Wait)), key=_least_telling)
+    if not waiting:
+        return None
+    placed = sum(bool(pod["spec"].get("nodeName")) for pod in pods)
+    short = [wait for wait in waiting if wait.reason in ("WaitingForResources", "QuotaExceeded")]
+    if placed and short and not job.queue:
+        return Wait("queue", PARTLY_PLACED, f"{placed} of {job.num_nodes} ranks have a node. {short[0].message}")
+    return waiting[0]
+
+
+def _least_telling(wait: Wait) -> tuple[bool, int]:
+    return wait.reason == "Starting", ("stuck", "queue", "busy").index(wait.kind)
+
+
+def _has_started(pod: Json) -> bool:
+    return bool({"running", "terminated"} & container_states(pod).get(MAIN_CONTAINER, {}).keys())
+
+
+def _hopeless(reason: str, message: str, suggestion: str) -> Outcome:
+    return Outcome("ERROR", reason, message, suggestion, err_class="ERR_PROGRAM")
+
+
+def _events(sighting: Sighting, about: Json | None, *reasons: str) -> list[Json]:
+    uid = about and about["metadata"]["uid"]
+    return [event for event in sighting.events if event["about"] == uid and event["reason"] in reasons]
+
+
+def _queued(job: TaoJob, sighting: Sighting, otherwise: str) -> Wait:
+    assert job.queue
+    reasons = [
+        f"{said.get('reason', '')}: {said.get('message', '')}"
+        for item in sighting.queued_as
+        for said in (condition(item, "Evicted", "Unschedulable"), condition(item, "QuotaReserved", status="False"))
+        if said
+    ]
+    queue = f"Kueue queue {job.queue.kueue}" if job.queue.kueue else f"Volcano queue {job.queue.volcano}"
+    return Wait("queue", "Queued", f"In {queue}. {'; '.join(reasons) or otherwise}")
+
+
+def _suspended(job: TaoJob, manifest: Json, sighting: Sighting) -> Wait:
+    if job.queue:
+        return _queued(job, sighting, "It has not been admitted yet.")
+    if labels.YIELDED in manifest["metadata"].get("annotations", {}):
+        return Wait("queue", YIELDED, "Only some ranks found a node, so it gave their GPUs back until all fit.")
+    return Wait("queue", "Suspended", "Someone suspended the Job.", "Set its spec.suspend to false, or cancel it.")
+
+
+def _no_pod(job: TaoJob, sighting: Sighting) -> Wait | Outcome:
+    for event in _events(sighting, sighting.job, "FailedCreate")[-1:]:
+        # The pod's name changes with every try, and the cause does not.
+        message = re.sub(r'^.*Error creating: (pods? "[^"]*" (is forbidden: )?)?', "", event["message"], flags=re.I)
+        if _NEVER_CREATED.search(event["message"]):
+            remedy = "Correct the job, its `pod_overlay` or [tao] runtime_class so that the cluster accepts the pod."
+            return _hopeless("PodRefused", f"FailedCreate: {message}", remedy)
+        reason, remedy = next(
+            (found for hint, found in _CREATE_REMEDIES.items() if hint in message),
+            ("FailedCreate", "Ask the cluster's administrator what refuses the pod."),
+        )
+        return Wait("stuck", reason, f"FailedCreate: {message}", remedy)
+    if job.queue and job.queue.volcano:
+        return _queued(job, sighting, "Its pods have not been made yet.")
+    return Wait("stuck", "Starting", "The Job has not made its pods yet.", "Check the cluster's Job controller.")
+
+
+def _pod_wait(job: TaoJob, pod: Json, sighting: Sighting, autoscaled: bool) -> Wait | Outcome:
+    if not pod["spec"].get("nodeName"):
+        return _unscheduled(job, pod, sighting, autoscaled)
+    for name, state in container_states(pod).items():
+        if found := _container_wait(job, name, state.get("waiting", {}), pod, sighting):
+            return found
+    for name, state in own_containers(pod).items():
+        if "running" in state:
+            return Wait("busy", "Initializing", f"Init container {name} is running.")
+    recent = _events(sighting, pod, "Pulling", "Pulled", *_SETUP_REMEDIES)[-1:]
+    for event in recent:
+        if event["reason"] == "Pulling":
+            return Wait("busy", "Pulling", f"{event['message']}.")
+        if event["reason"] in _SETUP_REMEDIES:
+            return Wait("stuck", event["reason"], event["message"], _SETUP_REMEDIES[event["reason"]])
+    node = pod["spec"]["nodeName"]
+    return Wait("stuck", "Starting", f"The pod is starting on {node}.", f"Check the kubelet on {node}.")
+
+
+_SETUP_REMEDIES = {
+    "FailedMount": "Check that the volume, ConfigMap or Secret exists and that this node can mount it.",
+    "FailedAttachVolume": "A ReadWriteOnce volume serves one node at a time. Free it, or use ReadWriteMany.",
+    "FailedCreatePodSandBox": "Check the node's container runtime and network plugin, and the runtime class.",
+}
+
+
+def _unscheduled(job: TaoJob, pod: Json, sighting: Sighting, autoscaled: bool) -> Wait:
+    said = (condition(pod, "PodScheduled", status="False") or {}).get("message", "")
+    message = re.split(r" (?:no new claims to deallocate, )?preemption: ", said)[0]
+    if "persistentvolumeclaim" in said.lower():
+        remedy = "Create the claim, or find out why it is not bound, or correct `volumes`."
+        return Wait("stuck", "MissingClaim", message, remedy)
+    if job.queue and job.queue.volcano:
+        return _queued(job, sighting, message or "It has not been scheduled yet.")
+    if pod["spec"].get("schedulingGates"):
+        return Wait("queue", "SchedulingGated", "The pod waits for a scheduling gate to be lifted.")
+    if not said:
+        return Wait("stuck", "Starting", "No scheduler has looked at the pod yet.", "Check the cluster's scheduler.")
+    # The scheduler calls preemption "not helpful" on a node that could not take the pod even when empty.
+    counts = re.search(r"preemption: 0/(\d+) nodes.*?(\d+) Preemption is not helpful", said)
+    too_small = counts is not None and counts[1] == counts[2]
+    if autoscaled or (re.search(r"Insufficient |Too many pods|anti-affinity rules", message) and not too_small):
+        return Wait("queue", "WaitingForResources", message)
+    remedy = "`tao-airflow capacity JOB_FILE` shows what each node lacks. Change the job's shape or selectors to suit."
+    return Wait("stuck", "Unschedulable", message, remedy)
+
+
+def _container_wait(job: TaoJob, name: str, waiting: Json, pod: Json, sighting: Sighting) -> Wait | Outcome | None:
+    reason, message = waiting.get("reason"), waiting.get("message", "")
+    if reason in ("InvalidImageName", "ErrImageNeverPull"):
+        return _hopeless(reason, message, "Correct the image's name.")
+    if reason in ("ErrImagePull", "ImagePullBackOff"):
+        return _pull_wait(job, name, message, _events(sighting, pod, "Pulling", "Failed"))
+    if reason == "CreateContainerConfigError":
+        if "not found" in message:
+            return Wait("stuck", "MissingSecret" if "secret" in message else reason, message, "Create it.")
+        return _hopeless(reason, message, "Correct the container's settings in `pod_overlay`.")
+    if reason in ("CreateContainerError", "RunContainerError", "CrashLoopBackOff"):
+        return Wait("stuck", reason, f"Container {name}: {message}", "Check the image and the node's runtime.")
+    return None
+
+
+def _pull_wait(job: TaoJob, container: str, message: str, events: list[Json]) -> Wait | Outcome:
+    failures = [event for event in events if event["message"].startswith("Failed to pull")]
+    message = failures[-1]["message"] if failures else message
+    setting = "`image`" if container == MAIN_CONTAINER else f"the image of container {container}"
+    if _NO_SUCH_IMAGE.search(message):
+        return _hopeless("ImageNotFound", message, f"Correct {setting}: the registry has no such name or tag.")
+    later = [event for event in events if event["reason"] == "Pulling" or event in failures]
+    pulling_again = bool(later) and later[-1]["reason"] == "Pulling"
+    if _PULL_DENIED.search(message):
+        remedy = (
+            f"Check the key in pull Secret {job.image_pull_secret}, and {setting}."
+            if job.image_pull_secret
+            else f"Name a pull Secret with `image_pull_secret`, or correct {setting}."
+        )
+        return Wait("busy" if pulling_again else "stuck", PULL_DENIED, message, remedy)
+    remedy = f"Check {setting}, and that the node can reach its registry."
+    return Wait("busy" if pulling_again else "stuck", IMAGE_PULL, message, remedy)

@@ -1,0 +1,30 @@
+"""Watching a job as a task."""
+
+from typing import TYPE_CHECKING, Any
+
+from tao_airflow.operators.base import TakesId
+from tao_airflow.sensors.base import TaoSensor
+
+if TYPE_CHECKING:
+    from tao_airflow.operators.execution import Execution
+
+
+class TaoJobSensor(TakesId, TaoSensor):
+    """Watches a job to its end, with its output live in the task log, and returns the last attempt's id.
+
+    :param job_id: The job-record id. Templated.
+    :param deferrable: Wait in the triggerer, and hold no worker slot.
+    :param cancel_on_kill: Stop the job when this task is stopped, cleared or timed out.
+    """
+
+    def __init__(self, *, cancel_on_kill: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.cancel_on_kill = cancel_on_kill
+
+    async def _run(self, execution: "Execution") -> str:
+        from tao_airflow.operators import steps
+
+        run = await steps.latest_of(execution, self)
+        if self.cancel_on_kill:
+            await steps.own(execution, run)
+        return await steps.see_through(execution, run.id)

@@ -1,0 +1,38 @@
+# Holds the command back until every rank's name resolves. TAO looks MASTER_ADDR up only once, and a job that is only
+# partly placed must be able to give its GPUs back before any work has begun.
+
+tao_resolves() {
+  if tao_has getent; then
+    getent hosts "$1"
+  elif tao_has python3; then
+    python3 -ISc 'import socket, sys; socket.getaddrinfo(sys.argv[1], None)' "$1"
+  else
+    tao_host=$(hostname -f)
+    nslookup "${1%%.*}.${tao_host#*.}" | grep '^Name:'
+  fi >/dev/null 2>&1
+}
+
+tao_await_ranks() {
+  tao_began=$(date +%s) tao_rank=0 tao_said=''
+  while [ "$tao_rank" -lt "$NNODES" ] && [ -z "$tao_stopped" ]; do
+    tao_peer=$TAO_JOB_ID-$tao_rank.$TAO_JOB_ID
+    if [ -e "$tao_logs/.ended-$tao_rank" ] || tao_resolves "$tao_peer"; then
+      tao_rank=$((tao_rank + 1))
+      continue
+    fi
+    tao_spent=$(($(date +%s) - tao_began))
+    if [ $tao_spent -ge "$TAO_RUN_PEER_TIMEOUT" ]; then
+      tao_refuse PeerNotFound "the host $tao_peer did not resolve within $TAO_RUN_PEER_TIMEOUT s"
+      return
+    fi
+    [ $tao_spent -lt 15 ] || [ -n "$tao_said" ] || { tao_said=1 && echo "tao: waiting for $tao_peer to resolve"; }
+    tao_nap 0.3
+  done
+  tao_began=$(date +%s)
+}
+
+# A pod that has ended leaves DNS, perhaps before a slower rank has looked it up.
+tao_leave_ranks() {
+  true >"$tao_logs/.ended-$NODE_RANK"
+  while [ -z "$tao_stopped" ] && [ $(($(date +%s) - tao_began)) -lt "${TAO_RUN_LINGER:-0}" ]; do sleep 1; done
+}

@@ -1,0 +1,138 @@
+#!/bin/sh
+# The main container's first process. It runs "$@", masks credentials in its output, keeps a copy of that output
+# beside the results, passes a stop on to the trainer, and reports how it all ended in the termination message.
+# POSIX sh only. Names start with tao_ so that they cannot change the user's variables.
+
+tao_stopped='' tao_child='' tao_note='' tao_helpers='' tao_signalled=''
+trap tao_on_stop TERM INT
+tao_on_stop() {
+  tao_stopped=1 tao_interrupted=1
+  [ -z "$tao_child" ] || tao_signal_children $$ TERM
+}
+
+tao_user_path=$PATH
+PATH=$PATH:/usr/local/bin:/usr/bin:/bin
+tao_config=/tao/config tao_work=/tao/work
+tao_logs=$TAO_RESULTS_ROOT/tao-logs/$TAO_JOB_ID
+tao_copy=$tao_logs/$TAO_RUN_POD.log
+
+tao_has() { command -v "$1" >/dev/null 2>&1; }
+tao_nap() { sleep "$1" 2>/dev/null || sleep 1; }
+tao_refuse() { tao_note=$1 && echo "tao: $2" && return 1; }
+
+# Signals each child of $1 once; fails if there is none. A shell does not pass signals on, so its children get one
+# too. Other programs' children, such as data loaders, are left to their parent: it needs them to save a checkpoint.
+tao_signal_children() {
+  set -- "$1" "$2" 1
+  for tao_stat in /proc/[0-9]*/stat; do
+    read -r tao_line 2>/dev/null <"$tao_stat" || continue
+    case ${tao_line##*) } in [!Z]" $1 "*) ;; *) continue ;; esac
+    set -- "$1" "$2" "$3" "${tao_line%% *}"
+    case " $tao_helpers " in *" $4 "*) continue ;; esac
+    set -- "$1" "$2" 0 "$4" "$tao_line"
+    case " $tao_signalled " in *" $2$4 "*) continue ;; esac
+    tao_signalled="$tao_signalled $2$4"
+    case $5 in
+    *" (sh) "* | *" (bash) "* | *" (dash) "* | *" (ash) "*) kill -STOP "$4" && tao_signal_children "$4" "$2" ;;
+    esac 2>/dev/null
+    kill "-$2" "$4" 2>/dev/null
+    kill -CONT "$4" 2>/dev/null
+  done
+  return "$3"
+}
+
+# A launcher such as TAO's dies on SIGTERM and leaves its trainer to us. It gets the rest of the grace period.
+tao_await_strays() {
+  tao_turns=0
+  while tao_signal_children $$ TERM; do
+    tao_turns=$((tao_turns + 1))
+    [ -n "$tao_stopped" ] || [ $tao_turns -lt 100 ] || tao_signal_children $$ KILL
+    tao_nap 0.1
+  done
+}
+
+tao_start_log() {
+  mkdir -p "$tao_logs" && true >>"$tao_copy" || {
+    tao_copy=$tao_work/log
+    tao_refuse ResultsNotWritable "the results folder $TAO_RESULTS_ROOT cannot be written by user $(id -u)"
+  }
+  rm -f "$tao_work/out" && mkfifo "$tao_work/out" || exit 1
+  { tao_mask <"$tao_work/out" | tee -a "$tao_copy"; } &
+  tao_logger=$! tao_helpers=$!
+  exec 3>&2 4>&1 >"$tao_work/out" 2>&1
+}
+
+tao_end_log() {
+  exec >&4 2>&3
+  { sleep 30 && kill "$tao_logger"; } >/dev/null 2>&1 &
+  tao_wait "$tao_logger"
+  [ -z "$(tail -c 1 "$tao_copy")" ] || echo | tee -a "$tao_copy"
+}
+
+tao_wait() { while tao_interrupted='' && { wait "$1"; tao_waited=$?; } && [ -n "$tao_interrupted" ]; do :; done; }
+
+tao_prepare() {
+  [ -z "$TAO_RUN_PREPARE" ] || sh -e "$tao_config/prepare.sh" ||
+    tao_refuse ResultsNotWritable "the job's folders and files could not be made in $TAO_RESULTS_ROOT"
+}
+
+tao_run() {
+  if [ -n "$TAO_RUN_SCRIPT" ]; then
+    # The trap runs once the foreground program has ended: its exit code comes through, and nothing more starts.
+    set -- "$(command -v bash || echo sh)" -c "trap 'exit \$?' TERM; $1"
+  fi
+  (PATH=$tao_user_path && exec "$@") 3>&- 4>&- &
+  tao_child=$!
+  [ -z "$tao_stopped" ] || tao_on_stop
+  tao_wait "$tao_child"
+  tao_code=$tao_waited
+}
+
+tao_report() {
+  echo "lines=$(($(wc -l <"$tao_copy")))"
+  echo "stopped=$tao_cut_short"
+  echo "note=$tao_note"
+  for tao_file in "${TAO_RUN_STATUS_FILE%/*}"/*_latest.pth "$TAO_RESULTS_ROOT"/*_latest.pth; do
+    tao_relative=${tao_file#"$TAO_RESULTS_ROOT"/}
+    [ "$tao_relative" != "$tao_file" ] && [ -e "$tao_file" ] && echo "checkpoint=$tao_relative" && break
+  done
+  [ ! -s "$tao_work/last-status" ] || echo "status=$(head -c 2500 "$tao_work/last-status")"
+}
+
+# TAO_RUN_PARTS names the parts that this job needs. These stand in for the others.
+tao_mask() { cat; }
+tao_check_host() { :; }
+tao_await_ranks() { :; }
+tao_leave_ranks() { :; }
+tao_start_status() { :; }
+tao_stop_status() { :; }
+tao_judge_status() { :; }
+tao_start_upload() { :; }
+tao_finish_upload() { :; }
+tao_upload_log() { :; }
+for tao_part in $TAO_RUN_PARTS; do . "$tao_config/part-$tao_part.sh"; done
+
+tao_code=1
+tao_start_log
+if [ -z "$tao_note" ] && tao_prepare && tao_check_host && tao_await_ranks && [ -z "$tao_stopped" ]; then
+  tao_start_status
+  tao_start_upload
+  tao_run "$@"
+fi
+tao_cut_short=$tao_stopped
+tao_await_strays
+tao_child=''
+tao_stop_status
+if [ -n "$tao_cut_short" ]; then
+  # A trainer that saves a checkpoint and exits 0 has not finished its work.
+  [ "$tao_code" != 0 ] && [ -n "$tao_waited" ] || tao_code=143
+elif [ "$tao_code" = 0 ]; then
+  tao_judge_status || tao_code=1
+fi
+[ -z "$TAO_RUN_EXIT_CODE_FILE" ] || echo "$tao_code" >"$TAO_RUN_EXIT_CODE_FILE"
+tao_finish_upload || [ "$tao_code" != 0 ] || tao_code=1
+[ "$tao_code" != 0 ] || tao_leave_ranks
+tao_end_log
+tao_upload_log
+tao_report 2>/dev/null >/dev/termination-log
+exit "$tao_code"

@@ -1,0 +1,209 @@
+"""Drives the product on the sandbox, under the account that `tao-airflow rbac` prints and never as admin."""
+
+import asyncio
+import json
+import subprocess
+import sys
+import threading
+import uuid
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+
+import yaml
+from click.testing import CliRunner
+
+from tao_airflow.cli import main
+from tao_airflow.lifecycle import launching
+from tao_airflow.lifecycle.configuration import read_settings
+from tao_airflow.lifecycle.opening import open_run
+from tao_airflow.lifecycle.planning import plan
+from tao_airflow.lifecycle.site import Site
+from tao_airflow.model.job import parse_job
+from tao_airflow.rules.permissions import rbac_manifests
+from tao_airflow.sandbox import images
+from tao_airflow.store.store import Store
+from tests.support.waiting import eventually
+
+# Runs until the test calls `release`.
+HELD = "echo started; until [ -e /data/release ]; do sleep 0.2; done; echo released"
+
+
+def least_privileged_kubeconfig(sandbox, namespace, path, *, namespace_only=False, account="tao-airflow"):
+    manifests = rbac_manifests(namespace, account, namespace, namespace_only=namespace_only)
+    listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": manifests})
+    sandbox.kubectl("apply", "--validate=false", "-f", "-", input=listed)
+    config = yaml.safe_load(Path(sandbox.kubeconfig).read_text())
+    token = sandbox.kubectl("create", "token", account, "--namespace", namespace, "--duration", "4h").strip()
+    config["users"][0]["user"] = {"token": token}
+    path.write_text(json.dumps(config))
+    return path
+
+
+def leftovers(space):
+    """All that holds GPUs or credentials, or would stay for ever. A finished Job with a TTL is none of these."""
+    found = json.loads(
+        space.kubectl("get", "jobs,pods,secrets,services,configmaps", "-o", "json", "-l", "tao-airflow/store")
+    )
+    return [
+        f"{item['kind']}/{item['metadata']['name']}"
+        for item in found["items"]
+        if not (item["kind"] == "Job" and "ttlSecondsAfterFinished" in item["spec"])
+        and not (item["kind"] == "Pod" and item["status"]["phase"] in ("Succeeded", "Failed"))
+    ]
+
+
+class Background:
+    """A step on its own event loop, as a trigger would run it. `said` is its task log."""
+
+    def __init__(self, step, *arguments, **site):
+        self.said, self._future = [], Future()
+        self._loop = asyncio.new_event_loop()
+
+        async def work():
+            async with Site("triggerer", **site) as own:
+                return await step(own, *arguments, self.said.append)
+
+        self._task = self._loop.create_task(work())
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def _run(self):
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(asyncio.wait([self._task]))
+        if not self._task.cancelled():
+            error = self._task.exception()
+            self._future.set_exception(error) if error else self._future.set_result(self._task.result())
+
+    @property
+    def log(self):
+        return "\n".join(self.said)
+
+    def wait_for(self, text, timeout=90):
+        def seen():
+            if self._future.done() and text not in self.log:
+                raise AssertionError(f"It ended without saying {text!r}: {self._future.result()}\n{self.log[-3000:]}")
+            return text in self.log
+
+        try:
+            eventually(seen, timeout, f"{text!r} in the log", interval=0.05)
+        except AssertionError as error:
+            raise AssertionError(f"{error}\n{self.log[-3000:]}") from None
+
+    def result(self, timeout=150):
+        try:
+            return self._future.result(timeout)
+        except TimeoutError:
+            raise AssertionError(f"It did not end.\n{self.log[-3000:]}") from None
+
+    def kill(self):
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._task.cancel)
+        self._thread.join(30)
+
+
+class Tao:
+    def __init__(self, space, folder, monkeypatch):
+        self.space, self.folder, self._monkeypatch = space, folder, monkeypatch
+        self._background, self._processes = [], []
+        self.kubeconfig = least_privileged_kubeconfig(space.sandbox, space.name, folder / "kubeconfig")
+        monkeypatch.setenv("KUBECONFIG", str(self.kubeconfig))
+        self.configure(namespace=space.name, transfer_image=images.RCLONE, probe_paths=False)
+
+    def configure(self, **settings):
+        for name, value in settings.items():
+            self._monkeypatch.setenv(f"AIRFLOW__TAO__{name.upper()}", str(value))
+
+    @property
+    def store(self):
+        return Store(read_settings().store)
+
+    def job(self, command="true", **fields):
+        place = {} if "results_dir" in fields else {"results_root": "/data/results"}
+        volumes = [{"claim": self.space.claim, "mount_path": "/data"}]
+        return {"image": images.BUSYBOX, "command": command, "volumes": volumes, **place, **fields}
+
+    def file(self, command="true", **fields):
+        path = self.folder / f"{uuid.uuid4().hex[:8]}.json"
+        path.write_text(json.dumps(self.job(command, **fields)))
+        return str(path)
+
+    def cli(self, *arguments, code=0):
+        result = CliRunner().invoke(main, list(arguments), catch_exceptions=False)
+        assert code is None or result.exit_code == code, result.output
+        return result
+
+    def json(self, *arguments, code=0):
+        return json.loads(self.cli(*arguments, "--json", code=code).stdout)
+
+    def spawn(self, *arguments):
+        """The real program, in a process of its own."""
+        command = [sys.executable, "-m", "tao_airflow.cli", *arguments]
+        self._processes.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))
+        return self._processes[-1]
+
+    def submit(self, command="true", **fields):
+        return self.cli("submit", self.file(command, **fields)).stdout.strip()
+
+    def open(self, command="true", **fields):
+        """Only the record, without preflight."""
+
+        async def step(site, say):
+            planned = await plan(site, parse_job(self.job(command, **fields)), "kubernetes_default")
+            return await open_run(site, planned, uuid.uuid4().hex)
+
+        return self.start(step).result().id
+
+    def launch(self, command="true", **fields):
+        """Submits without preflight."""
+        return self.start(launching.launch, self.open(command, **fields)).result().id
+
+    def start(self, step, *arguments, **site):
+        self._background.append(Background(step, *arguments, **site))
+        return self._background[-1]
+
+    def watch(self, job_id):
+        return self.start(launching.see_through, job_id, many_jobs=True)
+
+    def run(self, command="true", **fields):
+        """The status of a job that was watched to its end."""
+        return self.status(self.watch(self.submit(command, **fields)).result().id)
+
+    def status(self, job_id, *flags):
+        return self.json("status", job_id, *flags)
+
+    def logs(self, job_id, *flags):
+        return self.cli("logs", job_id, *flags).stdout_bytes.decode(errors="replace")
+
+    def pods(self, job_id):
+        listed = self.space.kubectl("get", "pods", "-o", "json", "-l", f"job-name={job_id}")
+        return sorted(json.loads(listed)["items"], key=lambda pod: pod["metadata"]["name"])
+
+    def wait_for_pods(self, job_id, phase, count=1):
+        def reached():
+            pods = [pod for pod in self.pods(job_id) if pod["status"]["phase"] == phase]
+            return len(pods) == count and pods
+
+        return eventually(reached, 90, f"{count} pods of {job_id} to be {phase}", interval=0.4)
+
+    def evict(self, pod):
+        name = pod["metadata"]["name"]
+        eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}})
+        path = f"/api/v1/namespaces/{self.space.name}/pods/{name}/eviction"
+        self.space.sandbox.kubectl("create", "--raw", path, "-f", "-", input=eviction)
+
+    def release(self):
+        (self.space.volume / "release").touch()
+
+    def assert_clean(self):
+        try:
+            eventually(lambda: not leftovers(self.space), 30, "the namespace to be clean", interval=0.5)
+        except AssertionError:
+            raise AssertionError(f"Left behind: {leftovers(self.space)}") from None
+
+    def close(self):
+        for background in self._background:
+            background.kill()
+        for process in self._processes:
+            process.kill()
+            process.communicate()
