@@ -4,7 +4,7 @@ import time
 
 from msgspec.structs import replace
 
-from tao_airflow.lifecycle import gate, nccl, submission
+from tao_airflow.lifecycle import gate, nccl, staging, submission
 from tao_airflow.lifecycle.opening import reserve
 from tao_airflow.lifecycle.site import Say, Site
 from tao_airflow.lifecycle.stopping import canceled, failing_cleanly, stop
@@ -24,19 +24,30 @@ async def create_secret(site: Site, job_id: str) -> Run:
 
 
 def needs_preparing(run: Run) -> bool:
-    return not run.outcome and not run.job_uid and parse_job(run.job).needs_nccl_probe and run.nccl_env is None
+    job = parse_job(run.job)
+    unproven = (staging.needs_staging(job) and not run.inputs_ready) or (job.needs_nccl_probe and run.nccl_env is None)
+    return unproven and not run.outcome and not run.job_uid
 
 
 async def prepare(site: Site, job_id: str, say: Say) -> Run:
     """Runs the helpers that must pass before the job takes its GPUs. Where one fails, the job ends with its reason."""
     run = await site.latest(job_id)
-    if not needs_preparing(run):
-        return run
+    job = parse_job(run.job)
     async with failing_cleanly(site, run.id):
-        found = await nccl.probe(site, run, parse_job(run.job), say)
-    if isinstance(found, Outcome):
-        return await stop(site, run.id, found)
-    return await site.assign(run.id, nccl_env=found)
+        if needs_preparing(run) and staging.needs_staging(job) and not run.inputs_ready:
+            failure = await staging.stage(site, run, job, say)
+            run = await (_give_up(site, run, failure) if failure else site.assign(run.id, inputs_ready=True))
+        if needs_preparing(run):
+            found = await nccl.probe(site, run, job, say)
+            run = await (
+                _give_up(site, run, found) if isinstance(found, Outcome) else site.assign(run.id, nccl_env=found)
+            )
+    return run
+
+
+async def _give_up(site: Site, run: Run, helpers_outcome: Outcome) -> Run:
+    # The rank and the exit code were the helper's, and the job has none.
+    return await stop(site, run.id, replace(helpers_outcome, rank=None, exit_code=None))
 
 
 async def submit(site: Site, job_id: str, say: Say) -> Run:
