@@ -57,7 +57,8 @@ tao_start_log() {
     tao_refuse ResultsNotWritable "the results folder $TAO_RESULTS_ROOT cannot be written by user $(id -u)"
   }
   rm -f "$tao_work/out" && mkfifo "$tao_work/out" || exit 1
-  { tao_mask <"$tao_work/out" | tee -a "$tao_copy"; } &
+  # The exit keeps both ends of the pipe under one subshell, which a stop then passes over.
+  (tao_mask <"$tao_work/out" | tee -a "$tao_copy"; exit) &
   tao_logger=$! tao_helpers=$!
   exec 3>&2 4>&1 >"$tao_work/out" 2>&1
 }
