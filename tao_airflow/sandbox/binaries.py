@@ -21,6 +21,7 @@ PACKAGES = {
         "runc ==1.4.1",
     ),
     "python": ("python ==3.11.17", "pyyaml ==6.0.3", "bash ==5.2.37"),
+    "torch": ("python ==3.11.17", "pytorch ==2.10.0 cpu_generic*"),
     "rclone": ("rclone ==1.73.3",),
     "minio": ("minio-server ==2025.01.20.14.49.07",),
 }
