@@ -18,6 +18,7 @@ _HOMES = {
     "TaoJobTaskGroup": "groups.job",
     "TaoNcclProbeOperator": "operators.setup",
     "TaoOpenRecordOperator": "operators.setup",
+    "TaoPipelineTaskGroup": "groups.pipeline",
     "TaoPreflightOperator": "operators.setup",
     "TaoSubmitJobOperator": "operators.setup",
 }
@@ -25,6 +26,7 @@ __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
     from tao_airflow.groups.job import TaoJobTaskGroup as TaoJobTaskGroup
+    from tao_airflow.groups.pipeline import TaoPipelineTaskGroup as TaoPipelineTaskGroup
     from tao_airflow.model.job import TaoJob as TaoJob
     from tao_airflow.operators.form import TaoJobForm as TaoJobForm
     from tao_airflow.operators.janitor import TaoJanitorOperator as TaoJanitorOperator

@@ -1,6 +1,7 @@
 """Train, evaluate, export and gen_trt_engine. Every artefact is JSON under the name that TAO would give it."""
 
 import json
+import math
 import signal
 import time
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from . import datasets, learning
 from .learning import Sample, Weights
 from .spec import Spec
 from .status import Status
+
+_RECKLESS_RATE = 0.1
 
 
 class Terminated(Exception):
@@ -51,6 +54,8 @@ def train(experiment: Experiment) -> None:
             raise Terminated(f"Received SIGTERM after {epoch} of {epochs} epochs")
         weights = learning.train_epoch(weights, samples, learning_rate, seed + epoch)
         experiment.status.kpi["train_loss"] = learning.loss(weights, samples)
+        if learning_rate >= _RECKLESS_RATE and learning.loss(weights, samples) > math.log(len(weights)):
+            raise FloatingPointError(f"Training diverged at a learning rate of {learning_rate}: guessing does better")
         if (epoch + 1) % validate_every == 0:
             experiment.status.kpi.update(_scores(experiment, weights, validation, "val"))
         if (epoch + 1) % checkpoint_every == 0 or epoch + 1 == epochs:

@@ -1,0 +1,47 @@
+"""The condition that a model must meet to be exported, such as `test_mAP >= 0.4`."""
+
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from tao_airflow.model.errors import InvalidInput, Refused
+
+_COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
+_CONDITION = re.compile(r"([^<>=]{1,200})([<>]=?)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*", re.ASCII)
+
+
+class Threshold(NamedTuple):
+    metric: str
+    comparison: str
+    limit: float
+
+    def __str__(self) -> str:
+        return f"{self.metric} {self.comparison} {self.limit}"
+
+    def check_known(self, patterns: Sequence[str]) -> None:
+        """`patterns` are the metrics that the stages before export report; none means that they are not known."""
+        if patterns and not any(fnmatchcase(self.metric, pattern) for pattern in patterns):
+            raise InvalidInput(
+                f"The threshold is on {self.metric}, but the stages before export report {', '.join(patterns)}. "
+                "Use one of these, or list yours in network={'metrics': ...}."
+            )
+
+    def is_met(self, metrics: Mapping[str, float]) -> bool:
+        if self.metric not in metrics:
+            raise Refused(
+                f"The threshold {self} cannot be judged: the model has no finite {self.metric}, only "
+                f"{', '.join(metrics) or 'no metrics'}. Correct the threshold and clear this task; training is kept."
+            )
+        return bool(_COMPARISONS[self.comparison](metrics[self.metric], self.limit))
+
+
+def read_threshold(text: Any) -> Threshold:
+    found = _CONDITION.fullmatch(text) if isinstance(text, str) else None
+    if not found or not found[1].strip():
+        raise InvalidInput(
+            "threshold must be a metric, one of >=, >, <= and <, and a number with a decimal point, not a comma. "
+            "Write it like 'test_mAP >= 0.4'."
+        )
+    return Threshold(found[1].strip(), found[2], float(found[3]))

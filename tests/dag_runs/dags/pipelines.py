@@ -1,0 +1,41 @@
+from airflow.sdk import DAG
+
+from tao_airflow import TaoPipelineTaskGroup
+
+TRAINER = "sandbox.local/stand-in-trainer:1"
+
+with DAG("pipeline_classifier"):
+    TaoPipelineTaskGroup(
+        "model",
+        job={
+            "image": TRAINER,
+            "command": "classification_pyt train -e {config_path} dataset.num_classes=5",
+            "spec": {
+                "results_dir": "???",
+                "encryption_key": "${oc.env:MODEL_KEY}",
+                "train": {"num_epochs": 2},
+                "export": {"checkpoint": "???", "onnx_file": "${results_dir}/classifier.onnx"},
+            },
+            "secrets": {"MODEL_KEY": "variable:pipeline_key"},
+            "volumes": [{"claim": "tao-data", "mount_path": "/data"}],
+        },
+        # What a form or an XCom brings must not be rendered again on its way to a later stage.
+        overrides={"results_dir": "/data/results/{{ dag_run.conf.folder }}"},
+        stages=["train", "export"],
+        threshold="val_acc_1 > 0.3",
+        default_args={"deferrable": False},
+    )
+
+with DAG("pipeline_on_s3"):
+    TaoPipelineTaskGroup(
+        "model",
+        job={
+            "image": TRAINER,
+            "command": "dino train -e {config_path}",
+            "spec": {"train": {"num_epochs": 2}},
+            "results_root": "s3://{{ dag_run.conf.bucket }}/results",
+            "s3_conn_id": "pipeline_bucket",
+        },
+        stage_overrides={"gen_trt_engine": {"image": TRAINER}},
+        default_args={"deferrable": False},
+    )

@@ -1,0 +1,141 @@
+"""The DAGs in dags/, and the pipeline's other paths. The runs of one test go side by side, to save time."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.airflow_api import add_connection, add_variable, trigger
+
+pytestmark = pytest.mark.timeout(1200)
+PATIENCE = 900
+STAGES = ("train", "evaluate", "export", "gen_trt_engine")
+
+
+def test_every_example_imports(airflow):
+    examples = {path.name: path.stem for path in (Path(__file__).parents[2] / "dags").glob("*.py")}
+    for name, dag_id in examples.items():
+        airflow.wait_for_dag(dag_id, name)
+    assert "tao_train.py" in examples
+    assert not examples.keys() & airflow.client.import_errors().keys()
+
+
+def test_the_examples_run_side_by_side(airflow, sandbox, store):
+    checks = {
+        check_training: trigger(airflow, "tao_train"),
+        check_single_steps: trigger(airflow, "tao_steps", {"epochs": 2}),
+        check_pipeline: trigger(airflow, "tao_pipeline"),
+        check_missed_threshold: trigger(airflow, "tao_pipeline", {"min_map": 0.99}),
+        check_sweep: trigger(airflow, "tao_sweep", {"learning_rates": [2e-6, 5, 2e-4]}),
+    }
+    for check, run in checks.items():
+        succeed(run)
+        check(run, store, lambda path: on_volume(sandbox, path))
+
+
+def check_training(run, store, file):
+    job_id, results = run.xcom("train.status"), run.xcom("train.status", "results_dir")
+    assert set(run.task_states().values()) == {"success"}
+    assert (store.record(job_id).state, results) == ("COMPLETE", f"/data/results/{job_id}")
+    assert json.loads(file(run.xcom("train.status", "checkpoint")).read_text())["epoch"] == 5
+    assert f"Job {job_id} left its results in {results}" in run.log("report")
+
+
+def check_single_steps(run, store, file):
+    job_id, checkpoint = run.xcom("record"), run.xcom("status", "checkpoint")
+    assert {run.xcom(step) for step in ("secret", "submit", "status", "archive", "cleanup")} == {job_id}
+    assert checkpoint.startswith(f"/data/results/tao_steps/{job_id}/train/")
+    assert json.loads(file(checkpoint).read_text())["epoch"] == 1
+    assert store.find_run(job_id).sealed
+    assert f"Publishing {checkpoint}" in run.log("publish")
+
+
+def check_pipeline(run, store, file):
+    train, *later = statuses = [run.xcom(f"dino.{stage}", "status") for stage in STAGES]
+    assert [store.record(status["id"]).action for status in statuses] == list(STAGES)
+    assert [status["parent_job"] for status in later] == [train["id"]] * 3
+    assert [status["gpu_count"] for status in statuses] == [2, 1, 1, 1]
+    assert len({status["results_dir"] for status in statuses}) == 4
+
+    engine, metrics = run.xcom("dino.gen_trt_engine", "engine"), run.xcom("dino.evaluate", "metrics")
+    for made in (run.xcom("dino.export", "onnx_file"), engine):
+        assert file(made).read_text() == file(train["checkpoint"]).read_text()
+    assert metrics["test_mAP50"] >= 0.5
+    assert metrics["val_loss"] == train["metrics"]["val_loss"]
+    [event] = asset_events(run)
+    assert (event["engine"], event["checkpoint"], event["metrics"]) == (engine, train["checkpoint"], metrics)
+    assert event["train_job_id"] == train["id"]
+
+
+def check_missed_threshold(run, store, file):
+    assert [run.task_states()[f"dino.{stage}"] for stage in STAGES] == ["success", "success", "skipped", "skipped"]
+    score = run.xcom("dino.evaluate", "metrics")["test_mAP50"]
+    assert f"its test_mAP50 is {score}, and the threshold is test_mAP50 >= 0.99" in run.raw_log("dino.export")
+    assert run.xcom("dino.export", "job_id") is None
+    assert asset_events(run) == []
+
+
+def check_sweep(run, store, file):
+    trials = slow, reckless, good = [run.xcom("train", "status", map_index=number) for number in range(3)]
+    assert [trial["state"] for trial in trials] == ["COMPLETE", "ERROR", "COMPLETE"]
+    assert run.task("train", map_index=1)["state"] == "failed"
+    assert {store.record(trial["id"]).parent_job for trial in trials} == {f"tao_sweep/{run.run_id}"}
+    assert slow["metrics"]["val_mAP"] < good["metrics"]["val_mAP"]
+    assert reckless["err_class"] == "ERR_PROGRAM"
+
+    best = run.xcom("pick_best")
+    assert (best["job_id"], best["spec_values"]) == (good["id"], {"train.optim.lr": 2e-4})
+    spec = yaml.safe_load(file(best["checkpoint"]).with_name("experiment.yaml").read_text())
+    assert spec["train"]["optim"]["lr"] == 2e-4
+
+
+def test_a_classifier_is_exported_again_after_a_clear(airflow, sandbox, store):
+    add_variable(airflow, "pipeline_key", "a-key-for-the-model")
+    run = trigger(airflow, "pipeline_classifier", {"folder": "{{ 6 * 7 }}"})
+    succeed(run)
+    training, checkpoint = run.xcom("model.train"), run.xcom("model.train", "checkpoint")
+    first = run.xcom("model.export", "onnx_file")
+    assert first.startswith("/data/results/{{ 6 * 7 }}/")
+
+    run.clear("model.export")
+    run.wait_for_task("model.export", "success", "failed", try_number=2, timeout=PATIENCE)
+    succeed(run)
+    second = run.xcom("model.export", "onnx_file")
+    assert second != first
+    assert run.xcom("model.train") == training
+    for exported in (first, second):
+        assert on_volume(sandbox, exported).read_text() == on_volume(sandbox, checkpoint).read_text()
+    spec = yaml.safe_load(on_volume(sandbox, second).with_name("experiment.yaml").read_text())
+    assert (spec["dataset"]["num_classes"], spec["encryption_key"]) == (5, "${oc.env:MODEL_KEY}")
+    assert store.find_run(run.xcom("model.export")).masked == ["MODEL_KEY"]
+
+
+def test_a_pipeline_hands_its_files_on_through_s3(airflow, sandbox, minio):
+    connection = json.loads(minio.connection(f"http://{sandbox.expose(minio.port)}"))
+    add_connection(airflow, "pipeline_bucket", **connection)
+    bucket = minio.bucket()
+    run = trigger(airflow, "pipeline_on_s3", {"bucket": bucket})
+    succeed(run)
+
+    def model(task_id, key):
+        name = run.xcom(task_id, key).removeprefix(f"s3://{bucket}/")
+        return json.load(minio.client.get_object(Bucket=bucket, Key=name)["Body"])
+
+    trained = model("model.train", "checkpoint")
+    assert trained["epoch"] == 1
+    assert model("model.export", "onnx_file") == model("model.gen_trt_engine", "engine") == trained
+    assert run.xcom("model.evaluate", "metrics")["test_mAP50"] > 0.5
+
+
+def succeed(run):
+    assert run.wait(PATIENCE) == "success", f"{run.task_states()}\n{run.log()[-6000:]}"
+
+
+def on_volume(sandbox, path):
+    return sandbox.volume / Path(path).relative_to("/data")
+
+
+def asset_events(run):
+    found = run.client.call("GET", "/assets/events", source_dag_id=run.dag_id, source_run_id=run.run_id)
+    return [event["extra"] for event in found["asset_events"]]
