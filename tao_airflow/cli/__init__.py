@@ -4,6 +4,7 @@ import click
 
 from tao_airflow.cli import admin, jobs, running
 from tao_airflow.cli.output import Command
+from tao_airflow.cli.results import delete_results
 from tao_airflow.cli.sandbox import sandbox
 
 _EXAMPLES = """\b
@@ -28,5 +29,5 @@ def main() -> None:
     """Run NVIDIA TAO and torchrun jobs on Kubernetes, with the same steps and store as the Airflow operators."""
 
 
-for _command in (*jobs.COMMANDS, *running.COMMANDS, *admin.COMMANDS, sandbox):
+for _command in (*jobs.COMMANDS, *running.COMMANDS, *admin.COMMANDS, delete_results, sandbox):
     main.add_command(_command)

@@ -6,28 +6,34 @@ from typing import Any
 from tao_airflow.cluster.credentials import missing_connection
 from tao_airflow.model.errors import InvalidInput
 from tao_airflow.model.job import TaoJob, parse_secret_ref
+from tao_airflow.model.job_overlay import main_container_entries
+from tao_airflow.model.pointers import get_at
 from tao_airflow.store.store import Store
 
-# Each variable that S3 tools read, and where to look for it, in order.
-_S3_VARIABLES = {
-    "AWS_ACCESS_KEY_ID": ("AWS_ACCESS_KEY_ID", "S3_ACCESS_KEY", "ACCESS_KEY"),
-    "AWS_SECRET_ACCESS_KEY": ("AWS_SECRET_ACCESS_KEY", "S3_SECRET_KEY", "SECRET_KEY"),
-    "AWS_SESSION_TOKEN": ("AWS_SESSION_TOKEN",),
+_KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+# Where to look for those, in order. A key works only with the secret and token of its own row.
+_KEY_SETS = (_KEY_VARIABLES, ("S3_ACCESS_KEY", "S3_SECRET_KEY"), ("ACCESS_KEY", "SECRET_KEY"))
+_S3_SETTINGS = {
     "AWS_ENDPOINT_URL": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "S3_ENDPOINT_URL"),
     "AWS_DEFAULT_REGION": ("AWS_DEFAULT_REGION", "AWS_REGION", "S3_REGION", "CLOUD_REGION"),
 }
-_HUB_TOKENS = {"hf://": "HF_TOKEN", "ngc://": "NGC_KEY"}
-NOT_SECRET = ("AWS_ENDPOINT_URL", "AWS_DEFAULT_REGION")
+_HUB_VARIABLES = {"hf://": ("HF_TOKEN", "HF_ENDPOINT"), "ngc://": ("NGC_KEY", "NGC_ENDPOINT")}
+NOT_SECRET = (*_S3_SETTINGS, "HF_ENDPOINT", "NGC_ENDPOINT")
 
 
 def secret_values(job: TaoJob, store: Store) -> dict[str, str]:
     """What the job names, and what its transfers need."""
     implied = _s3_values(job, store) if job.uses_s3 else {}
-    for scheme, variable in _HUB_TOKENS.items():
-        if any(uri.startswith(scheme) for uri in job.inputs.values()) and os.environ.get(variable):
-            implied[variable] = os.environ[variable]
+    for scheme, variables in _HUB_VARIABLES.items():
+        if any(uri.startswith(scheme) for uri in job.inputs.values()):
+            implied |= {variable: value for variable in variables if (value := _variable(variable))}
     named = {variable: _resolve(variable, reference) for variable, reference in job.secrets.items()}
     return {variable: value for variable, value in implied.items() if variable not in job.env_vars} | named
+
+
+def _variable(name: str) -> str:
+    """A .env file from Windows leaves a carriage return, which no key or address has."""
+    return os.environ.get(name, "").strip()
 
 
 def _resolve(variable: str, reference: str) -> str:
@@ -65,21 +71,39 @@ def _connection(conn_id: str) -> Any:
 
 
 def _s3_values(job: TaoJob, store: Store) -> dict[str, str]:
+    overlaid = [entry.get("name") for entry in main_container_entries(job.pod_overlay, "env")]
+    has_keys = "AWS_ACCESS_KEY_ID" in (*job.secrets, *job.env_vars, *overlaid)
     if job.s3_conn_id:
-        return _s3_of_connection(job.s3_conn_id)
-    if "AWS_ACCESS_KEY_ID" in job.secrets:
-        wanted: tuple[str, ...] = NOT_SECRET
-    elif store.folder is None and store.conn_id is None and "AWS_ACCESS_KEY_ID" in os.environ:
-        raise InvalidInput(
-            "The job uses s3://, and the AWS_* variables here are the store's own credentials, which pods never get "
-            "unasked. Give the job `s3_conn_id`, or name AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in `secrets`."
-        )
+        values = _s3_of_connection(job.s3_conn_id)
     else:
-        wanted = tuple(_S3_VARIABLES)
-    found = {name: next(filter(None, map(os.environ.get, _S3_VARIABLES[name])), "") for name in wanted}
-    if not found.get("AWS_ACCESS_KEY_ID"):  # SECRET_KEY alone is somebody else's, such as a web server's.
-        found = {name: found[name] for name in NOT_SECRET}
-    return {name: value for name, value in found.items() if value}
+        values = {name: next(filter(None, map(_variable, places)), "") for name, places in _S3_SETTINGS.items()}
+        values |= {} if has_keys else _keys_of_environment(store)
+    return {name: value for name, value in values.items() if value and not (has_keys and name in _KEY_VARIABLES)}
+
+
+def _keys_of_environment(store: Store) -> dict[str, str]:
+    found = [names for names in _KEY_SETS if _variable(names[0])]
+    stores_key = _key_of(store) if found else ""
+    for names in found:
+        if _variable(names[0]) == stores_key:
+            continue
+        if not _variable(names[1]):
+            raise InvalidInput(f"The job uses s3://, and {names[0]} is set here without {names[1]}. Set both.")
+        return dict(zip(_KEY_VARIABLES, map(_variable, names), strict=False))
+    if found:
+        raise InvalidInput(
+            f"The job uses s3://, and {found[0][0]} here is the store's own key, which pods never get unasked. "
+            "Give the job `s3_conn_id`, or name AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in `secrets`."
+        )
+    return {}
+
+
+def _key_of(store: Store) -> str:
+    if store.folder:
+        return ""
+    connection = _connection(store.conn_id) if store.conn_id else None
+    own = connection and (connection.login or connection.extra_dejson.get("aws_access_key_id"))
+    return str(own or _variable("AWS_ACCESS_KEY_ID"))  # A Connection without keys falls back on the variables.
 
 
 def _s3_of_connection(conn_id: str) -> dict[str, str]:
@@ -94,8 +118,7 @@ def _s3_of_connection(conn_id: str) -> dict[str, str]:
         "AWS_ACCESS_KEY_ID": connection.login or extra.get("aws_access_key_id"),
         "AWS_SECRET_ACCESS_KEY": connection.password or extra.get("aws_secret_access_key"),
         "AWS_SESSION_TOKEN": extra.get("aws_session_token"),
-        "AWS_ENDPOINT_URL": extra.get("service_config", {}).get("s3", {}).get("endpoint_url")
-        or extra.get("endpoint_url"),
+        "AWS_ENDPOINT_URL": get_at(extra, ("service_config", "s3", "endpoint_url")) or extra.get("endpoint_url"),
         "AWS_DEFAULT_REGION": extra.get("region_name"),
     }
     return {name: str(value) for name, value in values.items() if value}

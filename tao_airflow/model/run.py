@@ -9,7 +9,7 @@ from tao_airflow.model.record import ErrClass, State
 FORMAT_VERSION = 1
 MAIN_CONTAINER = "tao"
 # A helper runs on a job's behalf. It is watched, diagnosed and collected like a job, but has no record.
-Role = Literal["job", "path-probe", "nccl-probe", "staging", "log-reader"]
+Role = Literal["job", "path-probe", "nccl-probe", "staging", "log-reader", "results-remover"]
 
 
 class ClusterRef(Struct, frozen=True, omit_defaults=True):
@@ -151,6 +151,7 @@ class Run(Struct, kw_only=True):
     sealed: bool = False  # Logs and verdict are saved.
     settled: bool = False  # Also, nothing is left to do in the cluster.
     closed: bool = False  # No further attempt may follow.
+    results_deleted: bool = False
 
     @property
     def backend_ref(self) -> str:

@@ -5,7 +5,8 @@ from typing import Any
 from tao_airflow.model.job import TaoJob, parse_job
 from tao_airflow.model.run import MAIN_CONTAINER
 from tao_airflow.rules.overlay import merge
-from tao_airflow.rules.pod_setup import CONFIG
+from tao_airflow.rules.transfer_containers import borrowed_settings
+from tao_airflow.rules.transfers import CONFIG, FETCH_CONTAINER, is_transfer_variable
 
 _SHARED = (
     "image",
@@ -55,14 +56,35 @@ def without_gpus(job: TaoJob, command: list[str], **fields: Any) -> TaoJob:
     return parse_job(_shared(job) | _BRIEF | small | own | fields)
 
 
+def for_transfers(job: TaoJob, image: str, command: list[str], **fields: Any) -> TaoJob:
+    """A helper in the transfer image, with what the job has for reaching its storage and nothing else."""
+    overlay = without_gpus(job, command).pod_overlay
+    main = next(iter(overlay["spec"]["containers"]), {})
+    container = {"name": MAIN_CONTAINER, **borrowed_settings(overlay["spec"], main)}
+    own = {
+        "image": image,
+        "s3_conn_id": job.s3_conn_id,
+        "env_vars": {name: value for name, value in job.env_vars.items() if is_transfer_variable(name)},
+        "secrets": {name: value for name, value in job.secrets.items() if is_transfer_variable(name)},
+        "pod_overlay": overlay | {"spec": overlay["spec"] | {"containers": [container]}},
+    }
+    return without_gpus(job, command, **own | fields)
+
+
 def nccl_probe(job: TaoJob, seconds: float, probe_id: str) -> TaoJob:
     # On one node the probe would not cross the network.
     apart = {"labelSelector": {"matchLabels": {"job-name": probe_id}}, "topologyKey": "kubernetes.io/hostname"}
     preference = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}]}
+    spec = job.pod_overlay.get("spec") or {}
+    changes: dict[str, Any] = {"affinity": {"podAntiAffinity": preference}}
+    if job.storage_tier != "A":  # The probe fetches nothing, so changes to that container would stand alone.
+        spec = spec | {
+            "initContainers": [one for one in spec.get("initContainers", ()) if one["name"] != FETCH_CONTAINER]
+        }
     own = {
         "command": ["python3", f"{CONFIG}/nccl_probe.py", str(seconds)],
         "num_nodes": min(job.num_nodes, 2),
-        "pod_overlay": merge(job.pod_overlay, {"spec": {"affinity": {"podAntiAffinity": preference}}}),
+        "pod_overlay": job.pod_overlay | {"spec": merge(spec, changes)},
     }
     fields = _shared(job, *_FOR_NCCL) | _BRIEF | own
     fields["env_vars"] = {name: value for name, value in job.env_vars.items() if "{config_path}" not in value}

@@ -10,12 +10,14 @@ from tao_airflow.model.settings import Settings
 from tao_airflow.model.sighting import Json
 from tao_airflow.rules.host_runtime import Minimums
 from tao_airflow.rules.overlay import merge
-from tao_airflow.rules.pod_setup import set_up_pod
+from tao_airflow.rules.pod_setup import needs_fetching, set_up_pod
 from tao_airflow.rules.templates import manifest
+from tao_airflow.rules.transfer_containers import with_fetch
+from tao_airflow.rules.transfers import check_inputs, fetch_command, scratch_inputs
 
 _NO_SCALE_DOWN = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
 # A helper that nobody watches must go away by itself. Staging can take days, and ends on its own.
-_HELPER_DEADLINES = {"path-probe": 300, "nccl-probe": 3600, "log-reader": 3600}
+_HELPER_DEADLINES = {"path-probe": 300, "nccl-probe": 3600, "log-reader": 3600, "results-remover": 86400}
 _HELPER_TTL = 3600
 
 
@@ -39,7 +41,8 @@ def labels_of(run: Run, store: str) -> dict[str, str]:
 
 
 def render(job: TaoJob, run: Run, settings: Settings, *, store: str, minimums: Minimums | None) -> Manifests:
-    setup = set_up_pod(job, run, minimums)
+    check_inputs(job)
+    setup = set_up_pod(job, run, settings, minimums)
     volumes, mounts = _volumes(job)
     values = {
         "job": job,
@@ -55,7 +58,6 @@ def render(job: TaoJob, run: Run, settings: Settings, *, store: str, minimums: M
         "env": {name: kubelet_literal(value) for name, value in setup.env.items()},
         "secret": run.secret,
         "resources": _resources(job),
-        "init_containers": [],
         "volumes": volumes,
         "mounts": mounts,
         "files": setup.files,
@@ -64,6 +66,9 @@ def render(job: TaoJob, run: Run, settings: Settings, *, store: str, minimums: M
     rendered = manifest("indexed-job" if job.num_nodes > 1 else "job", values)
     template = merge(rendered["spec"]["template"], job.pod_overlay)
     template = merge(template, {"metadata": {"labels": values["labels"]}})  # The watches select by these.
+    if needs_fetching(job, run):
+        command = [kubelet_literal(word) for word in fetch_command(job, run.results_dir)]
+        template["spec"] = with_fetch(template["spec"], settings.transfer_image, command)
     _hide_gpus(template["spec"], job.gpu_resource)
     if run.avoid_nodes:
         template = merge(template, {"spec": {"affinity": {"nodeAffinity": _avoiding(template["spec"], run)}}})
@@ -101,6 +106,7 @@ def _volumes(job: TaoJob) -> tuple[list[Json], list[Json]]:
         optional = {"subPath": volume.sub_path, "readOnly": volume.read_only}
         mount = {"name": f"tao-volume-{sources.index(source)}", "mountPath": volume.mount_path}
         mounts.append(mount | {key: value for key, value in optional.items() if value})
+    mounts += [{"name": "tao-work", "mountPath": path, "subPath": at} for path, at in scratch_inputs(job).items()]
     return [{"name": f"tao-volume-{number}", **source} for number, source in enumerate(sources)], mounts
 
 

@@ -9,12 +9,24 @@ from tao_airflow.model.documents import dump_document
 from tao_airflow.model.errors import InvalidInput
 from tao_airflow.model.job import TaoJob
 from tao_airflow.model.run import Run
+from tao_airflow.model.settings import Settings
 from tao_airflow.rules.host_runtime import Minimums
 from tao_airflow.rules.spec import prepare_spec, status_path, substitute
 from tao_airflow.rules.templates import script
+from tao_airflow.rules.transfers import CONFIG, WORK, exclusions, scratch_inputs
 
-CONFIG, WORK = "/tao/config", "/tao/work"
-_HELPER_FILES = {"nccl-probe": "nccl_probe.py", "path-probe": "path_probe.sh"}
+__all__ = ["CONFIG", "WORK", "PodSetup", "logs_folder", "needs_fetching", "results_in_pod", "set_up_pod"]
+
+_FETCH_FILES = ("rclone.sh", "sources.sh", "fetch.sh")
+_HELPER_FILES = {
+    "nccl-probe": ("nccl_probe.py",),
+    "path-probe": ("path_probe.sh",),
+    "staging": _FETCH_FILES,
+    "log-reader": ("rclone.sh",),
+    "results-remover": ("rclone.sh", "remove.sh"),
+}
+# Ranks that share no folder cannot leave word of their end, so they stay in DNS until its cache has seen them.
+_LINGER = 35
 
 
 @dataclass
@@ -42,7 +54,11 @@ def logs_folder(run: Run) -> str:
     return f"{run.results_dir}/tao-logs/{run.id}"
 
 
-def set_up_pod(job: TaoJob, run: Run, minimums: Minimums | None) -> PodSetup:
+def needs_fetching(job: TaoJob, run: Run) -> bool:
+    return run.role == "job" and (bool(scratch_inputs(job)) or run.results_dir.startswith("s3://"))
+
+
+def set_up_pod(job: TaoJob, run: Run, settings: Settings, minimums: Minimums | None) -> PodSetup:
     results = results_in_pod(run)
     values = {"config_path": f"{WORK}/spec.{job.config_format}", "job_id": run.id, "results_dir": results}
     command = _command(job, values if run.role == "job" else {})
@@ -52,8 +68,10 @@ def set_up_pod(job: TaoJob, run: Run, minimums: Minimums | None) -> PodSetup:
         files={"run.sh": script("run.sh")},
     )
     _add_files(setup, job, values)
-    if helper_file := _HELPER_FILES.get(run.role):
-        setup.files[helper_file] = script(helper_file)
+    for name in _FETCH_FILES if needs_fetching(job, run) else _HELPER_FILES.get(run.role, ()):
+        setup.files[name] = script(name)
+    if run.role == "job" and run.results_dir.startswith("s3://"):
+        _add_upload(setup, job, run, settings)
     if run.masked:
         setup.add_part("mask", TAO_RUN_MASK=" ".join(run.masked))
         setup.files["mask.py"] = script("mask.py")
@@ -70,6 +88,18 @@ def set_up_pod(job: TaoJob, run: Run, minimums: Minimums | None) -> PodSetup:
     if job.exit_code_file:
         setup.env["TAO_RUN_EXIT_CODE_FILE"] = posixpath.join(results, substitute(job.exit_code_file, values))
     return setup
+
+
+def _add_upload(setup: PodSetup, job: TaoJob, run: Run, settings: Settings) -> None:
+    setup.files["upload.sh"] = script("upload.sh")
+    setup.add_part(
+        "upload",
+        TAO_RUN_UPLOAD_TO=run.results_dir,
+        TAO_RUN_UPLOAD_PATIENCE=str(round(settings.outage_timeout)),
+        TAO_RUN_EXCLUDES="\n".join(exclusions(job.upload_excludes)),
+    )
+    if job.num_nodes > 1:
+        setup.env["TAO_RUN_LINGER"] = str(_LINGER)
 
 
 def _command(job: TaoJob, values: dict[str, str]) -> str | list[str]:
