@@ -100,3 +100,15 @@ def tao(space, tmp_path, monkeypatch):
     driver = Tao(space, tmp_path, monkeypatch)
     yield driver
     driver.close()
+
+
+@pytest.fixture
+def proxy(tao, tmp_path, monkeypatch):
+    """From here on, `tao` reaches the cluster through a proxy that can inject faults."""
+    from tests.support.fault_proxy import FaultProxy
+
+    faulty = FaultProxy(tao.kubeconfig, tmp_path)
+    monkeypatch.setenv("KUBECONFIG", str(faulty.kubeconfig))
+    yield faulty
+    tao.close()
+    faulty.close()

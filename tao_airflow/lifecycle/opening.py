@@ -40,7 +40,7 @@ async def reserve(site: Site, job: TaoJob, draft: Callable[[int], Run]) -> Run:
     collisions = 0
     while True:
         run = draft(collisions)
-        if saved := await site.stored(site.store.open, run, _record(job, run) if run.role == "job" else None):
+        if saved := await site.stored(site.store.open, run, new_record(job, run) if run.role == "job" else None):
             return saved
         collisions += 1
 
@@ -54,7 +54,7 @@ async def cluster_marks(site: Site, cluster: ClusterRef, namespace: str) -> list
     return marks
 
 
-def _record(job: TaoJob, run: Run) -> Record:
+def new_record(job: TaoJob, run: Run) -> Record:
     now = timestamp(time.time())
     return Record(
         schema_version=1,

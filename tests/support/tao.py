@@ -96,6 +96,9 @@ class Background:
         except TimeoutError:
             raise AssertionError(f"It did not end.\n{self.log[-3000:]}") from None
 
+    def is_alive(self):
+        return self._thread.is_alive()
+
     def kill(self):
         with suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._task.cancel)
@@ -207,3 +210,4 @@ class Tao:
         for process in self._processes:
             process.kill()
             process.communicate()
+        self._background, self._processes = [], []

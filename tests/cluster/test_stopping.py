@@ -1,0 +1,178 @@
+import json
+
+import pytest
+
+from tao_airflow.sandbox import images
+from tests.support.tao import HELD
+from tests.support.waiting import eventually
+
+TRAINER = """
+import signal, subprocess, sys, time
+loader = subprocess.Popen(["sleep", "600"])
+def save(*_):
+    time.sleep(1.5)
+    print("checkpoint saved; loader alive:", loader.poll() is None)
+    sys.exit(42)
+signal.signal(signal.SIGTERM, save)
+print("started")
+time.sleep(600)
+"""
+LAUNCHER = "import subprocess; subprocess.run(['python3', '/data/trainer.py'])"
+
+
+@pytest.mark.parametrize(
+    ("command", "exit_code"),
+    [
+        (["python3", "/data/trainer.py"], 42),
+        ("cd /data && python3 trainer.py; echo went on", 42),
+        (["python3", "-c", LAUNCHER], 143),
+    ],
+    ids=["argv", "shell", "launcher that dies"],
+)
+def test_cancel_lets_the_trainer_save_and_leaves_nothing(tao, monkeypatch, command, exit_code):
+    monkeypatch.setenv("MY_KEY", "some-credential")
+    (tao.space.volume / "trainer.py").write_text(TRAINER)
+    job_id = tao.submit(command, image=images.TRAINER, grace_period=77, secrets={"HF_TOKEN": "env:MY_KEY"})
+    eventually(lambda: tao.logs(job_id) == "started\n", what="the trainer to start")
+    assert tao.pods(job_id)[0]["spec"]["terminationGracePeriodSeconds"] == 77
+
+    assert tao.json("cancel", job_id)["state"] == "CANCELED"
+    assert tao.space.get("jobs") == tao.space.get("pods") == tao.space.get("secrets") == []
+    assert tao.logs(job_id) == "started\ncheckpoint saved; loader alive: True\n"
+    assert [pod.exit_code for pod in tao.store.run(job_id).pods.values()] == [exit_code]
+    assert tao.json("cancel", job_id)["state"] == "CANCELED"
+    tao.assert_clean()
+
+
+def test_a_watcher_takes_a_cancel_from_elsewhere_for_what_it_is(tao):
+    job_id = tao.submit("trap '' TERM; echo started; while :; do sleep 1; done", grace_period=2, infra_retries=3)
+    watcher = tao.watch(job_id)
+    watcher.wait_for("started")
+    tao.cli("cancel", job_id)
+
+    assert (watcher.result().id, watcher.result().outcome.state) == (job_id, "CANCELED")
+    assert tao.logs(job_id).startswith("started\n")
+    assert "tao-airflow:" not in tao.logs(job_id)
+    tao.assert_clean()
+
+
+def test_cancelling_a_finished_job_keeps_its_verdict(tao):
+    job_id = tao.submit("exit 5")
+    tao.wait_for_pods(job_id, "Failed")
+    status = tao.json("cancel", job_id)
+    assert (status["state"], status["exit_code"]) == ("ERROR", 5)
+
+
+def test_a_job_cancelled_before_its_submit_is_never_submitted(tao):
+    from tao_airflow.lifecycle import launching
+
+    job_id = tao.open()
+    assert tao.json("cancel", job_id)["state"] == "CANCELED"
+    assert tao.start(launching.launch, job_id).result().job_uid is None
+    assert tao.space.get("jobs") == []
+
+
+@pytest.mark.parametrize(("command", "state"), [("echo done", "COMPLETE"), ("echo done; exit 1", "ERROR")])
+def test_an_injected_sidecar_does_not_keep_a_finished_job_alive(tao, command, state):
+    sidecar = {"name": "proxy", "image": images.BUSYBOX, "command": ["sh", "-c", "echo proxy; exec sleep 600"]}
+    status = tao.run(command, grace_period=1, pod_overlay={"spec": {"containers": [sidecar]}})
+    assert (status["state"], tao.logs(status["id"])) == (state, "done\n")
+    assert tao.space.get("pods") == []
+
+
+def test_a_daemon_left_by_the_command_does_not_keep_the_job_alive(tao):
+    status = tao.run("sleep 600 & echo done")
+    assert (status["state"], tao.logs(status["id"])) == ("COMPLETE", "done\n")
+
+
+@pytest.mark.parametrize("cascade", ["background", "orphan"])
+def test_a_job_deleted_by_someone_else_is_unknown_and_leaves_no_pod(tao, cascade):
+    job_id = tao.submit(f"trap 'exit 0' TERM; {HELD}")
+    watcher = tao.watch(job_id)
+    watcher.wait_for("started")
+    tao.space.kubectl("delete", "job", job_id, f"--cascade={cascade}", "--wait=false")
+
+    assert watcher.result().outcome.reason == "Vanished"
+    assert (tao.status(job_id)["state"], tao.store.record(job_id).terminal_state) == ("UNKNOWN", None)
+    assert tao.space.get("pods") == []
+
+
+def test_a_job_of_the_same_name_with_another_uid_is_neither_adopted_nor_deleted(tao):
+    job_id = tao.submit(HELD)
+    twin = tao.space.get("job", job_id)
+    tao.space.kubectl("delete", "job", job_id, "--cascade=foreground")
+    ours = {key: value for key, value in twin["metadata"]["labels"].items() if key.startswith("tao-")}
+    template = {"metadata": {"labels": ours}, "spec": twin["spec"]["template"]["spec"]}
+    twin |= {
+        "metadata": {"name": job_id, "labels": ours},
+        "spec": {"suspend": True, "template": template},
+        "status": {},
+    }
+    uid = tao.space.apply(twin)["metadata"]["uid"]
+
+    assert tao.json("cancel", job_id)["state"] == "UNKNOWN"
+    assert tao.json("gc")["chores"] == []
+    after = tao.space.get("job", job_id)
+    assert (after["metadata"]["uid"], after["metadata"].get("deletionTimestamp")) == (uid, None)
+    assert "ttlSecondsAfterFinished" not in after["spec"]
+
+
+def test_a_submit_does_not_adopt_a_strangers_job(tao):
+    from tao_airflow.lifecycle import launching
+    from tao_airflow.model.errors import Refused
+
+    job_id = tao.open()
+    tao.space.kubectl("create", "job", job_id, f"--image={images.BUSYBOX}", "--", "true")
+    with pytest.raises(Refused, match="not ours"):
+        tao.start(launching.launch, job_id).result()
+    assert tao.status(job_id)["state"] == "ERROR"
+    assert "deletionTimestamp" not in tao.space.get("job", job_id)["metadata"]
+    tao.assert_clean()
+
+
+def test_gc_settles_only_what_this_store_owns_and_a_dry_run_changes_nothing(tao, monkeypatch, tmp_path):
+    from tao_airflow.lifecycle import launching
+
+    monkeypatch.setenv("MY_KEY", "some-credential")
+    with monkeypatch.context() as other_airflow:
+        other_airflow.setenv("TAO_STATE_DIR", str(tmp_path / "other"))
+        theirs = tao.submit()
+    finished, live = tao.submit("echo result >{results_dir}/model"), tao.submit(HELD)
+    unsubmitted = tao.open(secrets={"HF_TOKEN": "env:MY_KEY"})
+    tao.start(lambda site, say: launching.create_secret(site, unsubmitted)).result()
+    labels = {"tao-airflow/store": tao.store.identity, "tao-airflow/job-id": "lost-run-abc123"}
+    tao.space.apply(
+        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "lost-run-abc123", "labels": labels}}
+    )
+    tao.space.kubectl("wait", "--for=condition=Complete", f"job/{finished}", f"job/{theirs}", "--timeout=90s")
+    expected = {finished: "settle", unsubmitted: "stop", f"ConfigMap {tao.space.name}/lost-run-abc123": "delete"}
+
+    def stored():
+        return {path: path.read_bytes() for path in tao.store.folder.rglob("*.json")}
+
+    before = stored()
+    planned = tao.json("gc", "--dry-run", "--unsubmitted-after", "0")["chores"]
+    assert {chore["subject"]: chore["action"] for chore in planned} == expected
+    assert stored() == before
+    assert len(tao.space.get("secrets")) == 1
+
+    done = tao.json("gc", "--unsubmitted-after", "0")["chores"]
+    assert {chore["subject"]: chore["action"] for chore in done} == expected
+    assert (tao.store.record(finished).state, tao.store.record(unsubmitted).state) == ("COMPLETE", "CANCELED")
+    assert tao.store.active_ids() == [live]
+    assert tao.space.get("secrets") == []
+    assert {each["metadata"]["name"] for each in tao.space.get("configmaps")} == {"kube-root-ca.crt", live, theirs}
+    assert "ttlSecondsAfterFinished" not in tao.space.get("job", theirs)["spec"]
+    assert (tao.space.volume / "results" / finished / "model").read_text() == "result\n"
+    assert tao.json("gc")["chores"] == []
+
+
+def test_a_job_is_not_taken_for_vanished_when_the_credentials_lead_to_another_cluster(tao):
+    job_id = tao.open()
+    elsewhere = {"cluster_marks": ["https://elsewhere.example"], "job_uid": "some-uid"}
+    path = tao.store.folder / "runs" / job_id / "run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | elsewhere))
+
+    assert "elsewhere.example" in tao.cli("status", job_id).stderr
+    assert "Nothing was changed" in tao.cli("cancel", job_id, code=1).stderr
+    assert tao.store.run(job_id).outcome is None
