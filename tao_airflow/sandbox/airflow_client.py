@@ -1,5 +1,6 @@
 """The few calls of Airflow's REST API that the demo makes."""
 
+import threading
 from typing import Any
 from urllib.parse import quote
 
@@ -12,6 +13,7 @@ FINAL_RUN_STATES = {"success", "failed"}
 
 class AirflowClient:
     def __init__(self, url: str, user: str, password: str) -> None:
+        self._turn = threading.Lock()  # On SQLite, two writes at once deadlock Airflow's API server.
         self._http = httpx.Client(base_url=url, timeout=60, trust_env=False, headers={"Connection": "close"})
         token = self._send("POST", "/auth/token", {"username": user, "password": password})["access_token"]
         self._http.headers["Authorization"] = f"Bearer {token}"
@@ -35,7 +37,8 @@ class AirflowClient:
 
     def _send(self, method: str, path: str, body: Any, query: dict[str, Any] | None = None) -> Any:
         try:
-            response = self._http.request(method, path, json=body, params=query)
+            with self._turn:
+                response = self._http.request(method, path, json=body, params=query)
         except httpx.TransportError as error:
             raise Unavailable(f"Airflow at {self._http.base_url} does not answer: {error!r}") from None
         if response.status_code == 404 and method == "GET":

@@ -27,7 +27,10 @@ from tao_airflow.sandbox.folder import log_tail
 
 _AIRFLOW = [sys.executable, "-m", "airflow"]
 _COMMANDS = {
-    "api-server": [*_AIRFLOW, "api-server"],
+    # Two servers, since the public API writes its audit log on the event loop. In one, that write would wait for
+    # SQLite's lock while a task's request, which holds the lock, waits for the loop.
+    "api-server": [*_AIRFLOW, "api-server", "--apps", "core"],
+    "execution-api": [*_AIRFLOW, "api-server", "--apps", "execution"],
     "scheduler": [*_AIRFLOW, "scheduler", "--skip-serve-logs"],
     "dag-processor": [*_AIRFLOW, "dag-processor"],
     "triggerer": [*_AIRFLOW, "triggerer", "--skip-serve-logs"],
@@ -65,17 +68,14 @@ class LocalAirflow:
     def __init__(self, home: Path, dags_folder: Path, environment: Mapping[str, str] | None = None) -> None:
         self.home = home.resolve()
         self.password = secrets.token_hex(8)
-        # Bound but not listening: nobody else is given the port, and the API server can still take it.
-        self._reserved = socket.socket()
-        self._reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reserved.bind(("127.0.0.1", 0))
-        port = self._reserved.getsockname()[1]
-        self.url = f"http://127.0.0.1:{port}"
+        self._reserved = {name: _reserve_port() for name in ("api-server", "execution-api")}
+        self._ports: dict[str, int] = {name: held.getsockname()[1] for name, held in self._reserved.items()}
+        self.url = f"http://127.0.0.1:{self._ports['api-server']}"
         own = {
             "CORE__DAGS_FOLDER": str(dags_folder.resolve()),
             "CORE__FERNET_KEY": base64.urlsafe_b64encode(secrets.token_bytes(32)).decode(),
             "CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(self.home / "passwords.json"),
-            "API__PORT": str(port),
+            "CORE__EXECUTION_API_SERVER_URL": f"http://127.0.0.1:{self._ports['execution-api']}/execution/",
             "API__BASE_URL": self.url,
             "API__SECRET_KEY": secrets.token_hex(32),
             "API_AUTH__JWT_SECRET": secrets.token_hex(64),
@@ -96,14 +96,19 @@ class LocalAirflow:
     def __exit__(self, *_: object) -> None:
         for name in list(self._wardens):
             self.kill(name)
-        self._reserved.close()
+        for held in self._reserved.values():
+            held.close()
 
-    def start_all(self) -> None:
+    def make_home(self) -> None:
+        """Enough for Airflow's command line, with `environment`."""
         self.home.mkdir(0o700, parents=True, exist_ok=True)
         (self.home / "passwords.json").write_text(json.dumps({self.user: self.password}))
         (self.home / "airflow.cfg").touch()
         if not (self.home / "airflow.db").exists():
             shutil.copy(_migrated_database(), self.home / "airflow.db")
+
+    def start_all(self) -> None:
+        self.make_home()
         waits = [self._spawn(name) for name in _COMMANDS]
         for wait in waits:
             wait()
@@ -161,9 +166,11 @@ class LocalAirflow:
         """Returns the wait for it, so that several can start at once."""
         kind = name.rstrip("0123456789").removesuffix("-")
         before = self._starts(kind)
+        port = self._ports.get(kind)
+        command = [*_COMMANDS[kind], *(["--port", str(port)] if port else [])]
         with self.log(name).open("ab") as log:
             self._wardens[name] = subprocess.Popen(
-                [sys.executable, "-m", airflow_warden.MODULE, self.home, *_COMMANDS[kind]],
+                [sys.executable, "-m", airflow_warden.MODULE, self.home, *command],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -171,11 +178,12 @@ class LocalAirflow:
                 env=self.environment,
                 start_new_session=True,
             )
-        works = self._answers if kind == "api-server" else lambda: self._starts(kind) > before
+        works = (lambda: _answers(port)) if port else lambda: self._starts(kind) > before
         return lambda: self.wait_until(works, f"Airflow's {name} to start")
 
     def _end(self, name: str, number: int) -> None:
-        warden = self._wardens[name]
+        if not (warden := self._wardens.get(name)):
+            return
         warden.send_signal(number)
         with contextlib.suppress(subprocess.TimeoutExpired):
             warden.wait(timeout=90)
@@ -187,9 +195,18 @@ class LocalAirflow:
             rows = database.execute("select count(*) from job where job_type = ?", [_JOB_TYPES.get(kind)])
             return int(rows.fetchone()[0])
 
-    def _answers(self) -> bool:
-        with socket.socket() as probe:
-            return probe.connect_ex(self._reserved.getsockname()) == 0
+
+def _reserve_port() -> socket.socket:
+    """Bound but not listening: nobody else is given the port, and a server can still take it."""
+    held = socket.socket()
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    held.bind(("127.0.0.1", 0))
+    return held
+
+
+def _answers(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def _environment(home: Path, settings: Mapping[str, str]) -> dict[str, str]:
