@@ -78,6 +78,8 @@ def _given(**arguments: Any) -> dict[str, Any]:
 
 def _may_need_probe(draft: dict[str, Any] | None, overrides: Any) -> bool:
     """Where site defaults make it needed after all, the submit runs the probe itself."""
+    if isinstance(overrides, dict) and overrides.get("nccl_probe") is False:
+        return False
     if draft is None or (holds_unresolved(overrides) and not isinstance(overrides, dict)):
         return True
     return bool(draft.get("nccl_probe", draft.get("num_nodes", 1) != 1 and draft.get("gpu_count") != 0))

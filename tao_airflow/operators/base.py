@@ -16,6 +16,8 @@ from tao_airflow.model.plain import is_unresolved
 from tao_airflow.rules.secret_lint import find_credentials, scrub
 
 if TYPE_CHECKING:
+    from jinja2 import Environment
+
     from tao_airflow.operators.execution import Execution
 
 
@@ -28,6 +30,7 @@ class TaoTask(BaseOperator):
     cancel_on_kill = False
     _success_stops = True
     _execution: "Execution | None" = None
+    _signalled = False
 
     def __init__(self, *, retries: int = 2, retry_delay: timedelta = timedelta(seconds=10), **kwargs: Any) -> None:
         super().__init__(retries=retries, retry_delay=retry_delay, **kwargs)
@@ -49,9 +52,12 @@ class TaoTask(BaseOperator):
         from tao_airflow.operators.execution import Execution
 
         self._execution = Execution(self, context, began)
+        if self._signalled:
+            self._execution.signalled()
         return self._execution.run(event)
 
     def on_kill(self) -> None:
+        self._signalled = True  # The signal may come before there is an execution to tell.
         if self._execution:
             self._execution.signalled()
 
@@ -74,24 +80,30 @@ class TakesJob(TaoTask):
         self, *, job: Any, overrides: Any = None, kubernetes_conn_id: str = "kubernetes_default", **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        self.job = job.to_dict() if isinstance(job, TaoJob) else os.fspath(job) if isinstance(job, os.PathLike) else job
-        self.overrides = overrides
+        # Airflow knows a mapped XCom by its identity, and would render a copy.
+        self.job, self.overrides = (job, overrides) if _is_being_unmapped(self) else (_plain(job), _plain(overrides))
         self.kubernetes_conn_id = kubernetes_conn_id
         self._unshown: dict[str, Any] = {}
         self._draft: dict[str, Any] | None = None
         if not _is_being_unmapped(self) and (self.has_dag() or not isinstance(self.job, str)):
             try:
                 self._draft = load_draft(
-                    self.job, base=self._folder, folders=self._folders(), overrides=overrides or {}
+                    self.job, base=self._folder, folders=self._folders(), overrides=self.overrides or {}
                 )
             except InvalidInput as error:
                 raise InvalidInput(f"Task {self.task_id}: {error}") from None
 
-    def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
-        # Plain text stays as it is: Jinja would take the `{#` of `${#array}` for a comment, and native
-        # rendering would make a number of "007".
-        plain = isinstance(content, str) and not is_unresolved(content)
-        rendered = content if plain else super().render_template(content, context, *args, **kwargs)
+    def render_template(
+        self, content: Any, context: Context, jinja_env: "Environment | None" = None, seen_oids: set[int] | None = None
+    ) -> Any:
+        rendered = _plain(content)
+        # Native rendering would make a number of the plain text "007".
+        is_plain_text = isinstance(rendered, str) and not is_unresolved(rendered)
+        if not is_plain_text and id(content) not in (seen_oids or ()):
+            if isinstance(rendered, str):
+                # Jinja would take the `{#` of `${#array}` for a comment. No job can hold a NUL.
+                jinja_env = (jinja_env or self.get_template_env()).overlay(comment_start_string="\0")
+            rendered = _plain(super().render_template(rendered, context, jinja_env, seen_oids))
         for field in self.template_fields:
             # Airflow stores and shows what is rendered. The lint refuses the job once the task runs.
             if content is getattr(self, field) and find_credentials(rendered):
@@ -122,6 +134,13 @@ class TakesJob(TaoTask):
                 return None
             root = self._folder
         return [root.parent if root.is_file() else root, *map(Path, read_settings().job_folders)]
+
+
+def _plain(value: Any) -> Any:
+    """What Airflow can store and show."""
+    if isinstance(value, TaoJob):
+        return value.to_dict()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _is_being_unmapped(task: BaseOperator) -> bool:

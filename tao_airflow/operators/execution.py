@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -12,13 +13,14 @@ from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowTaskTimeout
 
 from tao_airflow.lifecycle.site import Site
-from tao_airflow.lifecycle.stopping import request_stop, stop
+from tao_airflow.lifecycle.stopping import stop
 from tao_airflow.model.errors import Refused, TaoError, Unavailable
 from tao_airflow.model.run import Outcome
-from tao_airflow.operators.hand_off import finish_elsewhere
+from tao_airflow.operators.hand_off import stay_for_trigger, stop_elsewhere
 from tao_airflow.triggers.task_state import task_ref, why_stopped
 from tao_airflow.triggers.trigger import TaoTrigger
-from tao_airflow.triggers.waits import TIMED_OUT, WaitFor, wait
+from tao_airflow.triggers.wait_for import WaitFor
+from tao_airflow.triggers.waits import TIMED_OUT, wait
 
 if TYPE_CHECKING:
     from tao_airflow.operators.base import TaoTask
@@ -36,6 +38,7 @@ class Execution:
         self.task, self.context = task, context
         self.resumed, self.began = began is not None, began or time.time()
         self.job_id = ""  # Set once the task has a job, which a stop then takes along if the task owns it.
+        self.finding_job = asyncio.Lock()  # Held while job_id is looked up or minted. A stop waits for that.
         limit = task._time_limit()
         self._deadline = None if limit is None else self.began + limit
         self._loop = asyncio.new_event_loop()
@@ -63,10 +66,13 @@ class Execution:
         if not self.task.deferrable:
             await wait(self.site, wait_for, self.say)
             return
-        # A stop that came while we worked has sent no signal yet, and no trigger would ever start to hear of it.
-        if owns_job and (outcome := await self._why_stopped()):
+        await self.heed_stop()
+        raise _Defer(replace(wait_for, receipt=uuid.uuid4().hex) if owns_job else wait_for)
+
+    async def heed_stop(self) -> None:
+        """Airflow signals a stop only at the next heartbeat, and this stretch may be over by then."""
+        if self._owns_job and (outcome := await self._why_stopped()):
             await self._stop(outcome)
-        raise _Defer(wait_for)
 
     def signalled(self) -> None:
         self._interrupt("signal")
@@ -77,6 +83,8 @@ class Execution:
                 raise (Unavailable if event["may_pass"] else Refused)(event["error"])
             return self._run_in_thread()
         except _Defer as deferral:
+            if deferral.wait_for.receipt:
+                stay_for_trigger(deferral.wait_for, task_ref(self.context["ti"]), self.say)
             trigger = TaoTrigger(**asdict(deferral.wait_for))
             self.task.defer(trigger=trigger, method_name="execute_complete", kwargs={"began": self.began})
         except Unavailable as error:
@@ -117,14 +125,19 @@ class Execution:
                 if interrupt == "signal" and not outcome:
                     self.say("Got SIGTERM, but the task was not stopped in Airflow. The job is left running.")
                     continue
-                work.cancel()
-                await asyncio.wait([work])
+                async with self.finding_job:
+                    work.cancel()
+                await asyncio.gather(work, return_exceptions=True)
                 if outcome:
                     await self._stop(outcome)
                 if interrupt == "timeout":
                     await self._time_out()
                 return None
             return work.result()
+
+    @property
+    def _owns_job(self) -> bool:
+        return bool(self.job_id) and self.task.cancel_on_kill
 
     async def _why_stopped(self) -> Outcome | None:
         try:
@@ -134,16 +147,14 @@ class Execution:
             return None
 
     async def _stop(self, outcome: Outcome) -> NoReturn:
-        if self.job_id and self.task.cancel_on_kill:
-            self.say(f"{outcome.message} Stopping job {self.job_id}.")
-            run = await request_stop(self.site, self.job_id, outcome)
-            await asyncio.to_thread(finish_elsewhere, run, self.site.store)
-            await stop(self.site, run.id, outcome, self.say, echo=True)
+        if self._owns_job:
+            await stop_elsewhere(self.site, self.job_id, outcome, self.say)
+            await stop(self.site, self.job_id, outcome, self.say, echo=True)
         raise Refused(outcome.message)
 
     async def _time_out(self) -> NoReturn:
         message = f"The task ran for longer than its timeout of {self.task._time_limit():g} s."
-        if self.job_id and self.task.cancel_on_kill:
+        if self._owns_job:
             await stop(self.site, self.job_id, TIMED_OUT, self.say, echo=True)
             raise Refused(f"{message} Job {self.job_id} was stopped, and its logs were saved.")
         raise Refused(message)

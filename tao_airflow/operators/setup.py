@@ -70,5 +70,6 @@ class TaoSubmitJobOperator(_Prepares):
     async def _run(self, execution: "Execution") -> str:
         from tao_airflow.operators import steps
 
-        run = await steps.latest_of(execution, self)
-        return await steps.not_stopped(execution, await steps.submit(execution, run.id))
+        run = await steps.submit(execution, (await steps.latest_of(execution, self)).id)
+        await execution.heed_stop()
+        return await steps.not_stopped(execution, run)

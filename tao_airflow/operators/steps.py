@@ -22,7 +22,7 @@ from tao_airflow.operators.base import TakesId, TakesJob
 from tao_airflow.operators.execution import Execution
 from tao_airflow.rules.assessment import queue_timeout
 from tao_airflow.triggers.task_state import CLEARED, task_ref
-from tao_airflow.triggers.waits import WaitFor
+from tao_airflow.triggers.wait_for import WaitFor
 
 _MEMORY = "tao_job"
 
@@ -32,8 +32,9 @@ async def plan_of(execution: Execution, task: TakesJob) -> Plan:
 
 
 async def latest_of(execution: Execution, task: TakesId) -> Run:
-    run = await execution.site.latest(check_id(task.job_id))
-    await _take(execution, run.id)
+    async with execution.finding_job:
+        run = await execution.site.latest(check_id(task.job_id))
+        await _take(execution, run.id)
     return run
 
 
@@ -59,16 +60,19 @@ async def pass_gate(execution: Execution, planned: Plan) -> str:
 
 async def recall(execution: Execution) -> str | None:
     """The job that an earlier try of this task opened. After a clear there is none, and the old one is stopped."""
-    memory = await _memory(execution)
-    run = await execution.site.stored(execution.site.store.find_run, memory["id"]) if memory.get("id") else None
-    if run is None:
-        return None
+    async with execution.finding_job:
+        memory = await _memory(execution)
+        run = await execution.site.stored(execution.site.store.find_run, memory["id"]) if memory.get("id") else None
+        if run is None:
+            return None
+        execution.job_id = run.id
     outcome = (await execution.site.latest(run.id)).outcome if run.retried_by else run.outcome
     if _is_current(execution, memory) and not (outcome and outcome.reason == CLEARED):
         await _take(execution, run.id)
         return run.id
     execution.say(f"The task was cleared. Making sure that its earlier job {run.id} has ended.")
     await stop(execution.site, run.id, canceled(CLEARED, f"Task {execution.task.task_id} was cleared."))
+    execution.job_id = ""
     await _remember(execution, key=str(execution.context["ti"].id))
     return None
 
@@ -80,9 +84,11 @@ async def open_record(execution: Execution, planned: Plan, owner: str | None, re
     key = memory["key"] if _is_current(execution, memory) else str(instance.id)
     await _remember(execution, key=key)
     owned = task_ref(instance, owner) if owner else None
-    run = await open_run(
-        execution.site, planned, key, origin=task_ref(instance), owner=owned, requested_at=requested_at
-    )
+    async with execution.finding_job:
+        run = await open_run(
+            execution.site, planned, key, origin=task_ref(instance), owner=owned, requested_at=requested_at
+        )
+        execution.job_id = run.id
     await _remember(execution, key=key, id=run.id)
     await _take(execution, run.id)
     execution.say(f"Opened the record of job {run.id}.")
@@ -103,6 +109,8 @@ async def prepare(execution: Execution, job_id: str) -> Run:
 
 async def submit(execution: Execution, job_id: str) -> Run:
     run = await prepare(execution, job_id)
+    if not run.submitted_at:
+        await execution.heed_stop()
     return await launching.submit(execution.site, run.id, execution.say)
 
 

@@ -30,11 +30,14 @@ async def state_of(task: TaskRef) -> str | None:
 
 
 async def why_stopped(task: TaskRef, *, success_stops: bool = True) -> Outcome | None:
+    return stop_for(task, await state_of(task), success_stops=success_stops)
+
+
+def stop_for(task: TaskRef, state: str | None, *, success_stops: bool) -> Outcome | None:
     """None if the task goes on elsewhere: its worker is shutting down, or its trigger has moved.
 
     A cleared task whose next try has begun looks the same. That try stops the old job itself.
     """
-    state = await state_of(task)
     if state in (None, "restarting"):
         return Outcome("CANCELED", CLEARED, f"Task {task.task_id} was cleared.")
     if state in (*ENDED, _ABSENT) and (success_stops or state != "success"):

@@ -1,25 +1,19 @@
-"""The trigger on which every waiting step defers."""
+"""The trigger on which every waiting step defers. The triggerer imports this on its event loop, so it stays light."""
 
 import asyncio
-import contextvars
-import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from dataclasses import asdict
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from tao_airflow.lifecycle.site import Site
-from tao_airflow.lifecycle.stopping import stop
-from tao_airflow.model.errors import TaoError, Unavailable
-from tao_airflow.model.run import Outcome
-from tao_airflow.triggers.task_state import task_ref, why_stopped
-from tao_airflow.triggers.waits import WaitFor, wait
+from tao_airflow.triggers.wait_for import WaitFor
 
+T = TypeVar("T")
 # Airflow gives on_kill 30 s, and a trainer's grace period is longer.
 _ON_KILL_WAITS = 20.0
-_stopping: set[asyncio.Task[None]] = set()
+_running: set[asyncio.Task[Any]] = set()
 
 
 class TaoTrigger(BaseTrigger):
@@ -31,34 +25,41 @@ class TaoTrigger(BaseTrigger):
         return f"{__name__}.TaoTrigger", asdict(self.wait_for)
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        event: dict[str, Any] = {}
+        # Airflow calls on_kill only if its cancellation comes back with its message, which a gather would drop.
+        waiting = _start(self._wait())
         try:
-            # Imported now, since on a busy machine that would use up on_kill's time.
-            await asyncio.to_thread(import_module, "airflow.sdk.execution_time.task_runner")
-            async with Site.shared("triggerer") as site:
-                await wait(site, self.wait_for, self._say)
-        except TaoError as error:
-            # A trigger's exception would reach the task as a bare "Trigger failure".
-            event = {"error": str(error), "may_pass": isinstance(error, Unavailable)}
-        yield TriggerEvent(event)
+            await asyncio.wait([waiting])
+        finally:
+            waiting.cancel()
+        yield TriggerEvent(waiting.result())
 
     async def on_kill(self) -> None:
-        if not self.wait_for.owns_job or not self.task_instance:
-            return
-        outcome = await why_stopped(task_ref(self.task_instance), success_stops=self.wait_for.success_stops)
-        if outcome:
-            self._say(f"{outcome.message} Stopping job {self.wait_for.job_id}.")
-            task = asyncio.create_task(self._stop(outcome), context=contextvars.Context())
-            _stopping.add(task)
-            task.add_done_callback(_stopping.discard)
-            await asyncio.wait([task], timeout=_ON_KILL_WAITS)
+        if self.wait_for.owns_job and self.task_instance:
+            await asyncio.wait([_start(self._stop())], timeout=_ON_KILL_WAITS)
 
-    async def _stop(self, outcome: Outcome) -> None:
-        try:
-            async with Site.shared("triggerer") as site:
-                await stop(site, self.wait_for.job_id, outcome)
-        except TaoError as error:
-            logging.getLogger(__name__).error("Job %s is left to the janitor: %s", self.wait_for.job_id, error)
+    async def _wait(self) -> dict[str, Any]:
+        await _load()
+        from tao_airflow.triggers.deferred import wait_deferred
+
+        return await wait_deferred(self.wait_for, self._say)
+
+    async def _stop(self) -> None:
+        await _load()
+        from tao_airflow.triggers.deferred import stop_with_task
+
+        await stop_with_task(self.wait_for, self.task_instance, self._say)
 
     def _say(self, line: str) -> None:
         self.log.info("%s", line)
+
+
+async def _load() -> None:
+    await asyncio.to_thread(import_module, "tao_airflow.triggers.deferred")
+
+
+def _start(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """The loop keeps only a weak reference to a task, and this one may outlive its trigger."""
+    task = asyncio.create_task(work)
+    _running.add(task)
+    task.add_done_callback(_running.discard)
+    return task

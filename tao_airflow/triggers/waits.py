@@ -2,8 +2,6 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
-from typing import Any, Literal
 
 from tao_airflow.lifecycle import gate, launching
 from tao_airflow.lifecycle.site import Say, Site
@@ -11,21 +9,9 @@ from tao_airflow.lifecycle.stopping import canceled, stop
 from tao_airflow.lifecycle.watcher import watch
 from tao_airflow.model.run import ClusterRef
 from tao_airflow.rules.capacity import Demand
+from tao_airflow.triggers.wait_for import WaitFor
 
 TIMED_OUT = canceled("ExecutionTimeout", "Its task ran for longer than its timeout.")
-
-
-@dataclass(frozen=True)
-class WaitFor:
-    """Stored in Airflow's database in clear, so it holds ids and shapes only."""
-
-    what: Literal["capacity", "preparation", "end"]
-    job_id: str = ""
-    cluster: list[str] | None = None
-    demand: dict[str, Any] | None = None
-    deadline: float | None = None
-    owns_job: bool = False
-    success_stops: bool = True  # False for a step whose success means that the job goes on.
 
 
 async def wait(site: Site, wait_for: WaitFor, say: Say) -> None:

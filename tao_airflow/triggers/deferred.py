@@ -1,0 +1,52 @@
+"""The trigger's work. A thread imports this, and with it all that would otherwise be imported on the event loop."""
+
+import asyncio
+import contextvars
+import logging
+import time
+from typing import Any
+
+import tao_airflow.cluster.capacity_feed
+import tao_airflow.lifecycle.log_recovery  # noqa: F401
+from tao_airflow.lifecycle.site import Say, Site
+from tao_airflow.lifecycle.stopping import stop
+from tao_airflow.model.errors import TaoError, Unavailable
+from tao_airflow.model.run import Outcome
+from tao_airflow.triggers.task_state import task_ref, why_stopped
+from tao_airflow.triggers.wait_for import WaitFor
+from tao_airflow.triggers.waits import wait
+
+# A scheduler that learns of the worker's exit and of the event in one loop takes the task for lost, and spends a retry.
+_EARLIEST_EVENT = 3.0
+
+
+async def wait_deferred(wait_for: WaitFor, say: Say) -> dict[str, Any]:
+    """The trigger's event. It tells only of errors: the worker reads all else from the store."""
+    event: dict[str, Any] = {}
+    began = time.monotonic()
+    try:
+        async with Site.shared("triggerer") as site:
+            if wait_for.receipt:
+                await site.stored(site.store.update_note, wait_for.receipt_note, lambda _: wait_for.receipt)
+            await wait(site, wait_for, say)
+    except TaoError as error:
+        # A trigger's exception would reach the task as a bare "Trigger failure".
+        event = {"error": str(error), "may_pass": isinstance(error, Unavailable)}
+        say(str(error))
+    await asyncio.sleep(began + _EARLIEST_EVENT - time.monotonic())
+    return event
+
+
+async def stop_with_task(wait_for: WaitFor, instance: Any, say: Say) -> None:
+    if outcome := await why_stopped(task_ref(instance), success_stops=wait_for.success_stops):
+        say(f"{outcome.message} Stopping job {wait_for.job_id}.")
+        # The task's log closes with the trigger, so what follows must not be addressed to it.
+        await asyncio.create_task(_stop(wait_for.job_id, outcome), context=contextvars.Context())
+
+
+async def _stop(job_id: str, outcome: Outcome) -> None:
+    try:
+        async with Site.shared("triggerer") as site:
+            await stop(site, job_id, outcome)
+    except TaoError as error:
+        logging.getLogger(__name__).error("Job %s is left to the janitor: %s", job_id, error)
