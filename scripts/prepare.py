@@ -31,6 +31,12 @@ def system() -> None:
         _run("systemctl", "disable", "--now", "containerd.service")
 
 
+def browser() -> None:
+    """Install the browser in which the page is tested. Those tests need a sandbox too."""
+    if not host.why_not_privileged() and not shutil.which("chromium"):
+        _install_packages(["chromium", "fonts-liberation"])
+
+
 def venv() -> None:
     uv, python = VENV / "bin/uv", VENV / "bin/python"
     if not uv.exists():
@@ -63,4 +69,4 @@ def _run(*command: str | Path) -> None:
 
 
 if __name__ == "__main__":
-    {"check-sandbox": check_sandbox, "system": system, "venv": venv}[sys.argv[1]]()
+    {"check-sandbox": check_sandbox, "system": system, "browser": browser, "venv": venv}[sys.argv[1]]()

@@ -7,20 +7,24 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from airflow.sdk import BaseOperator, Param, XComArg
+from airflow.sdk import Param, SkipMixin, XComArg
 from airflow.sdk.exceptions import AirflowFailException
 
 from tao_airflow.lifecycle.loading import load_draft
 from tao_airflow.model.errors import InvalidInput
 from tao_airflow.model.job import TaoJob, fit_for_json
 from tao_airflow.model.plain import to_plain
-from tao_airflow.rules.form import FormFields, read_form
+from tao_airflow.operators.base import TakesJob
+from tao_airflow.rules.form import DRY_RUN, FormFields, read_form
 from tao_airflow.rules.secret_lint import lint
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+    from tao_airflow.operators.execution import Execution
+
 _KEEP = "Leave it empty to keep the job's own value."
+_DRY_RUN_HELP = "Submit nothing. The first task's log and XCom then show whether the job fits, and its manifests."
 
 
 class ChosenJob(NamedTuple):
@@ -76,7 +80,9 @@ class TaoJobForm:
         form = self._fields
         params = {"job": Param(form.jobs[0], "The job to run.", type="string", enum=list(form.jobs), title="Job")}
         if form.images:
-            params["image"] = Param(None, _KEEP, type=["null", "string"], enum=[None, *form.images], title="Image")
+            choices: dict[str, Any] = {"enum": [None, *form.images], "values_display": {"null": "The job's own image"}}
+            params["image"] = Param(None, "The container image.", type=["null", "string"], title="Image", **choices)
+        params[DRY_RUN] = Param(False, _DRY_RUN_HELP, type="boolean", title="Dry run")
         for key, title, most in (("gpu_count", "GPUs per node", form.max_gpus), ("num_nodes", "Nodes", form.max_nodes)):
             if most:
                 limits: dict[str, Any] = {"type": ["null", "integer", "string"], "minimum": 1, "maximum": most}
@@ -91,17 +97,17 @@ class TaoJobForm:
         return params
 
     def choose(self, task_id: str = "choose_job", **operator_arguments: Any) -> ChosenJob:
-        """Add the task that checks what was typed."""
+        """Add the task that checks what was typed. For the dry run, give it the job's `kubernetes_conn_id`."""
         task = _ChooseJobOperator(task_id=task_id, jobs=self._jobs, fields=self._fields, **operator_arguments)
         return ChosenJob(job=task.output["job"], overrides=task.output["overrides"])  # type: ignore[index]
 
 
-class _ChooseJobOperator(BaseOperator):
-    template_ext: Sequence[str] = ()
+class _ChooseJobOperator(TakesJob, SkipMixin):
+    template_fields = ()  # type: ignore[assignment]
     custom_operator_name = "TaoJobForm"
 
     def __init__(self, *, jobs: dict[str, Any], fields: FormFields, **kwargs: Any) -> None:
-        super().__init__(**{**kwargs, "multiple_outputs": True})
+        super().__init__(job="{{ params.job }}", **{**kwargs, "multiple_outputs": True})
         self.jobs = jobs
         self.fields = fields
         XComArg.apply_upstream_relationship(self, jobs)
@@ -121,5 +127,16 @@ class _ChooseJobOperator(BaseOperator):
             lint(job)
         except InvalidInput as error:
             raise AirflowFailException(str(error)) from None
-        self.log.info("Running the job %s with the overrides %s", name, overrides)
-        return {"job": fit_for_json(job) if isinstance(job, dict) else job, "overrides": overrides}
+        self.job, self.overrides = fit_for_json(job) if isinstance(job, dict) else job, overrides
+        self.log.info("Chose the job %s with the overrides %s", name, overrides)
+        if typed.get(DRY_RUN):
+            # The job is not handed on, so nothing can launch it whatever the trigger rules of later tasks.
+            super().execute(context)
+            self.skip(context["ti"], self.get_flat_relatives(upstream=False))
+            return {}
+        return {"job": self.job, "overrides": overrides}
+
+    async def _run(self, execution: Execution) -> None:
+        from tao_airflow.operators.dry_run import dry_run
+
+        await dry_run(execution, self)

@@ -15,6 +15,7 @@ from tao_airflow.model.pointers import MISSING, steps
 from tao_airflow.rules.secret_lint import find_credentials
 
 _OWN_KEYS = ("job", "image", "gpu_count", "num_nodes")
+DRY_RUN = "dry_run"
 _LONGEST_VALUE = 4096
 # Octal and base 60 to YAML, and a thousand or a fraction depending on the country.
 _AMBIGUOUS_NUMBER = re.compile(r"[-+]?(?:0[0-9]+|[0-9.]+(?:[:,\s][0-9.]+)+)")
@@ -37,7 +38,7 @@ class FormFields:
     max_nodes: int | None = None
 
     def __post_init__(self) -> None:
-        keys = [*_OWN_KEYS, *self.spec_keys, *self.data_paths]
+        keys = [*_OWN_KEYS, DRY_RUN, *self.spec_keys, *self.data_paths]
         faults = [f"{show([key])} is offered twice. Keep one." for key in keys if keys.count(key) > 1]
         if not self.jobs:
             faults.append("jobs is empty. Give at least one, as in {'DINO': 'jobs/dino.yaml'}.")

@@ -128,6 +128,11 @@ class Store:
 
         return self._decode(f"{name}.json", self._backend.update(f"{name}.json", rewrite), _Note).value
 
+    def replace_note(self, name: str, value: Any) -> None:
+        """Whatever was there, also if it is damaged."""
+        data = msgspec.json.encode(_Note(value=value))
+        self._backend.update(f"{name}.json", lambda _: data)
+
     def _update(self, key: str, kind: type[T], change: Callable[[T], object], job_id: str) -> T:
         def rewrite(data: bytes | None) -> bytes:
             value = self._decode(key, data, kind, job_id)

@@ -1,0 +1,83 @@
+import { useState } from "preact/hooks";
+import { address, usePolled } from "./api.js";
+import { NONE, count, duration, hours, shape } from "./format.js";
+import { Card, Empty, JobLink, Pending, Problem, Table, TaskLinks, html } from "./parts.js";
+
+const MOST_CELLS = 16;
+const PERIODS = [[1, "Last 24 hours"], [7, "Last 7 days"], [30, "Last 30 days"], [36500, "All time"]];
+
+export function ClusterPage() {
+  const [days, setDays] = useState(30);
+  const { data, error } = usePolled(address("cluster", { days }), () => 4);
+  if (!data) return html`<${Pending} error=${error} />`;
+  const period = html`<select aria-label="Period" value=${days} onChange=${(event) => setDays(event.target.value)}>
+    ${PERIODS.map(([value, label]) => html`<option value=${value}>${label}</option>`)}
+  </select>`;
+  return html`
+    <h1 class="hidden">Cluster</h1>
+    <${Problem} error=${error} stale />
+    ${data.clusters.map((cluster) => html`<${Nodes} cluster=${cluster} named=${data.clusters.length > 1} />`)}
+    <${Card} title="Waiting"><${Waiting} waiting=${data.waiting} others=${data.others_waiting} /><//>
+    <${Card} title="GPU-hours by DAG" tools=${period}><${Hours} dags=${data.gpu_hours} /><//>
+  `;
+}
+
+function Nodes({ cluster: { conn_id: connection, context, nodes, problem }, named }) {
+  const sum = (key) => nodes.reduce((total, node) => total + node[key], 0);
+  const known = nodes.length > 0 && !problem;
+  const totals = known && html`<span><strong>${sum("free")} free</strong><span class="muted"> · ${sum("used")} used · ${sum("total")} in all</span></span>`;
+  return html`<${Card} title=${named ? `GPUs of ${connection} ${context}` : "GPUs by node"} tools=${totals}>
+    ${problem && html`<p class="notice state-UNKNOWN" role="alert">${problem}</p>`}
+    ${nodes.length > 0
+      ? html`<${Table} label="Nodes" columns=${["Node", "Kind", "GPUs", "#Used", "#Free", "Held by"]}>
+          ${nodes.map((node) => html`<${Node} key=${node.name + node.resource} node=${node} />`)}
+        <//>`
+      : !problem && html`<${Empty} title="No node has GPUs">Check that the NVIDIA GPU Operator's device plugin runs. An autoscaled cluster adds nodes when a job asks.<//>`}
+  <//>`;
+}
+
+function Node({ node }) {
+  const holder = ({ job_id: id, pod, gpus }) =>
+    html`<li>${id ? html`<${JobLink} id=${id} />` : (pod ?? "Other workloads")} <span class="muted">× ${gpus}</span></li>`;
+  const ours = node.holders.reduce((total, each) => total + (each.job_id ? each.gpus : 0), 0);
+  const cell = (_, at) => html`<i class=${at < ours ? "ours" : at < node.used ? "others" : at < node.used + node.free ? "" : "off"}></i>`;
+  return html`<tr>
+    <th scope="row">${node.name}${node.status !== "Ready" && html` <span class="badge state-UNKNOWN">${node.status}</span>`}</th>
+    <td>${node.product ?? node.resource}</td>
+    <td>
+      ${node.total <= MOST_CELLS
+        ? html`<span class="cells" role="img" aria-label=${count(node.total, "GPU")}>${Array.from({ length: node.total }, cell)}</span>`
+        : html`<span class="progress state-RUNNING"><progress max=${node.total} value=${node.used ?? 0} aria-label="Used"></progress>${node.total}</span>`}
+    </td>
+    <td class="number">${node.used ?? NONE}</td>
+    <td class="number">${node.free ?? NONE}</td>
+    <td class="wide"><ul class="holders">${node.holders.map(holder)}</ul></td>
+  </tr>`;
+}
+
+function Waiting({ waiting, others }) {
+  const elsewhere = others > 0 && `${count(others, "job")} of DAGs that you may not read ${others > 1 ? "are" : "is"} waiting.`;
+  if (!waiting.length) return html`<${Empty} title=${elsewhere ? "None of your jobs is waiting" : "Nothing is waiting"}>${elsewhere}<//>`;
+  const row = (each) => html`<tr>
+    <th scope="row">${each.job_id ? html`<${JobLink} id=${each.job_id} />` : html`<span class="muted">Not submitted yet</span>`}</th>
+    <td><${TaskLinks} task=${each.task} /></td>
+    <td>${shape(each)}</td>
+    <td class="number">${duration(Date.now() / 1000 - each.since)}</td>
+    <td class="wide"><strong>${each.reason}: </strong>${each.message}</td>
+  </tr>`;
+  return html`
+    <${Table} label="Waiting" columns=${["Job", "DAG / task", "Shape", "#For", "Why"]}>${waiting.map(row)}<//>
+    ${elsewhere && html`<footer class="muted small">${elsewhere}</footer>`}
+  `;
+}
+
+function Hours({ dags }) {
+  if (!dags.length) return html`<${Empty} title="No GPU time in this period" />`;
+  const row = ({ dag_id: id, jobs, gpu_hours: used }) => html`<tr key=${id}>
+    <th scope="row">${id ? html`<a href=${address("./", { dag_id: id })}>${id}</a>` : html`<span class="muted">No DAG</span>`}</th>
+    <td class="number">${jobs.toLocaleString("en")}</td>
+    <td class="number">${hours(used)}</td>
+    <td class="wide"><progress class="share" max=${dags[0].gpu_hours} value=${used} aria-label="Of the largest"></progress></td>
+  </tr>`;
+  return html`<${Table} label="GPU-hours" columns=${["DAG", "#Jobs", "#GPU-hours", "Share"]}>${dags.map(row)}<//>`;
+}

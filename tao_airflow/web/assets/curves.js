@@ -1,0 +1,94 @@
+import { useEffect, useRef, useState } from "preact/hooks";
+import uPlot from "uplot";
+import { capitalised, metric } from "./format.js";
+import { Empty, html } from "./parts.js";
+
+const HEIGHT = 200;
+const COLOURS = 6;
+const MOST_CHARTS = 12;
+const WHOLE_STEPS = Array.from({ length: 10 }, (_, power) => [1, 2, 5].map((step) => step * 10 ** power)).flat();
+
+/** Losses share a chart, and so do scores between 0 and 1. Anything else has a scale of its own. */
+function charts(series) {
+  const groups = new Map([["Loss", []], ["KPIs", []]]);
+  for (const [name, values] of Object.entries(series)) {
+    const isScore = values.every((value) => value >= 0 && value <= 1) && values.some((value) => value > 0.01);
+    const title = /loss/i.test(name) ? "Loss" : isScore ? "KPIs" : name;
+    groups.set(title, [...(groups.get(title) ?? []), name]);
+  }
+  return [...groups].filter(([, names]) => names.length).slice(0, MOST_CHARTS);
+}
+
+export function Curves({ curves, ended }) {
+  if (!curves.x.length) {
+    return html`<${Empty} title=${ended ? "No curves" : "No curves yet"}>They are drawn from the KPIs in the trainer's <code>status.json</code>.<//>`;
+  }
+  return html`<div class="charts">
+    ${charts(curves.series).map(([title, names]) => html`<${Chart} key=${title} title=${title} names=${names} curves=${curves} />`)}
+  </div>`;
+}
+
+function Chart({ title, names, curves }) {
+  const holder = useRef();
+  const plot = useRef();
+  const [theme, setTheme] = useState(document.documentElement.dataset.theme);
+  const [pointed, setPointed] = useState(null);
+  const data = [curves.x, ...names.map((name) => curves.series[name])];
+
+  useEffect(() => {
+    const follow = () => setTheme(document.documentElement.dataset.theme);
+    addEventListener("themechange", follow);
+    return () => removeEventListener("themechange", follow);
+  }, []);
+  useEffect(() => {
+    const chart = (plot.current = new uPlot(options(names, holder.current.clientWidth, setPointed), data, holder.current));
+    const sizes = new ResizeObserver(([{ contentRect }]) => chart.setSize({ width: contentRect.width, height: HEIGHT }));
+    sizes.observe(holder.current);
+    return () => {
+      sizes.disconnect();
+      chart.destroy();
+    };
+  }, [theme, names.join("\n")]);
+  useEffect(() => {
+    const { data: [x], scales } = plot.current;
+    const zoomed = x.length > 1 && (scales.x.min > x[0] || scales.x.max < x.at(-1));
+    plot.current.setData(data, !zoomed);
+    if (zoomed) plot.current.redraw();
+  }, [curves]);
+
+  const at = Math.min(pointed ?? Infinity, curves.x.length - 1);
+  function step(event) {
+    const to = { ArrowLeft: at - 1, ArrowRight: at + 1, Home: 0, End: curves.x.length - 1 }[event.key];
+    if (curves.x[to] === undefined) return;
+    event.preventDefault();
+    plot.current.setCursor({ left: Math.max(plot.current.valToPos(curves.x[to], "x"), 0), top: 0 });
+    setPointed(to);
+  }
+  return html`<figure tabindex="0" aria-label=${title} onKeyDown=${step}>
+    <figcaption>
+      <h3>${title}</h3>
+      <span class="muted small">${capitalised(curves.axis)} ${curves.x[at]}</span>
+    </figcaption>
+    <div ref=${holder}></div>
+    <ul class="legend">
+      ${names.map((name, index) => html`<li><i class="dot colour-${index % COLOURS}"></i>${name} <strong>${metric(curves.series[name][at])}</strong></li>`)}
+    </ul>
+  </figure>`;
+}
+
+function options(names, width, point) {
+  const style = getComputedStyle(document.documentElement);
+  const colour = (name) => style.getPropertyValue(`--${name}`);
+  const axis = { stroke: colour("muted"), grid: { stroke: colour("line"), width: 1 }, ticks: { show: false }, font: `11px ${style.fontFamily}` };
+  const line = (_, index) => ({ stroke: colour(`colour-${index % COLOURS}`), width: 2, spanGaps: true, points: { size: 5, space: 24 } });
+  return {
+    width,
+    height: HEIGHT,
+    legend: { show: false },
+    cursor: { y: false },
+    scales: { x: { time: false, range: (_, low, high) => (low === high ? [low - 1, high + 1] : [low, high]) } },
+    axes: [{ ...axis, size: 28, incrs: WHOLE_STEPS }, { ...axis, size: 52, values: (_, ticks) => ticks.map(metric) }],
+    series: [{}, ...names.map(line)],
+    hooks: { setCursor: [(chart) => point(chart.cursor.idx)] },
+  };
+}

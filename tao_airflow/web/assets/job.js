@@ -1,0 +1,138 @@
+import { useEffect, useRef, useState } from "preact/hooks";
+import { request, usePolled } from "./api.js";
+import { Curves } from "./curves.js";
+import { duration, hours, moment, shape } from "./format.js";
+import { Logs } from "./logs.js";
+import { Badge, Card, Empty, JobLink, Pending, Problem, Progress, TaskLinks, html } from "./parts.js";
+
+const CAUSES = { ERR_INFRA: "Infrastructure", ERR_PROGRAM: "The job's own" };
+
+export function JobPage({ id }) {
+  const [epoch, setEpoch] = useState(0);
+  // A job that has ended may still be followed by another attempt.
+  const { data: job, error } = usePolled(`jobs/${id}`, (found) => (found.settled ? 15 : 2), epoch);
+  useEffect(() => void (document.title = `${id} - TAO jobs`), [id]);
+  if (error?.status === 404) return html`<${Empty} title="Job not found">${error.message}<br /><a href="./">All jobs</a><//>`;
+  if (!job) return html`<${Pending} error=${error} />`;
+  const ours = job.attempt != null;
+  return html`
+    <div class="toolbar title">
+      <h1>${job.id}</h1>
+      <span role="status"><${Badge} state=${job.state} /></span>
+      <${TaskLinks} task=${job.task} />
+      ${job.may_cancel && html`<${Cancel} id=${job.id} done=${() => setEpoch(epoch + 1)} />`}
+    </div>
+    <${Problem} error=${error} stale />
+    <${Diagnosis} job=${job} />
+    <${Figures} job=${job} />
+    <div class="columns">
+      <${Card} title="Curves"><${Curves} curves=${job.curves} ended=${job.settled} /><//>
+      <${Card} title="Timeline"><${Timeline} job=${job} /><//>
+    </div>
+    ${job.may_read_logs ? html`<${Logs} job=${job} />` : html`<${Card} title="Logs"><${NoLogs} job=${job} ours=${ours} /><//>`}
+    <${Card} title="Details"><${Details} job=${job} />${ours && html`<${Manifest} id=${job.id} />`}<//>
+  `;
+}
+
+function Diagnosis({ job }) {
+  const latest = job.attempts.at(-1);
+  const untroubled = job.state === "COMPLETE" || (job.state === "RUNNING" && !job.reason);
+  if (untroubled) return null;
+  const facts = [
+    job.err_class && `${CAUSES[job.err_class]} fault`,
+    job.rank != null && `rank ${job.rank}`,
+    job.node && `on ${job.node}`,
+    job.exit_code != null && `exit code ${job.exit_code}`,
+  ];
+  return html`<section class="notice state-${job.state}" aria-label="Diagnosis">
+    <p>${job.reason && html`<strong>${job.reason}: </strong>`}${job.message} <span class="muted small">${facts.filter(Boolean).join(" · ")}</span></p>
+    ${job.suggestion && html`<p><strong>Fix: </strong>${job.suggestion}</p>`}
+    ${job.log_lines.length > 0 && html`<pre tabindex="0" aria-label="Evidence from the log">${job.log_lines.join("\n")}</pre>`}
+    ${latest.id !== job.id && html`<p>It was tried again as <${JobLink} id=${latest.id} /> <${Badge} state=${latest.state} /></p>`}
+  </section>`;
+}
+
+function Terms({ kind, terms }) {
+  const given = Object.entries(terms).filter(([, value]) => value);
+  return html`<dl class=${kind}>${given.map(([name, value]) => html`<div key=${name}><dt>${name}</dt><dd>${value}</dd></div>`)}</dl>`;
+}
+
+function Figures({ job }) {
+  const { epoch, max_epoch: last, eta } = job.progress ?? {};
+  const terms = {
+    Epochs: html`<${Progress} epoch=${epoch} last=${last} state=${job.state} />`,
+    "Time left": job.state === "RUNNING" && eta && String(eta).replace(/\.\d+$/, ""),
+    Shape: shape(job),
+    Waiting: duration(job.seconds?.waiting),
+    Starting: duration(job.seconds?.starting),
+    Running: duration(job.seconds?.running),
+    [job.attempt > 1 ? "GPU-hours, with earlier attempts" : "GPU-hours"]: hours(job.gpu_hours),
+  };
+  return html`<${Terms} kind="figures card" terms=${terms} />`;
+}
+
+function Timeline({ job }) {
+  const step = ({ ts, state, message }) =>
+    html`<li class="state-${state}"><div><${Badge} state=${state} /><time class="muted small">${moment(ts)}</time></div><p>${message}</p></li>`;
+  const attempt = ({ id, transitions }, index) => html`
+    ${job.attempts.length > 1 && html`<h3>Attempt ${index + 1} · ${id === job.id ? "this one" : html`<${JobLink} id=${id} />`}</h3>`}
+    <ol>${transitions.map(step)}</ol>
+  `;
+  return html`<div class="timeline" tabindex="0" role="group" aria-label="States"><div>${job.attempts.map(attempt)}</div></div>`;
+}
+
+function NoLogs({ job, ours }) {
+  return ours
+    ? html`<${Empty} title="Not for your role">Reading a job's output takes the right to read its DAG's task logs.<//>`
+    : html`<${Empty} title="Submitted by another tool">Only its record is here. Its platform is ${job.platform}.<//>`;
+}
+
+function Details({ job }) {
+  const terms = {
+    Results: job.results_dir,
+    Checkpoint: job.checkpoint,
+    Image: job.image,
+    Command: Array.isArray(job.command) ? JSON.stringify(job.command) : job.command,
+    "Kubernetes Job": job.backend_ref,
+    Nodes: job.pods.filter((pod) => pod.node).map((pod) => `rank ${pod.rank} on ${pod.node}`).join(", "),
+    "DAG run": job.task?.run_id,
+    "Parent job": job.parent_job && html`<${JobLink} id=${job.parent_job} />`,
+  };
+  return html`<${Terms} kind="details" terms=${terms} />`;
+}
+
+function Manifest({ id }) {
+  const [opened, setOpened] = useState(false);
+  const { data, error } = usePolled(opened && `jobs/${id}/manifest`, () => null);
+  return html`<details onToggle=${() => setOpened(true)}>
+    <summary>Manifest</summary>
+    ${data ? html`<pre class="code" tabindex="0" role="region" aria-label="Manifest">${data.yaml}</pre>` : html`<${Pending} error=${error} />`}
+  </details>`;
+}
+
+function Cancel({ id, done }) {
+  const dialog = useRef();
+  const [{ busy, error }, setState] = useState({});
+  async function cancel() {
+    setState({ busy: true });
+    try {
+      await request(`jobs/${id}/cancel`, { method: "POST" });
+      dialog.current?.close();
+      done();
+    } catch (failure) {
+      setState({ error: failure });
+    }
+  }
+  return html`
+    <button class="danger away" onClick=${() => dialog.current.showModal()}>Cancel job</button>
+    <dialog ref=${dialog} aria-labelledby="question">
+      <h2 id="question">Cancel ${id}?</h2>
+      <p>The trainer gets its grace period to save a checkpoint. Logs and results are kept, and the task that watches the job fails.</p>
+      <${Problem} error=${error} />
+      <div class="toolbar">
+        <button class="away" autofocus onClick=${() => dialog.current.close()}>Keep it running</button>
+        <button class="danger solid" disabled=${busy} onClick=${cancel}>Yes, cancel it</button>
+      </div>
+    </dialog>
+  `;
+}

@@ -1,0 +1,41 @@
+// Each view is a page of its own: Airflow copies the frame's address into its own only when the frame loads.
+import { render } from "preact";
+import { ClusterPage } from "./cluster.js";
+import { JobPage } from "./job.js";
+import { ListPage } from "./list.js";
+import { AIRFLOW, BASE, html } from "./parts.js";
+
+const [view, id] = location.pathname.slice(BASE.length).split("/");
+
+function Tab({ href, current, children }) {
+  return html`<a href=${href} aria-current=${current ? "page" : undefined}>${children}</a>`;
+}
+
+function App() {
+  return html`
+    <nav class="tabs" aria-label="TAO">
+      <${Tab} href="./" current=${view !== "cluster"}>Jobs<//>
+      <${Tab} href="cluster" current=${view === "cluster"}>Cluster<//>
+      ${!window.frameElement && html`<a class="away" href=${AIRFLOW}>Airflow</a>`}
+    </nav>
+    <main>
+      ${view === "jobs" ? html`<${JobPage} id=${id} />` : view === "cluster" ? html`<${ClusterPage} />` : html`<${ListPage} />`}
+    </main>
+  `;
+}
+
+addEventListener("keydown", (event) => {
+  const search = document.querySelector("input[type=search]");
+  if (event.key === "/" && search && !event.target.closest("input, select, dialog")) {
+    event.preventDefault();
+    search.focus();
+  }
+});
+
+// Airflow 3.3.0 opens the frame at its first page, whatever the link names.
+const linked = document.referrer.split(`/plugin/tao-jobs${BASE}`)[1];
+if (window.frameElement && linked && !view && !location.search) {
+  location.replace(BASE + linked);
+} else {
+  render(html`<${App} />`, document.body);
+}

@@ -1,0 +1,84 @@
+// What the views share. Values reach the document only through `html`, which never takes them for markup.
+import htm from "htm";
+import { h } from "preact";
+import { NONE, capitalised } from "./format.js";
+
+export const html = htm.bind(h);
+export const BASE = new URL(document.baseURI).pathname;
+export const AIRFLOW = new URL("..", document.baseURI).pathname;
+
+export function Badge({ state }) {
+  return html`<span class="badge state-${state}">${capitalised(state)}</span>`;
+}
+
+export function JobLink({ id }) {
+  return html`<a href="jobs/${encodeURIComponent(id)}">${id}</a>`;
+}
+
+/** The frame may not navigate Airflow, so it hands the address to Airflow's router. */
+function AirflowLink({ path, children }) {
+  function follow(event) {
+    if (!window.frameElement || event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    const airflow = parent;
+    airflow.history.pushState({ idx: (airflow.history.state?.idx ?? 0) + 1 }, "", AIRFLOW + path);
+    airflow.dispatchEvent(new airflow.PopStateEvent("popstate"));
+  }
+  return html`<a href=${AIRFLOW + path} onClick=${follow}>${children}</a>`;
+}
+
+export function TaskLinks({ task }) {
+  if (!task) return html`<span class="muted">No DAG</span>`;
+  const mapped = task.map_index >= 0;
+  const name = task.task_id + (mapped ? ` [${task.map_index}]` : "");
+  if (!task.local) return html`<span title="In the Airflow at ${task.airflow}">${task.dag_id} / ${name}</span>`;
+  const [dag, run, id] = [task.dag_id, task.run_id, task.task_id].map(encodeURIComponent);
+  const instance = `dags/${dag}/runs/${run}/tasks/${id}${mapped ? `/mapped/${task.map_index}` : ""}`;
+  return html`<span class="task">
+    <${AirflowLink} path="dags/${dag}">${task.dag_id}<//><span class="muted"> / </span><${AirflowLink} path=${instance}>${name}<//>
+  </span>`;
+}
+
+/** TAO counts epochs from 0, and reports one when it has finished. */
+export function Progress({ epoch, last, state }) {
+  if (!Number.isInteger(epoch)) return html`<span class="muted">${NONE}</span>`;
+  if (!Number.isInteger(last)) return html`<span>Epoch ${epoch + 1}</span>`;
+  return html`<span class="progress state-${state}">
+    <progress max=${last + 1} value=${epoch + 1} aria-label="Epochs"></progress><span>${epoch + 1}/${last + 1}</span>
+  </span>`;
+}
+
+export function Problem({ error, stale }) {
+  if (!error) return null;
+  const text =
+    error.status === 401
+      ? html`Your session has ended. <a href=${location.href}>Log in again</a>`
+      : `${error.message}${stale ? " This is the last known state; trying again." : ""}`;
+  return html`<p class="notice state-ERROR" role="alert">${text}</p>`;
+}
+
+export function Pending({ error }) {
+  return error ? html`<${Problem} error=${error} />` : html`<p class="empty" role="status">Loading…</p>`;
+}
+
+export function Empty({ title, children }) {
+  return html`<div class="empty"><strong>${title}</strong><p>${children}</p></div>`;
+}
+
+export function Card({ title, tools, children }) {
+  return html`<section class="card" aria-label=${title}>
+    <header><h2>${title}</h2>${tools}</header>
+    ${children}
+  </section>`;
+}
+
+/** `columns` are names; one that begins with `#` holds numbers. */
+export function Table({ label, columns, children }) {
+  const heads = columns.map((name) => html`<th scope="col" class=${name[0] === "#" ? "number" : ""}>${name.replace("#", "")}</th>`);
+  return html`<div class="scrolls">
+    <table aria-label=${label}>
+      <thead><tr>${heads}</tr></thead>
+      <tbody>${children}</tbody>
+    </table>
+  </div>`;
+}

@@ -1,0 +1,133 @@
+"""The clusters: who holds their GPUs, what waits for them, and what each DAG has used."""
+
+import asyncio
+import time
+from collections import Counter, defaultdict
+from typing import Annotated, Any
+
+from airflow.models.taskinstance import TaskInstance
+from airflow.models.trigger import Trigger
+from airflow.utils.session import create_session
+from fastapi import APIRouter, HTTPException, Query
+from sqlalchemy import select
+
+from tao_airflow.lifecycle import gate
+from tao_airflow.lifecycle.cluster_usage import gpus_by_node
+from tao_airflow.lifecycle.job_index import Entry
+from tao_airflow.model.errors import TaoError
+from tao_airflow.model.run import ClusterRef, TaskRef
+from tao_airflow.rules.capacity import Demand
+from tao_airflow.rules.resources import footprint
+from tao_airflow.web.access import Visitor, VisitorDep
+from tao_airflow.web.job_list import task_of
+from tao_airflow.web.service import Service, ServiceDep
+
+router = APIRouter()
+_Gated = tuple[TaskRef, float, ClusterRef, Demand]
+_JobNames = dict[tuple[str | None, str], str]  # From the namespace and name of a Job, or a helper's, to the id.
+_MOST_JUDGED = 50
+
+
+@router.get("/cluster")
+async def show_cluster(
+    service: ServiceDep, visitor: VisitorDep, days: Annotated[int, Query(ge=1, le=36500)] = 30
+) -> dict[str, Any]:
+    if not await asyncio.to_thread(visitor.may_see_nodes):
+        raise HTTPException(403, "This view takes the right to read Cluster Activity. Ask an admin.")
+    (entries, _), known, gated = await asyncio.gather(
+        service.index.entries(), service.clusters.known(), asyncio.to_thread(_tasks_at_gate)
+    )
+    visible = [entry for entry in entries if visitor.sees(entry.task)]
+    own_gated = [each for each in gated if visitor.sees(each[0])]
+    places = {cluster: demand.namespace for _, _, cluster, demand in own_gated} | known
+    jobs = {(each.namespace, name): each.id for each in visible if not each.final for name in (each.id, *each.helpers)}
+    clusters = await asyncio.gather(*(_cluster(service, visitor, *place, jobs) for place in places.items()))
+    waiting = [_waiting_job(entry, visitor) for entry in visible if _is_waiting(entry)]
+    waiting += await asyncio.gather(
+        *(_waiting_task(service, visitor, each, judged=at < _MOST_JUDGED) for at, each in enumerate(own_gated))
+    )
+    return {
+        "clusters": clusters,
+        "waiting": sorted(waiting, key=lambda each: each["since"]),
+        "others_waiting": sum(map(_is_waiting, entries)) + len(gated) - len(waiting),
+        "gpu_hours": _hours_by_dag(visible, time.time() - days * 86400),
+    }
+
+
+async def _cluster(
+    service: Service, visitor: Visitor, cluster: ClusterRef, namespace: str, jobs: _JobNames
+) -> dict[str, Any]:
+    about = {"conn_id": cluster.conn_id, "context": cluster.context}
+    try:
+        view = await service.clusters.view(cluster, namespace)
+    except TaoError as error:
+        return about | {"nodes": [], "problem": str(error)}
+    nodes = gpus_by_node(view)
+    for node in nodes:
+        holders: Counter[tuple[str | None, str | None]] = Counter()
+        for pod in node.pop("pods"):
+            job_id = _job_of(pod, jobs)
+            name = f"{pod['namespace']}/{pod['name']}" if visitor.is_admin and not job_id else None
+            holders[job_id, name] += pod["gpus"]
+        node["holders"] = [{"job_id": job_id, "pod": name, "gpus": gpus} for (job_id, name), gpus in holders.items()]
+    unseen = "list nodes" if view.nodes is None else "list pods in all namespaces" if view.pods is None else None
+    problem = unseen and f"Airflow's account may not {unseen}. `tao-airflow rbac` prints the roles."
+    return about | {"nodes": nodes, "problem": problem}
+
+
+def _job_of(pod: dict[str, Any], jobs: _JobNames) -> str | None:
+    """A pod's name begins with that of its Job."""
+    name: str = pod["name"]
+    while name := name.rpartition("-")[0]:
+        if (pod["namespace"], name) in jobs:
+            return jobs[pod["namespace"], name]
+    return None
+
+
+def _is_waiting(entry: Entry) -> bool:
+    return entry.state == "PENDING" and entry.attempt is not None
+
+
+def _waiting_job(entry: Entry, visitor: Visitor) -> dict[str, Any]:
+    shape = {"num_nodes": entry.num_nodes, "gpu_count": entry.gpu_count, "since": entry.submitted_at}
+    why = {"reason": entry.reason or "Preparing", "message": entry.message}
+    return {"job_id": entry.id, "task": task_of(entry.task, visitor), **shape, **why}
+
+
+async def _waiting_task(service: Service, visitor: Visitor, gated: _Gated, *, judged: bool) -> dict[str, Any]:
+    task, since, cluster, demand = gated
+    try:
+        message = (await gate.ask(service.site, cluster, demand)).reason if judged else "The task's log says why."
+    except TaoError as error:
+        message = str(error)
+    shape = {"num_nodes": demand.pods, "gpu_count": footprint(demand.spec).get(demand.gpu_resource, 0), "since": since}
+    return {"job_id": None, "task": task_of(task, visitor), **shape, "reason": "CapacityGate", "message": message}
+
+
+def _tasks_at_gate() -> list[_Gated]:
+    """A job has no record until it has passed the capacity gate, so only its deferred task knows of it."""
+    deferred = select(Trigger, TaskInstance).join(TaskInstance, TaskInstance.trigger_id == Trigger.id)
+    query = deferred.where(Trigger.classpath.like("tao_airflow.%.TaoTrigger")).order_by(Trigger.created_date)
+    with create_session() as session:
+        return [
+            (
+                TaskRef("", instance.dag_id, instance.run_id, instance.task_id, instance.map_index),
+                trigger.created_date.timestamp(),
+                ClusterRef(*wait["cluster"]),
+                Demand(**wait["demand"]),
+            )
+            for trigger, instance in session.execute(query).unique()
+            if (wait := trigger.kwargs).get("what") == "capacity"
+        ]
+
+
+def _hours_by_dag(entries: list[Entry], since: float) -> list[dict[str, Any]]:
+    """A job that began before the period counts for the share of its running time that lies within it."""
+    now = time.time()
+    hours: dict[str | None, list[float]] = defaultdict(list)
+    for entry in entries:
+        if entry.gpu_hours and (within := (entry.ended_at or now) - since) > 0:
+            share = min(within / entry.running_seconds, 1) if entry.running_seconds else 1
+            hours[entry.task.dag_id if entry.task else None].append(entry.gpu_hours * share)
+    ranked = sorted(hours.items(), key=lambda item: -sum(item[1]))
+    return [{"dag_id": dag_id, "jobs": len(each), "gpu_hours": round(sum(each), 6)} for dag_id, each in ranked]

@@ -1,0 +1,60 @@
+"""The list of jobs."""
+
+from collections import Counter
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import APIRouter, Query
+
+from tao_airflow.lifecycle.job_index import Entry
+from tao_airflow.model.record import State
+from tao_airflow.model.run import TaskRef
+from tao_airflow.web.access import Visitor, VisitorDep
+from tao_airflow.web.service import ServiceDep
+
+router = APIRouter()
+
+
+@router.get("/jobs")
+async def list_jobs(
+    service: ServiceDep,
+    visitor: VisitorDep,
+    state: State | None = None,
+    dag_id: str = "",
+    run_id: str = "",
+    q: Annotated[str, Query(max_length=200)] = "",
+    offset: Annotated[int, Query(ge=0)] = 0,
+    limit: Annotated[int, Query(ge=1, le=500)] = 50,
+) -> dict[str, Any]:
+    entries, up_to_date = await service.index.entries()
+    visible = [entry for entry in entries if visitor.sees(entry.task)]
+    words = q.lower().split()
+    found = [entry for entry in visible if _matches(entry, dag_id, run_id, words)]
+    chosen = [entry for entry in found if state in (None, entry.state)]
+    # A job that has run for a week must not sink below those that came and went since.
+    chosen.sort(key=lambda entry: (entry.state not in ("PENDING", "RUNNING"), -entry.submitted_at, entry.id))
+    return {
+        "jobs": [row_of(entry, visitor) for entry in chosen[offset : offset + limit]],
+        "total": len(chosen),
+        "states": dict(Counter(entry.state for entry in found)),
+        "dag_ids": sorted({entry.task.dag_id for entry in visible if entry.task}),
+        "up_to_date": up_to_date,
+    }
+
+
+def row_of(entry: Entry, visitor: Visitor) -> dict[str, Any]:
+    row = msgspec.structs.asdict(entry) | {"task": task_of(entry.task, visitor)}
+    del row["final"], row["message"], row["helpers"]
+    return row
+
+
+def task_of(task: TaskRef | None, visitor: Visitor) -> dict[str, Any] | None:
+    return task and msgspec.structs.asdict(task) | {"local": visitor.is_local(task)}
+
+
+def _matches(entry: Entry, dag_id: str, run_id: str, words: list[str]) -> bool:
+    dag, run, task = (entry.task.dag_id, entry.task.run_id, entry.task.task_id) if entry.task else ("", "", "")
+    if dag_id not in ("", dag) or run_id not in ("", run):
+        return False
+    text = f"{entry.id} {dag} {run} {task} {entry.image} {entry.reason or ''}".lower() if words else ""
+    return all(word in text for word in words)

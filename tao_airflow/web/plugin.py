@@ -1,0 +1,58 @@
+"""Every Airflow process loads this, so all that only the API server needs is imported when it is asked for."""
+
+import logging
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlencode
+
+from airflow.sdk import BaseOperator, BaseOperatorLink
+from airflow.sdk.plugins_manager import AirflowPlugin
+
+import tao_airflow
+from tao_airflow.model.ids import is_id
+from tao_airflow.web.addresses import PREFIX, ROUTE, framed_path, page_path
+
+if TYPE_CHECKING:
+    from airflow.sdk.types import TaskInstanceKey
+
+
+class TaoJobLink(BaseOperatorLink):
+    """A link declared on an operator is saved only when its task ends. This one is worked out on each request."""
+
+    name = "TAO job"
+
+    @cached_property
+    def operators(self) -> list[type[BaseOperator]]:  # type: ignore[override]
+        return [getattr(tao_airflow, name) for name in tao_airflow.__all__ if name.endswith(("Operator", "Sensor"))]
+
+    def get_link(self, operator: BaseOperator, *, ti_key: "TaskInstanceKey") -> str:
+        from airflow.serialization.definitions.operatorlink import XComOperatorLink
+
+        job_id = XComOperatorLink(self.name, "job_id").get_link(operator, ti_key=ti_key)  # type: ignore[arg-type]
+        if is_id(job_id):
+            return framed_path(f"jobs/{job_id}")
+        if operator.task_type == "TaoCapacitySensor":
+            return framed_path("cluster")
+        if operator.task_type == "TaoJanitorOperator":
+            return framed_path("")
+        return framed_path("?" + urlencode({"dag_id": ti_key.dag_id, "run_id": ti_key.run_id}))
+
+
+class TaoPlugin(AirflowPlugin):
+    name = "tao_airflow"
+
+    def __init__(self) -> None:
+        self.operator_extra_links = [TaoJobLink()]
+        icons = {"icon": page_path("assets/icon.svg"), "icon_dark_mode": page_path("assets/icon-dark.svg")}
+        view = {"name": "TAO jobs", "href": page_path(), "url_route": ROUTE, "destination": "nav"}
+        self.external_views = [view | icons | {"nav_top_level": True}]
+
+    @cached_property
+    def fastapi_apps(self) -> list[Any]:  # type: ignore[override]
+        try:
+            from tao_airflow.web.app import create_app
+
+            return [{"name": "TAO jobs", "url_prefix": PREFIX, "app": create_app()}]
+        except Exception:  # It builds on Airflow's internals, and must not take a newer API server down with it.
+            logging.getLogger(__name__).exception("The TAO jobs page is off. Upgrade tao-airflow to suit this Airflow.")
+            return []
