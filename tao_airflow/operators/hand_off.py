@@ -67,11 +67,14 @@ async def _look_out(wait_for: WaitFor, task: TaskRef, say: Say) -> None:
 
 def _spawn(run: Run, outcome: Outcome, store: Store) -> None:
     environment = {name: value for name, value in os.environ.items() if not name.startswith("_AIRFLOW")}
+    # A task is given a database URL with which Airflow cannot be imported. This one is never opened.
+    environment.pop("AIRFLOW__CORE__SQL_ALCHEMY_CONN", None)
+    environment["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = f"sqlite:///{os.devnull}"
     for conn_id in filter(None, (run.cluster.conn_id, store.conn_id)):
         with suppress(AirflowException, AirflowRuntimeError):  # The default Connection need not exist.
             environment[f"AIRFLOW_CONN_{conn_id.upper()}"] = BaseHook.get_connection(conn_id).as_json()
     quiet = subprocess.DEVNULL
-    command = [sys.executable, "-m", __name__, run.id, msgspec.json.encode(outcome).decode()]
+    command = [sys.executable, "-P", "-m", __name__, run.id, msgspec.json.encode(outcome).decode()]
     subprocess.Popen(command, env=environment, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True)
 
 
