@@ -1,7 +1,7 @@
 """Fills the gaps in an archive from the copies that the pods kept beside the results.
 
-Airflow cannot mount the volume, so a helper pod does. Its own log would rotate as the job's did, so the copies are
-read through exec.
+Airflow cannot mount the volume, and may not reach the bucket, so a helper pod does. Its own log would rotate as the
+job's did, so the copies are read through exec.
 """
 
 import asyncio
@@ -17,17 +17,19 @@ from tao_airflow.lifecycle.log_follower import SEGMENT_BYTES, copy_of
 from tao_airflow.lifecycle.observation import Observer
 from tao_airflow.lifecycle.site import Say, Site, unsaid
 from tao_airflow.lifecycle.stopping import discard
-from tao_airflow.lifecycle.submission import submit
+from tao_airflow.lifecycle.submission import create_secret, submit
 from tao_airflow.model.cursor import Cursor
 from tao_airflow.model.errors import Refused, TaoError
-from tao_airflow.model.job import parse_job
+from tao_airflow.model.job import TaoJob, parse_job
 from tao_airflow.model.run import MAIN_CONTAINER, LogStream, Run
 from tao_airflow.rules.diagnosis import rank_in_name
-from tao_airflow.rules.helper_jobs import without_gpus
+from tao_airflow.rules.helper_jobs import for_transfers, without_gpus
 from tao_airflow.rules.log_display import readable_lines
 from tao_airflow.rules.pod_setup import logs_folder
+from tao_airflow.rules.transfers import RCLONE, s3_remote
 
 _START_WITHIN = 90.0
+_RCLONE = (*RCLONE, "--retries=1", "--low-level-retries=3")
 
 
 async def recover(
@@ -39,8 +41,9 @@ async def recover(
     try:
         if not await site.api(run.cluster).allowed("get", "", "pods/exec", run.namespace):
             raise Refused("That takes the permission pods/exec.")
-        idle = without_gpus(parse_job(run.job), ["sleep", "3600"], start_timeout=20)
+        idle = _idle_reader(site, run)
         reader = await open_helper(site, run, "log-reader", uuid.uuid4().hex, lambda _: idle)
+        reader = await create_secret(site, reader)  # The job's own may be gone with its Job.
         async with asyncio.timeout(_START_WITHIN):
             source = _Copies(site, run, await _running_pod(site, await submit(site, reader)))
         for pod in await source.pods():
@@ -55,6 +58,13 @@ async def recover(
             with suppress(TaoError):
                 await discard(site, reader)
     return streams, unseen
+
+
+def _idle_reader(site: Site, run: Run) -> TaoJob:
+    job, command = parse_job(run.job), ["sleep", "3600"]
+    if run.results_dir.startswith("s3://"):
+        return for_transfers(job, site.settings.transfer_image, command, start_timeout=20)
+    return without_gpus(job, command, start_timeout=20)
 
 
 async def _running_pod(site: Site, reader: Run) -> str:
@@ -74,16 +84,20 @@ async def _running_pod(site: Site, reader: Run) -> str:
 class _Copies:
     def __init__(self, site: Site, run: Run, reader_pod: str) -> None:
         self._api, self._run, self._pod = site.api(run.cluster), run, reader_pod
+        self._on_s3 = run.results_dir.startswith("s3://")
 
     async def pods(self) -> list[str]:
         command = ["sh", "-c", '[ ! -d "$0" ] || ls "$0"', logs_folder(self._run)]
+        if self._on_s3:
+            command = [*_RCLONE, "lsf", f"{s3_remote(logs_folder(self._run))}/"]
         names = b"".join([chunk async for chunk in self._execute(command)]).decode(errors="replace").split("\n")
         # The workload can write there too, and a name becomes part of a path in the store.
         stems = [name.removesuffix(".log") for name in names if name.endswith(".log")]
         return [stem for stem in stems if stem.startswith(f"{self._run.id}-") and stem.replace("-", "").isalnum()]
 
     def read(self, stream: LogStream) -> AsyncIterator[bytes]:
-        return self._execute(["cat", str(copy_of(self._run, stream))])
+        copy = str(copy_of(self._run, stream))
+        return self._execute([*_RCLONE, "cat", s3_remote(copy)] if self._on_s3 else ["cat", copy])
 
     def _execute(self, command: list[str]) -> AsyncIterator[bytes]:
         return self._api.execute(self._run.namespace, self._pod, MAIN_CONTAINER, command)

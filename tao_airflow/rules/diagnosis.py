@@ -11,6 +11,7 @@ from tao_airflow.model.job import TaoJob
 from tao_airflow.model.record import ErrClass
 from tao_airflow.model.run import MAIN_CONTAINER, Outcome, PodFacts
 from tao_airflow.rules.log_causes import explain
+from tao_airflow.rules.transfers import FETCH_CONTAINER
 
 _SHOWN_LINES = 8
 _RESUMES = "Save checkpoints often; a new attempt (`infra_retries`) resumes from the last one."
@@ -27,6 +28,11 @@ class Rule:
     suggestion: str
     retriable: bool = False
     blames_node: bool = False
+
+
+def _failed_fetch(pod: PodFacts, exit_code: int) -> bool:
+    """Only our own container of that name reports its lines."""
+    return (pod.container, pod.exit_code) == (FETCH_CONTAINER, exit_code) and pod.lines is not None and not pod.stopped
 
 
 RULES = (
@@ -122,6 +128,29 @@ RULES = (
         "Make it writable for the image's user, or set securityContext.fsGroup in `pod_overlay`.",
     ),
     Rule(
+        lambda pod: _failed_fetch(pod, 65),
+        "BadInput",
+        "ERR_PROGRAM",
+        "An input or the results prefix cannot be used.",
+        "Correct what the line names, in `inputs` or in the bucket.",
+    ),
+    Rule(
+        lambda pod: _failed_fetch(pod, 69),
+        "FetchFailed",
+        "ERR_INFRA",
+        "The job's data could not be fetched.",
+        "Check that the node reaches the endpoint, and has disk space for the inputs and the earlier results.",
+        retriable=True,
+    ),
+    Rule(
+        lambda pod: pod.note == "UploadFailed",
+        "UploadFailed",
+        "ERR_INFRA",
+        "The command succeeded, but its last results were lost with the pod.",
+        "Check the bucket, its quota and the credentials. A new attempt resumes from what was uploaded before.",
+        retriable=True,
+    ),
+    Rule(
         lambda pod: pod.note == "StatusFailure",
         "StatusFailure",
         "ERR_PROGRAM",
@@ -214,7 +243,8 @@ def _subject(pod: PodFacts) -> str:
 
 
 def _by_rule(rule: Rule, pod: PodFacts, lines: tuple[str, ...]) -> Outcome:
-    said = lines[-1] if pod.note and lines and lines[-1].startswith("tao: ") else " ".join(pod.message.split())
+    has_word = pod.note or pod.container == FETCH_CONTAINER
+    said = lines[-1] if has_word and lines and lines[-1].startswith("tao: ") else " ".join(pod.message.split())
     return Outcome(
         "ERROR",
         rule.reason,

@@ -59,7 +59,7 @@ def without_gpus(job: TaoJob, command: list[str], **fields: Any) -> TaoJob:
 def for_transfers(job: TaoJob, image: str, command: list[str], **fields: Any) -> TaoJob:
     """A helper in the transfer image, with what the job has for reaching its storage and nothing else."""
     overlay = without_gpus(job, command).pod_overlay
-    main = next(iter(overlay["spec"]["containers"]), {})
+    main: dict[str, Any] = next(iter(overlay["spec"]["containers"]), {})
     container = {"name": MAIN_CONTAINER, **borrowed_settings(overlay["spec"], main)}
     own = {
         "image": image,

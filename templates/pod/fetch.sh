@@ -61,6 +61,10 @@ lock() {
   said='' mine=$state.lock-$TAO_RUN_POD held=$state.lock/$TAO_RUN_POD
   mkdir -p "$mine/$TAO_RUN_POD" || return
   until touch "$mine/$TAO_RUN_POD/alive" && mv -T "$mine" "$state.lock" 2>/dev/null; do
+    if [ ! -e "$state.lock" ]; then
+      mv -T "$mine" "$state.lock" && break
+      [ -e "$state.lock" ] || return
+    fi
     # Both times come from the volume's clock.
     now=$(stat -c %Y "$mine/$TAO_RUN_POD/alive") || return
     seen=$(stat -c %Y "$state.lock"/*/alive 2>/dev/null | head -n 1)

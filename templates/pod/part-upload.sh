@@ -3,7 +3,7 @@
 tao_upload() { sh "$tao_config/upload.sh" "$@"; }
 
 # What was restored is not sent back: by then another rank may have uploaded a newer version.
-tao_upload remember
+tao_upload remember || tao_note=ResultsNotWritable
 
 tao_start_upload() {
   sh "$tao_config/upload.sh" repeat "$tao_copy" 3>&- 4>&- &

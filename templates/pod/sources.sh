@@ -1,6 +1,6 @@
 # Looks for, and downloads, the input that fetch.sh has at hand: $address, $shape, $base, $other and $name.
 
-brief='--retries 1 --low-level-retries 3'
+brief='--retries 1 --low-level-retries 5'
 bulk="--transfers ${RCLONE_TRANSFERS:-16} --stats 30s --stats-one-line --stats-log-level NOTICE"
 
 rclone() { sh /tao/config/rclone.sh "$@"; }
@@ -90,7 +90,7 @@ unpack() {
     return 1
   fi
   mkdir "$1/unpacked" && tar "-xo${zipped}f" "$1/data" -C "$1/unpacked" && rm "$1/data" || return 2
-  chmod -R u+w,+rwX "$1/unpacked" || return 2
+  chmod -R u+w,u-s,+rwX "$1/unpacked" || return 2
   stem=${address##*/} && stem=${stem%.tgz} && stem=${stem%.tar.gz} && stem=${stem%.tar}
   if [ "$(ls -A "$1/unpacked")" = "$stem" ] && [ -d "$1/unpacked/$stem" ]; then
     mv "$1/unpacked/$stem" "$1/data"

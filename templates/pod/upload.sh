@@ -7,6 +7,9 @@ newline='
 '
 export LC_ALL=C
 mkdir -p "$state" "$TAO_RESULTS_ROOT" && cd "$TAO_RESULTS_ROOT" || exit
+for tool in find stat sort uniq od grep sed; do
+  command -v "$tool" >/dev/null || { echo "the image has no $tool" >"$state/why" && exit 1; }
+done
 trap '[ -z "$child" ] || { kill "$child" && wait "$child"; } 2>/dev/null; exit 143' TERM
 
 interruptibly() {
@@ -20,7 +23,8 @@ interruptibly() {
 
 # A second try of rclone's own would look at the files again, and not ask whether they are whole.
 rclone() {
-  interruptibly sh /tao/config/rclone.sh "$@" --retries 1 --low-level-retries 3 --copy-links 2>"$state/errors" && return
+  set -- "$@" --retries 1 --low-level-retries 3 --copy-links
+  interruptibly sh /tao/config/rclone.sh "$@" 2>"$state/errors" && return
   tail -n 1 "$state/errors" | sed 's/^[0-9/]* [0-9:]* [A-Z]* *: //; s/RequestID: [^ ]* HostID: [^ ]* //' >"$state/why"
   return 1
 }
@@ -35,7 +39,7 @@ each_file() (
 survey() { each_file ! -path "*$newline*" -exec stat -L -c '%f %Y %s %i %n' {} + 2>/dev/null | grep -a '^8'; }
 
 is_checkpoint() {
-  case $1 in *.pth | *.pt | *.ckpt | *.tlt | *.safetensors | *.distcp | *.bin | *.hdf5 | *.h5 | *.onnx | *.engine) return ;; esac
+  case ${1##*.} in pth | pt | ckpt | tlt | safetensors | distcp | bin | hdf5 | h5 | onnx | engine) return 0 ;; esac
   return 1
 }
 
@@ -91,13 +95,13 @@ send_names_with_line_breaks() {
 send_log() { rclone copyto --local-no-check-updated "$1" "$remote/tao-logs/$TAO_JOB_ID/$TAO_RUN_POD.log"; }
 
 case $1 in
-remember) survey >"$state/sent" ;;
+remember) survey >"$state/sent" || true ;;
 log) send_log "$2" ;;
 repeat)
   pause=10 failures=0 log_sent=0
   while interruptibly sleep "$pause"; do
     if pass; then failures=0; else failures=$((failures + 1)); fi
-    [ "$failures" != 3 ] || printf 'tao: warning: uploads are failing, and go on being tried: %s\n' "$(cat "$state/why")"
+    [ "$failures" != 3 ] || printf 'tao: warning: uploads keep failing: %s\n' "$(cat "$state/why")"
     # The whole log is sent each time, so a long one must have grown by a share.
     size=$(stat -c %s "$2")
     [ "$size" -le "$((log_sent + log_sent / 100))" ] || { send_log "$2" && log_sent=$size; }
