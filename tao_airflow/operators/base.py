@@ -85,7 +85,7 @@ class TakesJob(TaoTask):
         self.kubernetes_conn_id = kubernetes_conn_id
         self._unshown: dict[str, Any] = {}
         self._draft: dict[str, Any] | None = None
-        if not _is_being_unmapped(self) and (self.has_dag() or not isinstance(self.job, str)):
+        if not _is_being_unmapped(self) and (self.get_dag() or not isinstance(self.job, str)):
             try:
                 self._draft = load_draft(
                     self.job, base=self._folder, folders=self._folders(), overrides=self.overrides or {}
@@ -124,7 +124,7 @@ class TakesJob(TaoTask):
 
     @property
     def _folder(self) -> Path:
-        return Path(self.dag.fileloc).parent if self.has_dag() else Path.cwd()
+        return Path(self.dag.fileloc).parent if self.get_dag() else Path.cwd()
 
     def _folders(self, bundle: Path | None = None) -> list[Path] | None:
         """While a DAG is parsed, its bundle is known only if it is the DAGs folder."""

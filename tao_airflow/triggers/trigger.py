@@ -18,7 +18,7 @@ _running: set[asyncio.Task[Any]] = set()
 
 class TaoTrigger(BaseTrigger):
     def __init__(self, **wait_for: Any) -> None:
-        super().__init__()
+        BaseTrigger.__init__(self)
         self.wait_for = WaitFor(**wait_for)
 
     def serialize(self) -> tuple[str, dict[str, Any]]:

@@ -1,4 +1,5 @@
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,36 @@ import pytest
 from tests.support.tao import least_privileged_kubeconfig
 
 _HERE = Path(__file__).parent
+_AT_ONCE = 12
+_STARTED = pytest.StashKey[object]()
+# Tasks are forked from the scheduler, so what it has imported saves each of them two seconds of CPU.
+_PRELOAD = """
+import sys
+
+if "scheduler" in sys.argv:
+    import kubernetes.client, kubernetes_asyncio.client
+    import tao_airflow.lifecycle.launching, tao_airflow.lifecycle.preflight
+"""
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "together: runs in a thread, beside the module's other tests with this mark")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A DAG run mostly waits. Marked tests take `bench` and their parameters, and no other fixture."""
+    if not pyfuncitem.get_closest_marker("together"):
+        return None
+    if _STARTED not in pyfuncitem.stash:
+        threads = ThreadPoolExecutor(_AT_ONCE)
+        for item in pyfuncitem.session.items:
+            if item.path == pyfuncitem.path and item.get_closest_marker("together"):
+                parameters = item.callspec.params if hasattr(item, "callspec") else {}
+                item.stash[_STARTED] = threads.submit(item.obj, pyfuncitem.funcargs["bench"], **parameters)
+        threads.shutdown(wait=False)
+    pyfuncitem.stash[_STARTED].result()
+    return True
 
 
 @pytest.fixture(scope="session")
@@ -16,13 +47,27 @@ def airflow(sandbox, tmp_path_factory):
     home = tmp_path_factory.mktemp("airflow")
     shutil.copytree(_HERE.parents[1] / "dags", home / "dags")
     shutil.copytree(_HERE / "dags", home / "dags", dirs_exist_ok=True)
+    (home / "config").mkdir()
+    (home / "config" / "airflow_local_settings.py").write_text(_PRELOAD)
     environment = sandbox.environment() | {
         "KUBECONFIG": str(least_privileged_kubeconfig(sandbox, "tao", home / "kubeconfig")),
         "AIRFLOW__TAO__STORE": str(home / "store"),
         "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": "False",
+        "AIRFLOW__TAO__PROBE_PATHS": "False",
+        "AIRFLOW__CORE__PARALLELISM": "16",
+        "AIRFLOW__CORE__TASK_SUCCESS_OVERTIME": "120",
+        "AIRFLOW__TRIGGERER__JOB_HEARTBEAT_SEC": "2",
+        "AIRFLOW__TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": "10",
     }
     with LocalAirflow(home, home / "dags", environment) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def bench(airflow, sandbox):
+    from tests.support.bench import Bench
+
+    return Bench(airflow, sandbox)
 
 
 @pytest.fixture

@@ -1,6 +1,8 @@
 """What tests do to a running LocalAirflow, beyond what the demo needs."""
 
 import json
+import sqlite3
+from contextlib import closing
 
 from tao_airflow.sandbox.airflow_client import FINAL_RUN_STATES, DagRun
 from tests.support.waiting import eventually
@@ -20,27 +22,53 @@ def add_variable(airflow, key, value):
     airflow.client.call("POST", "/variables", {"key": key, "value": value})
 
 
+def query(airflow, statement, *values):
+    """Polling the database costs a hundredth of what polling the REST API does."""
+    with closing(sqlite3.connect(airflow.home / "airflow.db", timeout=60)) as database, database:
+        return database.execute(statement, values).fetchall()
+
+
 class Run(DagRun):
     def __init__(self, airflow, dag_id, run_id):
         super().__init__(airflow.client, dag_id, run_id)
+        self._airflow = airflow
         self._logs = airflow.home / "logs" / f"dag_id={dag_id}" / f"run_id={run_id}"
+
+    def state(self):
+        return self.query("select state from dag_run")[0][0]
+
+    def query(self, statement, condition="true", *values):
+        """Runs the statement on this run's rows."""
+        statement += f" where dag_id = ? and run_id = ? and {condition}"
+        return query(self._airflow, statement, self.dag_id, self.run_id, *values)
 
     def task(self, task_id, map_index=-1):
         """The task instance, with `state`, `pid`, `try_number`, `rendered_fields` and `trigger` among its keys."""
         return self.client.call("GET", self._task_path(task_id, map_index))
 
-    def wait(self, timeout=240):
+    def wait(self, timeout=360):
         """The run's final state."""
         return self._eventually(lambda: {self.state()} & FINAL_RUN_STATES, timeout, "the run to end").pop()
 
-    def wait_for_task(self, task_id, *states, try_number=None, map_index=-1, timeout=180):
+    def wait_for_task(self, task_id, *states, try_number=None, map_index=-1, timeout=360):
         """The task instance, once it is in one of the states."""
 
         def reached():
-            task = self.task(task_id, map_index)
-            return task and task["state"] in states and try_number in (None, task["try_number"]) and task
+            this = "task_id = ? and map_index = ?", task_id, map_index
+            rows = self.query("select state, try_number from task_instance", *this)
+            found = any(state in states and try_number in (None, number) for state, number in rows)
+            return found and self.task(task_id, map_index)
 
         return self._eventually(reached, timeout, f"{task_id} to be {' or '.join(states)}")
+
+    def wait_for_log(self, text, task_id="*", count=1, *, after_end=False, timeout=360):
+        def said():
+            ended = not after_end and self.state() in FINAL_RUN_STATES
+            found = self.log(task_id).count(text) >= count
+            assert found or not ended, f"The run ended without {text!r} in its log."
+            return found
+
+        self._eventually(said, timeout, f"{text!r} in the log")
 
     def clear(self, *task_ids, downstream=False):
         """Without task ids, the whole run."""
@@ -59,7 +87,10 @@ class Run(DagRun):
 
     def raw_log(self, task_id="*"):
         """The log files as they are, for looking for what must not be in any field."""
-        return "".join(path.read_text() for path in sorted(self._logs.glob(f"task_id={task_id}/**/*.log")))
+        return "".join(path.read_text() for path in self.log_files(task_id))
+
+    def log_files(self, task_id="*"):
+        return sorted(self._logs.glob(f"task_id={task_id}/**/*.log"))
 
     def _task_path(self, task_id, map_index):
         return f"{self.path}/taskInstances/{task_id}" + (f"/{map_index}" if map_index >= 0 else "")

@@ -1,0 +1,202 @@
+"""Workers and triggerers come and go, and the work runs once. Only a clear or an eviction trains again."""
+
+import json
+import os
+import signal
+import sqlite3
+import time
+from contextlib import closing, contextmanager
+from datetime import UTC, datetime
+
+import pytest
+
+from tests.support.airflow_api import query, trigger
+from tests.support.bench import SECRETS
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.timeout(900)
+together = pytest.mark.together
+
+
+@together
+@pytest.mark.parametrize("form", ["group_deferred", "operator_deferred", "no_retries"])
+def test_clearing_a_finished_task_trains_again(bench, form):
+    case = bench.start(form)
+    case.finish()
+    first = case.assert_trained_once()
+    (case.folder / "release").unlink()
+    case.clear(case.watcher)
+    second = case.finish(count=2)
+
+    assert (case.wait(), case.xcom(case.watcher)) == ("success", second)
+    assert first != second
+    assert case.events() == [f"start {first}", f"start {second}"]
+    assert [bench.store.record(job_id).state for job_id in case.job_ids()] == ["COMPLETE", "COMPLETE"]
+
+
+@together
+@pytest.mark.parametrize(("dag_id", "task_id"), [("mapped_group", "each.train.status"), ("mapped_operator", "train")])
+def test_mapped_tasks_each_get_a_job_and_their_xcom_is_not_rendered(bench, dag_id, task_id):
+    case = bench.start(dag_id, 'echo "$VARIANT"')
+
+    assert case.wait() == "success", case.log()[-3000:]
+    ids = [case.xcom(task_id, map_index=index) for index in range(2)]
+    assert sorted(ids) == sorted(case.job_ids())
+    assert [bench.output(job_id) for job_id in ids] == [["{{ 6 * 7 }} 0"], ["{{ 6 * 7 }} 1"]]
+    assert [bench.store.run(job_id).owner.map_index for job_id in ids] == [0, 1]
+    assert case.task(task_id, 1)["max_tries"] == 2
+
+
+@together
+@pytest.mark.parametrize("where", ["before open_run", "after open_run", "before submit", "after submit"])
+def test_a_worker_killed_on_its_way_to_the_submit_is_made_up_for(bench, where):
+    case = bench.start("operator_deferred", secrets=SECRETS, conf={"interrupt": f"kill {where}"})
+    case.finish()
+
+    job_id = case.assert_trained_once()
+    assert case.task("train")["try_number"] == 2
+    assert bench.requests(job_id, "create") == 1
+
+
+@together
+@pytest.mark.parametrize("form", ["group_blocking", "operator_blocking"])
+def test_a_watching_worker_may_be_terminated_and_killed(bench, form):
+    case = bench.start(form)
+    case.training()
+    worker = case.task(case.watcher)["pid"]
+    os.kill(worker, signal.SIGTERM)
+    case.wait_for_log("The job is left running.")
+    os.kill(worker, signal.SIGKILL)
+    case.wait_for_task(case.watcher, "running", try_number=2)
+    case.release()
+
+    case.assert_trained_once()
+
+
+@together
+@pytest.mark.parametrize("mode", ["deferred", "blocking"])
+def test_execute_may_be_called_twice_in_one_try(bench, mode):
+    case = bench.start(f"twice_{mode}", released=True)
+    assert bench.requests(case.assert_trained_once(), "create") == 1
+
+
+@together
+def test_a_job_deleted_before_the_task_resumes_is_still_a_success(bench):
+    case = bench.start("pausable_1")
+    job_id = case.training()
+    case.pause_dag()
+    case.release()
+    case.wait_for_task("train", "scheduled")
+    bench.sandbox.kubectl("delete", "job", job_id, "--namespace", "tao", "--cascade=foreground")
+    case.pause_dag(False)
+
+    assert case.wait() == "success"
+    assert (case.xcom("train"), case.xcom("train", "results_dir")) == (job_id, f"/data/results/{job_id}")
+    assert case.xcom("train", "status")["state"] == "COMPLETE"
+    assert bench.output(job_id) == ["training began", "training ended"]
+
+
+@together
+def test_a_task_stopped_between_two_attempts_holds_nothing(bench):
+    case = bench.start("pausable_2", infra_retries=1, secrets=SECRETS)
+    job_id = case.training()
+    case.pause_dag()
+    bench.evict(job_id)
+    case.wait_for_task("train", "scheduled")
+    case.mark_task("train", "failed")
+    case.pause_dag(False)
+
+    assert case.wait() == "failed"
+    assert case.job_ids() == [job_id]
+    eventually(lambda: bench.kinds(job_id) <= {"jobs"}, what="all but the failed Job to be gone", interval=1)
+    assert all("ttlSecondsAfterFinished" in job["spec"] for _, job in bench.objects(job_id))
+
+
+@contextmanager
+def stalled(airflow, name):
+    """Never while it writes, since SQLite's one lock would stall all of Airflow with it."""
+    processes = airflow.processes(name)
+    with closing(sqlite3.connect(airflow.home / "airflow.db", timeout=60)) as database:
+        database.execute("begin immediate")
+        for process in processes:
+            process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.resume()
+
+
+def test_triggerers_may_restart_die_and_stall(bench, airflow):
+    cases = [bench.start("operator_deferred"), bench.start("group_deferred")]
+    for case in cases:
+        case.training()
+
+    def wait_until_said(text, since):
+        """By time, since a trigger that comes back to a triggerer overwrites its earlier log there."""
+
+        def said(case):
+            lines = [line for line in case.raw_log(case.watcher).split("\n")[:-1] if text in line]
+            return any(datetime.fromisoformat(json.loads(line)["timestamp"]) > since for line in lines)
+
+        eventually(lambda: all(map(said, cases)), 240, f"{text!r} in the logs", interval=0.5)
+
+    fresh = "select 1 from job where job_type = 'TriggererJob' and latest_heartbeat > datetime('now', '-3 seconds')"
+    try:
+        for end in (airflow.stop, airflow.kill):
+            end("triggerer")
+            since = datetime.now(UTC)
+            airflow.start("triggerer")
+            wait_until_said("RUNNING: ", since)
+        with stalled(airflow, "triggerer"):
+            since = datetime.now(UTC)
+            airflow.start("triggerer-2")
+            wait_until_said("RUNNING: ", since)
+            eventually(lambda: query(airflow, fresh), 120, "the second triggerer's heartbeat")
+        # Airflow takes the loss of these triggers for a user's stop.
+        wait_until_said("invoking on_kill", since)
+        wait_until_said("trigger completed", since)
+    finally:
+        airflow.stop("triggerer-2")
+        airflow.start("triggerer")
+
+    for case in cases:
+        case.release()
+    for case in cases:
+        case.assert_trained_once()
+        assert case.task(case.watcher)["try_number"] == 1
+
+
+def test_stops_and_timeouts_hold_while_the_triggerer_is_down(bench, airflow):
+    forgotten, live = bench.start("operator_deferred"), bench.start("operator_deferred")
+    forgotten_id, live_id = forgotten.training(), live.training()
+    timed = bench.start("operator_deferred_timeout")
+    timed.wait_for_task("train", "deferred", "failed")
+    deferred_at = time.time()
+    airflow.stop("triggerer")
+    try:
+        forgotten.mark_task("train", "failed")
+        just_deferred = bench.start("operator_deferred")
+        just_deferred.wait_for_task("train", "deferred")
+        just_deferred.mark_task("train", "failed")
+        just_deferred.assert_stopped_early("TaskStopped")
+
+        for dry_run in (True, False):
+            assert bench.store.run(forgotten_id).outcome is None
+            sweep = trigger(airflow, "tao_janitor", {"dry_run": dry_run})
+            assert sweep.wait() == "success", sweep.log()
+            chores = "\n".join(sweep.xcom("sweep"))
+            assert f"{forgotten_id}: stop (Its task operator_deferred.train has ended as failed.)" in chores
+            assert live_id not in chores
+        forgotten.assert_stopped(forgotten_id, "Abandoned")
+        eventually(lambda: time.time() > deferred_at + 60, 90, what="the execution_timeout to pass")
+        said_before = timed.log().count("RUNNING: ")
+    finally:
+        airflow.start("triggerer")
+
+    live.release()
+    live.assert_trained_once()
+    assert timed.wait() == "failed"
+    timed.assert_stopped_early("ExecutionTimeout")
+    # A trigger whose clock began again would have watched the job first.
+    assert timed.log().count("RUNNING: ") == said_before
