@@ -53,6 +53,7 @@ class StageOperator(TaoJobOperator):
         for stage, task_id in self.earlier.items():
             self._finished[stage] = await execution.pull(task_id, "status")
         job_id = await super()._run(execution)
+        self._require_earlier_jobs()
         self._finished[self._stage] = await execution.pull(self.task_id, "status")
         model: dict[str, Any] = {"metrics": self._metrics(), **self._files()}
         await execution.push(**model)
@@ -69,18 +70,21 @@ class StageOperator(TaoJobOperator):
         if self._stage == "train":
             pipeline.check(training)
             return training
-        for stage, status in self._finished.items():
-            if not status or status["state"] != "COMPLETE":
-                raise Refused(
-                    f"Task {self.earlier[stage]} has no complete job to go on from, as when it was marked successful "
-                    "by hand. Clear that task with its downstream tasks."
-                )
+        self._require_earlier_jobs()
         if self._stage == "export" and self.threshold is not None:
             self._pass_threshold()
         if self._stage == "evaluate":
             for target, other in fallbacks_taken(training.spec or {}, pipeline.network(training)).items():
                 self.log.info("The spec has no %s, so %s takes its place.", target, other)
         return pipeline.job_of(self._stage, training, self._files(), parent=self._finished["train"]["id"])
+
+    def _require_earlier_jobs(self) -> None:
+        for stage, status in self._finished.items():
+            if not status or status["state"] != "COMPLETE":
+                raise Refused(
+                    f"Task {self.earlier[stage]} has no complete job to go on from: it was marked successful by hand, "
+                    "or cleared alone. Clear it with its downstream tasks."
+                )
 
     def _pass_threshold(self) -> None:
         threshold, metrics = read_threshold(self.threshold), self._metrics()

@@ -1,6 +1,7 @@
 """The DAGs in dags/, and the pipeline's other paths. The runs of one test go side by side, to save time."""
 
 import json
+import uuid
 from pathlib import Path
 
 import pytest
@@ -92,14 +93,14 @@ def check_sweep(run, store, file):
 
 def test_a_classifier_is_exported_again_after_a_clear(airflow, sandbox, store):
     add_variable(airflow, "pipeline_key", "a-key-for-the-model")
-    run = trigger(airflow, "pipeline_classifier", {"folder": "{{ 6 * 7 }}"})
+    folder = uuid.uuid4().hex + "{{ 6 * 7 }}"
+    run = trigger(airflow, "pipeline_classifier", {"folder": folder})
     succeed(run)
     training, checkpoint = run.xcom("model.train"), run.xcom("model.train", "checkpoint")
     first = run.xcom("model.export", "onnx_file")
-    assert first.startswith("/data/results/{{ 6 * 7 }}/")
+    assert first.startswith(f"/data/results/{folder}/")
 
     run.clear("model.export")
-    run.wait_for_task("model.export", "success", "failed", try_number=2, timeout=PATIENCE)
     succeed(run)
     second = run.xcom("model.export", "onnx_file")
     assert second != first
