@@ -47,6 +47,7 @@ def test_execution_timeout_stops_the_job_and_is_not_retried(bench, form):
     assert "longer than its timeout" in case.log(case.watcher)
     assert case.task(case.watcher)["try_number"] == 1
     case.assert_stopped_early("ExecutionTimeout")
+    assert [event.split()[0] for event in case.events()] in ([], ["start", "stop"])
 
 
 @pytest.mark.parametrize("action", ACTIONS)

@@ -191,10 +191,10 @@ def test_a_job_from_xcom_is_not_rendered(bench):
     assert bench.output(case.xcom("train")) == ["{{ var.value.hub }} {% raw %}"]
 
 
-def test_what_is_typed_into_a_form_is_not_rendered(bench):
+def test_a_template_typed_into_a_form_is_refused(bench):
     run = trigger(bench.airflow, "from_form", {"note": "is {{ 6 * 7 }}"})
-    assert run.wait() == "success", run.log()[-3000:]
-    assert "is {{ 6 * 7 }}" in "".join(bench.output(run.xcom("train")))
+    assert (run.wait(), run.task("train")["state"]) == ("failed", "upstream_failed")
+    assert "note holds braces" in run.log("choose")
 
 
 def test_a_job_file_outside_the_bundle_is_refused(bench):

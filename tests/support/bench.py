@@ -151,10 +151,10 @@ class Case(Run):
         assert self._bench.output(job_id) == STOPPED_OUTPUT
 
     def assert_stopped_early(self, reason):
-        """For a stop that need not wait until the trainer has begun."""
+        """For a stop that may come before the trainer can handle a signal."""
         (job_id,) = self.job_ids()
         self._bench.assert_gone(job_id, reason)
-        assert not self.events() or self._bench.output(job_id) == STOPPED_OUTPUT
+        assert f"stop {job_id}" not in self.events() or self._bench.output(job_id) == STOPPED_OUTPUT
 
     def assert_trained_once(self):
         assert self.wait() == "success", self.log()[-3000:]
