@@ -121,25 +121,34 @@ class JobIndex:
         self._loading = _Chore(self._load, 0)
         self._loaded = False
         # Listing 10,000 keys on S3 takes seconds, so the live jobs are found apart from that, by their markers.
-        self._chores = _Chore(self._follow_live, 2), _Chore(self._scan, 15)
+        self._live, self._others = _Chore(self._follow_live, 2), _Chore(self._scan, 15)
 
     async def entries(self, within: float = 0.4) -> tuple[list[Entry], bool]:
         """In no order, and whether they are up to date. What takes longer than `within` seconds goes on afterwards."""
+        await self._require_saved()
+        done, pending = await asyncio.wait([self._live.start(), self._others.start()], timeout=within)
+        for task in done:
+            task.result()
+        if fault := self._live.fault or self._others.fault:
+            raise fault
+        return list(self._entries.values()), not pending
+
+    async def warm_up(self) -> None:
+        """Returns when the saved index and the live jobs are read. The search for others goes on."""
+        await self._require_saved()
+        await asyncio.shield(self._live.start())
+        self._others.start()
+
+    def close(self) -> None:
+        for chore in (self._loading, self._live, self._others):
+            if chore.task:
+                chore.task.cancel()
+
+    async def _require_saved(self) -> None:
         if not self._loaded:
             await asyncio.shield(self._loading.start())
             if self._loading.fault:
                 raise self._loading.fault
-        done, pending = await asyncio.wait([chore.start() for chore in self._chores], timeout=within)
-        for task in done:
-            task.result()
-        if fault := self._chores[0].fault or self._chores[1].fault:
-            raise fault
-        return list(self._entries.values()), not pending
-
-    def close(self) -> None:
-        for chore in (self._loading, *self._chores):
-            if chore.task:
-                chore.task.cancel()
 
     async def _load(self) -> None:
         def load() -> list[Entry]:

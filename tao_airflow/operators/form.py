@@ -85,11 +85,11 @@ class TaoJobForm:
         params[DRY_RUN] = Param(False, _DRY_RUN_HELP, type="boolean", title="Dry run")
         for key, title, most in (("gpu_count", "GPUs per node", form.max_gpus), ("num_nodes", "Nodes", form.max_nodes)):
             if most:
-                limits: dict[str, Any] = {"type": ["null", "integer", "string"], "minimum": 1, "maximum": most}
+                limits: dict[str, Any] = {"type": ["null", "integer"], "minimum": 1, "maximum": most}
                 params[key] = Param(None, f"1 to {most}. {_KEEP}", title=title, section="Resources", **limits)
         for key in form.spec_keys:
-            kinds = ["null", "string", "number", "boolean", "array"]
-            params[key] = Param(None, f"{self._help[key]} {_KEEP}", type=kinds, title=key, section="Spec")
+            # Any type will do. Given a list of them, Airflow would show a box of six lines.
+            params[key] = Param(None, f"{self._help[key]} {_KEEP}", title=key, section="Spec")
         for key in form.data_paths:
             roots = " or ".join(root for root in form.data_roots if ("://" in root) == key.startswith("/"))
             text = f"{self._help[key]} Must be under {roots}. {_KEEP}"

@@ -57,7 +57,7 @@ def create_app() -> FastAPI:
 
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    app.state.service.warm_up()
+    await app.state.service.warm_up()
     yield
     await app.state.service.close()
 

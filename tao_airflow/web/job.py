@@ -35,7 +35,7 @@ class Job:
 
     @property
     def task(self) -> TaskRef | None:
-        return _task(self.run) if self.run else None
+        return _task(self.run)
 
     @property
     def own_run(self) -> Run:
@@ -54,7 +54,7 @@ async def _visible_job(job_id: str, service: ServiceDep, visitor: VisitorDep) ->
         run = await site.stored(site.store.find_run, job_id)
         job = Job(await site.stored(site.store.record, job_id), run)
     except TaoError as error:
-        if isinstance(error, Unavailable) or (visitor.sees(run and _task(run)) and not isinstance(error, InvalidInput)):
+        if isinstance(error, Unavailable) or (visitor.sees(_task(run)) and not isinstance(error, InvalidInput)):
             raise
         raise absent from None
     if not visitor.sees(job.task):
@@ -109,8 +109,8 @@ async def cancel_job(job: JobDep, service: ServiceDep, visitor: VisitorDep) -> d
     return {"id": run.id, "state": (run.outcome or outcome).state}
 
 
-def _task(run: Run) -> TaskRef | None:
-    return run.owner or run.origin
+def _task(run: Run | None) -> TaskRef | None:
+    return (run.owner or run.origin) if run else None
 
 
 def _attempts(store: Store, job: Job) -> list[Record]:

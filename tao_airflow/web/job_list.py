@@ -49,7 +49,7 @@ def row_of(entry: Entry, visitor: Visitor) -> dict[str, Any]:
 
 
 def task_of(task: TaskRef | None, visitor: Visitor) -> dict[str, Any] | None:
-    return task and msgspec.structs.asdict(task) | {"local": visitor.is_local(task)}
+    return msgspec.structs.asdict(task) | {"local": visitor.is_local(task)} if task else None
 
 
 def _matches(entry: Entry, dag_id: str, run_id: str, words: list[str]) -> bool:

@@ -43,9 +43,8 @@ class TaoPlugin(AirflowPlugin):
 
     def __init__(self) -> None:
         self.operator_extra_links = [TaoJobLink()]
-        icons = {"icon": page_path("assets/icon.svg"), "icon_dark_mode": page_path("assets/icon-dark.svg")}
         view = {"name": "TAO jobs", "href": page_path(), "url_route": ROUTE, "destination": "nav"}
-        self.external_views = [view | icons | {"nav_top_level": True}]
+        self.external_views = [view | {"icon": page_path("assets/icon.svg"), "nav_top_level": True}]
 
     @cached_property
     def fastapi_apps(self) -> list[Any]:  # type: ignore[override]

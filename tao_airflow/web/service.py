@@ -13,6 +13,7 @@ from tao_airflow.lifecycle.job_index import JobIndex
 from tao_airflow.lifecycle.site import Site
 
 log = logging.getLogger(__name__)
+_WARM_UP = 10.0
 _PATIENCE = 5.0  # Somebody is waiting, and the page asks again by itself.
 
 
@@ -34,13 +35,15 @@ class Service:
     def clusters(self) -> Clusters:
         return Clusters(self.site)
 
-    def warm_up(self) -> None:
+    async def warm_up(self) -> None:
+        """Makes the first list as quick as the rest, but holds up the server's start only briefly."""
+
         async def read() -> None:
-            await self.index.entries()
+            await self.index.warm_up()
 
-        self.carry_on(read(), "read the list of TAO jobs")
+        await asyncio.wait([self.carry_on(read(), "read the list of TAO jobs")], timeout=_WARM_UP)
 
-    def carry_on(self, work: Coroutine[Any, Any, object], what: str) -> None:
+    def carry_on(self, work: Coroutine[Any, Any, object], what: str) -> asyncio.Task[None]:
         """For work that outlasts its request."""
 
         async def logged() -> None:
@@ -52,6 +55,7 @@ class Service:
         task = asyncio.create_task(logged())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task
 
     async def close(self) -> None:
         for task in self._tasks:

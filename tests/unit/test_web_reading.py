@@ -98,9 +98,10 @@ def test_a_job_is_followed_to_its_end_although_its_marker_is_gone(store):
         store.update_record("live", lambda record: record.mark(Transition("2026-01-01", "COMPLETE", "", "agent")))
         await site.assign("live", settled=True)
         async with asyncio.timeout(90):
-            while not (entry := (await entries_of(index))["live"]).final:
+            while True:
+                if (entry := (await entries_of(index))["live"]).final:
+                    return entry.state
                 await asyncio.sleep(0.01)
-        return entry.state
 
     assert on_site(store, follow) == "COMPLETE"
 

@@ -51,7 +51,7 @@ function Chart({ title, names, curves }) {
   }, [theme, names.join("\n")]);
   useEffect(() => {
     const { data: [x], scales } = plot.current;
-    const zoomed = x.length > 1 && (scales.x.min > x[0] || scales.x.max < x.at(-1));
+    const zoomed = scales.x.min != null && (scales.x.min > x[0] || scales.x.max < x.at(-1));
     plot.current.setData(data, !zoomed);
     if (zoomed) plot.current.redraw();
   }, [curves]);

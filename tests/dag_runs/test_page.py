@@ -1,0 +1,363 @@
+"""The page and the trigger form, in Chromium against an Airflow of their own, which has users with several roles."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from urllib.parse import quote
+
+import httpx
+import pytest
+import yaml
+from playwright.sync_api import expect, sync_playwright
+
+from tao_airflow.model.run import Outcome, TaskRef
+from tao_airflow.store.store import Store
+from tests.support.airflow_api import Run, trigger
+from tests.support.sandbox import Space
+from tests.support.stored_jobs import add_job
+from tests.support.tao import least_privileged_kubeconfig
+from tests.support.waiting import eventually
+
+ROOT = Path(__file__).parents[2]
+DAG = "tao_manual"
+PATIENCE = 240
+USERS = "admin:admin,viewer:viewer,editor:user,operator:op,outsider:user,no_logs:viewer"
+HOSTILE = '<img src="/pixel" onerror="document.title=1"><script>document.title=1</script>'
+ROUTES = ["", "/manifest", "/logs", "/logs/search?q=a", "/logs/download"]
+
+pytestmark = [pytest.mark.xdist_group("page"), pytest.mark.timeout(900)]
+
+
+@pytest.fixture(scope="module")
+def namespace(sandbox):
+    space = Space(sandbox)
+    sandbox.create_claim(space.name, "tao-data")
+    yield space
+    space.release()
+
+
+@pytest.fixture(scope="module")
+def airflow(sandbox, namespace, tmp_path_factory):
+    from tao_airflow.sandbox.airflow_local import LocalAirflow
+
+    home = tmp_path_factory.mktemp("page")
+    shutil.copytree(ROOT / "dags", home / "dags", ignore=shutil.ignore_patterns("*.py"))
+    shutil.copy(ROOT / "dags" / f"{DAG}.py", home / "dags")
+    _add_past_jobs(Store(str(home / "store")))
+    environment = sandbox.environment() | {
+        "KUBECONFIG": str(least_privileged_kubeconfig(sandbox, namespace.name, home / "kubeconfig")),
+        "PYTHONPATH": str(ROOT),
+        "AIRFLOW__CORE__AUTH_MANAGER": "tests.support.auth_manager.PerDagAuthManager",
+        "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": USERS,
+        "AIRFLOW__CORE__TASK_SUCCESS_OVERTIME": "120",
+        "AIRFLOW__TAO__NAMESPACE": namespace.name,
+        "AIRFLOW__TAO__STORE": str(home / "store"),
+        "AIRFLOW__TAO__PROBE_PATHS": "False",
+    }
+    with LocalAirflow(home, home / "dags", environment) as running:
+        running.wait_for_dag(DAG, f"{DAG}.py")
+        yield running
+
+
+def _add_past_jobs(store):
+    failure = Outcome("ERROR", "Crashed", HOSTILE, "Try less.", "ERR_INFRA", rank=1, log_lines=(HOSTILE,))
+    logs = [[b"first rank\n"], [f"{HOSTILE}\n".encode(), b"\x1b[31mred\x1b[0m \xff\n"]]
+    add_job(store, "failed", "ERROR", dag_id=DAG, nodes=2, epochs=4, logs=logs, outcome=failure, retried_by="retried")
+    add_job(store, "retried", dag_id=DAG, nodes=2, attempt=2, retry_of="failed", earlier_gpu_seconds=4 * 3600)
+    add_job(store, "from-terminal", dag_id=None)
+    add_job(store, "from-elsewhere", origin=TaskRef("http://other.invalid", DAG, "run", "task"), gpus=0)
+    for number in range(30):
+        add_job(store, f"past-{number:02}", dag_id="deleted_dag", ago=100 + number)
+
+
+@pytest.fixture(scope="module")
+def api(airflow):
+    """A client for each user, by name."""
+    passwords = json.loads((airflow.home / "passwords.json").read_text())
+    options = {"base_url": f"{airflow.url}/tao/api/", "timeout": PATIENCE, "trust_env": False}
+    clients = {name: httpx.Client(**options, headers={"Connection": "close"}) for name in ("nobody", *passwords)}
+    for name, password in passwords.items():
+        answer = clients[name].post(f"{airflow.url}/auth/token", json={"username": name, "password": password})
+        clients[name].cookies.set("_token", answer.json()["access_token"])
+    eventually(lambda: clients["admin"].get("jobs", params={"q": "past-"}).json()["total"] == 30, PATIENCE)
+    eventually(lambda: clients["admin"].get("jobs").json()["total"] == 34, PATIENCE)
+    yield clients
+    for client in clients.values():
+        client.close()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("Chromium is not installed. `make setup` installs it.")
+    expect.set_options(timeout=PATIENCE * 1000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--no-proxy-server"])
+
+
+@pytest.fixture
+def page(airflow, api, browser):
+    """Logged in as the admin. The test fails on a script error, a breach of the policy or a request to elsewhere."""
+    context = browser.new_context(base_url=airflow.url, viewport={"width": 1440, "height": 900}, color_scheme="light")
+    context.set_default_timeout(PATIENCE * 1000)
+    context.add_cookies([{"name": "_token", "value": api["admin"].cookies["_token"], "url": airflow.url}])
+    page, faults = context.new_page(), []
+    own = (f"{airflow.url}/", f"blob:{airflow.url}/", "data:")
+    page.on("request", lambda request: request.url.startswith(own) or faults.append(request.url))
+    page.on("pageerror", lambda error: "/tao/assets/" in (error.stack or "") and faults.append(error.stack))
+    page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+    yield page
+    context.close()
+    assert not faults
+
+
+def test_every_route_needs_a_login(airflow, api):
+    paths = ["jobs", "cluster", *(f"jobs/failed{route}" for route in ROUTES), "../assets/main.js"]
+    assert {api["nobody"].get(path).status_code for path in paths} == {401}
+    assert {api["admin"].get(path).status_code for path in paths} == {200}
+    assert api["nobody"].post("jobs/failed/cancel").status_code == 401
+    assert api["nobody"].get(f"{airflow.url}/tao/jobs/failed").headers["location"].startswith("/api/v2/auth/login")
+
+
+def test_users_see_only_the_jobs_of_dags_that_they_may_read(api):
+    def seen_by(name):
+        listed = api[name].get("jobs", params={"limit": 500}).json()
+        return {job["id"] for job in listed["jobs"] if not job["id"].startswith("dino-")}, listed["dag_ids"]
+
+    assert seen_by("viewer") == seen_by("operator") == ({"failed", "retried"}, [DAG])
+    assert seen_by("outsider") == (set(), [])
+    assert {"from-terminal", "from-elsewhere", "past-00"} < seen_by("admin")[0]
+    absent = api["admin"].get("jobs/absent")
+    for name, job_id in [("outsider", "failed"), ("operator", "from-terminal"), ("operator", "from-elsewhere")]:
+        answers = [api[name].get(f"jobs/{job_id}{route}") for route in ROUTES]
+        answers.append(api[name].post(f"jobs/{job_id}/cancel"))
+        assert {(answer.status_code, answer.text) for answer in answers} == {(404, absent.text)}
+
+
+def test_logs_take_the_right_to_read_task_logs(api):
+    assert {api["no_logs"].get(f"jobs/failed{route}").status_code for route in ROUTES[2:]} == {403}
+    assert api["no_logs"].get("jobs/failed").json()["log_lines"] == []
+    assert api["viewer"].get("jobs/failed").json()["log_lines"] == [HOSTILE]
+
+
+def test_bad_input_is_refused_with_a_message(api):
+    for path in ["jobs/..%2Fstore", "jobs/%2E%2E", "jobs/a%00b", "../assets/%2E%2E/app.py"]:
+        assert api["admin"].get(path).status_code == 404, path
+    for path, said in [
+        ("jobs?limit=0", "limit"),
+        ("jobs?state=FINE", "RUNNING"),
+        ("jobs/failed/logs?rank=2", "ranks are 0 to 1"),
+        ("jobs/failed/logs/download?rank=../x", "rank"),
+        ("jobs/failed/logs/search?q=a%0Ab", "q"),
+    ]:
+        answer = api["admin"].get(path)
+        assert (answer.status_code, said in answer.json()["detail"]) == (400, True), path
+
+
+def test_gpu_hours_count_each_attempt_once_and_only_within_the_period(api):
+    def hours(name, days):
+        dags = api[name].get("cluster", params={"days": days}).json()["gpu_hours"]
+        return {dag["dag_id"]: dag["gpu_hours"] for dag in dags}
+
+    assert hours("admin", 30)["deleted_dag"] == pytest.approx(60)
+    assert hours("admin", 1).keys() == {DAG, None}
+    assert hours("viewer", 30).keys() == {DAG}
+    rows = api["viewer"].get("jobs", params={"q": "retried"}).json()["jobs"]
+    assert ([row["gpu_hours"] for row in rows], api["viewer"].get("jobs/retried").json()["gpu_hours"]) == ([4], 8)
+
+
+def test_the_list_is_filtered_searched_and_paged_by_keyboard(page):
+    page.goto("/")
+    page.get_by_role("link", name="TAO jobs").press("Enter")
+    frame = page.frame_locator("iframe")
+    jobs = frame.get_by_role("rowheader")
+    frame.get_by_label("DAG", exact=True).select_option("deleted_dag")
+    expect(jobs).to_have_text([f"past-{number:02}" for number in range(25)])
+    frame.get_by_role("button", name="Next").press("Enter")
+    expect(jobs).to_have_text([f"past-{number:02}" for number in range(25, 30)])
+    page.keyboard.press("/")
+    page.keyboard.type("nothing like it")
+    frame.get_by_role("button", name="Clear the filters").press("Enter")
+    frame.get_by_role("button", name="Error").press("Space")
+    expect(jobs).to_have_text(["failed"])
+    for _ in ("Canceled", "failed"):
+        page.keyboard.press("Tab")
+    expect(frame.get_by_role("link", name="failed")).to_be_focused()
+    with page.expect_response("**/tao/api/jobs?*"):
+        pass  # An update must leave the focus where it is.
+    page.keyboard.press("Enter")
+    expect(frame.get_by_role("heading", level=1)).to_have_text("failed")
+    expect(page).to_have_url(re.compile("/plugin/tao-jobs/tao/jobs/failed$"))
+    page.go_back()
+    expect(jobs).to_have_text(["failed"])
+
+
+def test_a_failed_job_is_explained_and_its_hostile_log_stays_text(page):
+    page.goto("/plugin/tao-jobs/tao/jobs/failed")
+    frame = page.frame_locator("iframe")
+    diagnosis = frame.get_by_label("Diagnosis")
+    for text in (f"Crashed: {HOSTILE}", "Fix: Try less.", "tried again as retried"):
+        expect(diagnosis).to_contain_text(text)
+    expect(frame.get_by_label("Timeline").get_by_role("heading", level=3)).to_have_text([re.compile("^Attempt")] * 2)
+    expect(frame.get_by_label("Output")).to_have_text(f"{HOSTILE}\nred \ufffd")
+    with page.expect_download() as download:
+        frame.get_by_role("link", name="Download").click()
+    assert download.value.suggested_filename == "failed-rank-1.log"
+    assert download.value.path().read_bytes() == HOSTILE.encode() + b"\n\x1b[31mred\x1b[0m \xff\n"
+    frame.get_by_label("Rank").select_option("0")
+    expect(frame.get_by_label("Output")).to_have_text("first rank")
+    frame.get_by_label("Rank").select_option("")
+    frame.get_by_label("Search the logs").fill("<IMG")
+    page.keyboard.press("Enter")
+    expect(frame.get_by_label("Matches")).to_have_text(f"rank 1: 1{HOSTILE}")
+    expect(frame.locator("mark")).to_have_text("<img")
+    expect(frame.locator("body img, body script")).to_have_count(0)
+
+    loss = frame.get_by_role("figure", name="Loss")
+    expect(loss).to_contain_text("train_loss 0.4724")
+    loss.press("Home")
+    expect(loss).to_contain_text("train_loss 1")
+
+    body = frame.locator("body")
+    expect(body).to_have_css("background-color", "rgb(255, 255, 255)")
+    eventually(lambda: _columns_drawn(loss, [37, 99, 235]) > 200, what="the light theme's curve")
+    page.get_by_role("button", name="User").click()
+    page.get_by_role("menuitem", name="Appearance").click()
+    page.get_by_role("menuitemradio", name="Dark Mode").click()
+    expect(body).to_have_css("background-color", "rgb(22, 29, 45)")
+    eventually(lambda: _columns_drawn(loss, [96, 165, 250]) > 200, what="the dark theme's curve")
+
+
+def _columns_drawn(figure, colour):
+    script = """(figure, colour) => {
+        const canvas = figure.querySelector("canvas"), columns = new Set();
+        const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+        for (let at = 0; at < data.length; at += 4)
+            if (colour.every((value, part) => Math.abs(data[at + part] - value) < 8))
+                columns.add(at / 4 % canvas.width);
+        return columns.size;
+    }"""
+    return figure.evaluate(script, colour)
+
+
+def test_the_page_says_what_is_wrong_and_recovers(page, api):
+    page.goto("/tao/jobs/absent")
+    expect(page.get_by_text("Job not found")).to_be_visible()
+    page.goto("/tao/?q=retried")
+    expect(page.get_by_role("rowheader")).to_have_count(1)
+    page.context.set_offline(True)
+    expect(page.get_by_role("alert")).to_contain_text("Airflow does not answer")
+    expect(page.get_by_role("rowheader")).to_have_count(1)
+    page.context.set_offline(False)
+    expect(page.get_by_role("alert")).to_have_count(0)
+    page.context.clear_cookies()
+    expect(page.get_by_role("alert")).to_contain_text("Log in again")
+    page.context.add_cookies(
+        [{"name": "_token", "value": api["outsider"].cookies["_token"], "url": page.url.split("/tao")[0]}]
+    )
+    page.goto("/tao/")
+    expect(page.get_by_text("No jobs yet")).to_be_visible()
+
+
+def test_a_dry_run_by_rest_shows_the_overrides_and_submits_nothing(airflow, api, namespace):
+    def made():
+        return api["admin"].get("jobs").json()["total"], namespace.kubectl(
+            "get", "jobs,configmaps,secrets", "-l", "tao-airflow/store", "-o", "name"
+        )
+
+    before = made()
+    typed = {"job": "Image classification", "gpu_count": 3, "train.num_epochs": 17, "train.optim.lr": "1e-3"}
+    run = trigger(airflow, DAG, typed | {"dry_run": True})
+    refused = {key: trigger(airflow, DAG, {key: "true"}) for key in ("command", "undeclared")}
+    assert run.wait(PATIENCE) == "success", run.log()
+    assert {state for task, state in run.task_states().items() if task != "choose_job"} == {"skipped"}
+    manifests = {item["kind"]: item for item in run.xcom("choose_job", "manifests")}
+    [container] = manifests["Job"]["spec"]["template"]["spec"]["containers"]
+    assert int(container["resources"]["limits"]["nvidia.com/gpu"]) == 3
+    [spec] = [yaml.safe_load(text) for name, text in manifests["ConfigMap"]["data"].items() if name.endswith(".yaml")]
+    assert (spec["train"]["num_epochs"], spec["train"]["optim"]["lr"]) == (17, 0.001)
+    assert (run.xcom("choose_job", "verdict"), run.xcom("choose_job", "job")) == ("now", None)
+    assert "kind: Job" in run.log("choose_job")
+    assert "Capacity: now: There is room" in run.log("choose_job")
+    for key, run in refused.items():
+        assert run.wait(PATIENCE) == "failed"
+        assert f"{key} is not a known key" in run.log("choose_job")
+    assert made() == before
+
+
+def test_a_job_from_the_form_is_watched_live_and_cancelled(airflow, api, page, namespace):
+    typed = {"gpu_count": "5", "num_nodes": "2", "train.num_epochs": "3000", "stand_in.seconds_per_epoch": "1.5"}
+    run = _submit_form(airflow, page, typed)
+    run.wait_for_task("train.submit", "success", timeout=2 * PATIENCE)
+    behind = trigger(airflow, DAG, {"gpu_count": 8})
+    run.wait_for_task("train.status", "deferred", timeout=PATIENCE)
+    job_id = run.xcom("train.status", "job_id")
+
+    page.goto(f"/dags/{DAG}/runs/{quote(run.run_id)}/tasks/train.status/details")
+    page.get_by_role("link", name="TAO job", exact=True).click()
+    frame = page.frame_locator("iframe")
+    expect(frame.get_by_role("heading", level=1)).to_have_text(job_id)
+    expect(frame.locator(".figures")).to_contain_text(re.compile(r"/3000.*2 \S 5 GPUs"))
+    reached = api["admin"].get(f"jobs/{job_id}").json()["progress"]["epoch"]
+    expect(frame.get_by_label("Output")).to_contain_text(f"Epoch {reached + 2}: train_loss")
+    loss = frame.get_by_role("figure", name="Loss").locator("figcaption")
+    expect(loss).not_to_have_text(loss.text_content())
+    frame.get_by_label("Rank").select_option("1")
+    expect(frame.get_by_label("Output")).to_contain_text("Epoch 0")
+    frame.get_by_text("Manifest", exact=True).click()
+    expect(frame.get_by_role("region", name="Manifest")).to_contain_text("completionMode: Indexed")
+
+    behind.wait_for_task("train.capacity", "deferred", timeout=PATIENCE)
+    frame.get_by_role("link", name="Cluster").click()
+    expect(frame.get_by_role("table", name="Nodes").get_by_role("link")).to_have_text([job_id] * 2)
+    expect(frame.get_by_role("table", name="Waiting")).to_contain_text("Waiting for free nvidia.com/gpu")
+    theirs = api["outsider"].get("cluster")
+    assert not re.search(f"{job_id}|{DAG}", theirs.text)
+    for node in theirs.json()["clusters"][0]["nodes"]:  # An earlier test's pods may still hold GPUs too.
+        assert node["holders"] == [{"job_id": None, "pod": None, "gpus": 8 - node["free"]}]
+        assert node["used"] >= 5
+    assert theirs.json()["others_waiting"] == 1
+    behind.mark("failed")
+
+    cancel = f"jobs/{job_id}/cancel"
+    assert api["viewer"].post(cancel).status_code == 403
+    for headers in ({"Origin": "http://other.invalid"}, {"Origin": "null"}, {"Sec-Fetch-Site": "same-site"}):
+        assert api["editor"].post(cancel, headers=headers).status_code == 403
+    assert [api[name].get(f"jobs/{job_id}").json()["may_cancel"] for name in ("viewer", "editor")] == [False, True]
+
+    page.context.add_cookies([{"name": "_token", "value": api["editor"].cookies["_token"], "url": airflow.url}])
+    frame.get_by_role("link", name=job_id).first.click()
+    frame.get_by_role("button", name="Cancel job").press("Enter")
+    expect(frame.get_by_role("button", name="Keep it running")).to_be_focused()
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    expect(frame.get_by_label("Diagnosis")).to_contain_text("editor cancelled it")
+    expect(frame.get_by_label("Logs", exact=True)).to_contain_text("Archived.")
+    expect(frame.locator(".title .badge")).to_have_text("Canceled")
+    expect(frame.get_by_label("Output")).to_contain_text("Received SIGTERM")
+    assert namespace.get("job", job_id) is None
+    [event] = airflow.client.call("GET", "/eventLogs", event="cancel_tao_job")["event_logs"]
+    assert (event["owner"], event["dag_id"]) == ("editor", DAG)
+
+    frame.get_by_role("link", name="train.status").click()
+    expect(page).to_have_url(re.compile("/tasks/train.status$"))
+    expect(page.locator("iframe")).to_have_count(0)
+    run.wait_for_task("train.status", "failed", timeout=PATIENCE)
+
+
+def _submit_form(airflow, page, typed):
+    page.goto(f"/dags/{DAG}")
+    page.get_by_role("button", name="Trigger").first.click()
+    dialog = page.get_by_role("dialog")
+    for section, keys in (("Resources", ["gpu_count", "num_nodes"]), ("Spec", [key for key in typed if "." in key])):
+        dialog.get_by_role("button", name=section).click()
+        for key in keys:
+            dialog.locator(f'input[name="element_{key}"]').fill(typed[key])
+    expect(dialog.get_by_text("Passes over the data.")).to_be_visible()
+    with page.expect_response(
+        lambda response: response.request.method == "POST" and "/dagRuns" in response.url
+    ) as sent:
+        dialog.get_by_role("button", name="Trigger").click()
+    assert sent.value.ok, sent.value.text()
+    return Run(airflow, DAG, sent.value.json()["dag_run_id"])
