@@ -1,3 +1,4 @@
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -47,12 +48,14 @@ def airflow(sandbox, tmp_path_factory):
     home = tmp_path_factory.mktemp("airflow")
     shutil.copytree(_HERE.parents[1] / "dags", home / "dags")
     shutil.copytree(_HERE / "dags", home / "dags", dirs_exist_ok=True)
+    # No run starts by the clock. Airflow's own switch for that would also keep Assets from starting any.
+    for dag in (home / "dags").glob("*.py"):
+        dag.write_text(re.sub(r'schedule="[^"]*"', "schedule=None", dag.read_text()))
     (home / "config").mkdir()
     (home / "config" / "airflow_local_settings.py").write_text(_PRELOAD)
     environment = sandbox.environment() | {
         "KUBECONFIG": str(least_privileged_kubeconfig(sandbox, "tao", home / "kubeconfig")),
         "AIRFLOW__TAO__STORE": str(home / "store"),
-        "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": "False",
         "AIRFLOW__TAO__PROBE_PATHS": "False",
         "AIRFLOW__CORE__PARALLELISM": "16",
         "AIRFLOW__CORE__TASK_SUCCESS_OVERTIME": "120",

@@ -194,7 +194,7 @@ def test_a_job_from_xcom_is_not_rendered(bench):
 def test_a_template_typed_into_a_form_is_refused(bench):
     run = trigger(bench.airflow, "from_form", {"note": "is {{ 6 * 7 }}"})
     assert (run.wait(), run.task("train")["state"]) == ("failed", "upstream_failed")
-    assert "note holds braces" in run.log("choose")
+    assert "note holds braces" in run.log()
 
 
 def test_a_job_file_outside_the_bundle_is_refused(bench):
