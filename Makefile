@@ -7,11 +7,11 @@ PREPARE := $(PYTHON) -m scripts.prepare
 DEMO := $(BIN)/python -m tao_airflow.sandbox.demo
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 
-.PHONY: help setup demo up down test lint lock can-run-sandbox
+.PHONY: help setup demo up down test test-torch chaos lint lock can-run-sandbox
 .NOTPARALLEL:
 
 help: ## List the targets
-	@sed -n 's/^\([a-z]*\):.*## /make \1\t/p' Makefile
+	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile
 
 setup: $(INSTALLED) ## Install the pinned Python packages and, as root, the sandbox's system packages
 	@$(PREPARE) system
@@ -27,6 +27,12 @@ down: can-run-sandbox $(INSTALLED) ## Stop what `make up` started
 
 test: setup ## Run all tests
 	$(BIN)/pytest $(PYTEST_ARGS)
+
+test-torch: can-run-sandbox setup ## Run real torchrun DDP on two sandbox nodes (part of `make test`)
+	$(BIN)/pytest tests/torch
+
+chaos: can-run-sandbox setup ## Run 100 jobs under random kills, evictions and API faults
+	TAO_CHAOS_JOBS=$${TAO_CHAOS_JOBS:-100} $(BIN)/pytest --capture=no tests/chaos
 
 lint: $(INSTALLED) ## Check style, types and layers
 	$(BIN)/ruff check

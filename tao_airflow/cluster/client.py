@@ -19,6 +19,8 @@ Query = Mapping[str, str] | list[tuple[str, str]]
 
 _HEADERS_FRESH_FOR = 20.0
 _RELOAD_AT_MOST_EVERY = 1.0
+# An API server that is starting forbids everything until it has read its RBAC rules.
+STARTING_FOR = 30.0
 _backoff = wait_random_exponential(multiplier=0.2, max=5)
 
 
@@ -49,7 +51,7 @@ class Client:
         self._ref, self._role = ref, role
         self._credentials: Credentials | None = None
         self._headers: dict[str, str] = {}
-        self._loaded_at = self._headers_at = float("-inf")
+        self._loaded_at = self._headers_at = self._down_at = float("-inf")
         self._suspect = False
         self._lock = asyncio.Lock()
         # Each followed log holds a connection, so there can be no limit.
@@ -157,6 +159,8 @@ class Client:
             raise Interrupted(f"`{command[0]}` did not finish in the pod: {_message(report) or 'connection lost'}")
 
     def _unreachable(self, credentials: Credentials, error: Exception) -> Interrupted:
+        if isinstance(error, aiohttp.ClientConnectorError):
+            self._down_at = time.monotonic()
         if isinstance(error, aiohttp.ClientSSLError):
             self._suspect = True
         evidence = f"no answer in {self.timeout:.0f} s" if isinstance(error, TimeoutError) else str(error)
@@ -176,7 +180,8 @@ class Client:
                 f"kubeconfig, and check that its exec plugin runs on the {self._role}."
             )
         quota_race = status == 409 and "resourcequotas" in message
-        if status in (408, 429) or status >= 500 or quota_race:
+        starting = status == 403 and time.monotonic() - self._down_at < STARTING_FOR
+        if status in (408, 429) or status >= 500 or quota_race or starting:
             after = response.headers.get("Retry-After", "")
             return Interrupted(
                 f"The API server at {credentials.server} keeps answering {status}: {message}. Check its health.",

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import msgspec
 
 from tao_airflow.cluster.api import Api
-from tao_airflow.cluster.client import Json, Rejected
+from tao_airflow.cluster.client import STARTING_FOR, Json, Rejected
 from tao_airflow.model.errors import Unavailable
 
 # Called with the object, and whether it is gone. With None when the mirror's health changes.
@@ -54,7 +54,8 @@ class Mirror:
                 continue
             except Rejected as error:
                 self._version = ""
-                if error.status != 410:
+                worked_just_now = self.ready.is_set() and time.monotonic() - self._healthy_at < STARTING_FOR
+                if error.status != 410 and (self.denied or not worked_just_now):
                     self._report(denied=error)
                     failures = 99
             except Unavailable as error:

@@ -5,7 +5,7 @@ import random
 from tao_airflow.model.job import TaoJob
 from tao_airflow.model.run import Outcome, PodFacts, Run, Wait
 from tao_airflow.model.settings import Settings
-from tao_airflow.model.sighting import Sighting
+from tao_airflow.model.sighting import Json, Sighting
 from tao_airflow.rules.diagnosis import diagnose
 from tao_airflow.rules.pod_facts import condition, current_ranks, facts_of, is_on_lost_node
 from tao_airflow.rules.waiting import IMAGE_PULL, PARTLY_PLACED, PULL_DENIED, why_waiting
@@ -34,11 +34,16 @@ def assess(job: TaoJob, sighting: Sighting, pods: dict[str, PodFacts], *, autosc
     if manifest is None or "deletionTimestamp" in manifest["metadata"]:
         return diagnose(job, ranks, "") if crashed else _vanished()
     if not manifest["spec"].get("suspend") and not manifest["spec"].get("backoffLimit"):
-        if crashed or any(map(is_on_lost_node, sighting.pods)):
+        if crashed or any(is_on_lost_node(pod) or _failed_in_place(pod) for pod in sighting.pods):
             return diagnose(job, ranks, "")
         if any(_is_ending(facts_of(pod)) for pod in (*sighting.pods, *sighting.gone_pods)) and _all_ran(job, ranks):
             return None  # Only the Job controller knows whether this pod's end counts.
     return why_waiting(job, sighting, autoscaled=autoscaled)
+
+
+def _failed_in_place(pod: Json) -> bool:
+    """The kubelet has ended it, as at its deadline or under memory pressure."""
+    return pod["status"].get("phase") == "Failed" and "deletionTimestamp" not in pod["metadata"]
 
 
 def _is_ending(facts: PodFacts) -> bool:

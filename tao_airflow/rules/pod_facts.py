@@ -57,6 +57,9 @@ def facts_of(pod: Json) -> PodFacts:
     report = _wrapper_report(end.get("message", ""))
     disruption = condition(pod, "DisruptionTarget") or {}
     deadline = seconds(metadata.get("deletionTimestamp"))
+    # The runtime's own word can lose a race with the container's exit. Little else kills a live pod's first process.
+    wrapper_killed = container == MAIN_CONTAINER and end.get("exitCode") == 137 and not report and not deadline
+    out_of_memory = report.get("oom") or wrapper_killed
     return PodFacts(
         name=metadata["name"],
         rank=int(metadata.get("annotations", {}).get(labels.RANK, 0)),
@@ -68,7 +71,7 @@ def facts_of(pod: Json) -> PodFacts:
         deleted_at=deadline - metadata.get("deletionGracePeriodSeconds", 0) if deadline else None,
         container=container,
         exit_code=end.get("exitCode"),
-        reason=status.get("reason") or end.get("reason", ""),
+        reason=status.get("reason") or ("OOMKilled" if out_of_memory else end.get("reason", "")),
         message=status.get("message") or disruption.get("message") or ("" if report else end.get("message", "")),
         disruption=disruption.get("reason", ""),
         stopped=bool(report.get("stopped")),

@@ -89,10 +89,13 @@ tao_run() {
   tao_code=$tao_waited
 }
 
+tao_oom_kills() { grep -sh '^oom_kill ' /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control; }
+
 tao_report() {
   echo "lines=$(($(wc -l <"$tao_copy")))"
   echo "stopped=$tao_cut_short"
   echo "note=$tao_note"
+  [ "$(tao_oom_kills)" = "$tao_earlier_kills" ] || echo oom=1
   for tao_file in "${TAO_RUN_STATUS_FILE%/*}"/*_latest.pth "$TAO_RESULTS_ROOT"/*_latest.pth; do
     tao_relative=${tao_file#"$TAO_RESULTS_ROOT"/}
     [ "$tao_relative" != "$tao_file" ] && [ -e "$tao_file" ] && echo "checkpoint=$tao_relative" && break
@@ -113,7 +116,7 @@ tao_finish_upload() { :; }
 tao_upload_log() { :; }
 for tao_part in $TAO_RUN_PARTS; do . "$tao_config/part-$tao_part.sh"; done
 
-tao_code=1
+tao_code=1 tao_earlier_kills=$(tao_oom_kills)
 tao_start_log
 if [ -z "$tao_note" ] && tao_prepare && tao_check_host && tao_await_ranks && [ -z "$tao_stopped" ]; then
   tao_start_status

@@ -177,3 +177,16 @@ def test_time_and_gpu_hours_include_what_was_lost():
     run = run_of(tao_job(gpu_count=4), pods=pods, requested_at=100, earlier_gpu_seconds=1000)
     assert gpu_seconds(run, 220) == 1000 + 4 * (90 + 100)
     assert phases(run, 220) == {"waiting": 10, "starting": 20, "running": 90}
+
+
+def test_an_oom_kill_is_recognised_when_the_runtime_misses_it():
+    counted, killed = ended(1), ended(137)
+    counted["terminated"]["message"] += "oom=1\n"
+    killed["terminated"]["message"] = ""
+    assert judged(job(), pod(counted)).reason == judged(job(), pod(killed)).reason == "OOMKilled"
+    assert judged(job(), pod(ended(137))).reason == "ExitCode"
+    assert judged(job("Failed"), pod(killed, deleted=-120)).reason == "PodDeleted"
+
+
+def test_a_pod_that_its_kubelet_ended_needs_no_word_from_the_job_controller():
+    assert judged(job(), pod(ended(143, stopped=True), reason="DeadlineExceeded")).reason == "RunTimeout"

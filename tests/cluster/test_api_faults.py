@@ -1,0 +1,205 @@
+import json
+import sys
+from collections import Counter
+
+import pytest
+
+from tao_airflow.lifecycle import launching
+from tao_airflow.model.errors import Unavailable
+from tests.support.fault_proxy import Fault
+from tests.support.tao import HELD
+from tests.support.waiting import eventually
+
+COUNTED = "echo ran >>/data/runs; echo output"
+QUOTA_RACE = 'Operation cannot be fulfilled on resourcequotas "q": the object has been modified'
+
+
+def runs(tao):
+    return (tao.space.volume / "runs").read_text().count("ran")
+
+
+def test_passing_faults_on_every_call_give_exactly_one_job(tao, proxy, monkeypatch):
+    monkeypatch.setenv("MY_KEY", "some-credential")
+    tao.configure(outage_timeout=120)
+    seen = Counter()
+
+    def decide(request):
+        call = (request.method, request.path, "dryRun" in request.query, "watch" in request.query)
+        seen[call] += 1
+        writes = [Fault(409, QUOTA_RACE), Fault(lose_reply=True)] if request.method != "GET" else []
+        return dict(enumerate([Fault(429), Fault(503), *writes], 1)).get(seen[call])
+
+    job_id = tao.open(COUNTED, secrets={"HF_TOKEN": "env:MY_KEY"})
+    proxy.decide = decide
+    tao.start(launching.launch, job_id).result()
+    assert tao.watch(job_id).result().outcome.state == "COMPLETE"
+
+    assert {method for method, *_ in seen} == {"GET", "POST", "PATCH", "DELETE"}
+    assert (runs(tao), len(tao.space.get("jobs")), tao.logs(job_id)) == (1, 1, "output\n")
+    tao.assert_clean()
+
+
+def test_a_refusal_is_not_repeated(tao, proxy):
+    proxy.decide = lambda request: request.method == "POST" and request.path.endswith("/jobs") and Fault(422, "no")
+    assert "422" in tao.cli("submit", tao.file(), code=1).stderr
+    assert sum(method == "POST" and "/jobs" in path for method, path in proxy.requests) == 1
+
+
+def test_a_process_that_dies_at_any_write_leaves_what_the_next_can_finish(tao, proxy, monkeypatch):
+    monkeypatch.setenv("MY_KEY", "some-credential")
+    job_id = tao.open(COUNTED, secrets={"HF_TOKEN": "env:MY_KEY"})
+    fatal = set()
+
+    def decide(request):
+        call = (request.method, request.path_qs)
+        if request.method != "GET" and call not in fatal:
+            fatal.add(call)
+            process.kill()
+            return Fault(lose_reply=True)
+        return None
+
+    async def everything(site, say):
+        await launching.launch(site, job_id, say)
+        return await launching.see_through(site, job_id, say)
+
+    proxy.decide = lambda request: eventually(lambda: process, interval=0.01) and decide(request)
+    deaths = -1
+    while not tao.store.run(job_id).settled and deaths < 30:
+        process, deaths = None, deaths + 1
+        process = tao.start(everything)
+        eventually(lambda process=process: not process.is_alive(), 90, interval=0.05)
+
+    assert deaths >= 5
+    assert (tao.status(job_id)["state"], runs(tao), tao.logs(job_id)) == ("COMPLETE", 1, "output\n")
+    tao.assert_clean()
+
+
+def test_racing_submits_make_one_job(tao):
+    job_id = tao.open(COUNTED)
+    racers = [tao.start(launching.launch, job_id) for _ in range(4)]
+    assert {racer.result().job_uid for racer in racers} == {tao.space.get("job", job_id)["metadata"]["uid"]}
+    assert (tao.watch(job_id).result().outcome.state, runs(tao)) == ("COMPLETE", 1)
+
+
+def test_hung_calls_time_out_and_watching_and_cancelling_recover(tao, proxy):
+    tao.configure(outage_timeout=15)
+    job_id, hung = tao.submit(HELD), set()
+
+    def hang_once(request):
+        call = (request.method, request.path.rpartition("/")[2], "watch" in request.query)
+        if call not in hung and call[:2] in (("GET", "pods"), ("GET", "log"), ("DELETE", job_id)):
+            return hung.add(call) or Fault(hang=True)
+        return None
+
+    proxy.decide = hang_once
+    tao.watch(job_id).wait_for("started")
+    assert tao.json("cancel", job_id)["state"] == "CANCELED"
+    assert len(hung) == 4
+
+
+def test_a_job_that_ends_while_the_watches_are_expired_gets_its_verdict(tao, proxy):
+    watcher = tao.watch(job_id := tao.submit(HELD))
+    watcher.wait_for("started")
+    proxy.decide = lambda request: Fault(expire=True) if "watch" in request.query else None
+    proxy.drop_connections()
+    tao.release()
+    assert watcher.result().outcome.state == "COMPLETE"
+    assert tao.logs(job_id) == "started\nreleased\n"
+
+
+def test_a_restart_of_the_api_server_is_ridden_out(tao):
+    watcher = tao.watch(job_id := tao.submit(HELD))
+    watcher.wait_for("started")
+    tao.space.sandbox.stop_apiserver()
+    try:
+        tao.release()
+    finally:
+        tao.space.sandbox.start_apiserver()
+    assert watcher.result(240).outcome.state == "COMPLETE"
+    assert tao.logs(job_id) == "started\nreleased\n"
+
+
+@pytest.mark.parametrize("source", ["exec plugin", "token file"])
+def test_tokens_that_expire_every_few_seconds_keep_working(tao, proxy, tmp_path, source):
+    token_file, refused = tmp_path / "token", []
+    token_file.write_text("token-0")
+    reply = {"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": {"token": "TOKEN"}}
+    program = f"print({json.dumps(reply)!r}.replace('TOKEN', open({str(token_file)!r}).read()))"
+    plugin = {"apiVersion": reply["apiVersion"], "command": sys.executable, "args": ["-IS", "-c", program]}
+    proxy.config["users"][0]["user"] = {"exec": plugin} if source == "exec plugin" else {"tokenFile": str(token_file)}
+    proxy.kubeconfig.write_text(json.dumps(proxy.config))
+
+    def decide(request):
+        stale = request.headers.get("Authorization") != f"Bearer {token_file.read_text()}"
+        return stale and (refused.append(request.path) or Fault(401, "Unauthorized"))
+
+    proxy.decide = decide
+    job_id = tao.submit(f"{HELD}; sleep 600")
+    watcher = tao.watch(job_id)
+    watcher.wait_for("started")
+    token_file.write_text("token-1")
+    proxy.drop_connections()
+    tao.release()
+    watcher.wait_for("released")
+    token_file.write_text("token-2")
+    assert tao.json("cancel", job_id)["state"] == watcher.result().outcome.state == "CANCELED"
+    assert len(refused) >= 2
+
+
+def test_a_lasting_fault_ends_in_a_clear_error_and_the_record_stays_true(tao, proxy):
+    job_id = tao.submit(HELD)
+    tao.configure(outage_timeout=6)
+    watcher = tao.watch(job_id)
+    watcher.wait_for("started")
+    proxy.decide = lambda request: Fault(401, "Unauthorized")
+    proxy.drop_connections()
+    with pytest.raises(Unavailable, match=r"left running.*does not accept the credentials"):
+        watcher.result()
+    assert (tao.store.record(job_id).state, tao.store.record(job_id).terminal_state) == ("UNKNOWN", None)
+
+    proxy.decide = lambda request: None
+    assert tao.status(job_id)["state"] == "RUNNING"
+    tao.release()
+    assert tao.status(job_id, "--wait")["state"] == "COMPLETE"
+
+
+def test_the_store_on_s3_rides_out_a_restart(tao, minio, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CONN_RECORDS", minio.connection())
+    tao.configure(store=f"s3://records@{minio.bucket()}/tao")
+    watcher = tao.watch(job_id := tao.submit(HELD))
+    watcher.wait_for("started")
+    minio.stop()
+    try:
+        tao.release()
+        tao.wait_for_pods(job_id, "Succeeded")
+        assert watcher.is_alive()
+    finally:
+        minio.start()
+    assert watcher.result().outcome.state == "COMPLETE"
+    assert (tao.json("list")[0]["state"], tao.logs(job_id)) == ("COMPLETE", "started\nreleased\n")
+    assert json.dumps(tao.pods(job_id)).count(minio.secret_key) == 0
+
+
+def test_many_waiting_jobs_share_their_watches(tao, proxy):
+    import asyncio
+
+    from tao_airflow.lifecycle.watcher import watch
+
+    job_ids = [tao.launch(service_account="absent") for _ in range(6)]
+    proxy.requests.clear()
+    watchers = tao.start(
+        lambda site, say: asyncio.gather(*(watch(site, each, say) for each in job_ids)), many_jobs=True
+    )
+    eventually(lambda: watchers.log.count("PENDING MissingServiceAccount") == len(job_ids))
+    assert len(proxy.requests) <= 6  # A list and a watch each for Jobs, pods and events.
+
+
+def test_the_403_of_a_starting_api_server_does_not_end_a_watch(tao, proxy):
+    watcher = tao.watch(tao.submit(HELD))
+    watcher.wait_for("started")
+    refusals = iter([Fault(403, "forbidden")] * 6)
+    proxy.decide = lambda request: not request.path.endswith("/log") and next(refusals, None)
+    proxy.drop_connections()
+    eventually(lambda: not refusals.__length_hint__())
+    tao.release()
+    assert watcher.result().outcome.state == "COMPLETE"
