@@ -1,0 +1,162 @@
+"""Jobs under real Airflow while workers and the triggerer are killed, pods are evicted and the API misbehaves.
+
+TAO_CHAOS_JOBS and TAO_CHAOS_SEED choose the run. The seed fixes the jobs and the sequence of blows, not their timing.
+"""
+
+import json
+import os
+import random
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tao_airflow.sandbox.airflow_local import LocalAirflow
+from tests.support.airflow_api import trigger
+from tests.support.fault_proxy import Fault
+from tests.support.tao import leftovers
+
+JOBS, SEED = int(os.environ.get("TAO_CHAOS_JOBS", "8")), int(os.environ.get("TAO_CHAOS_SEED", "1"))
+LIMIT = 420 + 20 * JOBS
+API_FAULTS = [Fault(429), Fault(500), Fault(503), Fault(lose_reply=True), Fault(cut_after=300), Fault(401)]
+BLOWS = {"evict": 8, "kill worker": 8, "drop connections": 4, "kill triggerer": 2, "stop triggerer": 1}
+# Keeps its own account on the volume, which owes nothing to the code under test.
+WORKLOAD = """cd {results_dir}; echo "$TAO_JOB_ID" >>starts
+for n in $(seq $LINES); do echo "line $n"; echo $n >>"printed-$TAO_JOB_ID"; sleep 0.1; done
+echo "$TAO_JOB_ID" >>ends; exit $CODE"""
+
+
+class Blows:
+    def __init__(self, tao, proxy, airflow, run):
+        self.dealt, self.evicted = Counter(), set()
+        self._tao, self._proxy, self._airflow, self._run = tao, proxy, airflow, run
+        self._dice = random.Random(SEED)
+
+    def deal(self, blow):
+        if getattr(self, blow.replace(" ", "_"))() is not False:
+            self.dealt[blow] += 1
+
+    def evict(self):
+        pods = [pod for pod in self._tao.space.get("pods") if pod["status"]["phase"] == "Running"]
+        if not pods:
+            return False
+        pod = self._dice.choice(pods)
+        self.evicted.add(pod["metadata"]["labels"]["job-name"])
+        with suppress(Exception):  # It has ended and gone meanwhile.
+            self._tao.evict(pod)
+        return True
+
+    def kill_worker(self):
+        tasks = self._airflow.client.call("GET", f"{self._run.path}/taskInstances", state="running")["task_instances"]
+        pids = [task["pid"] for task in tasks if task["pid"] and task["task_id"] in ("deferred", "blocking")]
+        ours = [process for process in self._airflow.processes("scheduler") if process.pid in pids]
+        with suppress(psutil.NoSuchProcess, IndexError):
+            self._dice.choice(ours).kill()
+            return True
+        return False
+
+    def drop_connections(self):
+        self._proxy.drop_connections()
+
+    def kill_triggerer(self):
+        self._airflow.kill("triggerer")
+        self._airflow.start("triggerer")
+
+    def stop_triggerer(self):
+        self._airflow.stop("triggerer")
+        self._airflow.start("triggerer")
+
+    def restart_api_server(self):
+        self._tao.space.sandbox.restart_apiserver()
+
+
+def lines_of(path):
+    return path.read_text().split() if path.exists() else []
+
+
+def account(tao, jobs, task_states, evicted):
+    """What went wrong, by kind."""
+    runs = [tao.store.run(job_id) for job_id in tao.store.ids()]
+    faults = {
+        "duplicate Jobs": [],
+        "leaked objects": leftovers(tao.space),
+        "wrong verdicts": [],
+        "unmarked lost lines": [],
+    }
+    for (task, index), job in jobs.items():
+        folder = tao.space.volume / job["results_dir"].removeprefix("/data/")
+        attempts = sorted((run for run in runs if run.results_dir == job["results_dir"]), key=lambda run: run.attempt)
+        starts, ends = lines_of(folder / "starts"), lines_of(folder / "ends")
+        in_one_chain = [run.attempt for run in attempts] == list(range(1, len(attempts) + 1))
+        if not in_one_chain or len(starts) != len(set(starts)) or not set(starts) <= {run.id for run in attempts}:
+            faults["duplicate Jobs"].append((task, index, starts))
+        *earlier, last = attempts
+        expected = (
+            ("COMPLETE", "success", None) if job["env_vars"]["CODE"] == "0" else ("ERROR", "failed", "ERR_PROGRAM")
+        )
+        record = tao.store.record(last.id)
+        found = (record.terminal_state, task_states[task, index], record.err_class)
+        if found != expected or last.id not in ends or not {run.id for run in earlier} <= evicted:
+            faults["wrong verdicts"].append((task, index, found, [run.outcome for run in attempts]))
+        for run in attempts:
+            archived, printed = tao.logs(run.id, "--exact"), len(lines_of(folder / f"printed-{run.id}"))
+            numbers = [int(line.split()[1]) for line in archived.splitlines() if line.startswith("line ")]
+            whole = numbers == list(range(1, len(numbers) + 1)) and len(numbers) >= printed
+            if not whole and not ("[tao-airflow:" in archived and numbers == sorted(set(numbers))):
+                faults["unmarked lost lines"].append((run.id, printed, numbers))
+    marked = sum(run.unseen_pods or any(not stream.whole for stream in run.streams.values()) for run in runs)
+    return faults, {"attempts": len(runs), "archives with a marked gap": marked}
+
+
+@pytest.mark.timeout(LIMIT + 300)
+def test_no_duplicate_leak_wrong_verdict_or_unmarked_lost_line(tao, proxy, tmp_path):
+    dice, api_dice, injected = random.Random(SEED), random.Random(SEED), Counter()
+    conf, jobs = {"deferred": [], "blocking": []}, {}
+    for number in range(JOBS):
+        task = "blocking" if number % 4 == 0 else "deferred"
+        env = {"LINES": str(dice.randint(40, 140)), "CODE": dice.choice("0003")}
+        fields = {"results_dir": f"/data/{number}", "secrets": {"HF_TOKEN": "env:CHAOS_KEY"}, "infra_retries": 10}
+        jobs[task, len(conf[task])] = job = tao.job(WORKLOAD, env_vars=env, ttl_seconds_after_finished=0, **fields)
+        conf[task].append(job)
+
+    def misbehave(request):
+        fault = api_dice.choice(API_FAULTS) if api_dice.random() < 0.05 else None
+        injected["API faults"] += bool(fault)
+        return fault
+
+    proxy.decide = misbehave
+    ours = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(("AIRFLOW__TAO__", "KUBECONFIG", "TAO_STATE"))
+    }
+    environment = ours | {"CHAOS_KEY": "some-credential", "AIRFLOW__TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": "12"}
+    with LocalAirflow(tmp_path / "airflow", Path(__file__).with_name("dags"), environment) as airflow:
+        run = trigger(airflow, "chaos", conf)
+        blows, deadline = Blows(tao, proxy, airflow, run), time.monotonic() + LIMIT
+        plan = dice.choices(list(BLOWS), list(BLOWS.values()), k=int(1.5 * JOBS))
+        plan[:0] = ["evict", "kill worker", "kill triggerer"]
+        plan.insert(len(plan) // 2, "restart api server")
+        while run.state() not in ("success", "failed"):
+            assert time.monotonic() < deadline, f"Not done in {LIMIT} s: {run.task_states()}"
+            if (
+                plan
+                and tao.store.active_ids()
+                and any(pod["status"]["phase"] == "Running" for pod in tao.space.get("pods"))
+            ):
+                blows.deal(plan.pop(0))
+            time.sleep(dice.uniform(1, 4))  # The pace of the blows.
+        task_states = {key: run.task(*key)["state"] for key in jobs}
+
+    proxy.decide = lambda request: None
+    with suppress(AssertionError):  # Deleted objects take a moment to go. What stays is counted below.
+        tao.assert_clean()
+    faults, totals = account(tao, jobs, task_states, blows.evicted)
+    counts = {kind: len(found) for kind, found in faults.items()}
+    print(json.dumps({"seed": SEED, "jobs": JOBS, **totals, **blows.dealt, **injected, **counts}, indent=2))
+    assert {kind: found for kind, found in faults.items() if found} == {}
+    assert blows.dealt["kill triggerer"]
+    assert injected["API faults"]
