@@ -5,12 +5,12 @@ from typing import Any
 
 from tao_airflow.model import labels
 from tao_airflow.model.job import TaoJob
-from tao_airflow.model.run import Run
+from tao_airflow.model.run import MAIN_CONTAINER, Run
 from tao_airflow.model.settings import Settings
 from tao_airflow.model.sighting import Json
 from tao_airflow.rules.host_runtime import Minimums
 from tao_airflow.rules.overlay import merge
-from tao_airflow.rules.pod_setup import needs_fetching, set_up_pod
+from tao_airflow.rules.pod_setup import WORK, needs_fetching, set_up_pod
 from tao_airflow.rules.templates import manifest
 from tao_airflow.rules.transfer_containers import with_fetch
 from tao_airflow.rules.transfers import check_inputs, fetch_command, scratch_inputs
@@ -69,6 +69,7 @@ def render(job: TaoJob, run: Run, settings: Settings, *, store: str, minimums: M
     if needs_fetching(job, run):
         command = [kubelet_literal(word) for word in fetch_command(job, run.results_dir)]
         template["spec"] = with_fetch(template["spec"], settings.transfer_image, command)
+    _hold_early_stop(template["spec"])
     _hide_gpus(template["spec"], job.gpu_resource)
     if run.avoid_nodes:
         template = merge(template, {"spec": {"affinity": {"nodeAffinity": _avoiding(template["spec"], run)}}})
@@ -118,6 +119,13 @@ def _queue_values(job: TaoJob) -> dict[str, Any]:
         "job_annotations": {"scheduling.volcano.sh/group-min-member": str(job.num_nodes)} if volcano else {},
         "pod_annotations": _NO_SCALE_DOWN | ({"scheduling.volcano.sh/queue-name": volcano} if volcano else {}),
     }
+
+
+def _hold_early_stop(pod: Json) -> None:
+    """A pod deleted while it was being created gets SIGTERM as it starts, before the wrapper can hear it."""
+    listening = ["/bin/sh", "-c", f"until [ -e {WORK}/out ]; do sleep 0.1; done"]
+    main = next(container for container in pod["containers"] if container["name"] == MAIN_CONTAINER)
+    main["lifecycle"] = {"preStop": {"exec": {"command": listening}}} | main.get("lifecycle", {})
 
 
 def _hide_gpus(pod: Json, gpu_resource: str) -> None:

@@ -56,7 +56,7 @@ tao_start_log() {
     tao_copy=$tao_work/log
     tao_refuse ResultsNotWritable "the results folder $TAO_RESULTS_ROOT cannot be written by user $(id -u)"
   }
-  rm -f "$tao_work/out" && mkfifo "$tao_work/out" || exit 1
+  mkfifo "$tao_work/out" || exit 1
   # The exit keeps both ends of the pipe under one subshell, which a stop then passes over.
   (tao_mask <"$tao_work/out" | tee -a "$tao_copy"; exit) &
   tao_logger=$! tao_helpers=$!
@@ -67,6 +67,7 @@ tao_end_log() {
   exec >&4 2>&3
   { sleep 30 && kill "$tao_logger"; } >/dev/null 2>&1 &
   tao_wait "$tao_logger"
+  rm -f "$tao_work/out"
   [ -z "$(tail -c 1 "$tao_copy")" ] || echo | tee -a "$tao_copy"
 }
 

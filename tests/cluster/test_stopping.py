@@ -2,6 +2,9 @@ import json
 
 import pytest
 
+from tao_airflow.lifecycle import launching
+from tao_airflow.lifecycle.submission import manifests_of
+from tao_airflow.model.errors import Refused
 from tao_airflow.sandbox import images
 from tests.support.tao import HELD
 from tests.support.waiting import eventually
@@ -56,6 +59,22 @@ def test_a_watcher_takes_a_cancel_from_elsewhere_for_what_it_is(tao):
     tao.assert_clean()
 
 
+def test_a_stop_as_the_container_starts_is_heard(tao):
+    """The wrapper is made slow to start here, as it is on a busy node."""
+    slow = tao.space.volume / "sh"
+    slow.write_text('#!/bin/ash\n[ $$ != 1 ] || sleep 5\nexec /bin/ash "$@"\n')
+    slow.chmod(0o755)
+    job_id = tao.open("sleep 600", grace_period=60)
+    job = tao.start(lambda site, say: manifests_of(site, tao.store.run(job_id))).result()
+    job.job["spec"]["template"]["spec"]["containers"][0]["command"][0] = "/data/sh"
+    for manifest in job.all:
+        tao.space.apply(manifest)
+    tao.wait_for_pods(job_id, "Running")
+
+    assert tao.json("cancel", job_id)["state"] == "CANCELED"
+    assert [pod.exit_code for pod in tao.store.run(job_id).pods.values()] == [143]
+
+
 def test_cancelling_a_finished_job_keeps_its_verdict(tao):
     job_id = tao.submit("exit 5")
     tao.wait_for_pods(job_id, "Failed")
@@ -64,8 +83,6 @@ def test_cancelling_a_finished_job_keeps_its_verdict(tao):
 
 
 def test_a_job_cancelled_before_its_submit_is_never_submitted(tao):
-    from tao_airflow.lifecycle import launching
-
     job_id = tao.open()
     assert tao.json("cancel", job_id)["state"] == "CANCELED"
     assert tao.start(launching.launch, job_id).result().job_uid is None
@@ -118,9 +135,6 @@ def test_a_job_of_the_same_name_with_another_uid_is_neither_adopted_nor_deleted(
 
 
 def test_a_submit_does_not_adopt_a_strangers_job(tao):
-    from tao_airflow.lifecycle import launching
-    from tao_airflow.model.errors import Refused
-
     job_id = tao.open()
     tao.space.kubectl("create", "job", job_id, f"--image={images.BUSYBOX}", "--", "true")
     with pytest.raises(Refused, match="not ours"):
@@ -131,8 +145,6 @@ def test_a_submit_does_not_adopt_a_strangers_job(tao):
 
 
 def test_gc_settles_only_what_this_store_owns_and_a_dry_run_changes_nothing(tao, monkeypatch, tmp_path):
-    from tao_airflow.lifecycle import launching
-
     monkeypatch.setenv("MY_KEY", "some-credential")
     with monkeypatch.context() as other_airflow:
         other_airflow.setenv("TAO_STATE_DIR", str(tmp_path / "other"))
