@@ -1,5 +1,6 @@
 PYTHON ?= python3
-PYTEST_ARGS ?=
+# Each worker has a sandbox of its own, and takes whole files, since a file's DAG runs overlap.
+PYTEST_ARGS ?= --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
@@ -7,19 +8,22 @@ PREPARE := $(PYTHON) -m scripts.prepare
 DEMO := $(BIN)/python -m tao_airflow.sandbox.demo
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 
-.PHONY: help setup demo up down test test-torch chaos lint lock can-run-sandbox
+.PHONY: help setup system demo up down test test-torch chaos lint lock can-run-sandbox
 .NOTPARALLEL:
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /make \1\t/p' Makefile
 
-setup: $(INSTALLED) ## Install the pinned Python packages and, as root, the sandbox's system packages
+setup: system ## Install the pinned Python packages and, as root, the system packages that the tests need
+	@$(PREPARE) browser
+
+system: $(INSTALLED)
 	@$(PREPARE) system
 
-demo: can-run-sandbox setup ## Run the training DAG under Airflow on a sandbox cluster
+demo: can-run-sandbox system ## Run the training DAG under Airflow on a sandbox cluster
 	@$(DEMO) run
 
-up: can-run-sandbox setup ## Leave the sandbox and Airflow running, with the UI on loopback
+up: can-run-sandbox system ## Leave the sandbox and Airflow running, with the UI on loopback
 	@$(DEMO) up
 
 down: can-run-sandbox $(INSTALLED) ## Stop what `make up` started
@@ -28,10 +32,10 @@ down: can-run-sandbox $(INSTALLED) ## Stop what `make up` started
 test: setup ## Run all tests
 	$(BIN)/pytest $(PYTEST_ARGS)
 
-test-torch: can-run-sandbox setup ## Run real torchrun DDP on two sandbox nodes (part of `make test`)
+test-torch: can-run-sandbox system ## Run real torchrun DDP on two sandbox nodes (part of `make test`)
 	$(BIN)/pytest tests/torch
 
-chaos: can-run-sandbox setup ## Run 100 jobs under random kills, evictions and API faults
+chaos: can-run-sandbox system ## Run 100 jobs under random kills, evictions and API faults
 	TAO_CHAOS_JOBS=$${TAO_CHAOS_JOBS:-100} $(BIN)/pytest --capture=no tests/chaos
 
 lint: $(INSTALLED) ## Check style, types and layers

@@ -31,7 +31,10 @@ def summarise(record: Record, run: Run | None, points: list[Point]) -> dict[str,
     cause = outcome or (run.wait if run else None)
     last_word = record.transitions[-1].message if record.transitions else ""
     stopping = "Stopping. " if outcome and run and not run.sealed and record.state not in TERMINAL else ""
-    checkpoint = next((pod.checkpoint for pod in run.pods.values() if pod.checkpoint), None) if run else None
+    has_results = run and not run.results_deleted
+    checkpoint = (
+        next((pod.checkpoint for pod in run.pods.values() if pod.checkpoint), None) if run and has_results else None
+    )
     return {
         "id": record.id,
         "state": record.state,

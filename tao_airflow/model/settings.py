@@ -40,7 +40,7 @@ class Settings:
     probe_paths: bool = _setting(
         True, "Let preflight start a pod without GPUs to prove inputs readable and the results folder writable."
     )
-    transfer_image: str = _setting("docker.io/rclone/rclone:1.73.3", "An image with a static rclone and a shell.")
+    transfer_image: str = _setting("docker.io/rclone/rclone:1.73.3", "An image with a shell and a static rclone.")
     outage_timeout: float = _setting(900.0, "Seconds for which a silent API server or store is waited for.")
     gang_timeout: float = _setting(30.0, "Seconds for which a partly placed multi-node job keeps its GPUs.")
     nccl_probe_timeout: float = _setting(120.0, "Seconds after which one try of the NCCL probe counts as hung.")

@@ -59,7 +59,7 @@ def test_all_four_logs_survive_the_deletion_of_siblings(tao, end):
     limit = {"run_timeout": 25} if end == "deadline" else {}
     status = tao.run(command, num_nodes=4, nccl_probe=False, infra_retries=3, **limit)
 
-    expected = ("RunTimeout", status["rank"]) if end == "deadline" else ("ExitCode", 2)
+    expected = ("RunTimeout", status["rank"]) if end == "deadline" else ("Traceback", 2)
     assert (status["state"], status["reason"], status["rank"], status["attempt"]) == ("ERROR", *expected, 1)
     for rank in range(4):
         last = "ValueError: bad batch" if (end, rank) == ("crash", 2) else "bye"

@@ -40,7 +40,7 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def airflow(sandbox, tmp_path_factory):
     """A real Airflow on the example DAGs and on those in `dags/` here. Jobs run in the sandbox's namespace `tao`."""
     from tao_airflow.sandbox.airflow_local import LocalAirflow
@@ -66,7 +66,7 @@ def airflow(sandbox, tmp_path_factory):
         yield running
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def bench(airflow, sandbox):
     from tests.support.bench import Bench
 
