@@ -149,10 +149,12 @@ class _Watcher:
         """Ends when none of the job's work runs and no pod holds a GPU."""
         run, deleted = self._run, False
         assert run.outcome
+        # A pod counts for the scheduler until a second after its container's end, which matters if another follows.
+        last_to_run = run.outcome.state == "COMPLETE" and run.role != "nccl-probe"
+        ends_by_itself = run.outcome.state == "COMPLETE" or run.outcome.provisional
         while True:
             sighting = await self._see(subscription)
             holding = [pod for pod in sighting.pods if not is_finished(pod)]
-            ends_by_itself = run.outcome.state == "COMPLETE" or run.outcome.provisional
             if sighting.job and not deleted and (not ends_by_itself or self._is_held_up(sighting)):
                 await self._logs.secure(_SECURE_LOGS_WITHIN)
                 await self._api.delete("Job", run.namespace, run.id, uid=run.job_uid)
@@ -160,7 +162,7 @@ class _Watcher:
             if deleted or not sighting.job or "deletionTimestamp" in sighting.job["metadata"]:
                 if not sighting.job and not await self._delete_orphans(sighting):
                     return
-            elif not any(map(is_working, holding)):
+            elif not holding or (last_to_run and not any(map(is_working, holding))):
                 return
             await subscription.changed(await self._strike_off_lost(sighting))
 
