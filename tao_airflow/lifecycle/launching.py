@@ -42,7 +42,8 @@ async def prepare(site: Site, job_id: str, say: Say) -> Run:
             run = await (
                 _give_up(site, run, found) if isinstance(found, Outcome) else site.assign(run.id, nccl_env=found)
             )
-    return run
+    # The helpers' time was no wait for GPUs, and must not count toward queue_timeout.
+    return await site.assign(run.id, waiting_since=time.time()) if run.helpers and not run.job_uid else run
 
 
 async def _give_up(site: Site, run: Run, helpers_outcome: Outcome) -> Run:

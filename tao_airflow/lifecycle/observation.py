@@ -46,10 +46,11 @@ class Observer:
                 await require_same_cluster(self._site, self.run)
             await self.conclude(finding)
             return
-        if self._said != (finding,):
-            await self._report(finding)
-        elif self._streams.keys() - self.run.streams.keys():
+        if self._said == (finding,) and self._streams.keys() - self.run.streams.keys():
             await self.save()
+        # Another observer may have saved an older finding, whose timeout must not end a job that has moved on.
+        if self._said != (finding,) or self.run.wait != finding:
+            await self._report(finding)
         due = expiry(self.job, self.run)
         if due and due[0] <= time.time():
             await self.conclude(due[1])

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import sys
 from collections import Counter
@@ -5,6 +6,7 @@ from collections import Counter
 import pytest
 
 from tao_airflow.lifecycle import launching
+from tao_airflow.lifecycle.watcher import watch
 from tao_airflow.model.errors import Unavailable
 from tests.support.fault_proxy import Fault
 from tests.support.tao import HELD
@@ -181,10 +183,6 @@ def test_the_store_on_s3_rides_out_a_restart(tao, minio, monkeypatch):
 
 
 def test_many_waiting_jobs_share_their_watches(tao, proxy):
-    import asyncio
-
-    from tao_airflow.lifecycle.watcher import watch
-
     job_ids = [tao.launch(service_account="absent") for _ in range(6)]
     proxy.requests.clear()
     watchers = tao.start(

@@ -2,8 +2,11 @@
 
 import pytest
 
+from tao_airflow.lifecycle.observation import Observer
+from tao_airflow.lifecycle.stopping import look
+from tao_airflow.model.run import Wait
 from tao_airflow.sandbox import images
-from tests.support.tao import HELD
+from tests.support.tao import HELD, least_privileged_kubeconfig
 from tests.support.waiting import eventually
 
 RESUMING = f"cd {{results_dir}}; if [ -e checkpoint ]; then echo resumed; else touch checkpoint; {HELD}; fi"
@@ -57,8 +60,6 @@ def test_a_job_held_up_by_a_quota_starts_when_it_is_lifted(tao):
 
 
 def test_a_pod_that_fits_no_node_is_stuck_but_one_that_waits_for_gpus_is_queued(tao, tmp_path, monkeypatch):
-    from tests.support.tao import least_privileged_kubeconfig
-
     tao.space.sandbox.kubectl("delete", "clusterrolebinding", f"tao-airflow-capacity-{tao.space.name}")
     blind = least_privileged_kubeconfig(tao.space.sandbox, tao.space.name, tmp_path / "blind", namespace_only=True)
     monkeypatch.setenv("KUBECONFIG", str(blind))
@@ -222,3 +223,19 @@ def test_an_old_driver_is_found_in_the_pod_before_the_command_starts(tao):
     by_default = tao.run("echo ran", **on_path)
     assert by_default["state"] == "COMPLETE"
     assert tao.logs(by_default["id"]).count("warning") == 2
+
+
+def test_an_older_finding_saved_by_another_observer_does_not_time_out_a_running_job(tao):
+    async def judge_twice(site, say):
+        run, sighting = await look(site, await site.run(job_id))
+        observer = Observer(site, run, say)
+        observer.notice(sighting)
+        await observer.judge(sighting)
+        await site.assign(job_id, wait=Wait("stuck", "Starting", "Long ago."), wait_changed_at=1.0)
+        await observer.save()
+        await observer.judge(sighting)
+        return observer.run
+
+    tao.wait_for_pods(job_id := tao.submit(HELD), "Running")
+    run = tao.start(judge_twice).result()
+    assert (run.outcome, run.wait) == (None, None)

@@ -11,7 +11,8 @@ VARIABLES = "$NODE_RANK $WORLD_SIZE $NNODES $NUM_GPU_PER_NODE $NPROC_PER_NODE $M
 
 
 def test_ranks_get_both_conventions_and_can_reach_rank_0_at_once(tao):
-    meet = "if [ $NODE_RANK = 0 ]; then nc -l -p $MASTER_PORT; else until echo hello | nc $MASTER_ADDR $MASTER_PORT; do sleep 0.2; done 2>/data/errors; fi"
+    call = "until echo hello | nc $MASTER_ADDR $MASTER_PORT; do sleep 0.2; done 2>/data/errors"
+    meet = f"if [ $NODE_RANK = 0 ]; then nc -l -p $MASTER_PORT; else {call}; fi"
     job_id = tao.run(f'echo "{VARIABLES}"; {meet}', **WHOLE_CLUSTER, master_port=23456)["id"]
 
     shape = f"2 2 8 8 {job_id}-0.{job_id} 23456"
@@ -55,7 +56,8 @@ def test_a_rank_that_never_resolves_is_named(tao):
 @pytest.mark.parametrize("end", ["crash", "deadline"])
 def test_all_four_logs_survive_the_deletion_of_siblings(tao, end):
     crash = "until [ $(ls /data/up-* | wc -l) = 4 ]; do sleep 0.1; done; echo 'ValueError: bad batch'; exit 9"
-    command = f"trap 'echo bye; exit 0' TERM; echo hi $NODE_RANK; touch /data/up-$NODE_RANK; if [ $NODE_RANK-{end} = 2-crash ]; then {crash}; fi; sleep 600 & wait"
+    start = "trap 'echo bye; exit 0' TERM; echo hi $NODE_RANK; touch /data/up-$NODE_RANK"
+    command = f"{start}; if [ $NODE_RANK-{end} = 2-crash ]; then {crash}; fi; sleep 600 & wait"
     limit = {"run_timeout": 25} if end == "deadline" else {}
     status = tao.run(command, num_nodes=4, nccl_probe=False, infra_retries=3, **limit)
 
@@ -69,7 +71,8 @@ def test_all_four_logs_survive_the_deletion_of_siblings(tao, end):
 
 def test_evicting_one_rank_restarts_the_whole_group_after_the_old_pods_are_gone(tao):
     slow_exit = "trap 'sleep 2; rm /data/alive-$HOSTNAME; exit 1' TERM"
-    command = f"{slow_exit}; if ls /data/alive-* 2>/dev/null | grep -v $TAO_JOB_ID; then exit 9; fi; touch /data/alive-$HOSTNAME; {HELD}"
+    alone = "if ls /data/alive-* 2>/dev/null | grep -v $TAO_JOB_ID; then exit 9; fi"
+    command = f"{slow_exit}; {alone}; touch /data/alive-$HOSTNAME; {HELD}"
     job_id = tao.submit(command, num_nodes=2, nccl_probe=False, infra_retries=1)
     watcher = tao.watch(job_id)
     for rank in (0, 1):

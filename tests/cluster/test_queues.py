@@ -13,7 +13,8 @@ KINDS = [
     ("scheduling.volcano.sh", "v1beta1", "PodGroup", "Namespaced"),
     ("scheduling.volcano.sh", "v1beta1", "Queue", "Cluster"),
 ]
-RESUMING = f"cd {{results_dir}}; if [ -e saved-$NODE_RANK ]; then echo resumed; else touch saved-$NODE_RANK; trap 'exit 1' TERM; {HELD}; fi"
+FIRST_TIME = f"touch saved-$NODE_RANK; trap 'exit 1' TERM; {HELD}"
+RESUMING = f"cd {{results_dir}}; if [ -e saved-$NODE_RANK ]; then echo resumed; else {FIRST_TIME}; fi"
 TWO_RANKS = {"num_nodes": 2, "nccl_probe": False, "infra_retries": 0}
 
 
