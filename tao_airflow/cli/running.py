@@ -130,7 +130,7 @@ def logs(job_id: str, rank: int | None, tail: int | None, follow: bool, exact: b
 
     async def read(site: "Site") -> str:
         run = await _find(site, job_id, exact)
-        await read_logs(site, run, collected.extend if as_json else write, rank=rank, tail=tail, follow=follow)
+        await read_logs(site, run, collected.extend if as_json else write, say, rank=rank, tail=tail, follow=follow)
         return run.id
 
     shown = on_site(read, patient=follow)
