@@ -66,7 +66,7 @@ def prepare_trial_cluster(admin: dict[str, Any], namespace: str) -> dict[str, An
     for manifest in (
         objects.namespace(namespace),
         *objects.volume_and_claim(namespace, objects.CLAIM, Path(os.environ["TRIAL_VOLUME"])),
-        *rbac_manifests(namespace, ACCOUNT, namespace, namespace_only=False),
+        *rbac_manifests(namespace, [ACCOUNT], namespace, namespace_only=False),
         {"apiVersion": "v1", "kind": "Secret", "type": "kubernetes.io/service-account-token", "metadata": named},
     ):
         utils.create_from_dict(api, manifest, namespace=manifest["metadata"].get("namespace"), apply=True)

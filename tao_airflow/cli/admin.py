@@ -80,13 +80,20 @@ def gc(dry_run: bool, unsubmitted_after: float, as_json: bool) -> None:
 
 @click.command(epilog="Example: tao-airflow rbac --namespace tao-jobs | kubectl apply -f -")
 @click.option("--namespace", help="Where jobs run. Default: [tao] namespace.")
-@click.option("--service-account", default="tao-airflow", show_default=True, help="The account that Airflow uses.")
+@click.option(
+    "--service-account",
+    "accounts",
+    multiple=True,
+    default=["tao-airflow"],
+    show_default=True,
+    help="An account that Airflow uses. Repeat it for the workers', the triggerer's and the API server's.",
+)
 @click.option("--service-account-namespace", help="Where that account is. Default: with the jobs.")
 @click.option("--namespace-only", is_flag=True, help="No cluster-wide rights. Capacity is then unknown.")
 @as_json
 def rbac(
     namespace: str | None,
-    service_account: str,
+    accounts: tuple[str, ...],
     service_account_namespace: str | None,
     namespace_only: bool,
     as_json: bool,
@@ -97,8 +104,9 @@ def rbac(
     from tao_airflow.rules.templates import as_yaml
 
     namespace = namespace or read_settings().namespace
-    account = service_account, service_account_namespace or namespace
-    manifests = rbac_manifests(namespace, *account, namespace_only=namespace_only)
+    manifests = rbac_manifests(
+        namespace, accounts, service_account_namespace or namespace, namespace_only=namespace_only
+    )
     if as_json:
         show_json({"apiVersion": "v1", "kind": "List", "items": manifests})
     else:

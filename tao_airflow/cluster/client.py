@@ -20,7 +20,7 @@ Query = Mapping[str, str] | list[tuple[str, str]]
 _HEADERS_FRESH_FOR = 20.0
 _RELOAD_AT_MOST_EVERY = 1.0
 # An API server that is starting forbids everything until it has read its RBAC rules.
-STARTING_FOR = 30.0
+_STARTING_FOR = 30.0
 _backoff = wait_random_exponential(multiplier=0.2, max=5)
 
 
@@ -180,7 +180,7 @@ class Client:
                 f"kubeconfig, and check that its exec plugin runs on the {self._role}."
             )
         quota_race = status == 409 and "resourcequotas" in message
-        starting = status == 403 and time.monotonic() - self._down_at < STARTING_FOR
+        starting = status == 403 and time.monotonic() - self._down_at < _STARTING_FOR
         if status in (408, 429) or status >= 500 or quota_race or starting:
             after = response.headers.get("Retry-After", "")
             return Interrupted(

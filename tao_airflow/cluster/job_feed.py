@@ -11,7 +11,7 @@ from tao_airflow.cluster.api import Api
 from tao_airflow.cluster.client import Json, Rejected
 from tao_airflow.cluster.mirror import Mirror
 from tao_airflow.model import labels
-from tao_airflow.model.errors import Refused
+from tao_airflow.model.errors import Unavailable
 from tao_airflow.model.sighting import Sighting
 
 # Events carry no labels. All our names hold an id's six hex digits, which spares us most of a busy namespace.
@@ -132,7 +132,7 @@ class Subscription:
             if mirror.fault:
                 raise mirror.fault
             if mirror.denied:
-                raise Refused(f"{mirror.denied} Grant what `tao-airflow rbac` prints.")
+                raise Unavailable(f"{mirror.denied} Grant what `tao-airflow rbac` prints.")
         self._changed.clear()
         sighting = self._feed.cached(self._uid)
         if confirm or sighting.job is None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import msgspec
 
 from tao_airflow.cluster.api import Api
-from tao_airflow.cluster.client import STARTING_FOR, Json, Rejected
+from tao_airflow.cluster.client import Json, Rejected
 from tao_airflow.model.errors import Unavailable
 
 # Called with the object, and whether it is gone. With None when the mirror's health changes.
@@ -36,7 +36,7 @@ class Mirror:
         self._api, self._namespace, self._selectors = api, namespace, selectors
         self._listener, self._slim = listener, slim
         self._version = ""
-        self._healthy_at = time.monotonic()
+        self._healthy_at, self._has_worked = time.monotonic(), False
         # A fresh context: the mirror outlives the trigger that started it, and must not log into that task's log.
         self._task = asyncio.create_task(self._keep(), context=contextvars.Context())
 
@@ -54,8 +54,9 @@ class Mirror:
                 continue
             except Rejected as error:
                 self._version = ""
-                worked_just_now = self.ready.is_set() and time.monotonic() - self._healthy_at < STARTING_FOR
-                if error.status != 410 and (self.denied or not worked_just_now):
+                # A right that we had is more likely being restored than withdrawn.
+                is_outage = self._has_worked and time.monotonic() - self._healthy_at < self._api.client.patience
+                if error.status != 410 and not is_outage:
                     self._report(denied=error)
                     failures = 99
             except Unavailable as error:
@@ -77,7 +78,7 @@ class Mirror:
                 self._apply(item, gone=False)
         for uid in unseen:
             self._listener(self.items.pop(uid), True)
-        self._version = version
+        self._version, self._has_worked = version, True
         self._report()
 
     async def _watch(self) -> None:
@@ -124,7 +125,7 @@ class Mirror:
     def _report(self, *, denied: Rejected | None = None, fault: Exception | None = None) -> None:
         changed = not self.ready.is_set() or (bool(denied), bool(fault)) != (bool(self.denied), bool(self.fault))
         self.denied, self.fault = denied, fault
-        if not fault:
+        if not fault and not denied:
             self._healthy_at = time.monotonic()
         self.ready.set()
         if changed:

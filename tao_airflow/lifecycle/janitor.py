@@ -10,6 +10,7 @@ from tao_airflow.cluster.client import Json, Rejected
 from tao_airflow.lifecycle.observation import require_same_cluster
 from tao_airflow.lifecycle.site import Site
 from tao_airflow.lifecycle.stopping import canceled, discard, refresh, stop
+from tao_airflow.lifecycle.watcher import watch
 from tao_airflow.model import labels
 from tao_airflow.model.errors import TaoError
 from tao_airflow.model.ids import is_id
@@ -68,8 +69,9 @@ class Janitor:
                 await (discard(site, run) if loose else stop(site, run.id, canceled("Abandoned", why)))
             return [Chore(job_id, "stop", why)]
         if why := await self._why_settle(run):
-            if not self._dry_run and (run := await refresh(site, run)).outcome and not run.settled:
-                await stop(site, run.id, run.outcome)
+            # Not a stop, which would also rule out the retry that a live task is about to start.
+            if not self._dry_run and (await refresh(site, run)).outcome:
+                await watch(site, run.id, echo=False)
             return [Chore(job_id, "settle", why)]
         if not self._dry_run:
             await refresh(site, run)  # Starts the clock on a job that is stuck.

@@ -25,6 +25,7 @@ from tao_airflow.model.run import MAIN_CONTAINER, LogStream, Run
 from tao_airflow.rules.diagnosis import rank_in_name
 from tao_airflow.rules.helper_jobs import for_transfers, without_gpus
 from tao_airflow.rules.log_display import readable_lines
+from tao_airflow.rules.overlay import merge
 from tao_airflow.rules.pod_setup import logs_folder
 from tao_airflow.rules.transfers import RCLONE, s3_remote
 
@@ -50,7 +51,7 @@ async def recover(
             stream = LogStream(pod, MAIN_CONTAINER, rank_in_name(pod))
             if not streams.get(stream.name, stream).whole and (copied := await _refill(site, run, stream, source, say)):
                 streams[stream.name] = copied
-        unseen = False
+        unseen = len({stream.pod for stream in streams.values()} | run.pods.keys()) < run.pods_made
     except (TaoError, TimeoutError) as error:
         say(f"The copies in {logs_folder(run)} could not be read, so the gaps stay marked. {error}")
     finally:
@@ -64,7 +65,14 @@ def _idle_reader(site: Site, run: Run) -> TaoJob:
     job, command = parse_job(run.job), ["sleep", "3600"]
     if run.results_dir.startswith("s3://"):
         return for_transfers(job, site.settings.transfer_image, command, start_timeout=20)
-    return without_gpus(job, command, start_timeout=20)
+    # The job's own nodes have its image, which others might not pull in time.
+    sound = {pod.node for pod in run.pods.values() if pod.node} - {
+        run.outcome and run.outcome.blames_node and run.outcome.node
+    }
+    fields = [[{"key": "metadata.name", "operator": "In", "values": [node]}] for node in sorted(sound)[:8]]
+    preferred = [{"weight": 100, "preference": {"matchFields": each}} for each in fields]
+    near = {"spec": {"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}}}
+    return without_gpus(parse_job(run.job | {"pod_overlay": merge(job.pod_overlay, near)}), command, start_timeout=20)
 
 
 async def _running_pod(site: Site, reader: Run) -> str:
@@ -105,7 +113,7 @@ class _Copies:
 
 async def _refill(site: Site, run: Run, stream: LogStream, source: _Copies, say: Say) -> LogStream | None:
     """Archives the copy beside what was collected. Fixed-size segments come out alike for all who race to do so."""
-    copied = replace(stream, from_copy=True, whole=True)
+    copied = replace(stream, from_copy=True)
     archive, cursor, number, pending, last = site.store.archive(run.id, copied), Cursor(), 0, bytearray(), b""
 
     async def save(text: bytes) -> None:
@@ -122,10 +130,21 @@ async def _refill(site: Site, run: Run, stream: LogStream, source: _Copies, say:
     if pending:
         await save(bytes(pending))
     _, collected = await site.stored(site.store.archive(run.id, stream).end)
-    if cursor.lines < collected.lines:
-        return None  # The copy is the poorer of the two, as when the volume ran full.
-    for line in readable_lines(last[-65536:])[-min(cursor.lines - collected.lines, 20) :][
-        : cursor.lines - collected.lines
-    ]:
+    whole, gained = _is_final(run, stream.pod, cursor.lines), cursor.lines - collected.lines
+    # A copy can be the poorer of the two, as when the volume ran full or the last upload never came.
+    if gained < 0 or (collected.gap and not whole):
+        return None
+    for line in readable_lines(last[-65536:])[-min(gained, 20) :] if gained else ():
         say(label_of(run, stream) + line)
-    return copied
+    return replace(copied, whole=whole)
+
+
+def _is_final(run: Run, pod_name: str, lines: int) -> bool:
+    """Whether a copy of that many lines is known to hold the pod's last."""
+    pod = run.pods.get(pod_name)
+    if pod and pod.lines is not None:
+        return lines >= pod.lines
+    if f"/{pod_name} failed with exit code" in run.job_condition or (run.outcome and run.outcome.state == "COMPLETE"):
+        return True
+    # A killed container has written all to a volume, unless its node went down with it. It has not uploaded all.
+    return bool(pod and pod.exit_code == 137 and not run.results_dir.startswith("s3://"))

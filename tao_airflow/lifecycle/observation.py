@@ -80,7 +80,7 @@ class Observer:
         now = time.time()
 
         def change(run: Run) -> None:
-            if wait and (run.wait is None or run.wait.reason != wait.reason):
+            if wait and not wait.continues(run.wait):
                 run.wait_changed_at = now
             run.wait, run.waiting_since = wait, (run.waiting_since or now) if wait else None
 

@@ -37,7 +37,7 @@ async def watch(site: Site, job_id: str, say: Say = unsaid, *, echo: bool = True
     if run.job_uid and not run.sealed:
         try:
             run = await _Watcher(site, run, say, echo).watch()
-        except Unavailable as error:
+        except (Unavailable, Rejected) as error:  # Whatever the cluster denies us, the job itself is unharmed.
             with suppress(TaoError):
                 async with asyncio.timeout(5):
                     await site.mark(run, "UNKNOWN", f"Contact was lost, and the job may still be running. {error}")

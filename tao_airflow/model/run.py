@@ -35,6 +35,12 @@ class Wait(Struct, frozen=True):
     message: str
     suggestion: str = ""
 
+    def continues(self, earlier: "Wait | None") -> bool:
+        """Whether start_timeout's clock runs on. It does between the tries of a failing pull."""
+        if earlier is None or earlier.reason != self.reason:
+            return False
+        return self.reason != "Starting" or earlier.kind == self.kind
+
     @property
     def needs_help(self) -> bool:
         """An ordinary start has a suggestion too, for the day that it times out."""

@@ -55,6 +55,8 @@ RULES = (
         lambda pod: (
             pod.disruption in ("DeletionByTaintManager", "DeletionByPodGC")
             or pod.reason in ("NodeLost", "NodeShutdown", "Shutdown", "Terminated")
+            # How the runtime reports a container that it finds dead after a reboot.
+            or (pod.reason == "Unknown" and pod.lines is None)
         ),
         "NodeLost",
         "ERR_INFRA",

@@ -31,6 +31,7 @@ _FOR_NCCL = (
     "queue_timeout",
 )
 _BRIEF = {"ttl_seconds_after_finished": 0, "grace_period": 5, "infra_retries": 0, "nccl_probe": False}
+_LONGEST_PULL = 4 * 3600
 
 # Tried in turn after a hang. The last suits hosts whose every fast path is broken.
 NCCL_REMEDIES = (
@@ -83,6 +84,7 @@ def nccl_probe(job: TaoJob, seconds: float, probe_id: str) -> TaoJob:
         }
     own = {
         "command": ["python3", f"{CONFIG}/nccl_probe.py", str(seconds)],
+        "run_timeout": seconds + _LONGEST_PULL,
         "num_nodes": min(job.num_nodes, 2),
         "pod_overlay": job.pod_overlay | {"spec": merge(spec, changes)},
     }

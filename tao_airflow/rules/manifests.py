@@ -17,7 +17,8 @@ from tao_airflow.rules.transfers import check_inputs, fetch_command, scratch_inp
 
 _NO_SCALE_DOWN = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
 # A helper that nobody watches must go away by itself. Staging can take days, and ends on its own.
-_HELPER_DEADLINES = {"path-probe": 300, "nccl-probe": 3600, "log-reader": 3600, "results-remover": 86400}
+# The NCCL probe may wait long for GPUs, so its deadline is its pods'.
+_HELPER_DEADLINES = {"path-probe": 300, "log-reader": 3600, "results-remover": 86400}
 _HELPER_TTL = 3600
 
 

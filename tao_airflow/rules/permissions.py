@@ -1,5 +1,6 @@
 """The Kubernetes permissions that we use. Preflight checks this table, and `tao-airflow rbac` prints it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tao_airflow.model.sighting import Json
@@ -24,7 +25,7 @@ PERMISSIONS = (
     # No get or list: we never read a Secret back.
     Permission("", "secrets", _OWN),
     Permission("", "services", _OWN),
-    Permission("", "events", _READ, "a stuck job is explained less well"),
+    Permission("", "events", _READ, "a failing mount is neither explained nor timed out"),
     Permission("", "pods/exec", ("get", "create"), "gaps in a log archive are marked but not filled"),
     Permission("", "pods", ("delete",), "a pod on a lost node holds up the next attempt"),
     Permission("", "configmaps", ("list",), "gc misses ownerless ConfigMaps"),
@@ -46,11 +47,12 @@ PERMISSIONS = (
 )
 
 
-def rbac_manifests(namespace: str, account: str, account_namespace: str, *, namespace_only: bool) -> list[Json]:
-    subject = {"kind": "ServiceAccount", "name": account, "namespace": account_namespace}
-    manifests: list[Json] = [
-        {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": account, "namespace": account_namespace}}
-    ]
+def rbac_manifests(
+    namespace: str, accounts: Sequence[str], account_namespace: str, *, namespace_only: bool
+) -> list[Json]:
+    named = [{"name": account, "namespace": account_namespace} for account in accounts]
+    subjects = [{"kind": "ServiceAccount", **each} for each in named]
+    manifests: list[Json] = [{"apiVersion": "v1", "kind": "ServiceAccount", "metadata": each} for each in named]
     scopes = {"Role": {"name": "tao-airflow", "namespace": namespace}}
     if not namespace_only:
         scopes["ClusterRole"] = {"name": f"tao-airflow-capacity-{namespace}"}
@@ -64,7 +66,7 @@ def rbac_manifests(namespace: str, account: str, account_namespace: str, *, name
         role = {"apiGroup": "rbac.authorization.k8s.io", "kind": kind, "name": metadata["name"]}
         manifests += [
             header | {"rules": rules},
-            header | {"kind": f"{kind}Binding", "roleRef": role, "subjects": [subject]},
+            header | {"kind": f"{kind}Binding", "roleRef": role, "subjects": subjects},
         ]
     return manifests
 

@@ -1,6 +1,7 @@
 """Says why a Job is not running, and whether waiting can help."""
 
 import re
+from typing import Literal
 
 from tao_airflow.model import labels
 from tao_airflow.model.job import TaoJob
@@ -114,7 +115,9 @@ def _pod_wait(job: TaoJob, pod: Json, sighting: Sighting, autoscaled: bool) -> W
         if event["reason"] in _SETUP_REMEDIES:
             return Wait("stuck", event["reason"], event["message"], _SETUP_REMEDIES[event["reason"]])
     node = pod["spec"]["nodeName"]
-    return Wait("stuck", "Starting", f"The pod is starting on {node}.", f"Check the kubelet on {node}.")
+    # A kubelet that has the pod and does not complain may be pulling: events expire, and we may not be allowed them.
+    kind: Literal["busy", "stuck"] = "busy" if container_states(pod) and not recent else "stuck"
+    return Wait(kind, "Starting", f"The pod is starting on {node}.", f"Check the kubelet on {node}.")
 
 
 _SETUP_REMEDIES = {
@@ -152,9 +155,11 @@ def _container_wait(job: TaoJob, name: str, waiting: Json, pod: Json, sighting: 
     if reason in ("ErrImagePull", "ImagePullBackOff"):
         return _pull_wait(job, name, message, _events(sighting, pod, "Pulling", "Failed"))
     if reason == "CreateContainerConfigError":
+        if "runAsNonRoot" in message:
+            return _hopeless(reason, message, "Set securityContext.runAsUser in `pod_overlay`.")
         if "not found" in message:
             return Wait("stuck", "MissingSecret" if "secret" in message else reason, message, "Create it.")
-        return _hopeless(reason, message, "Correct the container's settings in `pod_overlay`.")
+        return Wait("stuck", reason, message, "If this lasts, check the node's kubelet and `pod_overlay`.")
     if reason in ("CreateContainerError", "RunContainerError", "CrashLoopBackOff"):
         return Wait("stuck", reason, f"Container {name}: {message}", "Check the image and the node's runtime.")
     return None

@@ -21,8 +21,10 @@ tao_await_ranks() {
       continue
     fi
     tao_spent=$(($(date +%s) - tao_began))
-    if [ $tao_spent -ge "$TAO_RUN_PEER_TIMEOUT" ]; then
-      tao_refuse PeerNotFound "the host $tao_peer did not resolve within $TAO_RUN_PEER_TIMEOUT s"
+    # While our own name resolves, DNS works, and the peer is only slow: it has no address until its image is pulled.
+    if [ $tao_spent -ge "$TAO_RUN_PEER_TIMEOUT" ] &&
+      { [ $tao_spent -ge 14400 ] || ! tao_resolves "$TAO_JOB_ID-$NODE_RANK.$TAO_JOB_ID"; }; then
+      tao_refuse PeerNotFound "the host $tao_peer did not resolve within $tao_spent s"
       return
     fi
     [ $tao_spent -lt 15 ] || [ -n "$tao_said" ] || { tao_said=1 && echo "tao: waiting for $tao_peer to resolve"; }

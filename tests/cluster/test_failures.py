@@ -194,7 +194,8 @@ def test_a_lost_node_is_named_and_its_pod_does_not_hold_up_the_next_attempt(tao)
 
     first, second = attempts(tao, job_id)
     assert (first.outcome.reason, first.outcome.node, second.avoid_nodes) == ("NodeLost", node, [node])
-    assert tao.logs(job_id, "--exact") == "started\n"
+    seen, marker = tao.logs(job_id, "--exact").splitlines()
+    assert (seen, "may be incomplete" in marker) == ("started", True)
 
 
 def test_run_timeout_holds_with_nobody_watching(tao):

@@ -46,6 +46,18 @@ def test_the_command_waits_for_a_late_rank_and_the_job_is_not_running_meanwhile(
     assert tao.logs(job_id).split().count("ran") == 2
 
 
+def test_a_rank_outwaits_start_timeout_for_a_peer_that_is_only_slow(tao):
+    job_id = tao.launch("echo ran", **WHOLE_CLUSTER, queue={"kueue": "none"}, start_timeout=10)
+    holder = tao.wait_for_pods(tao.submit(HELD, gpu_count=8), "Running")
+    tao.space.kubectl("patch", "job", job_id, "--type=merge", "-p", '{"spec": {"suspend": false}}')
+    [early] = tao.wait_for_pods(job_id, "Running")
+    assert early["spec"]["nodeName"] != holder[0]["spec"]["nodeName"]
+    # It says so after 15 s.
+    eventually(lambda: "waiting for" in tao.space.kubectl("logs", early["metadata"]["name"]), 90, interval=1)
+    tao.release()
+    assert tao.watch(job_id).result().outcome.state == "COMPLETE"
+
+
 def test_a_rank_that_never_resolves_is_named(tao):
     no_dns = {"spec": {"dnsPolicy": "None", "dnsConfig": {"nameservers": ["127.0.0.1"]}}}
     status = tao.run(**WHOLE_CLUSTER, start_timeout=15, pod_overlay=no_dns)

@@ -179,6 +179,19 @@ def test_gc_settles_only_what_this_store_owns_and_a_dry_run_changes_nothing(tao,
     assert tao.json("gc")["chores"] == []
 
 
+def test_gc_during_a_failed_attempts_wind_down_does_not_prevent_its_retry(tao):
+    fault = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
+    slow_to_stop = "trap 'touch /data/stopping; sleep 8; exit 1' TERM; touch /data/up; sleep 600 & wait"
+    crash = f"until [ -e /data/up ]; do sleep 0.1; done; echo '{fault}'; exit 1"
+    command = f"[ ! -e /data/stopping ] || exit 0; if [ $NODE_RANK = 0 ]; then {slow_to_stop}; else {crash}; fi"
+    job_id = tao.submit(command, num_nodes=2, nccl_probe=False, infra_retries=1)
+    eventually((tao.space.volume / "stopping").exists, 90)
+
+    assert [chore["action"] for chore in tao.json("gc")["chores"]] == ["settle"]
+    last = tao.watch(job_id).result()
+    assert (last.attempt, last.outcome.state) == (2, "COMPLETE")
+
+
 def test_a_job_is_not_taken_for_vanished_when_the_credentials_lead_to_another_cluster(tao):
     job_id = tao.open()
     elsewhere = {"cluster_marks": ["https://elsewhere.example"], "job_uid": "some-uid"}

@@ -30,7 +30,7 @@ HELD = "echo started; until [ -e /data/release ]; do sleep 0.2; done; echo relea
 
 
 def least_privileged_kubeconfig(sandbox, namespace, path, *, namespace_only=False, account="tao-airflow"):
-    manifests = rbac_manifests(namespace, account, namespace, namespace_only=namespace_only)
+    manifests = rbac_manifests(namespace, [account], namespace, namespace_only=namespace_only)
     listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": manifests})
     sandbox.kubectl("apply", "--validate=false", "-f", "-", input=listed)
     config = yaml.safe_load(Path(sandbox.kubeconfig).read_text())

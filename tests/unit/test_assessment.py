@@ -190,3 +190,25 @@ def test_an_oom_kill_is_recognised_when_the_runtime_misses_it():
 
 def test_a_pod_that_its_kubelet_ended_needs_no_word_from_the_job_controller():
     assert judged(job(), pod(ended(143, stopped=True), reason="DeadlineExceeded")).reason == "RunTimeout"
+
+
+def test_a_container_found_dead_after_a_reboot_is_a_lost_node():
+    dead = ended(255, reason="Unknown")
+    dead["terminated"]["message"] = ""
+    outcome = judged(job(), pod(dead))
+    assert (outcome.reason, outcome.retriable) == ("NodeLost", True)
+
+
+def test_a_kubelets_passing_trouble_is_waited_out_and_a_root_image_is_not():
+    def config_error(message):
+        return judged(job(), pod({"waiting": {"reason": "CreateContainerConfigError", "message": message}}))
+
+    assert config_error("failed to sync secret cache: timed out waiting for the condition").kind == "stuck"
+    assert config_error("container has runAsNonRoot and image will run as root").state == "ERROR"
+
+
+def test_a_pull_whose_event_has_expired_is_not_stuck_and_its_time_does_not_count_afterwards():
+    creating = pod({"waiting": {"reason": "ContainerCreating"}})
+    silent, pulled = judged(job(), creating), judged(job(), creating, events=[event(creating, "Pulled", "")])
+    assert (silent.kind, pulled.kind, pulled.continues(silent)) == ("busy", "stuck", False)
+    assert judged(job(), pod()).kind == "stuck"

@@ -168,7 +168,11 @@ def test_the_runtime_class_reaches_probes_and_a_path_probe_holds_no_gpu():
         manifests = render(helper, run, Settings(runtime_class="nvidia"), store="s", minimums=None)
         [container] = pod_of(manifests)["containers"]
         assert pod_of(manifests)["runtimeClassName"] == "nvidia"
-        assert manifests.job["spec"]["activeDeadlineSeconds"] > 0
+        # The NCCL probe's wait for GPUs must not count.
+        limited = pod_of(manifests) if role == "nccl-probe" else manifests.job["spec"]
+        assert [spec for spec in (pod_of(manifests), manifests.job["spec"]) if "activeDeadlineSeconds" in spec] == [
+            limited
+        ]
         assert ("resources" in container) == (role == "nccl-probe") != ("NVIDIA_VISIBLE_DEVICES" in env_of(container))
 
 
