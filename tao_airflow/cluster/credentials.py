@@ -1,53 +1,43 @@
-"""Finds a cluster's address and credentials through the cncf provider. Everything here blocks."""
+"""Finds a cluster's address and credentials, from the cncf provider's Connection or the usual places. It blocks.
+
+The provider's hook is not used: importing it costs every task more than a second, and it keeps in-cluster credentials
+in a process-wide default.
+"""
 
 import os
 import socket
 import ssl
-import threading
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from tao_airflow.model.errors import InvalidInput, Unavailable
 from tao_airflow.model.run import ClusterRef
 
 _SOURCES = ("in_cluster", "kube_config", "kube_config_path")
-# For in-cluster credentials the hook goes through the client's process-wide default configuration.
-_loading = threading.Lock()
 
 
 class Credentials:
     def __init__(self, ref: ClusterRef, role: str) -> None:
         """`role` names this process in errors: a file that the worker has may be missing on the triggerer."""
-        from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
-        from airflow.sdk.exceptions import AirflowNotFoundException
-        from kubernetes.client import Configuration
-
-        hook = KubernetesHook(conn_id=ref.conn_id)
-        try:
-            extras = {key.removeprefix("extra__kubernetes__"): value for key, value in hook.conn_extras.items()}
-        except AirflowNotFoundException:
-            raise InvalidInput(missing_connection(ref.conn_id)) from None
-        named = any(extras.get(source) for source in _SOURCES)
-        path = extras.get("kube_config_path") if named else os.environ.get("KUBECONFIG")
+        fields = _connection_fields(ref.conn_id)
+        named = [source for source in _SOURCES if source in fields]
+        if len(named) > 1:
+            raise InvalidInput(f"Connection {ref.conn_id!r} sets both {' and '.join(named)}. Keep one of them.")
+        path = fields.get("kube_config_path") if named else os.environ.get("KUBECONFIG")
         where = f"the {role} ({socket.gethostname()})"
         if path and not any(Path(part).expanduser().is_file() for part in path.split(os.pathsep)):
             raise Unavailable(
                 f"The kubeconfig {path} does not exist on {where}. Put it there, or keep the kubeconfig itself "
                 f"in Connection {ref.conn_id!r}, which workers and triggerers can all read."
             )
-        if not named and (path or ref.context):
-            hook.config_file = path or "~/.kube/config"  # Otherwise the hook prefers the pod's service account.
-        hook.cluster_context = extras.get("cluster_context") or ref.context or None
-        if not extras.get("in_cluster"):
-            hook.client_configuration = Configuration()
         try:
-            with _loading:
-                client = hook.get_conn()
-            self._configuration: Any = client.configuration
+            self._configuration = _load(fields, path, fields.get("cluster_context") or ref.context or None)
             self.tls = _tls_context(self._configuration)
         except Exception as error:
             # A YAML error quotes the file, and with it perhaps a token.
-            detail = "it is not valid YAML" if type(error).__module__.startswith("yaml") else str(error)[:200]
+            detail = "it is not valid YAML" if isinstance(error, yaml.YAMLError) else str(error)[:200]
             raise Unavailable(
                 f"No usable Kubernetes credentials on {where}: {detail.rstrip('.')}. Define Connection "
                 f"{ref.conn_id!r}, set KUBECONFIG (and TAO_K8S_CONTEXT), or run in a pod with a service account."
@@ -55,7 +45,7 @@ class Credentials:
         self.server: str = self._configuration.host.rstrip("/")
         self.server_name: str | None = getattr(self._configuration, "tls_server_name", None)
         self.proxy: str | None = self._configuration.proxy
-        self.namespace: str | None = extras.get("namespace") or None
+        self.namespace: str | None = fields.get("namespace")
 
     def headers(self) -> dict[str, str]:
         """Runs the exec plugin, or reads the token file again, when the token has expired."""
@@ -68,6 +58,44 @@ def missing_connection(conn_id: str) -> str:
         f"Connection {conn_id!r} is not defined here. Add it to Airflow. The command line does not read Airflow's "
         f"database: set AIRFLOW_CONN_{conn_id.upper()} or use a secrets backend."
     )
+
+
+def _connection_fields(conn_id: str) -> dict[str, Any]:
+    """The fields that are filled in or switched on. The default Connection need not exist."""
+    from airflow.sdk import BaseHook
+    from airflow.sdk.exceptions import AirflowNotFoundException
+
+    try:
+        extra = BaseHook.get_connection(conn_id).extra_dejson
+    except AirflowNotFoundException:
+        if conn_id == ClusterRef().conn_id:
+            return {}
+        raise InvalidInput(missing_connection(conn_id)) from None
+    given = {key: value for key, value in extra.items() if value and value not in ("false", "False")}
+    return {key.removeprefix("extra__kubernetes__"): value for key, value in given.items()}
+
+
+def _load(fields: dict[str, Any], path: str | None, context: str | None) -> Any:
+    from kubernetes import client, config
+
+    configuration = client.Configuration()
+    if inline := fields.get("kube_config"):
+        config.load_kube_config_from_dict(
+            yaml.safe_load(inline) if isinstance(inline, str) else inline, context, configuration
+        )
+    elif "in_cluster" in fields or (not path and not context and _is_in_pod()):
+        config.load_incluster_config(configuration)
+    else:
+        config.load_kube_config(path or "~/.kube/config", context, configuration)
+    if "disable_verify_ssl" in fields:
+        configuration.verify_ssl = False
+    return configuration
+
+
+def _is_in_pod() -> bool:
+    from kubernetes.config.incluster_config import SERVICE_HOST_ENV_NAME, SERVICE_TOKEN_FILENAME
+
+    return SERVICE_HOST_ENV_NAME in os.environ and Path(SERVICE_TOKEN_FILENAME).is_file()
 
 
 def _tls_context(configuration: Any) -> ssl.SSLContext:

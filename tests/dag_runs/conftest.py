@@ -10,12 +10,12 @@ from tests.support.tao import least_privileged_kubeconfig
 _HERE = Path(__file__).parent
 _AT_ONCE = 12
 _STARTED = pytest.StashKey[object]()
-# Tasks are forked from the scheduler, so what it has imported saves each of them two seconds of CPU.
+# Tasks are forked from the scheduler, so what it has imported saves each of them a second of CPU.
 _PRELOAD = """
 import sys
 
 if "scheduler" in sys.argv:
-    import kubernetes.client, kubernetes_asyncio.client
+    import kubernetes.config
     import tao_airflow.lifecycle.launching, tao_airflow.lifecycle.preflight
 """
 

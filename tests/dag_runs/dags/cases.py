@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
-from airflow.sdk import DAG, Asset, task, task_group
+from airflow.sdk import DAG, Asset, get_parsing_context, task, task_group
 from airflow.sdk.exceptions import TaskDeferred
 
 from tao_airflow import (
@@ -57,6 +57,11 @@ def interrupt(context):
     setattr(module, name, interrupted)
 
 
+def wanted(dag_id):
+    """Every task parses this file, and need not build the other cases' groups."""
+    return get_parsing_context().dag_id in (None, dag_id)
+
+
 def pause(context):
     """Until the test has stopped the task."""
     instance = context["ti"]
@@ -98,8 +103,9 @@ for mode, deferrable in {"deferred": True, "blocking": False}.items():
         options = {"job": JOB, "deferrable": deferrable, "execution_timeout": limit}
         with case(f"operator_{mode}{suffix}", dagrun_timeout=timedelta(hours=1)):
             TaoJobOperator(task_id="train", pre_execute=interrupt, **options)
-        with case(f"group_{mode}{suffix}", dagrun_timeout=timedelta(hours=1)):
-            TaoJobTaskGroup("train", overrides={"nccl_probe": False}, **options)
+        if wanted(f"group_{mode}{suffix}"):
+            with case(f"group_{mode}{suffix}", dagrun_timeout=timedelta(hours=1)):
+                TaoJobTaskGroup("train", overrides={"nccl_probe": False}, **options)
     with case(f"twice_{mode}"):
         ExecutesTwice(task_id="train", job=JOB, deferrable=deferrable)
     with case(f"observer_{mode}"):
@@ -119,8 +125,9 @@ for number in (1, 2):
 with case("kubeconfig_by_path"):
     TaoJobOperator(task_id="train", job=JOB, kubernetes_conn_id="by_path", retries=0, pre_execute=interrupt)
 
-with case("group_with_downstream"):
-    receive(TaoJobTaskGroup("train", job=JOB, outlets=[MODEL]).job_id)
+if wanted("group_with_downstream"):
+    with case("group_with_downstream"):
+        receive(TaoJobTaskGroup("train", job=JOB, outlets=[MODEL]).job_id)
 
 with case("model_consumer", schedule=[MODEL]):
 
@@ -149,13 +156,15 @@ def variants(dag_run=None):
 with case("mapped_operator"):
     TaoJobOperator.partial(task_id="train", kubernetes_conn_id="cluster").expand(job=variants())
 
-with case("mapped_group"):
 
-    @task_group
-    def each(job):
-        TaoJobTaskGroup("train", job=job, overrides={"nccl_probe": False})
+@task_group
+def each(job):
+    TaoJobTaskGroup("train", job=job, overrides={"nccl_probe": False})
 
-    each.expand(job=variants())
+
+if wanted("mapped_group"):
+    with case("mapped_group"):
+        each.expand(job=variants())
 
 for name, native in {"string": False, "native": True}.items():
     with case(f"templated_{name}", native=native):
