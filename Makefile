@@ -2,13 +2,14 @@ PYTHON ?= python3
 # Each worker has a sandbox of its own, and takes whole files, since a file's DAG runs overlap.
 PYTEST_ARGS ?= --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
+OLDEST := apache-airflow-providers-cncf-kubernetes==10.21.0 kubernetes==36.0.3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 PREPARE := $(PYTHON) -m scripts.prepare
 DEMO := $(BIN)/python -m tao_airflow.sandbox.demo
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 
-.PHONY: help setup system demo up down test test-torch chaos lint lock can-run-sandbox
+.PHONY: help setup system demo up down test test-oldest test-torch chaos lint lock can-run-sandbox
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -19,6 +20,8 @@ setup: system ## Install the pinned Python packages and, as root, the system pac
 
 system: $(INSTALLED)
 	@$(PREPARE) system
+	@# Where Python may not write bytecode, every task would otherwise compile the package anew.
+	@$(BIN)/python -m compileall -q tao_airflow
 
 demo: can-run-sandbox system ## Run the training DAG under Airflow on a sandbox cluster
 	@$(DEMO) run
@@ -31,6 +34,12 @@ down: can-run-sandbox $(INSTALLED) ## Stop what `make up` started
 
 test: setup ## Run all tests
 	$(BIN)/pytest $(PYTEST_ARGS)
+
+test-oldest: setup ## Run all tests on the oldest Kubernetes provider and client allowed, as managed Airflow pins them
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest
+	{ grep -v kubernetes requirements.lock; printf '%s\n' $(OLDEST); } | \
+		$(BIN)/uv pip install --quiet --python .venv-oldest --compile-bytecode --requirements - --editable .
+	.venv-oldest/bin/pytest $(PYTEST_ARGS)
 
 test-torch: can-run-sandbox system ## Run real torchrun DDP on two sandbox nodes (part of `make test`)
 	$(BIN)/pytest tests/torch
