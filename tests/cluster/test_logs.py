@@ -16,7 +16,7 @@ def numbered(first, last):
 
 
 def rotations(tao, job_id):
-    return len(list(tao.space.sandbox.dir.glob(f"**/pod-logs/*_{job_id}-*/tao/0.log.*")))
+    return len(list(tao.space.sandbox.dir.glob(f"run/*/pod-logs/*_{job_id}-*/tao/0.log.*")))
 
 
 def streams(tao, job_id):

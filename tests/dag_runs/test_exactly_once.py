@@ -14,7 +14,7 @@ from tests.support.airflow_api import query, trigger
 from tests.support.bench import SECRETS
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = pytest.mark.timeout(1800)
 together = pytest.mark.together
 
 

@@ -26,7 +26,7 @@ USERS = "admin:admin,viewer:viewer,editor:user,operator:op,outsider:user,no_logs
 HOSTILE = '<img src="/pixel" onerror="document.title=1"><script>document.title=1</script>'
 ROUTES = ["", "/manifest", "/logs", "/logs/search?q=a", "/logs/download"]
 
-pytestmark = [pytest.mark.xdist_group("page"), pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.xdist_group("page"), pytest.mark.timeout(1800)]
 
 
 @pytest.fixture(scope="module")

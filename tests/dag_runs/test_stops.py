@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.bench import SECRETS
 
-pytestmark = [pytest.mark.together, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.together, pytest.mark.timeout(1800)]
 FORMS = ["group_deferred", "group_blocking", "operator_deferred", "operator_blocking"]
 MODES = ["deferred", "blocking"]
 

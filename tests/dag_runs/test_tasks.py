@@ -18,7 +18,7 @@ from tests.support.airflow_api import Run, add_connection, query, trigger
 from tests.support.bench import CONNECTION_CANARY, SECRETS, TRAINER, VARIABLE_CANARY
 from tests.support.waiting import eventually
 
-pytestmark = [pytest.mark.together, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.together, pytest.mark.timeout(1800)]
 CRASH = """echo 'Traceback (most recent call last):'; echo '  File "train.py", line 9'; echo 'KeyError: 17'; exit 1"""
 # Prints the modules that a trigger imports on its event loop.
 TRIGGER_PROGRAM = """

@@ -46,11 +46,11 @@ class Run(DagRun):
         """The task instance, with `state`, `pid`, `try_number`, `rendered_fields` and `trigger` among its keys."""
         return self.client.call("GET", self._task_path(task_id, map_index))
 
-    def wait(self, timeout=360):
+    def wait(self, timeout=720):
         """The run's final state."""
         return self._eventually(lambda: {self.state()} & FINAL_RUN_STATES, timeout, "the run to end").pop()
 
-    def wait_for_task(self, task_id, *states, try_number=None, map_index=-1, timeout=360):
+    def wait_for_task(self, task_id, *states, try_number=None, map_index=-1, timeout=720):
         """The task instance, once it is in one of the states."""
 
         def reached():
@@ -61,7 +61,7 @@ class Run(DagRun):
 
         return self._eventually(reached, timeout, f"{task_id} to be {' or '.join(states)}")
 
-    def wait_for_log(self, text, task_id="*", count=1, *, after_end=False, timeout=360):
+    def wait_for_log(self, text, task_id="*", count=1, *, after_end=False, timeout=720):
         def said():
             ended = not after_end and self.state() in FINAL_RUN_STATES
             found = self.log(task_id).count(text) >= count

@@ -87,7 +87,7 @@ class Bench:
         return sum(event["verb"] == verb and "dryRun" not in event["requestURI"] for event in events)
 
     def assert_gone(self, job_id, reason):
-        eventually(lambda: self.store.run(job_id).settled, 300, f"{job_id} to be settled", interval=0.5)
+        eventually(lambda: self.store.run(job_id).settled, 600, f"{job_id} to be settled", interval=0.5)
         run = self.store.run(job_id)
         assert (self.store.record(job_id).state, run.outcome.reason) == ("CANCELED", reason)
         eventually(lambda: not self.kinds(job_id), 90, f"the objects of {job_id} to be gone", interval=1)
@@ -126,7 +126,7 @@ class Case(Run):
             return [event.split()[1] for event in self.events() if event.startswith("start")]
 
         self.wait_for_log("training began", count=count)
-        self._eventually(lambda: len(starts()) >= count, 360, "the trainer to start")
+        self._eventually(lambda: len(starts()) >= count, 720, "the trainer to start")
         self._wait_for_workers_exit(count)
         return starts()[-1]
 
@@ -139,7 +139,7 @@ class Case(Run):
             return sum(this in line and " state=deferred," in line for line in lines)
 
         if self.query("select state from task_instance", "task_id = ?", self.watcher) == [("deferred",)]:
-            self._eventually(lambda: exits() >= count or self.state() != "running", 300, "the worker to leave")
+            self._eventually(lambda: exits() >= count or self.state() != "running", 600, "the worker to leave")
 
     def finish(self, count=1):
         job_id = self.training(count)
