@@ -25,6 +25,7 @@ def test_every_example_imports(airflow):
 def test_the_examples_run_side_by_side(airflow, sandbox, store):
     checks = {
         check_training: trigger(airflow, "tao_train"),
+        check_multi_node: trigger(airflow, "tao_multi_node"),
         check_single_steps: trigger(airflow, "tao_steps", {"epochs": 2}),
         check_pipeline: trigger(airflow, "tao_pipeline"),
         check_missed_threshold: trigger(airflow, "tao_pipeline", {"min_map": 0.99}),
@@ -41,6 +42,14 @@ def check_training(run, store, file):
     assert (store.record(job_id).state, results) == ("COMPLETE", f"/data/results/{job_id}")
     assert json.loads(file(run.xcom("train.status", "checkpoint")).read_text())["epoch"] == 5
     assert f"Job {job_id} left its results in {results}" in run.log("report")
+
+
+def check_multi_node(run, store, file):
+    assert set(run.task_states().values()) == {"success"}
+    assert "NCCL probe: unchecked" in run.log("train.nccl_probe")  # The stand-in's image has no PyTorch.
+    ranks = [pod for pod in store.run(run.xcom("train.status")).pods.values() if pod.exit_code == 0]
+    assert (sorted(pod.rank for pod in ranks), {pod.node for pod in ranks}) == ([0, 1], {"gpu-1", "gpu-2"})
+    assert file(run.xcom("train.status", "checkpoint")).exists()
 
 
 def check_single_steps(run, store, file):
