@@ -26,15 +26,23 @@ def plan(name: str) -> list[Path]:
     if is_v2():
         # Only the root may both hold processes and hand controllers down, so the caller's own cgroup will not do.
         if missing := _NEEDED_V2 - set((ROOT / "cgroup.subtree_control").read_text().split()):
-            wanted = " ".join(f"+{controller}" for controller in sorted(missing))
             raise Refused(
                 f"The sandbox needs the cgroup controllers {', '.join(sorted(missing))}, and changes no host setting. "
-                f"Enable them with: echo '{wanted}' > {ROOT}/cgroup.subtree_control"
+                f"Enable them with: {_command_to_enable(missing)}"
             )
         return [ROOT / name]
     # Below the caller's own cgroup, so that its limits hold. A container may see that one as the root.
     parents = ((ROOT / names / path.lstrip("/"), ROOT / names) for names, path in v1_hierarchies().items())
     return [(own if own.exists() else root) / name for own, root in parents]
+
+
+def _command_to_enable(controllers: set[str]) -> str:
+    wanted = " ".join(f"+{controller}" for controller in sorted(controllers))
+    enable = f"echo '{wanted}' > {ROOT}/cgroup.subtree_control"
+    if not (ROOT / "cgroup.type").exists():
+        return enable
+    # The host's root has no type. A container's is an ordinary cgroup, which must be empty to hand controllers down.
+    return f"mkdir -p {ROOT}/init; xargs -rn1 < {ROOT}/cgroup.procs > {ROOT}/init/cgroup.procs; {enable}"
 
 
 def create_and_join(groups: list[Path]) -> None:
