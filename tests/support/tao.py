@@ -141,7 +141,8 @@ class Tao:
 
     def spawn(self, *arguments):
         """The real program, in a process of its own."""
-        command = [sys.executable, "-m", "tao_airflow.cli", *arguments]
+        # A test run that was started in the background ignores SIGINT, and its children would too.
+        command = ["env", "--default-signal=INT", sys.executable, "-m", "tao_airflow.cli", *arguments]
         self._processes.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))
         return self._processes[-1]
 
