@@ -36,7 +36,7 @@ test: setup ## Run all tests
 	$(BIN)/pytest $(PYTEST_ARGS)
 
 test-oldest: setup ## Run all tests on the oldest Kubernetes provider and client allowed, as managed Airflow pins them
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-oldest
+	$(BIN)/python -m venv .venv-oldest
 	{ grep -v kubernetes requirements.lock; printf '%s\n' $(OLDEST); } | \
 		$(BIN)/uv pip install --quiet --python .venv-oldest --compile-bytecode --requirements - --editable .
 	.venv-oldest/bin/pytest $(PYTEST_ARGS)

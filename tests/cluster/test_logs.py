@@ -16,7 +16,9 @@ def numbered(first, last):
 
 
 def rotations(tao, job_id):
-    return len(list(tao.space.sandbox.dir.glob(f"run/*/pod-logs/*_{job_id}-*/tao/0.log.*")))
+    """The times of the rotations, once the runtime has moved on from the last file to a new one."""
+    names = [path.name for path in tao.space.sandbox.dir.glob(f"run/*/pod-logs/*_{job_id}-*/tao/*")]
+    return {name.split(".")[2] for name in names if name != "0.log"} if "0.log" in names else set()
 
 
 def streams(tao, job_id):
@@ -53,23 +55,26 @@ def test_invalid_bytes_survive_and_a_long_progress_bar_is_collapsed(tao):
 
 
 def test_three_rotations_lose_nothing_and_memory_stays_flat(tao):
-    parts = [numbered(n * 11_000 + 1, (n + 1) * 11_000) for n in range(4)]
-    gates = [f"{command}; until [ -e /data/go-{n} ]; do sleep 0.1; done" for n, (command, _) in enumerate(parts)]
-    job_id = tao.submit("; ".join(gates))
+    # Two megabytes a second, for 50 MB at least and until the kubelet, which looks every ten seconds, has rotated.
+    batch = f"seq $((n + 1)) $((n + 2000)) | sed 's/$/ {PAD}/'"
+    more = "[ $n -lt 50000 ] || [ ! -e /data/release ]"
+    job_id = tao.submit(f"n=0; while {more}; do {batch}; n=$((n + 2000)); sleep 1; done; echo $n >/data/count")
     tracemalloc.start()
-    watcher = tao.watch(job_id)
-    for n in range(4):
-        eventually(lambda n=n: n == 3 or rotations(tao, job_id) > n, 90, "the kubelet to rotate the log")
-        (tao.space.volume / f"go-{n}").touch()
-    watcher.result()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    try:
+        watcher, seen = tao.watch(job_id), set()
+        eventually(lambda: seen.update(rotations(tao, job_id)) or len(seen) >= 3, 300, "three rotations")
+        tao.release()
+        watcher.result(300)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
-    expected = "".join(text for _, text in parts)
-    assert tao.logs(job_id) == expected
-    assert peak < len(expected) / 2
-    assert len(watcher.said) < 2000
-    assert f"44000 {PAD}" in watcher.said
+    count = int((tao.space.volume / "count").read_text())
+    archived = tao.logs(job_id)
+    assert (len(archived), hash(archived)) == (len(expected := numbered(1, count)[1]), hash(expected))
+    assert peak < 35_000_000
+    assert len(watcher.said) < 3000
+    assert f"{count} {PAD}" in watcher.said
 
 
 @pytest.mark.parametrize("may_exec", [True, False])
