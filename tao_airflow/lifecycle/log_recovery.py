@@ -44,6 +44,8 @@ async def recover(
             raise Refused("That takes the permission pods/exec.")
         idle = _idle_reader(site, run)
         reader = await open_helper(site, run, "log-reader", uuid.uuid4().hex, lambda _: idle)
+        reader_id = reader.id
+        await site.update(run.id, lambda run: run.log_readers.append(reader_id))
         reader = await create_secret(site, reader)  # The job's own may be gone with its Job.
         async with asyncio.timeout(_START_WITHIN):
             source = _Copies(site, run, await _running_pod(site, await submit(site, reader)))
@@ -59,6 +61,13 @@ async def recover(
             with suppress(TaoError):
                 await discard(site, reader)
     return streams, unseen
+
+
+async def discard_readers(site: Site, run: Run) -> None:
+    for reader_id in run.log_readers:
+        with suppress(TaoError):  # Its starter is discarding it too, or else the janitor will.
+            if reader := await site.stored(site.store.find_run, reader_id):
+                await discard(site, reader)
 
 
 def _idle_reader(site: Site, run: Run) -> TaoJob:

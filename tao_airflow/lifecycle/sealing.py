@@ -28,7 +28,7 @@ async def seal(site: Site, run: Run, drained: set[str], say: Say) -> Run:
     if run.sealed:
         return run
     streams = {name: await _judged(site, run, stream, name in drained) for name, stream in run.streams.items()}
-    unseen = run.pods_made > len(run.pods) or (run.outcome.state == "UNKNOWN" and not streams)
+    unseen = _may_have_run_unseen(run) or (run.outcome.state == "UNKNOWN" and not streams)
     if run.role == "job" and (unseen or any(copy_of(run, each) and not each.whole for each in streams.values())):
         from tao_airflow.lifecycle.log_recovery import recover  # It watches a helper, and so imports this module.
 
@@ -47,6 +47,13 @@ async def seal(site: Site, run: Run, drained: set[str], say: Say) -> Run:
     return await site.update(run.id, change)
 
 
+def _may_have_run_unseen(run: Run) -> bool:
+    """A pod that nobody saw, or that was last seen before its start and then was gone."""
+    unstarted = [pod for pod in run.pods.values() if f"{pod.name}.{MAIN_CONTAINER}" not in run.streams]
+    lost = any(pod.exit_code is None and not pod.deleted_at and not pod.reason for pod in unstarted)
+    return lost or run.pods_made > len(run.pods)
+
+
 async def settle(site: Site, run: Run) -> Run:
     assert run.outcome
     if run.settled:
@@ -60,6 +67,10 @@ async def settle(site: Site, run: Run) -> Run:
         ttl = {"spec": {"ttlSecondsAfterFinished": parse_job(run.job).ttl_seconds_after_finished}}
         chores.append(api.patch("Job", run.namespace, run.id, ttl, uid=run.job_uid))
     await asyncio.gather(*chores)
+    if run.log_readers:
+        from tao_airflow.lifecycle.log_recovery import discard_readers
+
+        await discard_readers(site, run)
     return await site.assign(run.id, settled=True)
 
 

@@ -137,6 +137,7 @@ class Run(Struct, kw_only=True):
     nccl_env: dict[str, str] | None = None  # None until the probe has passed.
     inputs_ready: bool = False
     helpers: list[str] = []
+    log_readers: list[str] = []  # Whoever settles the run removes those whose starter died.
     secret: str = ""  # The Secret's name, once it exists. A helper may borrow its job's.
     masked: list[str] = []  # Which of its variables are credentials.
     job_uid: str | None = None

@@ -2,6 +2,7 @@ import tracemalloc
 
 import pytest
 
+from tao_airflow.model.run import PodFacts
 from tao_airflow.sandbox import images
 from tests.support.fault_proxy import Fault
 from tests.support.tao import HELD
@@ -114,6 +115,28 @@ def test_a_pod_that_came_and_went_unwatched_is_read_from_its_copy(tao):
     status = tao.status(job_id)
     assert (status["state"], status["reason"], status["exit_code"]) == ("ERROR", "CudaOutOfMemory", 1)
     assert tao.logs(job_id).startswith("working\nRuntimeError")
+    tao.assert_clean()
+
+
+def test_a_pod_last_seen_before_its_start_is_read_from_its_copy_and_a_dead_readers_objects_go(tao, proxy):
+    job_id = tao.submit(HELD)
+    [pod] = tao.wait_for_pods(job_id, "Running")
+    name = pod["metadata"]["name"]
+    tao.store.update_run(job_id, lambda run: run.pods.update({name: PodFacts(name, 0)}))
+    eventually(lambda: "started" in tao.space.kubectl("logs", name))
+    tao.evict(pod)
+    eventually(lambda: not tao.pods(job_id))
+
+    # The first reader's process dies with its ConfigMap made and its Job not.
+    proxy.decide = lambda request: request.path.endswith("/configmaps") and Fault(lose_reply=True)
+    dying = tao.spawn("status", job_id)
+    eventually(lambda: "tao-log-reader" in tao.space.kubectl("get", "configmaps"), 120)
+    dying.kill()
+    dying.wait()
+    proxy.decide = lambda request: None
+
+    assert tao.status(job_id)["reason"] == "Evicted"
+    assert tao.logs(job_id).startswith("started\n")
     tao.assert_clean()
 
 
