@@ -39,6 +39,7 @@ class Context:
         await self.close()
 
     async def close(self) -> None:
+        self.shared.close()
         await self.clusters.close()
         self.store.close()
 

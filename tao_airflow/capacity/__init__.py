@@ -1,1 +1,1 @@
-"""Whether a job fits on a cluster, and the gate that waits until it does."""
+"""Whether a job fits on a cluster, judged by itself. `admission` puts the jobs that wait in order."""

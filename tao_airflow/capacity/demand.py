@@ -7,6 +7,7 @@ from typing import Self
 from tao_airflow.capacity.matching import expression_holds, expressions_of
 from tao_airflow.capacity.resources import containers_of
 from tao_airflow.documents.nested import Json
+from tao_airflow.state.labels import KUEUE_QUEUE
 
 HOSTNAME = "kubernetes.io/hostname"
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -63,12 +64,14 @@ def demand_of(job_manifest: Json, gpu_resource: str) -> Demand:
     node_affinity = (affinity.get("nodeAffinity") or {}).get(_REQUIRED)
     repelling = (affinity.get("podAntiAffinity") or {}).get(_REQUIRED) or []
     spreading = [term for term in repelling if _spreads_own_pods(term, labels, namespace)]
-    pods = job.get("parallelism") or 1
+    pods, spec = job.get("parallelism") or 1, _placing_part(pod)
+    if KUEUE_QUEUE in (metadata.get("labels") or {}):  # A ResourceFlavor adds its tolerations at admission.
+        spec["tolerations"] = [{"operator": "Exists"}]
     return Demand(
         namespace=namespace,
         pods=min(pods, job.get("completions") or pods),
         gpu_resource=gpu_resource,
-        spec=_placing_part(pod),
+        spec=spec,
         claims=_claims(pod),
         node_terms=copy.deepcopy(node_affinity.get("nodeSelectorTerms") or []) if node_affinity else None,
         one_per_node=bool(spreading),
@@ -84,6 +87,8 @@ def _placing_part(pod: Json) -> Json:
     for kind in ("initContainers", "containers"):
         part[kind] = [{key: each[key] for key in _CONTAINER_FIELDS if each.get(key)} for each in pod.get(kind) or ()]
     part = copy.deepcopy(part)
+    if "activeDeadlineSeconds" in part:  # A quota asks only whether there is one, and jobs that are alike share work.
+        part["activeDeadlineSeconds"] = 1
     for container in containers_of(part):
         resources = container.get("resources") or {}
         limits = resources.get("limits") or {}

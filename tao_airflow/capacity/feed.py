@@ -20,12 +20,14 @@ from tao_airflow.state.attempt import ClusterRef
 T = TypeVar("T")
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 _UNWATCHED_TTL_SECONDS = 30.0
+_LINGER_SECONDS = 60.0  # Tasks that come one after the other must not each list every pod.
 # Called with the node of a pod that came, went or changed ("" if it has none), and with None for any wider change.
 Listener = Callable[[str | None], None]
 
 
 def capacity_feed(ctx: Context, cluster: ClusterRef) -> "AbstractContextManager[CapacityFeed]":
-    return ctx.shared.use(cluster, partial(CapacityFeed, ctx.clusters[cluster]), CapacityFeed.close)
+    linger = _LINGER_SECONDS if ctx.shared_watches else 0
+    return ctx.shared.use(cluster, partial(CapacityFeed, ctx.clusters[cluster]), CapacityFeed.close, linger)
 
 
 class CapacityFeed:

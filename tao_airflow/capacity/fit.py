@@ -82,9 +82,14 @@ def _judge_namespace(
         )
         return CapacityVerdict("never", reason, tuple(each.describe(demand.pods) for each in exceeded))
     if spent := [each for each in allowed if each.used + each.needed(demand.pods) > each.hard]:
-        reason = f"Waiting for room in namespace {demand.namespace} under {_quota_keys(spent)}."
-        return CapacityVerdict("later", reason, tuple(each.describe(demand.pods) for each in spent))
+        return CapacityVerdict("later", quota_wait(demand, spent), tuple(each.describe(demand.pods) for each in spent))
     return None
+
+
+def quota_wait(demand: Demand, lines: list[Allowance]) -> str:
+    """Names the lines that are spent, or all where the rest of them is reserved."""
+    spent = [each for each in lines if each.used + each.needed(demand.pods) > each.hard]
+    return f"Waiting for room in namespace {demand.namespace} under {_quota_keys(spent or lines)}."
 
 
 def _quota_keys(lines: list[Allowance]) -> str:

@@ -1,4 +1,4 @@
-"""The capacity gate: holds a job back, with nothing in the cluster, until all its pods would fit."""
+"""Verdicts on one demand, and a wait for room that takes no place in the queue."""
 
 import asyncio
 import contextvars
@@ -20,14 +20,16 @@ _TICK_SECONDS = 0.25
 _VERDICT_TTL_SECONDS = 30.0
 
 
-async def current_verdict(ctx: Context, cluster: ClusterRef, demand: Demand) -> CapacityVerdict:
+async def current_verdict(
+    ctx: Context, cluster: ClusterRef, demand: Demand, *, with_pods: bool = True
+) -> CapacityVerdict:
     with capacity_feed(ctx, cluster) as feed:
-        return await _check(ctx, feed, demand, await _view(ctx, feed, demand))
+        return await _check(ctx, feed, demand, await _view(ctx, feed, demand, with_pods))
 
 
-async def _view(ctx: Context, feed: CapacityFeed, demand: Demand) -> ClusterView:
+async def _view(ctx: Context, feed: CapacityFeed, demand: Demand, with_pods: bool = True) -> ClusterView:
     """Where nodes are added on demand, other pods cannot hold a job back."""
-    return await feed.view(demand, with_pods=not ctx.settings.autoscaled)
+    return await feed.view(demand, with_pods=with_pods and not ctx.settings.autoscaled)
 
 
 async def _check(ctx: Context, feed: CapacityFeed, demand: Demand, view: ClusterView) -> CapacityVerdict:

@@ -39,6 +39,7 @@ class DefaultedPod:
     priority_class: str | None
     priority_known: bool
     preempts_below: int | None
+    class_priority: int  # 0 where the job names no class.
 
 
 def apply_defaults(demand: Demand, view: ClusterView) -> DefaultedPod:
@@ -65,6 +66,7 @@ def apply_defaults(demand: Demand, view: ClusterView) -> DefaultedPod:
         priority_class=priority["metadata"]["name"] if priority else demand.priority_class,
         priority_known=known,
         preempts_below=priority.get("value", 0) if preempts else None,
+        class_priority=priority.get("value", 0) if demand.priority_class else 0,
     )
 
 

@@ -31,6 +31,7 @@ class Allowance:
     used: int
     per_pod: int
     per_job: int = 0
+    is_scoped: bool = False  # The quota counts only some pods of its namespace.
 
     def needed(self, pods: int) -> int:
         return self.per_pod * pods + self.per_job
@@ -48,7 +49,8 @@ def allowances(demand: Demand, pod: DefaultedPod, quotas: list[Json]) -> list[Al
         covers_pod = _covers(quota, demand, pod)
         for key, hard in _hard(quota).items():
             if covers_pod and charges.get(key):
-                found.append(Allowance(name, key, hard, used.get(key, 0), per_pod=charges[key]))
+                is_scoped = bool(_scopes(quota))
+                found.append(Allowance(name, key, hard, used.get(key, 0), per_pod=charges[key], is_scoped=is_scoped))
             elif key == _JOBS and not _scopes(quota):
                 found.append(Allowance(name, key, hard, used.get(key, 0), per_pod=0, per_job=1))
     return sorted(found, key=lambda each: (each.quota, each.key))

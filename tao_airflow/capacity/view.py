@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 
 from tao_airflow.capacity.resources import Amounts, add, amounts, footprint, highest
 from tao_airflow.documents.nested import Json
+from tao_airflow.state.labels import FIRST_ATTEMPT, JOB_ID, ROLE, STORE
 
 # After a boot a node is Ready some minutes before its driver and device plugin are.
 _WARM_UP_PERIOD = timedelta(minutes=15)
@@ -67,7 +68,22 @@ def slim_pod(pod: Json) -> Json:
         "takes": footprint(spec, statuses),
         "priority": spec.get("priority") or 0,
         "resident": any(owner.get("kind") in ("DaemonSet", "Node") for owner in owners),
+        "job": None if finished else _job_of(pod),
     }
+
+
+def _job_of(pod: Json) -> Json | None:
+    """For a pod of any installation of this provider. It is gone by `ends_at`, where that is known."""
+    metadata, spec = pod.get("metadata") or {}, pod.get("spec") or {}
+    own = metadata.get("labels") or {}
+    if STORE not in own or JOB_ID not in own:
+        return None
+    started, ends_at = (pod.get("status") or {}).get("startTime"), None
+    if started and spec.get("activeDeadlineSeconds") and "deletionTimestamp" not in metadata:
+        seconds = spec["activeDeadlineSeconds"] + spec.get("terminationGracePeriodSeconds", 0)
+        ends_at = datetime.fromisoformat(started).timestamp() + seconds
+    names = {"id": own[JOB_ID], "first_attempt": own.get(FIRST_ATTEMPT, own[JOB_ID])}
+    return {"store": own[STORE], "role": own.get(ROLE), "ends_at": ends_at, **names}
 
 
 @dataclass(frozen=True)

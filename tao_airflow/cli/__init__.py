@@ -31,6 +31,7 @@ _COMMANDS = {
     "submit": ("job_files", "Start a job, and print its id."),
     "status": ("records", "Show a job's state, and why."),
     "list": ("records", "List the jobs, newest first."),
+    "queue": ("records", "List the jobs that wait at the gate, in their order."),
     "logs": ("jobs", "Print a job's output, live or archived."),
     "cancel": ("jobs", "Stop a job, and save its logs."),
     "delete-results": ("jobs", "Delete a finished job's results."),

@@ -8,15 +8,15 @@ from typing import Any
 
 import click
 
-from tao_airflow.capacity import gate
-from tao_airflow.capacity.demand import Demand
 from tao_airflow.capacity.feed import capacity_feed
 from tao_airflow.capacity.fit import CapacityVerdict
+from tao_airflow.cli.background import in_background_if_interrupted, leave_in_background
 from tao_airflow.cli.cluster_access import with_context
 from tao_airflow.cli.output import as_json, detaching, live_progress, log, show, show_end, show_json, show_table
 from tao_airflow.configuration import read_settings
 from tao_airflow.context import Context
-from tao_airflow.engine.opening import open_attempt, pass_gate
+from tao_airflow.engine.admitting import capacity_of
+from tao_airflow.engine.opening import open_attempt
 from tao_airflow.engine.planning import Plan, default_target, plan_job
 from tao_airflow.errors import Unavailable
 from tao_airflow.job.model import TaoJob
@@ -27,7 +27,7 @@ from tao_airflow.services import launching
 from tao_airflow.services import preflight as checking
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.checks import Check
-from tao_airflow.state.updates import LogFn, StatusUpdate
+from tao_airflow.state.updates import LogFn
 from tao_airflow.tao.spec.check import spec_warnings
 
 _FILE = click.Path(dir_okay=False, readable=False)
@@ -90,8 +90,7 @@ def capacity(job_file: str, conn_id: str, as_json: bool) -> None:
     job = _load(job_file)
 
     async def ask(ctx: Context) -> CapacityVerdict:
-        plan = await plan_job(ctx, job, conn_id)
-        return await gate.current_verdict(ctx, plan.cluster, plan.demand(ctx.settings))
+        return await capacity_of(ctx, await plan_job(ctx, job, conn_id))
 
     answer = with_context(ask)
     if as_json:
@@ -107,37 +106,38 @@ def capacity(job_file: str, conn_id: str, as_json: bool) -> None:
 @_connection
 @as_json
 def submit(job_file: str, wait: bool, conn_id: str, as_json: bool) -> None:
-    """Take a job through every step up to its Job, and print its id."""
+    """Take a job through every step up to its Job, and print its id.
+
+    Without --wait, a job on one node that has to wait at the gate is left to a process in the background.
+    """
     job, opened = _load(job_file), list[str]()
 
     async def run(ctx: Context) -> dict[str, Any]:
-        with live_progress() as log_live:
-            job_id = await _open(ctx, await plan_job(ctx, job, conn_id), log_live, wait)
-        opened.append(job_id)
-        (log if as_json else show)(job_id)  # Between two displays, whose last line it would otherwise join.
-        with live_progress() as log_live:
-            last = await launching.launch(ctx, job_id, log_live)
-            if wait:
+        began, plan = ctx.now(), await plan_job(ctx, job, conn_id)
+        with capacity_feed(ctx, plan.cluster):
+            with live_progress() as log_live:
+                job_id = await _open(ctx, plan, began, log_live)
+            opened.append(job_id)
+            (log if as_json else show)(job_id)  # Between two displays, whose last line it would otherwise join.
+            with live_progress() as log_live:
+                stays = wait or job.num_nodes > 1
+                last = await (launching.launch if stays else launching.launch_unless_blocked)(ctx, job_id, log_live)
+        if wait:
+            with live_progress() as log_live:
                 last = await launching.run_with_retries(ctx, job_id, log_live)
+        elif await leave_in_background(ctx, job_id):
+            log(f"Job {job_id} waits at the gate. `tao-airflow queue` shows its place.")
         return await ctx.store.call(job_status, ctx.store.blocking, last.id, ctx.now())
 
-    with detaching(opened):
+    with detaching(opened), in_background_if_interrupted(opened):
         status = with_context(run, patient=wait)
     show_end(status, as_json)
 
 
-async def _open(ctx: Context, plan: Plan, log_live: LogFn, wait: bool) -> str:
-    async def waiting(demand: Demand, deadline: float | None) -> None:
-        await gate.wait_for_capacity(ctx, plan.cluster, demand, log_live, deadline)
-
-    began = ctx.now()
-    with capacity_feed(ctx, plan.cluster):
-        checks = await checking.preflight(ctx, plan.cluster, plan.namespace, plan)
-        for check in checks:
-            if check.status in ("warning", "unchecked"):
-                log_live(f"Preflight {check}")
-        checking.refuse_failures(checks)
-        # A single pod can wait in the scheduler, holding nothing. Several ranks could be placed in part.
-        answer = await pass_gate(ctx, plan, began, waiting if wait or plan.job.num_nodes > 1 else None)
-        log_live(StatusUpdate("capacity", f"Capacity: {answer}"))
-        return (await open_attempt(ctx, plan, uuid.uuid4().hex, requested_at=began, after_preflight=True)).id
+async def _open(ctx: Context, plan: Plan, began: float, log_live: LogFn) -> str:
+    checks = await checking.preflight(ctx, plan.cluster, plan.namespace, plan)
+    for check in checks:
+        if check.status in ("warning", "unchecked"):
+            log_live(f"Preflight {check}")
+    checking.refuse_failures(checks)
+    return (await open_attempt(ctx, plan, uuid.uuid4().hex, requested_at=began, after_preflight=True)).id

@@ -64,7 +64,7 @@ def cancel(job_id: str, force: bool, namespace: str | None, conn_id: str, as_jso
         if attempt and attempt.phase < Phase.CLEANED_UP:
             if await is_cluster_gone(ctx, attempt, force=force):
                 await close_by_force(ctx, job_id, "The command line")
-            else:
+            elif attempt.job_uid:
                 log(f"Stopping {attempt.id}. It has {attempt.job_field('grace_period')} s to save a checkpoint.")
         cluster, usual = (attempt.cluster, attempt.namespace) if attempt else await default_target(ctx, conn_id)
         try:

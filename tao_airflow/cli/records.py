@@ -12,7 +12,8 @@ from tao_airflow.cli.running import exact_option, job_id_argument, with_store
 from tao_airflow.errors import Unavailable
 from tao_airflow.reporting.status import job_status
 from tao_airflow.state.attempt import Phase
-from tao_airflow.state.record import State
+from tao_airflow.state.queue import Waiting
+from tao_airflow.state.record import State, timestamp
 from tao_airflow.store.async_store import AsyncStore
 from tao_airflow.store.store import is_about_one_file
 
@@ -29,9 +30,11 @@ def status(job_id: str, wait: bool, exact: bool, as_json: bool) -> None:
         if attempt and attempt.retried_by and not exact:
             attempt = with_store(lambda store: store.latest_attempt(job_id))
         if attempt and (wait or attempt.phase < Phase.CLEANED_UP):
+            from tao_airflow.cli.background import in_background_if_interrupted  # noqa: PLC0415
             from tao_airflow.cli.cluster_access import attach, refresh, with_context  # noqa: PLC0415
 
-            attempt = with_context(partial(attach if wait else refresh, attempt=attempt), patient=wait)
+            with in_background_if_interrupted([job_id] * wait):
+                attempt = with_context(partial(attach if wait else refresh, attempt=attempt), patient=wait)
         shown_id = attempt.id if attempt else job_id
         found = with_store(lambda store: store.call(job_status, store.blocking, shown_id, time.time()))
     if wait:
@@ -49,9 +52,9 @@ def status(job_id: str, wait: bool, exact: bool, as_json: bool) -> None:
 def list_jobs(state: str | None, limit: int | None, as_json: bool) -> None:
     """List the store's jobs, newest first, as their records last saw them."""
 
-    async def one(store: AsyncStore, job_id: str) -> dict[str, Any] | None:
+    async def one(store: AsyncStore, job_id: str, waiting: Waiting) -> dict[str, Any] | None:
         try:
-            return await store.call(job_status, store.blocking, job_id, time.time())
+            return await store.call(job_status, store.blocking, job_id, time.time(), waiting)
         except Exception as error:
             if isinstance(error, Unavailable) and not is_about_one_file(error):
                 raise
@@ -59,7 +62,8 @@ def list_jobs(state: str | None, limit: int | None, as_json: bool) -> None:
             return None
 
     async def read(store: AsyncStore) -> list[dict[str, Any] | None]:
-        return await asyncio.gather(*(one(store, job_id) for job_id in await store.ids()))
+        waiting = (await store.queue(time.time())).waiting()
+        return await asyncio.gather(*(one(store, job_id, waiting) for job_id in await store.ids()))
 
     found = [job for job in with_store(read) if job and state in (None, job["state"])]
     for warning in (warning for job in found for warning in job["warnings"]):
@@ -75,4 +79,25 @@ def list_jobs(state: str | None, limit: int | None, as_json: bool) -> None:
 
 def _row(job: dict[str, Any]) -> list[str]:
     shape = f"{job['num_nodes']}x{job['gpu_count']}" if job["num_nodes"] else "-"
-    return [job["id"], job["state"], job["reason"] or "-", shape, job["submitted_at"][:16], job["results_dir"]]
+    reason = f"{job['reason']}#{job['position']}" if job["position"] else job["reason"] or "-"
+    return [job["id"], job["state"], reason, shape, job["submitted_at"][:16], job["results_dir"]]
+
+
+@click.command(epilog="Example: tao-airflow queue --json")
+@as_json
+def queue(as_json: bool) -> None:
+    """List the jobs that wait at the gate, in their order, with what each waits for."""
+    waiting = with_store(lambda store: store.queue(time.time())).waiting()
+    rows = [
+        {"id": job_id, "position": position, "priority": entry.priority, "since": timestamp(entry.since)}
+        | {"cluster": entry.cluster[0], "reason": entry.why}
+        for job_id, (position, entry) in waiting.items()
+    ]
+    if as_json:
+        show_json(rows)
+    elif rows:
+        columns = ["position", "id", "priority", "since", *["cluster"] * (len({row["cluster"] for row in rows}) > 1)]
+        columns.append("reason")
+        show_table([name.upper() for name in columns], [[str(row[name]) for name in columns] for row in rows])
+    else:
+        log("No job waits at the gate. Those in a Kueue or Volcano queue show in `tao-airflow list --state pending`.")

@@ -4,6 +4,9 @@ import copy
 import random
 
 from tao_airflow.diagnosis.failure import diagnose
+from tao_airflow.diagnosis.pod_rules import POD_RULES
+from tao_airflow.diagnosis.queues import is_deactivated, never_gets_ready
+from tao_airflow.diagnosis.suspension import split_by_suspension, without_suspended_pods
 from tao_airflow.diagnosis.waiting import why_waiting
 from tao_airflow.documents.nested import Json
 from tao_airflow.job.model import TaoJob
@@ -14,6 +17,7 @@ from tao_airflow.state.attempt import Attempt, PodFacts
 from tao_airflow.state.outcome import Outcome, Wait, canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.snapshot import JobSnapshot
+from tao_airflow.tao.progress import seconds_running
 
 _PULL_DENIED_GRACE_SECONDS = 60.0
 # Events of Cluster Autoscaler and Karpenter. They would remove the job's other nodes as soon as it left them.
@@ -31,13 +35,14 @@ def decide(
     attempt: Attempt, job: TaoJob, snapshot: JobSnapshot, now: float, *, autoscaled: bool
 ) -> Outcome | Wait | None:
     """What the snapshot means for the attempt: it has ended, it waits, or (None) it runs. A wait can time out."""
-    finding = assess(job, snapshot, update_pod_facts(attempt.pods, snapshot, now), autoscaled=autoscaled)
-    if isinstance(finding, Wait):
-        waiting = copy.copy(attempt)
-        waiting.set_wait(finding, now)
-        if (due := expiry(job, waiting)) and due[0] <= now:
-            return due[1]
-    return finding
+    seen = copy.copy(attempt)
+    seen.pods = update_pod_facts(attempt.pods, snapshot, now)
+    if isinstance(finding := assess(job, snapshot, seen.pods, autoscaled=autoscaled), Outcome):
+        return finding
+    seen.set_wait(finding, now)
+    if finding and (outcome := never_gets_ready(snapshot, seen.obstacle)):
+        return outcome
+    return due[1] if (due := expiry(job, seen, now)) and due[0] <= now else finding
 
 
 def assess(job: TaoJob, snapshot: JobSnapshot, pods: dict[str, PodFacts], *, autoscaled: bool) -> Outcome | Wait | None:
@@ -55,6 +60,11 @@ def assess(job: TaoJob, snapshot: JobSnapshot, pods: dict[str, PodFacts], *, aut
     crashed = any(facts.exit_code and not facts.deleted_at and not facts.stopped for facts in ranks)
     if manifest is None or "deletionTimestamp" in manifest["metadata"]:
         return diagnose(job, ranks, "") if crashed else _vanished()
+    if split := split_by_suspension(
+        manifest, ranks, will_resume=bool(job.kueue_queue) and not is_deactivated(snapshot)
+    ):
+        return split
+    snapshot = without_suspended_pods(snapshot)
     if not manifest["spec"].get("suspend") and not manifest["spec"].get("backoffLimit"):
         if crashed or any(is_on_lost_node(pod) or _failed_in_place(pod) for pod in snapshot.pods):
             return diagnose(job, ranks, "")
@@ -97,9 +107,13 @@ def _vanished() -> Outcome:
     )
 
 
-def expiry(job: TaoJob, attempt: Attempt) -> tuple[float, Outcome] | None:
-    """When the present wait must end, and how."""
-    wait = attempt.wait
+def expiry(job: TaoJob, attempt: Attempt, now: float) -> tuple[float, Outcome] | None:
+    """When the present wait or run must end, and how."""
+    wait, was_resumed = attempt.wait, len(attempt.pods) > job.num_nodes or attempt.unseen_seconds
+    if not wait and job.run_timeout and job.kueue_queue and was_resumed:  # A pod's own deadline begins anew.
+        left = job.run_timeout - seconds_running(attempt.pods.values(), now) - attempt.unseen_seconds
+        message = f"Its runs between suspensions add up to more than run_timeout ({job.run_timeout} s)."
+        return now + left, Outcome("ERROR", Reason.RUN_TIMEOUT, message, POD_RULES[0].suggestion, "ERR_PROGRAM")
     if wait and wait.kind == "queue" and job.queue_timeout and attempt.waiting_since:
         return attempt.waiting_since + job.queue_timeout, queue_timeout(job.queue_timeout, wait.message)
     if wait and wait.kind == "stuck":

@@ -42,7 +42,7 @@ POD_RULES = (
         Reason.PREEMPTED,
         "ERR_INFRA",
         "The pod was preempted for one of higher priority.",
-        f"Give the job a higher priorityClassName in `pod_overlay`. {_RESUMES}",
+        f"Give the job a higher `priority_class`. {_RESUMES}",
         retriable=True,
     ),
     PodRule(

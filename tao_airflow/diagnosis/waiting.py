@@ -3,6 +3,8 @@
 import re
 from typing import Literal
 
+from tao_airflow.capacity.resources import amounts
+from tao_airflow.diagnosis.queues import forms_no_gang, why_queued
 from tao_airflow.documents.nested import Json
 from tao_airflow.job.containers import FETCH_CONTAINER, MAIN_CONTAINER
 from tao_airflow.job.model import TaoJob
@@ -20,6 +22,8 @@ _NEVER_CREATED = re.compile(
     r"violates PodSecurity|is invalid:|RuntimeClass \S+ not found|no PriorityClass|must specify"
     r"|against any security context constraint"
 )
+_SHORT_OF_ROOM = (Reason.WAITING_FOR_RESOURCES, Reason.QUOTA_EXCEEDED, Reason.QUEUED)
+_QUOTA_FIGURES = re.compile(r"requested: (\S+), used: \S+, limited: (\S+)")
 _CREATE_REMEDIES = {
     "exceeded quota": (
         Reason.QUOTA_EXCEEDED,
@@ -46,8 +50,8 @@ def why_waiting(job: TaoJob, snapshot: JobSnapshot, *, autoscaled: bool) -> Wait
     if not waiting:
         return None
     placed = sum(bool(pod["spec"].get("nodeName")) for pod in pods)
-    short = [wait for wait in waiting if wait.reason in (Reason.WAITING_FOR_RESOURCES, Reason.QUOTA_EXCEEDED)]
-    if placed and short and not job.queue:
+    short = [wait for wait in waiting if wait.reason in _SHORT_OF_ROOM and wait.kind == "queue"]
+    if placed and short and (not job.queue or forms_no_gang(snapshot, job.num_nodes)):
         return Wait("queue", Reason.PARTLY_PLACED, f"{placed} of {job.num_nodes} ranks have a node. {short[0].message}")
     return waiting[0]
 
@@ -69,27 +73,15 @@ def _events(snapshot: JobSnapshot, about: Json | None, *reasons: str) -> list[Js
     return [event for event in snapshot.events if event["about"] == uid and event["reason"] in reasons]
 
 
-def _queued(job: TaoJob, snapshot: JobSnapshot, otherwise: str) -> Wait:
-    assert job.queue
-    reasons = [
-        f"{said.get('reason', '')}: {said.get('message', '')}"
-        for item in snapshot.queued_as
-        for said in (condition(item, "Evicted", "Unschedulable"), condition(item, "QuotaReserved", status="False"))
-        if said
-    ]
-    queue = f"Kueue queue {job.queue.kueue}" if job.queue.kueue else f"Volcano queue {job.queue.volcano}"
-    return Wait("queue", Reason.QUEUED, f"In {queue}. {'; '.join(reasons) or otherwise}")
-
-
 def _suspended(job: TaoJob, manifest: Json, snapshot: JobSnapshot) -> Wait:
-    if job.queue:
-        return _queued(job, snapshot, "It has not been admitted yet.")
     if labels.SUSPENDED_FOR_GANG in manifest["metadata"].get("annotations", {}):
         return Wait(
             "queue",
             Reason.SUSPENDED_FOR_GANG,
             "Only some ranks found a node, so it gave their GPUs back until all fit.",
         )
+    if job.queue and job.queue.kueue:
+        return why_queued(job.queue, snapshot, "It has not been admitted yet.")
     return Wait("queue", Reason.SUSPENDED, "Someone suspended the Job.", "Set its spec.suspend to false, or cancel it.")
 
 
@@ -104,10 +96,18 @@ def _no_pod(job: TaoJob, snapshot: JobSnapshot) -> Wait | Outcome:
             (found for hint, found in _CREATE_REMEDIES.items() if hint in message),
             (Reason.FAILED_CREATE, "Ask the cluster's administrator what refuses the pod."),
         )
-        return Wait("stuck", reason, f"FailedCreate: {message}", remedy)
+        may_pass = reason == Reason.QUOTA_EXCEEDED and _fits_empty_quota(message, job.num_nodes)
+        return Wait("queue" if may_pass else "stuck", reason, f"FailedCreate: {message}", remedy)
     if job.queue and job.queue.volcano:
-        return _queued(job, snapshot, "Its pods have not been made yet.")
+        return why_queued(job.queue, snapshot, "Its pods have not been made yet.")
     return Wait("stuck", Reason.STARTING, "The Job has not made its pods yet.", "Check the cluster's Job controller.")
+
+
+def _fits_empty_quota(message: str, pods: int) -> bool:
+    if not (figures := _QUOTA_FIGURES.search(message)):
+        return True
+    requested, limits = (amounts(dict(pair.split("=", 1) for pair in each.split(","))) for each in figures.groups())
+    return all(amount * pods <= limits.get(key, 0) for key, amount in requested.items())
 
 
 def _pod_wait(job: TaoJob, pod: Json, snapshot: JobSnapshot, autoscaled: bool) -> Wait | Outcome:
@@ -161,7 +161,7 @@ def _unscheduled(job: TaoJob, pod: Json, snapshot: JobSnapshot, autoscaled: bool
         remedy = "Create the claim, or find out why it is not bound, or correct `volumes`."
         return Wait("stuck", Reason.MISSING_CLAIM, message, remedy)
     if job.queue and job.queue.volcano:
-        return _queued(job, snapshot, message or "It has not been scheduled yet.")
+        return why_queued(job.queue, snapshot, message or "It has not been scheduled yet.")
     if pod["spec"].get("schedulingGates"):
         return Wait("queue", Reason.SCHEDULING_GATED, "The pod waits for a scheduling gate to be lifted.")
     if not said:

@@ -44,7 +44,7 @@ def _may_have_run_unseen(attempt: Attempt) -> bool:
     """A pod that nobody saw, or that was last seen before its start and then was gone."""
     unstarted = [pod for pod in attempt.pods.values() if f"{pod.name}.{MAIN_CONTAINER}" not in attempt.streams]
     lost = any(pod.exit_code is None and not pod.deleted_at and not pod.reason for pod in unstarted)
-    return lost or attempt.pods_made > len(attempt.pods)
+    return lost or attempt.unseen_pods or attempt.pods_made > len(attempt.pods)
 
 
 async def tail_of(ctx: Context, attempt: Attempt, stream: LogStream) -> list[str]:

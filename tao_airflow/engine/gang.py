@@ -8,6 +8,7 @@ from tao_airflow.capacity import gate
 from tao_airflow.capacity.feed import capacity_feed
 from tao_airflow.context import Context
 from tao_airflow.diagnosis.assessment import gang_release_time
+from tao_airflow.engine import admitting
 from tao_airflow.engine.submission import demand_of_attempt
 from tao_airflow.job.model import TaoJob
 from tao_airflow.pod.facts import is_finished
@@ -44,16 +45,27 @@ class GangPlacement:
         return 1.0
 
     async def _resume(self, attempt: Attempt) -> None:
+        ctx = self._ctx
+        if not admitting.uses_gate(attempt):
+            await self._wait_for_room(attempt)
+        elif (await admitting.wait_to_resume(ctx, attempt, self._log)).verdict != "now" or ctx.settings.autoscaled:
+            await self._pause(is_guess=True)
+        await self._set_suspended(attempt, since=None)
+        await admitting.mark_submitted(ctx, attempt)
+
+    async def _wait_for_room(self, attempt: Attempt) -> None:
+        """For a probe, which runs in its job's reservation, and for a Volcano that forms no gang."""
         ctx, demand = self._ctx, await demand_of_attempt(self._ctx, attempt)
         with capacity_feed(ctx, attempt.cluster):
             verdict = "later"
             while verdict in ("later", "never"):
                 verdict = (await gate.wait_for_capacity(ctx, attempt.cluster, demand, self._log)).verdict
-                # Every suspended job sees the same GPUs come free, so each asks again after its own delay.
-                is_guess = verdict != "now" or ctx.settings.autoscaled
-                await asyncio.sleep(random.uniform(0, ctx.settings.gang_timeout * (2 if is_guess else 0.2)))
+                await self._pause(is_guess=verdict != "now" or ctx.settings.autoscaled)
                 verdict = (await gate.current_verdict(ctx, attempt.cluster, demand)).verdict
-        await self._set_suspended(attempt, since=None)
+
+    async def _pause(self, *, is_guess: bool) -> None:
+        """Without a reservation every suspended job would take the same GPUs, so each has its own delay."""
+        await asyncio.sleep(random.uniform(0, self._ctx.settings.gang_timeout * (2 if is_guess else 0.2)))
 
     async def _set_suspended(self, attempt: Attempt, since: str | None) -> None:
         changes = {"metadata": {"annotations": {labels.SUSPENDED_FOR_GANG: since}}, "spec": {"suspend": bool(since)}}

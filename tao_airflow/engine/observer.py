@@ -6,13 +6,15 @@ from contextlib import suppress
 
 from tao_airflow.context import Context
 from tao_airflow.diagnosis.assessment import decide, failure_of
+from tao_airflow.diagnosis.suspension import has_run_unseen, unseen_seconds
 from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.records import record_transition
 from tao_airflow.engine.submission import find_lost_job
 from tao_airflow.errors import PermanentError
 from tao_airflow.job.model import TaoJob
+from tao_airflow.job.parts import Queue
 from tao_airflow.logs.collector import streams_in
-from tao_airflow.pod.facts import current_ranks, merge_pod_facts, update_pod_facts
+from tao_airflow.pod.facts import current_ranks, kueue_queue_of, merge_pod_facts, update_pod_facts
 from tao_airflow.state.attempt import Attempt, Phase, Role, ended_ranks
 from tao_airflow.state.outcome import Outcome, Wait
 from tao_airflow.state.reasons import Reason
@@ -39,11 +41,23 @@ class Observer:
         seen, streams = self.attempt, streams_in(snapshot)
         counts = snapshot.job["status"] if snapshot.job else {}
         ended = ended_ranks(current_ranks(seen.pods))
+        if (queue := kueue_queue_of(snapshot.job)) and queue != self.job.kueue_queue:
+            self.job = self.job.model_copy(update={"queue": Queue.model_construct(kueue=queue)})
+        self._note_unseen_runs(snapshot)
         seen.pods = update_pod_facts(seen.pods, snapshot, self._ctx.now())
         self._has_news |= bool(streams.keys() - seen.streams.keys()) or ended != ended_ranks(current_ranks(seen.pods))
         seen.streams = seen.streams | streams
         seen.job_condition = failure_of(snapshot) or seen.job_condition
         seen.pods_made = max(seen.pods_made, counts.get("succeeded", 0) + counts.get("failed", 0))
+
+    def _note_unseen_runs(self, snapshot: JobSnapshot) -> None:
+        seen, manifest = self.attempt, snapshot.job
+        if manifest and (generation := manifest["metadata"].get("generation", 0)) > seen.job_generation:
+            seen.unseen_pods |= has_run_unseen(seen, manifest)
+            seen.job_generation, seen.job_suspended = generation, bool(manifest["spec"].get("suspend"))
+            self._has_news = True
+        if seen.unseen_pods and (seconds := unseen_seconds(seen, snapshot, self._ctx.now())) > seen.unseen_seconds:
+            seen.unseen_seconds, self._has_news = seconds, True
 
     async def assess(self, snapshot: JobSnapshot) -> Outcome | Wait | None:
         """It writes nothing."""
@@ -67,7 +81,7 @@ class Observer:
             self._log_once(StatusUpdate("running", f"RUNNING: {ended}"))
 
     async def save(self, change: Callable[[Attempt], object] | None = None) -> Attempt:
-        seen = self.attempt
+        seen, queue = self.attempt, self.job.kueue_queue
 
         def merge(saved: Attempt) -> None:
             if saved.phase >= Phase.FINALIZED:
@@ -76,6 +90,12 @@ class Observer:
             saved.streams = seen.streams | saved.streams
             saved.job_condition = seen.job_condition or saved.job_condition
             saved.pods_made = max(seen.pods_made, saved.pods_made)
+            if seen.job_generation > saved.job_generation:
+                saved.job_generation, saved.job_suspended = seen.job_generation, seen.job_suspended
+                saved.unseen_pods |= seen.unseen_pods
+            saved.unseen_seconds = max(seen.unseen_seconds, saved.unseen_seconds) if saved.unseen_pods else 0.0
+            if queue and not saved.job.get("queue"):
+                saved.set_kueue_queue(queue)
             if change:
                 change(saved)
 

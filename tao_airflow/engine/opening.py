@@ -1,36 +1,34 @@
-"""From a plan to an attempt: the wait at the gate, the id, the results folder and the record."""
+"""From a plan to an attempt: the id, the results folder and the record."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from tao_airflow.capacity import gate
-from tao_airflow.capacity.demand import Demand
-from tao_airflow.capacity.feed import capacity_feed
 from tao_airflow.capacity.fit import CapacityVerdict
 from tao_airflow.context import Context
-from tao_airflow.diagnosis.assessment import queue_timeout
 from tao_airflow.engine.planning import Plan
-from tao_airflow.engine.records import new_record
-from tao_airflow.errors import Refused, WrongCluster
+from tao_airflow.engine.records import new_record, record_transition
+from tao_airflow.errors import WrongCluster
+from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.client import ApiError
 from tao_airflow.state.attempt import Attempt, ClusterRef, Role, TaskRef
+from tao_airflow.state.outcome import Outcome
 
-WaitForCapacity = Callable[[Demand, float | None], Awaitable[object]]
+
+async def refuse_never(ctx: Context, plan: Plan) -> CapacityVerdict:
+    """By the nodes and quotas alone, which are quick to list."""
+    demand = await asyncio.to_thread(plan.demand, ctx.settings)
+    return gate.refuse_never(await gate.current_verdict(ctx, plan.cluster, demand, with_pods=False))
 
 
-async def pass_gate(ctx: Context, plan: Plan, began: float, wait: WaitForCapacity | None) -> CapacityVerdict:
-    """Calls `wait` with a deadline while there is no room. Without it, or with a queue, `later` passes."""
-    demand, limit = plan.demand(ctx.settings), plan.job.queue_timeout
-    with capacity_feed(ctx, plan.cluster):
-        while True:
-            capacity = await gate.current_verdict(ctx, plan.cluster, demand)
-            if capacity.verdict != "later" or not wait or plan.job.queue:
-                return gate.refuse_never(capacity)
-            if limit and ctx.now() >= began + limit:
-                raise Refused(str(queue_timeout(limit, capacity.reason)))
-            await wait(demand, limit and began + limit)
+def left_to_queue(job: TaoJob, capacity: CapacityVerdict) -> CapacityVerdict:
+    """Room on the nodes does not mean that the job's queue admits it."""
+    if not job.queue or capacity.verdict in ("later", "never"):
+        return capacity
+    return CapacityVerdict("unknown", f"{job.queue.title} decides when the job starts.", (), capacity.warnings)
 
 
 async def open_attempt(
@@ -43,17 +41,29 @@ async def open_attempt(
     requested_at: float | None = None,
     after_preflight: bool = False,
 ) -> Attempt:
-    """Refuses what can never fit, so that nothing launches ungated. The same `key` opens the same record."""
-    gate.refuse_never(await gate.current_verdict(ctx, plan.cluster, plan.demand(ctx.settings)))
+    """Refuses what can never fit. The same `key` opens the same record."""
+    await refuse_never(ctx, plan)
     fingerprint = await cluster_fingerprint(ctx, plan.cluster, plan.namespace)
     await ctx.store.add_known_namespace(plan.cluster, plan.namespace)
 
     def draft(collisions: int) -> Attempt:
         attempt = plan.first_attempt(key, collisions, requested_at or ctx.now())
-        attempt.secrets_checked = after_preflight
+        attempt.secrets_checked, attempt.plan_digest = after_preflight, plan.digest
         return replace(attempt, origin=origin, owner=owner, cluster_fingerprint=fingerprint, opened_at=ctx.now())
 
     return await reserve_id(ctx, draft)
+
+
+async def record_refusal(ctx: Context, plan: Plan, key: str, origin: TaskRef, outcome: Outcome) -> Attempt:
+    """A record that has ended from the start, so that lists show why a run has no job."""
+
+    def draft(collisions: int) -> Attempt:
+        attempt = replace(plan.first_attempt(key, collisions, ctx.now()), origin=origin, opened_at=ctx.now())
+        return replace(attempt, outcome=outcome, ended_at=ctx.now(), finalized=True, retries_blocked=True)
+
+    attempt = await reserve_id(ctx, draft)
+    await record_transition(ctx, attempt, outcome.state, outcome.headline, outcome.err_class)
+    return await ctx.store.update_attempt(attempt.id, Attempt.mark_cleaned_up)
 
 
 async def reserve_id(ctx: Context, draft: Callable[[int], Attempt]) -> Attempt:

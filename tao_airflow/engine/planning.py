@@ -1,15 +1,23 @@
 """A job as it would be submitted, before it has a record."""
 
 import asyncio
+import hashlib
 import os
 import posixpath
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import msgspec
 
 from tao_airflow.capacity.demand import Demand, demand_of
 from tao_airflow.capacity.node_versions import MinimumVersions, minimums_for
 from tao_airflow.context import Context
-from tao_airflow.errors import InvalidInput
+from tao_airflow.documents.nested import Json
+from tao_airflow.errors import InvalidInput, Unavailable
 from tao_airflow.job.model import TaoJob
+from tao_airflow.job.parts import Queue
+from tao_airflow.kube.client import ApiError
+from tao_airflow.pod.facts import kueue_queue_of
 from tao_airflow.pod.manifests import Manifests, render_manifests
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import Attempt, ClusterRef
@@ -22,6 +30,11 @@ class Plan:
     job: TaoJob
     cluster: ClusterRef
     namespace: str
+
+    @property
+    def digest(self) -> str:
+        parts = [resolved_fields(self.job), self.cluster.conn_id, self.cluster.context, self.namespace]
+        return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:16]
 
     def first_attempt(self, key: str, collisions: int = 0, requested_at: float = 0.0) -> Attempt:
         job_id = derive_id(self.job.network_arch, self.job.action, key, collisions)
@@ -55,7 +68,18 @@ async def plan_job(ctx: Context, job: TaoJob, conn_id: str) -> Plan:
     cluster, namespace = await default_target(ctx, conn_id)
     planned = Plan(job, cluster, job.namespace or namespace)
     await asyncio.to_thread(planned.preview, ctx.settings)  # Whatever cannot be rendered is refused now.
+    if queue := kueue_queue_of(await as_kueue_takes_it(ctx, planned)):
+        return replace(planned, job=job.model_copy(update={"queue": Queue(kueue=queue)}))
     return planned
+
+
+async def as_kueue_takes_it(ctx: Context, plan: Plan) -> Json | None:
+    """Where Kueue is installed, the Job of a plan without a queue as the API server would store it."""
+    api = ctx.clusters[plan.cluster]
+    with suppress(ApiError, Unavailable):  # Preflight reports these, and the submit asks again.
+        if not plan.job.queue and await api.kueue_version(outage_timeout=0):
+            return await api.create(plan.preview(ctx.settings).job, dry_run=True)
+    return None
 
 
 async def default_target(ctx: Context, conn_id: str) -> tuple[ClusterRef, str]:

@@ -35,11 +35,12 @@ async def open_retry(ctx: Context, old: Attempt, retry: Retry) -> Attempt:
         nccl_env=old.nccl_env,
         inputs_ready=old.inputs_ready,
         secrets_checked=True,
+        first_requested_at=old.first_requested_at or old.requested_at,
         requested_at=now,
         waiting_since=now,
     )
     if draft.avoid_nodes:
-        capacity = await gate.current_verdict(ctx, old.cluster, await demand_of_attempt(ctx, draft))
+        capacity = await gate.current_verdict(ctx, old.cluster, await demand_of_attempt(ctx, draft), with_pods=False)
         draft.must_avoid = capacity.verdict != "never"
     new = await reserve_id(
         ctx, lambda collisions: replace(draft, id=derive_id(job.network_arch, job.action, key, collisions))

@@ -17,6 +17,7 @@ from tao_airflow.job.clouds import cloud_of
 from tao_airflow.job.credential_lint import lint
 from tao_airflow.kube.client import ApiError
 from tao_airflow.kube.versions import kubernetes_version
+from tao_airflow.pod.facts import kueue_queue_of
 from tao_airflow.pod.manifests import Manifests, labels_of, render_manifests
 from tao_airflow.pod.platforms import OPENSHIFT_USER_IDS, off_gpu_nodes, without_fallback_user
 from tao_airflow.retrying import retry_for
@@ -26,13 +27,28 @@ from tao_airflow.state.ids import secret_name
 from tao_airflow.state.stored_job import job_of
 
 _MIN_MULTI_NODE_VERSION = (1, 28)
+_SECRET_FRESH_SECONDS = 600.0
 
 
 async def create_secret(ctx: Context, attempt: Attempt, reads: Attempt | None = None) -> Attempt:
     """Does nothing for a job that needs none. `reads` is the job whose logs a helper is to read."""
     if attempt.secret or attempt.outcome:
         return attempt
-    values = await _look_up_secrets(ctx, attempt, reads)
+    return await _put_secret(ctx, attempt, await _look_up_secrets(ctx, attempt, reads))
+
+
+async def renew_secret(ctx: Context, attempt: Attempt) -> Attempt:
+    """A Secret that was made for staging may hold temporary credentials, which the wait at the gate has outlived."""
+    age = ctx.now() - (attempt.secret_made_at or ctx.now())
+    # Only the command that detached the job had its variables.
+    if age < _SECRET_FRESH_SECONDS or attempt.detached or attempt.job_uid or attempt.outcome:
+        return attempt
+    values = await _look_up_secrets(ctx, attempt, None)
+    await ctx.clusters[attempt.cluster].delete("Secret", attempt.namespace, attempt.secret)
+    return await _put_secret(ctx, attempt, values)
+
+
+async def _put_secret(ctx: Context, attempt: Attempt, values: dict[str, str]) -> Attempt:
     if not values:
         return attempt
     api, name = ctx.clusters[attempt.cluster], secret_name(attempt.id)
@@ -57,7 +73,7 @@ async def create_secret(ctx: Context, attempt: Attempt, reads: Attempt | None = 
         raise Refused(f"The Secret {name} was refused ({error.status}): {message}") from None
     masked = masked_variables(job_of(attempt), values)
     digest = access_key_digest(values, cloud_of(attempt.results_dir))
-    attempt = await ctx.store.update_attempt(attempt.id, Attempt.set_secret, name, masked, digest)
+    attempt = await ctx.store.update_attempt(attempt.id, Attempt.set_secret, name, masked, digest, ctx.now())
     if attempt.outcome:  # Cancelled meanwhile, and perhaps cleaned up already.
         await api.delete("Secret", attempt.namespace, name)
     return attempt
@@ -101,7 +117,9 @@ async def create_job(ctx: Context, attempt: Attempt) -> Attempt:
         if attempt.job_field("num_nodes") > 1 and (too_old := too_old_for_ranks(await api.version())):
             raise Refused(too_old)
         try:
-            accepted = await _accepted_job(ctx, attempt, manifests.job)
+            accepted, queue = await _accepted_job(ctx, attempt, manifests.job)
+            if queue and not attempt.job.get("queue"):
+                return await create_job(ctx, await ctx.store.update_attempt(attempt.id, Attempt.set_kueue_queue, queue))
             await asyncio.gather(*map(api.create, manifests.owned_objects))
             created = await api.create(accepted)
         except ApiError as error:
@@ -124,14 +142,13 @@ async def create_job(ctx: Context, attempt: Attempt) -> Attempt:
     return await ctx.store.update_attempt(attempt.id, Attempt.mark_submitted, ctx.now())
 
 
-async def _accepted_job(ctx: Context, attempt: Attempt, job: Json) -> Json:
-    """The Job as this platform takes it, proven by a dry run."""
+async def _accepted_job(ctx: Context, attempt: Attempt, job: Json) -> tuple[Json, str | None]:
+    """The Job as this platform takes it, proven by a dry run, and the Kueue queue that it gets."""
     api, image, template = ctx.clusters[attempt.cluster], ctx.settings.transfer_image, job["spec"]["template"]
 
-    async def dry_run(pod: Json) -> Json:
+    async def dry_run(pod: Json) -> tuple[Json, str | None]:
         changed = job | {"spec": job["spec"] | {"template": pod}}
-        await api.create(changed, dry_run=True)
-        return changed
+        return changed, kueue_queue_of(await api.create(changed, dry_run=True))
 
     # OpenShift refuses only the pod, so a dry run of the Job would not tell.
     if (userless := without_fallback_user(template, image)) != template:
@@ -161,7 +178,7 @@ async def find_lost_job(ctx: Context, attempt: Attempt) -> Attempt:
 
 async def _save_uid(ctx: Context, attempt: Attempt, job: Json) -> Attempt:
     uid = job["metadata"]["uid"]
-    saved = await ctx.store.update_attempt(attempt.id, Attempt.adopt_job, uid)
+    saved = await ctx.store.update_attempt(attempt.id, Attempt.adopt_job, uid, suspended=bool(kueue_queue_of(job)))
     if saved.job_uid != uid:  # A racing submit's Job has come and gone, and this one would do the work again.
         await ctx.clusters[attempt.cluster].delete("Job", attempt.namespace, attempt.id, uid=uid)
     return saved

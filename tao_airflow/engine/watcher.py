@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from tao_airflow.context import Context
 from tao_airflow.diagnosis.assessment import expiry, failure_of
 from tao_airflow.diagnosis.failure import diagnose_stall
+from tao_airflow.engine import admitting
 from tao_airflow.engine.finalize import output_of_ranks
 from tao_airflow.engine.gang import GangPlacement
 from tao_airflow.engine.observer import Observer, queue_kind
@@ -16,13 +17,14 @@ from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.records import record_lost_contact
 from tao_airflow.engine.submission import find_lost_job
 from tao_airflow.errors import Refused, Unavailable
+from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.client import ApiError
 from tao_airflow.kube.job_feed import Subscription
 from tao_airflow.logs.collector import LogCollector
 from tao_airflow.pod.facts import condition, current_ranks, is_finished, is_on_lost_node, is_working, parse_time
 from tao_airflow.retrying import monotonic
 from tao_airflow.state.attempt import Attempt, Phase, Role
-from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.outcome import Outcome, Wait
 from tao_airflow.state.snapshot import JobSnapshot
 from tao_airflow.state.updates import LogFn
 
@@ -48,6 +50,7 @@ async def watch_to_end(ctx: Context, job_id: str, log: LogFn, *, echo: bool) -> 
 async def _wait_for_submit(ctx: Context, attempt: Attempt, log: LogFn) -> Attempt:
     """Someone else may be about to submit it."""
     began = monotonic()
+    patient_until = began + attempt.job_field("start_timeout")
     while attempt.phase < Phase.FINALIZED:
         attempt = await find_lost_job(ctx, attempt)
         if attempt.job_uid or attempt.outcome:
@@ -55,7 +58,9 @@ async def _wait_for_submit(ctx: Context, attempt: Attempt, log: LogFn) -> Attemp
         waited = monotonic() - began
         if waited < 1:
             log(f"Job {attempt.id} has not been submitted yet.")
-        if waited > attempt.job_field("start_timeout") and not attempt.helpers:
+        if attempt.is_at_gate:
+            patient_until = monotonic() + attempt.job_field("start_timeout")
+        if monotonic() > patient_until and not attempt.helpers:
             raise Refused(f"Job {attempt.id} was never submitted. Put TaoSubmitJobOperator before this step.")
         await asyncio.sleep(min(1 + waited / 10, 15))
         attempt = await ctx.store.attempt(attempt.id)
@@ -66,12 +71,16 @@ class _Watcher:
     def __init__(self, ctx: Context, attempt: Attempt, log: LogFn, echo: bool) -> None:
         self._ctx, self._log, self._api = ctx, log, ctx.clusters[attempt.cluster]
         self._observer = Observer(ctx, attempt, log)
-        self._job = self._observer.job
+        self._has_kept_place = False
         self._logs = LogCollector(ctx, log, echo=echo, stall_timeout=self._job.stall_timeout)
 
     @property
     def _attempt(self) -> Attempt:
         return self._observer.attempt
+
+    @property
+    def _job(self) -> TaoJob:
+        return self._observer.job
 
     async def watch(self) -> tuple[Attempt, set[str]]:
         with self._logs:
@@ -89,6 +98,7 @@ class _Watcher:
     async def _snapshot(self, subscription: Subscription, *, confirm: bool = False) -> JobSnapshot:
         snapshot = await subscription.snapshot(confirm=confirm)
         self._observer.apply(snapshot)
+        subscription.include(queue_kind(self._job))
         self._logs.follow(self._attempt, snapshot)
         return snapshot
 
@@ -99,12 +109,21 @@ class _Watcher:
         if snapshot.job and isinstance(finding, Outcome) and finding.state != "COMPLETE":
             snapshot = await self._snapshot(subscription, confirm=True)
             finding = await self._observer.assess(snapshot)
+        await self._keep_place(snapshot, finding)
         await self._observer.report(finding)
         delays = [await self._check_stall(), await gang.check(self._attempt, self._job, snapshot)]
-        if due := expiry(self._job, self._attempt):
+        if due := expiry(self._job, self._attempt, self._ctx.now()):
             delays.append(due[0] - self._ctx.now())
         if not self._attempt.outcome:
             await subscription.changed(min((delay for delay in delays if delay is not None), default=None))
+
+    async def _keep_place(self, snapshot: JobSnapshot, finding: Outcome | Wait | None) -> None:
+        if self._has_kept_place or not admitting.uses_gate(self._attempt) or not self._job.may_run_again:
+            return
+        is_disrupted = any(condition(pod, "DisruptionTarget") for pod in snapshot.pods)
+        if is_disrupted or (isinstance(finding, Outcome) and finding.state == "ERROR"):
+            self._has_kept_place = True
+            await admitting.keep_place_for_retry(self._ctx, self._attempt)
 
     async def _check_stall(self) -> float | None:
         limit = self._job.stall_timeout

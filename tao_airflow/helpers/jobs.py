@@ -22,6 +22,8 @@ _SHARED = (
     "tolerations",
     "service_account",
     "start_timeout",
+    "queue",
+    "queue_timeout",
 )
 _FOR_NCCL = (
     "gpu_count",
@@ -31,8 +33,7 @@ _FOR_NCCL = (
     "shm_size",
     "master_port",
     "env_vars",
-    "queue",
-    "queue_timeout",
+    "priority_class",
 )
 _BRIEF = {"ttl_seconds_after_finished": 0, "grace_period": 5, "infra_retries": 0, "nccl_probe": False}
 _MAX_PULL_SECONDS = 4 * 3600

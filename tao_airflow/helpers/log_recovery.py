@@ -23,7 +23,7 @@ from tao_airflow.job.overlay_merge import merge_overlay
 from tao_airflow.logs.collector import label_of
 from tao_airflow.logs.display import readable_lines
 from tao_airflow.logs.follower import SEGMENT_BYTES, pod_copy_path
-from tao_airflow.pod.affinity import preferring
+from tao_airflow.pod.affinity import named, preferring
 from tao_airflow.pod.facts import current_ranks
 from tao_airflow.pod.setup import logs_folder
 from tao_airflow.state.attempt import ArchiveState, Attempt, LogStream, Role
@@ -86,9 +86,7 @@ async def _idle_reader(ctx: Context, attempt: Attempt) -> TaoJob:
     healthy = {pod.node for pod in attempt.pods.values() if pod.node} - {
         attempt.outcome and attempt.outcome.blames_node and attempt.outcome.node
     }
-    terms = [
-        {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]} for node in sorted(healthy)
-    ]
+    terms = [named(str(node)) for node in sorted(healthy)]
     overlay = merge_overlay(job.pod_overlay, {"spec": preferring(job.pod_overlay.get("spec") or {}, terms[:8])})
     reader = without_gpus(job.model_copy(update={"pod_overlay": overlay}), command, start_timeout=20)
     return await in_training_image(ctx, attempt, reader)

@@ -25,7 +25,8 @@ async def on_gpu_nodes(ctx: Context, parent: Attempt, helper: TaoJob) -> TaoJob 
     job, pod = job_of(parent), helper.pod_overlay.get("spec") or {}
     if not job.gpu_count:
         return helper
-    demand = Plan(job, parent.cluster, parent.namespace).demand(ctx.settings)
+    # Without its queue, since Kueue gives a flavor's tolerations only to pods that ask for its GPUs.
+    demand = Plan(job.model_copy(update={"queue": None}), parent.cluster, parent.namespace).demand(ctx.settings)
     with capacity_feed(ctx, parent.cluster) as feed:
         view = await feed.view(demand, with_pods=False)
     if view.nodes is None:

@@ -30,10 +30,6 @@ _REMEDIES = {
 _REPORT = re.compile(rf"tao: (Absent|Commit|{'|'.join(_REMEDIES)}): (.*)")
 
 
-def needs_staging(job: TaoJob) -> bool:
-    return bool(job.inputs or job.clouds)
-
-
 async def stage_inputs(ctx: Context, attempt: Attempt, job: TaoJob, log: LogFn) -> dict[str, Any] | Outcome:
     """The fields of the job that change, or why it must not start."""
     size = {key: amount for key, amount in {"cpu": "1", "memory": "1Gi"}.items() if getattr(job, key)}

@@ -99,6 +99,8 @@ class JobFields(StrictModel):
     tolerations: list[_Toleration] = Field(default_factory=list)
     service_account: field_types.ObjectName | None = None
     queue: Queue | None = None
+    priority: Annotated[int, field_types.whole(-1_000_000_000, 1_000_000_000)] | None = None
+    priority_class: field_types.ObjectName | None = None
     pod_overlay: dict[str, Any] = Field(default_factory=dict)
 
     ttl_seconds_after_finished: Annotated[int, field_types.seconds(zero=True, rounded=True)] = 3600
@@ -124,10 +126,23 @@ class JobFields(StrictModel):
         return self.nccl_probe if self.nccl_probe is not None else self.num_nodes > 1 and self.gpu_count > 0
 
     @property
+    def needs_staging(self) -> bool:
+        return bool(self.inputs or self.clouds)
+
+    @property
     def max_infra_retries(self) -> int:
         if self.infra_retries is not None:
             return self.infra_retries
         return 3 if self.action == "train" else 0
+
+    @property
+    def may_run_again(self) -> bool:
+        """Whether it says that it can be started twice: by allowing retries, or by taking part in preemption."""
+        return bool(self.max_infra_retries or self.queue or self.priority_class or self.priority is not None)
+
+    @property
+    def kueue_queue(self) -> str | None:
+        return self.queue.kueue if self.queue else None
 
     @property
     def results_cloud(self) -> Cloud | None:

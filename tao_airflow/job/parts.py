@@ -99,6 +99,10 @@ class Queue(StrictModel):
             raise ValueError("needs exactly one of kueue and volcano, as in {kueue: team-a}.")
         return self
 
+    @property
+    def title(self) -> str:
+        return f"Kueue queue {self.kueue}" if self.kueue else f"Volcano queue {self.volcano}"
+
 
 class Toleration(StrictModel):
     key: Annotated[LabelKey | None, BeforeValidator(lambda key: key or None)] = None

@@ -26,6 +26,8 @@ _RESOURCES = {
     "PodGroup": ("apis/scheduling.volcano.sh/v1beta1", "podgroups"),
     "Queue": ("apis/scheduling.volcano.sh/v1beta1", "queues"),
     "LocalQueue": ("apis/kueue.x-k8s.io/{kueue}", "localqueues"),
+    "ClusterQueue": ("apis/kueue.x-k8s.io/{kueue}", "clusterqueues"),
+    "WorkloadPriorityClass": ("apis/kueue.x-k8s.io/{kueue}", "workloadpriorityclasses"),
     "Workload": ("apis/kueue.x-k8s.io/{kueue}", "workloads"),
 }
 
@@ -42,12 +44,16 @@ class Api:
     async def path(self, kind: str, namespace: str | None = None, name: str | None = None) -> str:
         group, resource = _RESOURCES[kind]
         if "{kueue}" in group:
-            if not self._kueue_version:
-                served = await self.client.call("GET", "/apis/kueue.x-k8s.io")
-                self._kueue_version = served["preferredVersion"]["version"]
-            group = group.format(kueue=self._kueue_version)
+            group = group.format(kueue=await self.kueue_version())
         scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
         return f"/{group}{scope}/{resource}" + (f"/{quote(name, safe='')}" if name else "")
+
+    async def kueue_version(self, outage_timeout: float | None = None) -> str:
+        """Raises a 404 where Kueue is not installed."""
+        if not self._kueue_version:
+            served = await self.client.call("GET", "/apis/kueue.x-k8s.io", outage_timeout=outage_timeout)
+            self._kueue_version = served["preferredVersion"]["version"]
+        return self._kueue_version
 
     async def get(self, kind: str, namespace: str | None, name: str) -> Json | None:
         try:

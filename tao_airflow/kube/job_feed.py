@@ -13,7 +13,7 @@ from tao_airflow.kube.api import Api
 from tao_airflow.kube.client import ApiError
 from tao_airflow.kube.informer import Informer
 from tao_airflow.state import labels
-from tao_airflow.state.snapshot import JobSnapshot
+from tao_airflow.state.snapshot import PAST_SECONDS, JobSnapshot
 
 # Events carry no labels. All our names hold an id's six hex digits, which spares us most of a busy namespace.
 _MAYBE_OURS = re.compile(r"-[0-9a-f]{6}(-|$)")
@@ -35,11 +35,8 @@ class JobFeed:
 
     @contextmanager
     def subscribe(self, name: str, uid: str, queue_kind: str | None = None) -> Iterator["Subscription"]:
-        kinds = ["Job", "Pod", "Event", *([queue_kind] if queue_kind else [])]
-        for kind in kinds:
-            if kind not in self._informers:
-                self._informers[kind] = self._informer(kind)
-        subscription = Subscription(self, name, uid, [self._informers[kind] for kind in kinds])
+        subscription = Subscription(self, name, uid, [self.informer(kind) for kind in ("Job", "Pod", "Event")])
+        subscription.include(queue_kind)
         self._subscriptions.setdefault(uid, []).append(subscription)
         try:
             yield subscription
@@ -74,6 +71,7 @@ class JobFeed:
                 subjects = [uid, *(_uid(pod) for pod in pods if pod["status"].get("phase") == "Pending")]
                 lists = await asyncio.gather(*map(self._events, subjects))
                 snapshot.events = _in_order([event for events in lists for event in events])
+            queue_kind = "Workload" if job and labels.KUEUE_QUEUE in job["metadata"].get("labels", {}) else queue_kind
             with suppress(ApiError):
                 queued = await self._api.items(queue_kind, self._namespace) if queue_kind else []
                 snapshot.queued_as = [_slim_queued(item) for item in queued if _owner(item) == uid]
@@ -82,6 +80,11 @@ class JobFeed:
     async def _events(self, uid: str) -> list[Json]:
         events = await self._api.items("Event", self._namespace, fieldSelector=f"involvedObject.uid={uid}")
         return [event for event in map(_slim_event, events) if event]
+
+    def informer(self, kind: str) -> Informer:
+        if kind not in self._informers:
+            self._informers[kind] = self._informer(kind)
+        return self._informers[kind]
 
     def _informer(self, kind: str) -> Informer:
         transform = {"Job": _slim_job, "Pod": _slim_pod, "Event": _slim_event}.get(kind, _slim_queued)
@@ -123,6 +126,11 @@ class Subscription:
         self.gone_pods: dict[str, Json] = {}
         self._feed, self._name, self._uid, self._informers = feed, name, uid, informers
         self._changed = asyncio.Event()
+
+    def include(self, queue_kind: str | None) -> None:
+        if queue_kind and (informer := self._feed.informer(queue_kind)) not in self._informers:
+            self._informers.append(informer)
+            self.wake()
 
     def wake(self) -> None:
         self._changed.set()
@@ -178,7 +186,9 @@ def _metadata(item: Json, *annotations: str) -> Json:
 
 def _slim_job(job: Json) -> Json:
     return {
-        "metadata": _metadata(job, labels.SUSPENDED_FOR_GANG, labels.STOPPED),
+        "metadata": _metadata(job, labels.SUSPENDED_FOR_GANG, labels.STOPPED)
+        | _pick(job["metadata"], "generation")
+        | {"labels": _pick(job["metadata"].get("labels", {}), labels.KUEUE_QUEUE)},
         "spec": _pick(job["spec"], "suspend", "backoffLimit"),
         "status": _pick(job.get("status", {}), "conditions", "succeeded", "failed"),
     }
@@ -212,7 +222,8 @@ def _slim_queued(item: Json) -> Json:
     return {
         "metadata": _metadata(item),
         "about": _owner(item),
-        "status": _pick(item.get("status", {}), "conditions", "phase"),
+        "spec": _pick(item.get("spec", {}), "active", "minMember"),
+        "status": _pick(item.get("status", {}), "conditions", "phase", "requeueState", *PAST_SECONDS),
     }
 
 

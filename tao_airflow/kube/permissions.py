@@ -43,6 +43,8 @@ PERMISSIONS = (
     Permission("", "persistentvolumes", ("get",), "the gate ignores where volumes are", cluster_wide=True),
     Permission("node.k8s.io", "runtimeclasses", ("get",), "the runtime class goes unchecked", cluster_wide=True),
     Permission("scheduling.k8s.io", "priorityclasses", ("list",), "the gate ignores preemption", cluster_wide=True),
+    Permission("kueue.x-k8s.io", "clusterqueues", ("get",), "a Kueue quota goes unchecked", cluster_wide=True),
+    Permission("kueue.x-k8s.io", "workloadpriorityclasses", ("get",), "the class goes unchecked", cluster_wide=True),
     Permission("scheduling.volcano.sh", "queues", ("get",), "a Volcano queue goes unchecked", cluster_wide=True),
 )
 

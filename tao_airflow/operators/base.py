@@ -86,6 +86,7 @@ class JobSpecOperator(TaoTask):
     template_fields = ("job", "overrides")
     template_fields_renderers = {"job": "json", "overrides": "json"}  # noqa: RUF012
     _job_runs = True  # As it is given, and is not only what other jobs are made from.
+    _opens_records = False  # On behalf of the task after it.
 
     def __init__(
         self, *, job: Any, overrides: Any = None, kubernetes_conn_id: str = "kubernetes_default", **kwargs: Any

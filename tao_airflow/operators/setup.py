@@ -6,6 +6,7 @@ from tao_airflow.configuration import default_deferrable
 from tao_airflow.operators.base import JobIdOperator, JobSpecOperator
 
 if TYPE_CHECKING:
+    from tao_airflow.engine.planning import Plan
     from tao_airflow.tasks.steps import Steps
 
 
@@ -26,11 +27,17 @@ class TaoOpenRecordOperator(JobSpecOperator):
     async def _run(self, steps: "Steps") -> str:
         if job_id := await steps.find_previous_job():
             return job_id
-        waited = await steps.pull(self._gate_task_id, "waited_seconds") if self._gate_task_id else 0
         planned = await self._plan(steps)
-        checked = any(isinstance(task, TaoPreflightOperator) for task in self.get_flat_relatives(upstream=True))
-        requested_at = steps.ctx.now() - (waited or 0)
-        return await steps.open_record(planned, self._owner_task_id, requested_at, after_preflight=checked)
+        for task in self.upstream_list:
+            is_gate = isinstance(task, JobSpecOperator) and task._opens_records
+            if is_gate and (job_id := await steps.take_over_record(planned, task.task_id)):
+                return job_id
+        waited = await steps.pull(self._gate_task_id, "waited_seconds") if self._gate_task_id else 0
+        return await self._open(steps, planned, steps.ctx.now() - (waited or 0))
+
+    async def _open(self, steps: "Steps", plan: "Plan", requested_at: float) -> str:
+        checked = any(isinstance(task, TaoPreflightOperator) for task in steps.task.get_flat_relatives(upstream=True))
+        return await steps.open_record(plan, self._owner_task_id, requested_at, after_preflight=checked)
 
 
 class TaoCreateSecretOperator(JobIdOperator):
@@ -59,7 +66,7 @@ class TaoNcclProbeOperator(_Prepares):
 
 
 class TaoSubmitJobOperator(_Prepares):
-    """Creates the Job, once. It first does what the steps before it have not: Secret, staging and probe."""
+    """Creates the Job, once. It first does what the steps before it have not: staging, gate, probe and Secret."""
 
     async def _run(self, steps: "Steps") -> str:
         attempt = await steps.submit((await steps.attach(self.job_id)).id)

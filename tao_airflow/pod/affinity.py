@@ -4,6 +4,7 @@ from tao_airflow.documents.nested import Json
 
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_MAX_PREFERRED_NODES = 64
 # Set by NVIDIA's GPU Operator, GKE, EKS with Karpenter or in Auto Mode, and AKS.
 GPU_NODE_LABELS = (
     "nvidia.com/gpu.count",
@@ -21,6 +22,20 @@ def node_affinity(pod: Json) -> Json:
 def preferring(pod: Json, terms: list[Json]) -> Json:
     preferences = [*(node_affinity(pod).get(PREFERRED) or ()), *({"weight": 100, "preference": term} for term in terms)]
     return {"affinity": {"nodeAffinity": {PREFERRED: preferences}}}
+
+
+def packing(pod: Json, nodes: list[str]) -> Json:
+    """A preference for the nodes that the gate chose. A pod with preferences of its own keeps only those."""
+    has_own = pod.get("topologySpreadConstraints") or any(
+        (rules or {}).get(PREFERRED) for rules in (pod.get("affinity") or {}).values()
+    )
+    if has_own or not 0 < len(nodes) <= _MAX_PREFERRED_NODES:
+        return {}
+    return preferring(pod, [named(node) for node in nodes])
+
+
+def named(node: str) -> Json:
+    return {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
 
 
 def requiring(pod: Json, kind: str, requirements: list[Json]) -> Json:

@@ -1,5 +1,6 @@
 """Reads from a Pod what must be remembered once it is gone."""
 
+import math
 from datetime import datetime
 
 from msgspec.structs import replace
@@ -9,6 +10,9 @@ from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.state import labels
 from tao_airflow.state.attempt import PodFacts
 from tao_airflow.state.snapshot import JobSnapshot
+
+_VOLCANO_EVICTION = "Evict"
+_SYNC_SECONDS = 5.0  # The Job controller makes the pods a moment before it records the resume.
 
 
 def parse_time(timestamp: str | None) -> float | None:
@@ -20,6 +24,11 @@ def condition(item: Json, *kinds: str, status: str = "True") -> Json | None:
     """The first of `kinds` that holds. The order of an object's conditions means nothing."""
     held = {each["type"]: each for each in item["status"].get("conditions") or () if each["status"] == status}
     return next((held[kind] for kind in kinds if kind in held), None)
+
+
+def kueue_queue_of(job: Json | None) -> str | None:
+    """Kueue gives a Job that names no queue the LocalQueue `default`, if there is one."""
+    return job["metadata"].get("labels", {}).get(labels.KUEUE_QUEUE) if job else None
 
 
 def container_states(pod: Json) -> dict[str, Json]:
@@ -89,13 +98,34 @@ def facts_of(pod: Json) -> PodFacts:
 def update_pod_facts(known: dict[str, PodFacts], snapshot: JobSnapshot, now: float) -> dict[str, PodFacts]:
     """`known`, brought up to date. A pod that is gone or finished without a time has ended by now."""
     pods = dict(known)
+    evicted = {event["about"] for event in snapshot.events if event["reason"] == _VOLCANO_EVICTION}
     for pod in (*snapshot.gone_pods, *snapshot.pods):
         new = facts_of(pod)
+        if not new.disruption and (pod["metadata"]["uid"] in evicted or _is_evicted_by_volcano(pod)):
+            new = replace(new, disruption="PreemptionByScheduler")
         pods[new.name] = merge_pod_facts(pods.get(new.name), new)
     alive = {pod["metadata"]["name"] for pod in snapshot.pods if not is_finished(pod)}
+    resumed = resumed_at(snapshot.job) or now
+
+    def end_of(facts: PodFacts) -> float:
+        return min(resumed, now) if facts.created_at < resumed - _SYNC_SECONDS else now
+
     return {
-        name: facts if name in alive or facts.ended_at else replace(facts, ended_at=now) for name, facts in pods.items()
+        name: facts if name in alive or facts.ended_at else replace(facts, ended_at=end_of(facts))
+        for name, facts in pods.items()
     }
+
+
+def resumed_at(job: Json | None) -> float | None:
+    """When the Job's last suspension ended. Infinite while it lasts, and None if there was none."""
+    if job and (job["spec"].get("suspend") or condition(job, "Suspended")):
+        return math.inf
+    return parse_time(((job and condition(job, "Suspended", status="False")) or {}).get("lastTransitionTime"))
+
+
+def _is_evicted_by_volcano(pod: Json) -> bool:
+    """As it marks a pod before 1.13. The kubelet soon overwrites that, but the event stays."""
+    return (condition(pod, "Ready", status="False") or {}).get("reason") == _VOLCANO_EVICTION
 
 
 def merge_pod_facts(old: PodFacts | None, new: PodFacts) -> PodFacts:

@@ -8,7 +8,7 @@ from tao_airflow.documents.nested import Json
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.overlay_merge import merge_overlay
-from tao_airflow.pod.affinity import preferring, requiring
+from tao_airflow.pod.affinity import packing, preferring, requiring
 from tao_airflow.pod.platforms import SAFE_TO_EVICT
 from tao_airflow.pod.setup import needs_fetching, set_up_pod
 from tao_airflow.pod.templates import manifest
@@ -83,6 +83,8 @@ def render_manifests(
     _hide_gpus(template["spec"], job.gpu_resource)
     if attempt.avoid_nodes:
         template = merge_overlay(template, {"spec": _avoiding(template["spec"], attempt)})
+    if job.gpu_count:
+        template = merge_overlay(template, {"spec": packing(template["spec"], attempt.preferred_nodes)})
     rendered["spec"]["template"] = template
     kinds = ["configmap", "service"] if job.num_nodes > 1 else ["configmap"]
     return Manifests(rendered, [manifest(kind, values) for kind in kinds])
@@ -121,11 +123,18 @@ def _volumes(job: TaoJob) -> tuple[list[Json], list[Json]]:
     return [{"name": f"tao-volume-{number}", **source} for number, source in enumerate(sources)], mounts
 
 
+def workload_priority_class(job: TaoJob) -> str | None:
+    """Kueue reads its label from the Job, and `pod_overlay` reaches only the pod."""
+    overlaid = ((job.pod_overlay.get("metadata") or {}).get("labels") or {}).get(labels.KUEUE_PRIORITY)
+    return (job.priority_class or overlaid) if job.kueue_queue else None
+
+
 def _queue_values(job: TaoJob) -> dict[str, Any]:
     kueue, volcano = (job.queue.kueue, job.queue.volcano) if job.queue else (None, None)
+    of_kueue = {labels.KUEUE_QUEUE: kueue, labels.KUEUE_PRIORITY: workload_priority_class(job)}
     return {
         "suspend": bool(kueue),
-        "job_labels": {"kueue.x-k8s.io/queue-name": kueue} if kueue else {},
+        "job_labels": {key: value for key, value in of_kueue.items() if value},
         "job_annotations": {"scheduling.volcano.sh/group-min-member": str(job.num_nodes)} if volcano else {},
         "pod_annotations": _NO_SCALE_DOWN | ({"scheduling.volcano.sh/queue-name": volcano} if volcano else {}),
     }

@@ -1,7 +1,5 @@
 """Who holds each cluster's GPUs. The watches behind it stay open for as long as somebody keeps asking."""
 
-import asyncio
-from contextlib import ExitStack
 from typing import Any
 
 from tao_airflow.capacity.demand import Demand
@@ -11,13 +9,10 @@ from tao_airflow.context import Context
 from tao_airflow.documents.nested import Json
 from tao_airflow.state.attempt import ClusterRef
 
-_LINGER_SECONDS = 60.0
-
 
 class Clusters:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-        self._held: dict[ClusterRef, tuple[ExitStack, asyncio.TimerHandle]] = {}
 
     async def known(self) -> dict[ClusterRef, str]:
         """Those where a job has run, or else the default one, each with one of our namespaces."""
@@ -26,20 +21,8 @@ class Clusters:
         return dict(known) or {ClusterRef(context=settings.context): settings.namespace}
 
     async def view(self, cluster: ClusterRef, namespace: str) -> ClusterView:
-        stack = ExitStack()
-        feed = stack.enter_context(capacity_feed(self._ctx, cluster))
-        self._release(cluster)
-        self._held[cluster] = stack, asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._release, cluster)
-        return await feed.view(Demand(namespace, 1, "", {}))
-
-    def close(self) -> None:
-        for cluster in list(self._held):
-            self._release(cluster)
-
-    def _release(self, cluster: ClusterRef) -> None:
-        if held := self._held.pop(cluster, None):
-            held[1].cancel()
-            held[0].close()
+        with capacity_feed(self._ctx, cluster) as feed:
+            return await feed.view(Demand(namespace, 1, "", {}))
 
 
 def gpus_by_node(view: ClusterView) -> list[dict[str, Any]]:

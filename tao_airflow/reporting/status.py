@@ -7,16 +7,35 @@ from msgspec import to_builtins
 from tao_airflow.pod.facts import current_ranks
 from tao_airflow.state.attempt import Attempt, Phase, ended_ranks
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.queue import Waiting
+from tao_airflow.state.reasons import Reason
 from tao_airflow.state.record import TERMINAL, Record
 from tao_airflow.store.store import Store
 from tao_airflow.tao.checkpoints import Checkpoint, SavedFiles, choose
 from tao_airflow.tao.progress import Point, by_epoch, gpu_seconds, latest_values, time_spent
 
 
-def job_status(store: Store, job_id: str, now: float) -> dict[str, Any]:
+def job_status(store: Store, job_id: str, now: float, waiting: Waiting | None = None) -> dict[str, Any]:
     """Blocks on the store. For another tool's record, the fields that only we keep are null."""
     record, attempt = store.record(job_id), store.find_attempt(job_id)
-    return summarise(record, attempt, store.progress(job_id) if attempt else [], now)
+    status = summarise(record, attempt, store.progress(job_id) if attempt else [], now)
+    if attempt and record.state == "PENDING":
+        return status | place_in_queue(attempt, store.queue(now).waiting() if waiting is None else waiting)
+    return status
+
+
+def place_in_queue(attempt: Attempt, waiting: Waiting) -> dict[str, Any]:
+    """The fields of a status that only the queue has up to date."""
+    if attempt.outcome:
+        return {}
+    if attempt.id in waiting:
+        position, entry = waiting[attempt.id]
+        if attempt.job_uid:
+            return {"position": position}
+        return {"position": position, "reason": str(Reason.CAPACITY_GATE), "message": entry.why}
+    if attempt.is_at_gate and not attempt.origin:
+        return {"suggestion": f"If nobody waits for it any longer, run `tao-airflow status {attempt.id} --wait`."}
+    return {}
 
 
 def summarise(record: Record, attempt: Attempt | None, points: list[Point], now: float) -> dict[str, Any]:
@@ -43,6 +62,7 @@ def summarise(record: Record, attempt: Attempt | None, points: list[Point], now:
         "suggestion": (cause.suggestion or None)
         if isinstance(cause, Outcome) or (cause and cause.needs_help)
         else None,
+        "position": None,
         "rank": outcome and outcome.rank,
         "node": outcome and outcome.node,
         "exit_code": outcome and outcome.exit_code,

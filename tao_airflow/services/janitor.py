@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from tao_airflow.context import Context
 from tao_airflow.documents.nested import Json
+from tao_airflow.engine.admitting import leave_gate
 from tao_airflow.engine.contact import Contact, is_silence
 from tao_airflow.engine.observer import Observer, fetch_snapshot
 from tao_airflow.engine.opening import force_hint
@@ -19,11 +20,13 @@ from tao_airflow.engine.records import record_lost_contact
 from tao_airflow.errors import MissingConnection, StoreUnavailable, TaoError, Unavailable, WrongCluster
 from tao_airflow.helpers.runner import remove_helper
 from tao_airflow.kube.client import ApiError
+from tao_airflow.services.launching import launch_unless_blocked
 from tao_airflow.services.watching import refresh_job, stop_job, watch_job
 from tao_airflow.state import labels
 from tao_airflow.state.attempt import Attempt, ClusterRef, Phase, Role, TaskRef
 from tao_airflow.state.ids import is_id
 from tao_airflow.state.outcome import Outcome, canceled
+from tao_airflow.state.queue import GateQueue
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.updates import no_log
 from tao_airflow.store.store import Store
@@ -52,6 +55,7 @@ class Janitor:
     ) -> None:
         self._ctx, self._dry_run, self._unsubmitted_after, self._task_end = ctx, dry_run, unsubmitted_after, task_end
         self._contact = Contact(ctx, math.inf)
+        self._queue: asyncio.Future[GateQueue] | None = None
         # For each cluster, so that one which dies during the sweep holds up no other.
         self._slots: dict[ClusterRef, asyncio.Semaphore] = defaultdict(partial(asyncio.Semaphore, _MAX_CONCURRENT_JOBS))
 
@@ -99,12 +103,26 @@ class Janitor:
                 attempt = await watch_job(ctx, attempt.id, echo=False)
             damage = await ctx.store.call(_damage_of, ctx.store.blocking, attempt)
             action = GcAction(attempt.id, "settle", " ".join([f"It has ended as {outcome.state}.", *damage]))
+        elif attempt.detached and attempt.phase == Phase.OPEN and not await self._is_in_queue(attempt):
+            return [] if self._dry_run else await self._take_over(attempt)
         else:
             if not self._dry_run:
                 await refresh_job(ctx, attempt)  # Starts the clock on a job that is stuck.
             return []
         is_refused = attempt.cleanup_error and not self._dry_run
         return [GcAction(attempt.id, "skip", attempt.cleanup_error, failed=True) if is_refused else action]
+
+    async def _take_over(self, attempt: Attempt) -> list[GcAction]:
+        """Whoever waited for it in the background is gone, so it is submitted when a sweep finds room."""
+        attempt = await launch_unless_blocked(self._ctx, attempt.id, no_log)
+        if attempt.submitted_at:
+            return [GcAction(attempt.id, "submit", "It was left at the gate, and there is room now.")]
+        await leave_gate(self._ctx, attempt)
+        return []
+
+    async def _is_in_queue(self, attempt: Attempt) -> bool:
+        self._queue = self._queue or asyncio.ensure_future(self._ctx.store.queue(self._ctx.now()))
+        return attempt.queue_key in (await self._queue).entries
 
     async def _why_stop(self, attempt: Attempt) -> str:
         age = self._ctx.now() - (attempt.opened_at or attempt.requested_at)
@@ -120,6 +138,12 @@ class Janitor:
         return ""
 
     async def _is_preparing(self, attempt: Attempt) -> bool:
+        is_just_admitted = attempt.admitted_at and self._ctx.now() - attempt.admitted_at < self._unsubmitted_after
+        if attempt.detached or is_just_admitted or await self._is_in_queue(attempt):
+            return True
+        # Its task joins the queue again when a triggerer is back.
+        if attempt.is_at_gate and (task := attempt.owner or attempt.origin):
+            return not (self._task_end and await self._task_end(task))
         helpers = [await self._ctx.store.attempt(helper) for helper in attempt.helpers]
         now = self._ctx.now()
         return any(not helper.ended_at or now - helper.ended_at < self._unsubmitted_after for helper in helpers)

@@ -1,17 +1,21 @@
-"""From an open record to a Job: the Secret, the helpers that must pass first, the submit, and further attempts."""
+"""From an open record to a Job: staging, the gate, the probe, the Secret, the submit, and further attempts."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
+from tao_airflow.engine import admitting
+from tao_airflow.engine.admitting import Passage
 from tao_airflow.engine.retries import open_retry
 from tao_airflow.engine.stopping import abort_on_refusal
-from tao_airflow.engine.submission import create_job, create_secret
+from tao_airflow.engine.submission import create_job, create_secret, find_lost_job, renew_secret
 from tao_airflow.helpers.nccl_probe import probe_nccl
-from tao_airflow.helpers.staging import needs_staging, stage_inputs
+from tao_airflow.helpers.staging import stage_inputs
 from tao_airflow.kube.client import ApiError
 from tao_airflow.services.watching import stop_job, watch_job
 from tao_airflow.state.attempt import Attempt, Phase
@@ -21,55 +25,100 @@ from tao_airflow.state.retry import plan_retry
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn
 
+T = TypeVar("T")
+
 
 async def ensure_secret(ctx: Context, job_id: str) -> Attempt:
     async with abort_on_refusal(partial(stop_job, ctx, job_id)):
         return await create_secret(ctx, await ctx.store.latest_attempt(job_id))
 
 
-def has_prerequisites_left(attempt: Attempt) -> bool:
-    job = job_of(attempt)
-    is_unstaged = needs_staging(job) and not attempt.inputs_ready
-    is_unprobed = job.needs_nccl_probe and attempt.nccl_env is None
-    return (is_unstaged or is_unprobed) and not attempt.outcome and not attempt.job_uid
+def is_unstaged(attempt: Attempt) -> bool:
+    return job_of(attempt).needs_staging and not attempt.inputs_ready and not attempt.outcome and not attempt.job_uid
+
+
+def is_unprobed(attempt: Attempt) -> bool:
+    needs_probe = job_of(attempt).needs_nccl_probe and attempt.nccl_env is None
+    return needs_probe and not attempt.outcome and not attempt.job_uid
+
+
+async def current_attempt(ctx: Context, job_id: str) -> Attempt:
+    """The last one, with the Secret that its helpers need, and with its Job if an earlier submit lost sight of it."""
+    attempt = await ctx.store.latest_attempt(job_id)
+    if (attempt.admitted_at or not attempt.plan_digest) and not attempt.outcome:
+        attempt = await find_lost_job(ctx, attempt)
+    return await ensure_secret(ctx, attempt.id) if is_unstaged(attempt) or is_unprobed(attempt) else attempt
+
+
+async def stage(ctx: Context, attempt: Attempt, log: LogFn) -> Attempt:
+    """It needs no GPU, and so comes before the gate."""
+    if not is_unstaged(attempt):
+        return attempt
+    async with abort_on_refusal(partial(stop_job, ctx, attempt.id)):
+        result = await stage_inputs(ctx, attempt, job_of(attempt), log)
+    return await _save_result(ctx, attempt, result, Attempt.mark_staged)
+
+
+async def pass_gate(ctx: Context, attempt: Attempt, log: LogFn, *, wait: bool, look: bool = True) -> Passage:
+    """Ends the job if it can never fit, or has waited for too long."""
+    async with abort_on_refusal(partial(stop_job, ctx, attempt.id)):
+        passage = await admitting.pass_gate(ctx, attempt, log, wait=wait, look=look)
+    return Passage(await stop_job(ctx, attempt.id, passage.timed_out)) if passage.timed_out else passage
+
+
+async def wait_at_gate(ctx: Context, job_id: str, log: LogFn) -> Attempt:
+    return (await pass_gate(ctx, await ctx.store.latest_attempt(job_id), log, wait=True)).attempt
 
 
 async def run_prerequisites(ctx: Context, job_id: str, log: LogFn) -> Attempt:
-    """Stages the inputs and probes NCCL. Where either fails, the job ends with its reason."""
-    attempt = await ctx.store.latest_attempt(job_id)
-    async with abort_on_refusal(partial(stop_job, ctx, job_id)):
-        while has_prerequisites_left(attempt):
-            job = job_of(attempt)
-            stages = needs_staging(job) and not attempt.inputs_ready
-            result = await (stage_inputs if stages else probe_nccl)(ctx, attempt, job, log)
-            if isinstance(result, Outcome):  # The rank and the exit code were the helper's, and the job has none.
-                return await stop_job(ctx, attempt.id, replace(result, rank=None, exit_code=None))
-            passed = Attempt.mark_staged if stages else Attempt.mark_probed
-            attempt = await ctx.store.update_attempt(attempt.id, passed, result, ctx.now())
-    return attempt
+    """Stages the inputs, waits at the gate and probes NCCL. Where one fails, the job ends with its reason."""
+    attempt = await stage(ctx, await ctx.store.latest_attempt(job_id), log)
+    attempt = (await pass_gate(ctx, attempt, log, wait=True)).attempt
+    if not is_unprobed(attempt):
+        return attempt
+    async with abort_on_refusal(partial(stop_job, ctx, job_id)), admitting.keeping_reservation(ctx, attempt):
+        result = await probe_nccl(ctx, attempt, job_of(attempt), log)
+    attempt = await _save_result(ctx, attempt, result, Attempt.mark_probed)
+    return (await pass_gate(ctx, attempt, log, wait=True)).attempt
+
+
+async def _save_result(
+    ctx: Context, attempt: Attempt, result: T | Outcome, mark_passed: Callable[[Attempt, T, float], None]
+) -> Attempt:
+    if isinstance(result, Outcome):  # The rank and the exit code were the helper's, and the job has none.
+        return await stop_job(ctx, attempt.id, replace(result, rank=None, exit_code=None))
+    return await ctx.store.update_attempt(attempt.id, mark_passed, result, ctx.now())
 
 
 async def submit(ctx: Context, job_id: str, log: LogFn) -> Attempt:
+    """For a job that has passed the gate."""
     attempt = await ensure_secret(ctx, job_id)
     async with abort_on_refusal(partial(stop_job, ctx, job_id)):
-        submitted = await create_job(ctx, attempt)
+        submitted = await create_job(ctx, await renew_secret(ctx, attempt))
     if submitted.submitted_at and not attempt.submitted_at:
+        if queue := job_of(submitted).queue:
+            log(f"{queue.title} decides when the job starts.")
+        await admitting.mark_submitted(ctx, submitted)
         log(f"Submitted Job {attempt.backend_ref}; its results go to {attempt.results_dir}.")
     return submitted
 
 
 async def launch(ctx: Context, job_id: str, log: LogFn) -> Attempt:
     """Every step after the record, for a caller that can wait where it is."""
-    await ensure_secret(ctx, job_id)
-    await run_prerequisites(ctx, job_id, log)
-    return await submit(ctx, job_id, log)
+    attempt = await run_prerequisites(ctx, (await current_attempt(ctx, job_id)).id, log)
+    return await submit(ctx, attempt.id, log)
+
+
+async def launch_unless_blocked(ctx: Context, job_id: str, log: LogFn) -> Attempt:
+    """Leaves a job that must wait in the queue, for the caller to hand on."""
+    attempt = await stage(ctx, await current_attempt(ctx, job_id), log)
+    passage = await pass_gate(ctx, attempt, log, wait=False)
+    return passage.attempt if passage.must_wait else await launch(ctx, attempt.id, log)
 
 
 async def next_attempt(ctx: Context, job_id: str, log: LogFn) -> Attempt | None:
-    """The attempt to watch. After a failure it starts the one that is due. None if the job is over."""
+    """The attempt to watch, or the retry to launch, which this opens if it is due. None if the job is over."""
     old = await ctx.store.latest_attempt(job_id)
-    if old.phase == Phase.OPEN and old.number > 1:
-        return await submit(ctx, old.id, log)
     if not old.is_over:
         return old
     retry = plan_retry(job_of(old), old)
@@ -85,12 +134,18 @@ async def next_attempt(ctx: Context, job_id: str, log: LogFn) -> Attempt | None:
         await stop_job(ctx, new.id, canceled(Reason.CANCELED, "The job was cancelled between two attempts."))
         return None
     log(f"Starting attempt {new.number} ({new.id})" + (f" with memory {retry.memory}." if retry.memory else "."))
-    return await submit(ctx, new.id, log)
+    return new
+
+
+def is_unlaunched_retry(attempt: Attempt) -> bool:
+    return attempt.phase == Phase.OPEN and attempt.number > 1
 
 
 async def run_with_retries(ctx: Context, job_id: str, log: LogFn) -> Attempt:
     """Watches the job to its end, over as many attempts as it takes."""
     while attempt := await next_attempt(ctx, job_id, log):
+        if is_unlaunched_retry(attempt):
+            await launch(ctx, attempt.id, log)
         await watch_job(ctx, attempt.id, log)
     return await ctx.store.latest_attempt(job_id)
 

@@ -14,24 +14,22 @@ from tao_airflow.engine.planning import Plan, minimum_versions
 from tao_airflow.engine.secret_values import secret_values
 from tao_airflow.engine.submission import too_old_for_ranks
 from tao_airflow.errors import InvalidInput, MissingConnection, MissingSecretValue, PreflightMayPass, Refused
-from tao_airflow.helpers.path_probe import probe_paths
+from tao_airflow.helpers.path_probe import ProbeKeys, probe_paths
 from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.api import Api
-from tao_airflow.kube.client import ApiError
 from tao_airflow.kube.permissions import PERMISSIONS, granted
+from tao_airflow.services.lookups import RBAC_REMEDY, exists
+from tao_airflow.services.queue_checks import check_queue
 from tao_airflow.services.store_check import check_store
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.checks import Check, TransientCheck
 from tao_airflow.tao.spec.check import spec_warnings
 
-_RBAC = "Have an administrator apply what `tao-airflow rbac` prints."
 
-
-async def preflight(ctx: Context, cluster: ClusterRef, namespace: str, plan: Plan | None, key: str = "") -> list[Check]:
-    """Without a plan, only the set-up is checked. Raises Unavailable if the cluster does not answer.
-
-    A task gives the same `key` in each try, so that it removes the probe of a try that was killed.
-    """
+async def preflight(
+    ctx: Context, cluster: ClusterRef, namespace: str, plan: Plan | None, keys: ProbeKeys | None = None
+) -> list[Check]:
+    """Without a plan, only the set-up is checked. Raises Unavailable if the cluster does not answer."""
     api = ctx.clusters[cluster]
     version = await api.ping()
     credentials = await api.client.credentials()
@@ -43,7 +41,7 @@ async def preflight(ctx: Context, cluster: ClusterRef, namespace: str, plan: Pla
         groups = await asyncio.gather(
             asyncio.to_thread(check_store, ctx.store.blocking, ctx.settings),
             asyncio.to_thread(_failure_rules, ctx.settings.failure_rules),
-            _exists("namespace", f"Namespace {namespace}", api.get("Namespace", None, namespace), fix),
+            exists("namespace", f"Namespace {namespace}", api.get("Namespace", None, namespace), fix),
             _permissions(api, namespace, job),
             _nodes(ctx, cluster, demand, job),
             *(_of_job(ctx, plan, demand, version) if plan else ()),
@@ -53,7 +51,7 @@ async def preflight(ctx: Context, cluster: ClusterRef, namespace: str, plan: Pla
             checks += _context_namespace(namespace, credentials.context_namespace)
         if plan:
             checks += [Check("spec", "warning", warning) for warning in spec_warnings(plan.job)]
-            checks += await probe_paths(ctx, plan, checks, key)
+            checks += await probe_paths(ctx, plan, checks, keys or ProbeKeys())
     return checks
 
 
@@ -71,24 +69,27 @@ def _of_job(ctx: Context, plan: Plan, demand: Demand, version: Json) -> Sequence
     checks = [_secrets(ctx, job, version), *(_claim(api, namespace, claim) for claim in demand.claims)]
     if name := job.image_pull_secret:
         fix = f"Create that pull Secret in namespace {namespace}; docs/getting-started.md shows how."
-        checks.append(_exists("pull secret", f"Secret {name}", api.metadata("Secret", namespace, name), fix))
+        checks.append(exists("pull secret", f"Secret {name}", api.metadata("Secret", namespace, name), fix))
     if name := job.service_account:
         fix = f"Create it in namespace {namespace}, or correct `service_account`."
         checks.append(
-            _exists("service account", f"Service account {name}", api.get("ServiceAccount", namespace, name), fix)
+            exists("service account", f"Service account {name}", api.get("ServiceAccount", namespace, name), fix)
         )
     if name := demand.runtime_class:
         fix = "`kubectl get runtimeclass` lists those that exist. Correct [tao] runtime_class or `pod_overlay`."
-        checks.append(_exists("runtime class", f"RuntimeClass {name}", api.get("RuntimeClass", None, name), fix))
-    if job.queue:
-        kind, scope, name = (
-            ("LocalQueue", namespace, job.queue.kueue) if job.queue.kueue else ("Queue", None, job.queue.volcano)
-        )
-        fix = (
-            f"The job would wait for ever. Install {'Kueue' if scope else 'Volcano'} and create it, or correct `queue`."
-        )
-        checks.append(_exists("queue", f"{kind} {name}", api.get(kind, scope, str(name)), fix))
-    return checks
+        checks.append(exists("runtime class", f"RuntimeClass {name}", api.get("RuntimeClass", None, name), fix))
+    if demand.priority_class:
+        checks.append(_priority_class(ctx, plan, demand))
+    return [*checks, check_queue(ctx, plan, demand)]
+
+
+async def _priority_class(ctx: Context, plan: Plan, demand: Demand) -> list[Check]:
+    async def lookup() -> bool:
+        classes = await ctx.clusters[plan.cluster].items("PriorityClass", None)
+        return any(each["metadata"]["name"] == demand.priority_class for each in classes)
+
+    fix = "`kubectl get priorityclass` lists those that exist. Correct `priority_class` or `pod_overlay`."
+    return await exists("priority class", f"PriorityClass {demand.priority_class}", lookup(), fix)
 
 
 def _context_namespace(used: str, of_context: str | None) -> list[Check]:
@@ -106,19 +107,9 @@ def _failure_rules(path: str) -> list[Check]:
         return [Check("failure rules", "warning", str(error))]
 
 
-async def _exists(name: str, what: str, lookup: Awaitable[object], remedy: str) -> list[Check]:
-    try:
-        found = await lookup
-    except ApiError as error:
-        return [Check(name, "unchecked", f"{what} could not be looked up: {error.message}", _RBAC)]
-    return [
-        Check(name, "passed", f"{what} exists.") if found else Check(name, "failed", f"{what} does not exist.", remedy)
-    ]
-
-
 async def _claim(api: Api, namespace: str, name: str) -> list[Check]:
     lookup = asyncio.ensure_future(api.get("PersistentVolumeClaim", namespace, name))
-    [check] = await _exists(
+    [check] = await exists(
         "claim", f"Claim {name}", lookup, f"Create it in namespace {namespace}, or correct `volumes`."
     )
     if check.status == "passed" and (claim := lookup.result()) and (phase := claim["status"].get("phase")) != "Bound":
@@ -166,13 +157,13 @@ async def _permissions(api: Api, namespace: str, job: TaoJob | None) -> list[Che
     checks = []
     if needed := [f"{verb} {each.resource}" for each, verb in missing if not each.without]:
         checks.append(
-            Check("permissions", "failed", f"In namespace {namespace} we may not {', '.join(needed)}.", _RBAC)
+            Check("permissions", "failed", f"In namespace {namespace} we may not {', '.join(needed)}.", RBAC_REMEDY)
         )
     if useful := {
         each.without: f"without {verb} {each.resource}, {each.without}" for each, verb in missing if each.without
     }:
         checks.append(
-            Check("permissions", "warning", f"In namespace {namespace}: {'; '.join(useful.values())}.", _RBAC)
+            Check("permissions", "warning", f"In namespace {namespace}: {'; '.join(useful.values())}.", RBAC_REMEDY)
         )
     return checks or [Check("permissions", "passed", f"All that are needed in namespace {namespace} are held.")]
 
@@ -183,7 +174,9 @@ async def _nodes(ctx: Context, cluster: ClusterRef, demand: Demand, job: TaoJob 
     with capacity_feed(ctx, cluster) as feed:
         view = await feed.view(demand, with_pods=False)
     if view.nodes is None:
-        return [Check("GPU nodes", "unchecked", "Nodes cannot be seen without the permission to list nodes.", _RBAC)]
+        return [
+            Check("GPU nodes", "unchecked", "Nodes cannot be seen without the permission to list nodes.", RBAC_REMEDY)
+        ]
     nodes = [node for node in view.nodes if node["expected"].get(demand.gpu_resource)]
     if not nodes:
         remedy = "Install the NVIDIA GPU Operator. If GPU nodes are added on demand, set [tao] autoscaled = True."

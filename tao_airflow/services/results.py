@@ -18,6 +18,8 @@ from tao_airflow.state.updates import LogFn
 from tao_airflow.storage.ownership import deletion_conflict, is_over, is_root
 from tao_airflow.storage.transfers import CONFIG
 
+_QUEUE_SECONDS = 60.0
+
 
 async def check_deletable(ctx: Context, job_id: str) -> list[Attempt]:
     """The job's attempts, first to last. Raises Refused unless their results are theirs alone, and out of use."""
@@ -68,6 +70,7 @@ async def delete(ctx: Context, job_id: str, log: LogFn) -> None:
         remover = for_transfers(job, ctx.settings.transfer_image, command)
     else:
         remover = await in_training_image(ctx, attempt, without_gpus(job, command))
+    remover = remover.model_copy(update={"queue_timeout": _QUEUE_SECONDS})  # Somebody waits at the prompt.
     async with temporary_helper(ctx, attempt, Role.RESULTS_REMOVER, remover) as helper:
         outcome = (await watch_helper(ctx, helper.id, log, echo=True)).outcome
     assert outcome

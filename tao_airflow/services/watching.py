@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from tao_airflow.context import Context
+from tao_airflow.engine.admitting import leave_gate
 from tao_airflow.engine.cleanup import clean_up, close_record
 from tao_airflow.engine.finalize import check_archive, finalize
 from tao_airflow.engine.observer import observe_once
@@ -16,6 +17,8 @@ from tao_airflow.pod.facts import is_working
 from tao_airflow.state.attempt import Attempt, Phase
 from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.reasons import Reason
+from tao_airflow.state.retry import plan_retry
+from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, no_log
 
 _REFRESH_SECONDS = 5.0
@@ -30,6 +33,8 @@ async def watch_job(ctx: Context, job_id: str, log: LogFn = no_log, *, echo: boo
         attempt = await finalize(ctx, attempt, archive, log)
     if attempt.phase < Phase.CLEANED_UP:
         await remove_readers(ctx, attempt)
+    if not plan_retry(job_of(attempt), attempt):
+        await leave_gate(ctx, attempt)
     return await clean_up(ctx, attempt, log, check_cluster=was_finalized)
 
 
@@ -55,7 +60,9 @@ async def close_by_force(ctx: Context, job_id: str, who: str) -> Attempt:
             attempt = await finalize(ctx, attempt, await check_archive(ctx, attempt, set()))
             await close_record(ctx, attempt)
             await ctx.store.update_attempt(each, Attempt.give_up_cleanup)
-    return await ctx.store.update_attempt(last.id, Attempt.stop, outcome)
+    last = await ctx.store.update_attempt(last.id, Attempt.stop, outcome)
+    await leave_gate(ctx, last)
+    return last
 
 
 async def refresh_job(ctx: Context, attempt: Attempt, log: LogFn = no_log) -> Attempt:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.state.outcome import Outcome, Wait
-from tao_airflow.state.reasons import OpenEnum
+from tao_airflow.state.reasons import OpenEnum, Reason
 
 FORMAT_VERSION = 1
 # Release 0.1.0 stored only the job's fields that were given, and these were its defaults. They never change.
@@ -157,9 +157,17 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
     log_readers: list[str] = []  # Whoever cleans up removes those whose starter died.
     secret: str = ""  # The Secret's name, once it exists. A helper may use its job's.
     masked: list[str] = []  # Which of its variables are credentials.
+    secret_made_at: float | None = None
     secrets_checked: bool = False  # Its references have had values, so one without is an outage and no mistake.
     access_key_digest: str = ""  # Tells the key that it was given for its results from any other.
     job_uid: str | None = None
+
+    plan_digest: str = ""  # Of the job as it was asked for, before staging changed it.
+    first_requested_at: float | None = None  # A retry has its first attempt's place at the gate.
+    admitted_at: float | None = None
+    lapsed_reservations: int = 0
+    preferred_nodes: list[str] = []  # Where the gate reserved its GPUs.
+    detached: bool = False  # The command line has left it at the gate.
 
     requested_at: float  # Before the wait at the gate.
     opened_at: float = 0.0
@@ -168,10 +176,14 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
     ended_at: float | None = None
     wait: Wait | None = None
     wait_changed_at: float = 0.0
+    obstacle: Wait | None = None  # What last kept its pods from starting, which a suspension would hide.
     pods: dict[str, PodFacts] = {}
     streams: dict[str, LogStream] = {}
     unseen_pods: bool = False  # Some pod came and went unwatched, and its output is not in the archive.
     job_condition: str = ""
+    job_generation: int = 0  # With `job_suspended`, it tells of a run that began and ended unwatched.
+    job_suspended: bool = False
+    unseen_seconds: float = 0.0  # How long such runs held their GPUs, by Kueue's count.
     pods_made: int = 0  # By the Job's own count, which includes pods that nobody saw.
 
     outcome: Outcome | None = None
@@ -194,6 +206,15 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
         return self.cleaned_up or bool(self.cleanup_error)
 
     @property
+    def is_at_gate(self) -> bool:
+        """It has had to wait there, and has not been admitted since."""
+        return bool(self.wait and self.wait.reason == Reason.CAPACITY_GATE and not self.outcome)
+
+    @property
+    def queue_key(self) -> str:
+        return self.first_attempt or self.id
+
+    @property
     def backend_ref(self) -> str:
         return f"{self.namespace}/{self.id}"
 
@@ -204,8 +225,26 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
     def set_owner(self, owner: TaskRef) -> None:
         self.owner = owner
 
-    def set_secret(self, name: str, masked: list[str], access_key_digest: str = "") -> None:
-        self.secret, self.masked, self.access_key_digest = name, masked, access_key_digest
+    def set_origin(self, origin: TaskRef) -> None:
+        self.origin = origin
+
+    def set_secret(self, name: str, masked: list[str], access_key_digest: str = "", now: float | None = None) -> None:
+        self.secret, self.masked, self.access_key_digest, self.secret_made_at = name, masked, access_key_digest, now
+
+    def wait_at_gate(self, message: str, now: float) -> None:
+        if not self.job_uid and not self.outcome:
+            self.set_wait(Wait("queue", Reason.CAPACITY_GATE, message), now)
+
+    def admit(self, nodes: list[str], at: float) -> None:
+        if not self.job_uid and at != self.admitted_at:
+            self.lapsed_reservations += self.admitted_at is not None
+            self.admitted_at, self.preferred_nodes, self.wait = at, sorted(set(nodes)), None
+
+    def detach(self) -> None:
+        self.detached = True
+
+    def set_kueue_queue(self, name: str) -> None:
+        self.job = self.job | {"queue": {"kueue": name}}
 
     def add_helper(self, helper: "Attempt") -> None:
         ids = self.log_readers if helper.role == Role.LOG_READER else self.helpers
@@ -221,8 +260,10 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
         if self.helpers:
             self.waiting_since = now
 
-    def adopt_job(self, uid: str) -> None:
-        self.job_uid = self.job_uid or uid
+    def adopt_job(self, uid: str, *, suspended: bool = False) -> None:
+        """`suspended` is how the Job was created."""
+        if not self.job_uid:
+            self.job_uid, self.job_generation, self.job_suspended = uid, 1, suspended
 
     def mark_submitted(self, now: float) -> None:
         self.submitted_at = self.submitted_at or now
@@ -231,6 +272,8 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
         """None says that every rank runs."""
         if wait and not wait.continues(self.wait):
             self.wait_changed_at = now
+        if not wait or wait.is_about_pods:
+            self.obstacle = wait
         self.wait = wait
         self.waiting_since = (self.waiting_since or now) if wait else None
 

@@ -8,3 +8,5 @@ RANK = "batch.kubernetes.io/job-completion-index"
 FIRST_ATTEMPT = "tao-airflow/first-attempt"
 # On a Job that was stopped while the store could not be written: "<reason>: <message>".
 STOPPED = "tao-airflow/stopped"
+KUEUE_QUEUE = "kueue.x-k8s.io/queue-name"
+KUEUE_PRIORITY = "kueue.x-k8s.io/priority-class"

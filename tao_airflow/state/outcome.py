@@ -7,6 +7,15 @@ from msgspec import Struct
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.record import ErrClass, State
 
+_WITHOUT_PODS = (
+    Reason.CAPACITY_GATE,
+    Reason.QUEUED,
+    Reason.INADMISSIBLE,
+    Reason.DEACTIVATED,
+    Reason.SUSPENDED,
+    Reason.SUSPENDED_FOR_GANG,
+)
+
 
 class Wait(Struct, frozen=True):
     """Why a job is not running. `queue` counts toward queue_timeout, `stuck` toward start_timeout, `busy` to none."""
@@ -21,6 +30,11 @@ class Wait(Struct, frozen=True):
         if earlier is None or earlier.reason != self.reason:
             return False
         return self.reason not in (Reason.STARTING, Reason.INITIALIZING) or earlier.kind == self.kind
+
+    @property
+    def is_about_pods(self) -> bool:
+        """And is more than the first step of an ordinary start."""
+        return self.reason not in (Reason.STARTING, *_WITHOUT_PODS)
 
     @property
     def needs_help(self) -> bool:

@@ -18,10 +18,13 @@ class Reason(OpenEnum):
     """`docs/troubleshooting.md` explains them. More, which only a log gives, are in `log_rules.yaml`."""
 
     # Waits
+    CAPACITY_GATE = "CapacityGate"
     STARTING = "Starting"
     PULLING = "Pulling"
     INITIALIZING = "Initializing"
     QUEUED = "Queued"
+    INADMISSIBLE = "Inadmissible"
+    DEACTIVATED = "Deactivated"
     SUSPENDED = "Suspended"
     SCHEDULING_GATED = "SchedulingGated"
     WAITING_FOR_RESOURCES = "WaitingForResources"
@@ -50,9 +53,11 @@ class Reason(OpenEnum):
     VANISHED = "Vanished"
 
     # Failures before the command ran
+    PREFLIGHT_FAILED = "PreflightFailed"
     NOT_SUBMITTED = "NotSubmitted"
     QUEUE_TIMEOUT = "QueueTimeout"
     START_TIMEOUT = "StartTimeout"
+    PODS_READY_TIMEOUT = "PodsReadyTimeout"
     POD_REFUSED = "PodRefused"
     IMAGE_NOT_FOUND = "ImageNotFound"
     START_ERROR = "StartError"

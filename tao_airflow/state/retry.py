@@ -21,8 +21,9 @@ def plan_retry(job: TaoJob, attempt: Attempt) -> Retry | None:
         return None
     if outcome.reason == Reason.OOM_KILLED:
         return _with_more_memory(job, attempt)
-    if job.queue and outcome.reason in (Reason.PREEMPTED, Reason.EVICTED) and not outcome.blames_node:
-        return Retry(job.memory, attempt.avoid_nodes, attempt.retries_used)  # The queue took its GPUs back: no failure.
+    gave_way = outcome.reason == Reason.PREEMPTED or (job.queue and outcome.reason == Reason.EVICTED)
+    if gave_way and not outcome.blames_node and job.may_run_again:
+        return Retry(job.memory, attempt.avoid_nodes, attempt.retries_used)
     if not outcome.retriable or attempt.retries_used >= job.max_infra_retries:
         return None
     blamed = [outcome.node] if outcome.blames_node and outcome.node else []

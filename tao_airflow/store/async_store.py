@@ -71,6 +71,8 @@ class AsyncStore:
     active_ids = _in_thread(Store.active_ids)
     progress = _in_thread(Store.progress)
     update_progress = _in_thread(Store.update_progress)
+    queue = _in_thread(Store.queue)
+    update_queue = _in_thread(Store.update_queue)
     known_namespaces = _in_thread(Store.known_namespaces)
     add_known_namespace = _in_thread(Store.add_known_namespace)
     read_json = _in_thread(Store.read_json)

@@ -15,6 +15,7 @@ from tao_airflow.errors import DamagedFile, InvalidInput, NewerFormat
 from tao_airflow.job.clouds import S3, cloud_of
 from tao_airflow.state.attempt import FORMAT_VERSION, Attempt, ClusterRef, LogStream, Phase
 from tao_airflow.state.ids import check_id, is_id
+from tao_airflow.state.queue import GateQueue
 from tao_airflow.state.record import Record
 from tao_airflow.store.archive import Archive
 from tao_airflow.store.backend import Backend
@@ -24,6 +25,7 @@ from tao_airflow.store.s3 import S3Backend
 from tao_airflow.store.unknown_fields import with_unknown_fields
 
 T = TypeVar("T")
+_QUEUE_KEY = "queue.json"
 
 
 class _Versioned(msgspec.Struct):
@@ -177,6 +179,32 @@ class Store:
             return _encode(record)
 
         self._backend.update(key, rewrite)
+
+    def queue(self, now: float) -> GateQueue:
+        queue = self._queue(self._backend.read(_QUEUE_KEY))
+        queue.drop_expired(now)
+        return queue
+
+    def update_queue(self, change: Callable[[GateQueue, float], object], clock: Callable[[], float]) -> GateQueue:
+        """`change` gets the time of each try, since a write may lose many races."""
+
+        def rewrite(data: bytes | None) -> bytes:
+            queue, now = self._queue(data), clock()
+            before = msgspec.to_builtins(queue)
+            queue.drop_expired(now)
+            change(queue, now)
+            queue.drop_expired(now)
+            stored = msgspec.json.decode(data) if data and before["entries"] else before
+            return msgspec.json.encode(with_unknown_fields(stored, before, msgspec.to_builtins(queue)))
+
+        return self._queue(self._backend.update(_QUEUE_KEY, rewrite))
+
+    def _queue(self, data: bytes | None) -> GateQueue:
+        """A damaged one reads as empty, and its jobs join again."""
+        with suppress(DamagedFile):
+            if data is not None:
+                return self._decode(_QUEUE_KEY, data, GateQueue)
+        return GateQueue()
 
     def known_namespaces(self) -> list[tuple[ClusterRef, str]]:
         """Wherever a job has ever run."""

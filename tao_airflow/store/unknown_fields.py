@@ -3,7 +3,7 @@
 from typing import Any
 
 # These are replaced as a whole, so the rest of the old value would not be true of the new one.
-_REPLACED = ("wait", "outcome")
+_REPLACED = ("wait", "obstacle", "outcome")
 
 
 def with_unknown_fields(stored: Any, before: Any, after: Any) -> Any:

@@ -169,6 +169,7 @@ def describe_progress(summary: Point) -> str:
 def gpu_seconds(attempt: Attempt, now: float) -> float:
     """Of this attempt and those before it. A pod holds its GPUs from the moment that a kubelet takes it."""
     held = sum(max((pod.ended_at or now) - pod.placed_at, 0.0) for pod in attempt.pods.values() if pod.placed_at)
+    held += attempt.unseen_seconds * int(attempt.job_field("num_nodes"))
     return attempt.earlier_gpu_seconds + held * int(attempt.job_field("gpu_count"))
 
 
@@ -179,8 +180,19 @@ def time_spent(attempt: Attempt, now: float) -> dict[str, float]:
     first = _earliest(pod for pod in pods if pod.started_at) or _earliest(pods)
     placed = min((first.placed_at if first else None) or end, end)
     started = min((first.started_at if first else None) or end, end)
-    spans = {"waiting": placed - attempt.requested_at, "starting": started - placed, "running": end - started}
+    was_suspended = attempt.wait or len(pods) > attempt.job_field("num_nodes") or attempt.unseen_seconds
+    running = seconds_running(pods, end) + attempt.unseen_seconds if was_suspended else end - started
+    starting = started - placed
+    spans = {"waiting": end - attempt.requested_at - starting - running, "starting": starting, "running": running}
     return {phase: round(max(span, 0.0), 1) for phase, span in spans.items()}
+
+
+def seconds_running(pods: Iterable[PodFacts], now: float) -> float:
+    """For how long any of them ran."""
+    total, until = 0.0, 0.0
+    for start, end in sorted((pod.started_at, pod.ended_at or now) for pod in pods if pod.started_at):
+        total, until = total + max(end - max(start, until), 0.0), max(until, end)
+    return total
 
 
 def _earliest(pods: Iterable[PodFacts]) -> PodFacts | None:

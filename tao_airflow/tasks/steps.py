@@ -1,20 +1,26 @@
 """The steps as tasks take them. The single operators each run one, and TaoJobOperator runs them all."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from airflow.sdk import Asset
+from msgspec.structs import replace
 
 from tao_airflow.capacity import gate
-from tao_airflow.capacity.demand import Demand
 from tao_airflow.capacity.feed import capacity_feed
-from tao_airflow.engine.opening import open_attempt, pass_gate
+from tao_airflow.capacity.fit import CapacityVerdict
+from tao_airflow.diagnosis.assessment import queue_timeout
+from tao_airflow.engine import admitting
+from tao_airflow.engine.admitting import Passage
+from tao_airflow.engine.opening import left_to_queue, open_attempt, record_refusal, refuse_never
 from tao_airflow.engine.planning import Plan, plan_job
-from tao_airflow.errors import DamagedFile, Refused, Unavailable
+from tao_airflow.errors import DamagedFile, Refused, TaoError, Unavailable
 from tao_airflow.helpers.log_recovery import fill_gaps_again
+from tao_airflow.helpers.path_probe import ProbeKeys
 from tao_airflow.job.credential_lint import lint
 from tao_airflow.job.model import TaoJob
 from tao_airflow.pod.templates import as_yaml
@@ -24,8 +30,8 @@ from tao_airflow.services.janitor import GcAction, Janitor
 from tao_airflow.services.preflight import preflight, refuse_failures
 from tao_airflow.services.watching import refresh_job, stop_job, watch_job
 from tao_airflow.state.attempt import Attempt, Phase, TaskRef
-from tao_airflow.state.ids import check_id
-from tao_airflow.state.outcome import canceled
+from tao_airflow.state.ids import check_id, is_id
+from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.tasks.execution import Execution
 from tao_airflow.tasks.saved_state import load_state, save_state
@@ -44,18 +50,22 @@ class Steps(Execution):
     async def plan(self, job: TaoJob, conn_id: str) -> Plan:
         return await plan_job(self.ctx, job, conn_id)
 
+    def sharing_view(self, plan: Plan) -> AbstractContextManager[object]:
+        """The steps within it list the cluster's nodes and pods once."""
+        return capacity_feed(self.ctx, plan.cluster)
+
     async def run_all(self, make_plan: Callable[[], Awaitable[Plan]]) -> str:
         job_id = await self.find_previous_job()
         if job_id is None:
             plan = await make_plan()
-            with capacity_feed(self.ctx, plan.cluster):  # The three steps share one list of the nodes.
+            with self.sharing_view(plan):
                 if not self.resumed:
                     await self.preflight(plan)
-                await self.pass_gate(plan)
-                job_id = await self.open_record(
-                    plan, self.task.task_id if self.policy.cancel_on_kill else None, self.began, after_preflight=True
-                )
-        await self.submit(job_id)
+                owner = self.task.task_id if self.policy.cancel_on_kill else None
+                job_id = await self.open_record(plan, owner, self.began, after_preflight=True)
+                await self.submit(job_id)
+        else:
+            await self.submit(job_id)
         return await self.run_with_retries(job_id)
 
     async def dry_run(self, plan: Plan) -> None:
@@ -64,32 +74,72 @@ class Steps(Execution):
         lint(manifests.job)
         for line in ("::group::The manifests, under a sample id", as_yaml(manifests.all), "::endgroup::"):
             self.log(line)
-        await self.preflight(plan)
-        capacity = await gate.current_verdict(self.ctx, plan.cluster, plan.demand(self.ctx.settings))
+        await self._check(plan)
+        capacity = await admitting.capacity_of(self.ctx, plan)
         await self.push(verdict=capacity.verdict, reason=capacity.reason, manifests=manifests.all)
         self.log(f"Dry run: nothing was submitted. Capacity: {gate.refuse_never(capacity)}")
 
     async def preflight(self, plan: Plan) -> None:
-        key = repr(task_ref(self.context["ti"]))
+        async with self._recording_refusal(plan, Reason.PREFLIGHT_FAILED):
+            await self._check(plan)
+
+    async def _check(self, plan: Plan) -> None:
+        instance, siblings = self.context["ti"], ""
+        if (task := task_ref(instance)).map_index >= 0:
+            siblings = repr((replace(task, map_index=-1), instance.try_number, self.context["dag_run"].start_date))
+        check = partial(preflight, self.ctx, plan.cluster, plan.namespace, plan, ProbeKeys(repr(task), siblings))
         try:
-            checks = await preflight(self.ctx, plan.cluster, plan.namespace, plan, key)
+            checks = await check()
         except Unavailable as error:
             self.task.log.warning("%s Waiting for up to %g s.", error, self.ctx.outage_timeout)
             await self.ctx.clusters[plan.cluster].version()
-            checks = await preflight(self.ctx, plan.cluster, plan.namespace, plan, key)
-        for check in checks:
-            (self.task.log.warning if check.status == "warning" else self.task.log.info)("Preflight %s", check)
+            checks = await check()
+        for each in checks:
+            (self.task.log.warning if each.status == "warning" else self.task.log.info)("Preflight %s", each)
         refuse_failures(checks)
 
-    async def pass_gate(self, plan: Plan) -> str:
-        async def wait(demand: Demand, deadline: float | None) -> None:
-            await self.wait(
-                WaitFor("capacity", "", [plan.cluster.conn_id, plan.cluster.context], asdict(demand), deadline)
-            )
+    @asynccontextmanager
+    async def _recording_refusal(self, plan: Plan, reason: Reason) -> AsyncIterator[None]:
+        try:
+            yield
+        except Refused as error:
+            instance, outcome = self.context["ti"], Outcome("ERROR", reason, str(error), err_class="ERR_PROGRAM")
+            with suppress(TaoError):
+                refused = await record_refusal(self.ctx, plan, f"refused/{instance.id}", task_ref(instance), outcome)
+                await self.push(job_id=refused.id)
+            raise
 
-        capacity = await pass_gate(self.ctx, plan, self.began, wait)
-        self.log(f"Capacity: {capacity}")
+    async def wait_for_room(self, plan: Plan) -> str:
+        """For a gate that opens no record, and so has no place in the queue. The submit passes the gate in order."""
+        demand, limit = plan.demand(self.ctx.settings), plan.job.queue_timeout
+        cluster = [plan.cluster.conn_id, plan.cluster.context]
+        with self.sharing_view(plan):
+            async with self._recording_refusal(plan, Reason.NOT_SUBMITTED):
+                capacity = await refuse_never(self.ctx, plan)
+            if plan.job.queue:
+                capacity = left_to_queue(plan.job, capacity)
+            elif plan.job.needs_staging:
+                capacity = CapacityVerdict("unknown", "The job stages its data first, and then waits at the gate.")
+            else:
+                while (capacity := await gate.current_verdict(self.ctx, plan.cluster, demand)).verdict == "later":
+                    if limit and self.ctx.now() >= self.began + limit:
+                        raise Refused(str(queue_timeout(limit, capacity.reason)))
+                    await self.wait(WaitFor("capacity", "", cluster, asdict(demand), limit and self.began + limit))
+        self.log(f"Capacity: {gate.refuse_never(capacity)}")
         return capacity.verdict
+
+    async def pass_gate(self, job_id: str) -> str:
+        while (passage := await self._ask_gate(await self.ctx.store.latest_attempt(job_id))).must_wait:
+            await self.wait(WaitFor("gate", passage.attempt.id))
+        await self.raise_if_ended_early(passage.attempt)
+        return passage.verdict.verdict if passage.verdict else "now"
+
+    async def _ask_gate(self, attempt: Attempt) -> Passage:
+        return await launching.pass_gate(self.ctx, attempt, self.log, wait=False, look=not self.policy.deferrable)
+
+    async def will_run(self, task_id: str) -> bool:
+        """Of a task downstream, which a clear may have left out."""
+        return not self._was_cleared or await state_of(task_ref(self.context["ti"], task_id)) not in ENDED
 
     async def has_own_job(self) -> bool:
         """For a gate that was cleared: whether its job runs on. A job whose own task was cleared too is stopped."""
@@ -134,7 +184,7 @@ class Steps(Execution):
         key = state["key"] if self._is_of_this_try(state) else str(instance.id)
         await self._save_task_state(key=key)
         origin, owner_ref = task_ref(instance), task_ref(instance, owner) if owner else None
-        async with self.finding_job:
+        async with self._recording_refusal(plan, Reason.NOT_SUBMITTED), self.finding_job:
             attempt = await open_attempt(
                 self.ctx,
                 plan,
@@ -148,6 +198,25 @@ class Steps(Execution):
         await self._save_task_state(key=key, id=attempt.id)
         await self._set_job_id(attempt.id)
         self.log(f"Opened the record of job {attempt.id}.")
+        return attempt.id
+
+    async def take_over_record(self, plan: Plan, gate_task_id: str) -> str | None:
+        """The record that the gate before this task has opened, unless it is another job's or an earlier run's."""
+        job_id = await self.pull(gate_task_id, "job_id")
+        attempt = await self.ctx.store.find_attempt(job_id) if is_id(job_id) else None
+        if not attempt or attempt.origin != task_ref(self.context["ti"], gate_task_id):
+            return None
+        if attempt.outcome and self._was_cleared:
+            return None
+        if attempt.plan_digest != plan.digest:
+            why = f"Task {self.task.task_id} was given another job than task {gate_task_id}, and opened its own record."
+            await stop_job(self.ctx, attempt.id, canceled(Reason.DONE, why))
+            return None
+        await self._save_task_state(key=attempt.key, id=attempt.id)
+        attempt = await self.ctx.store.update_attempt(attempt.id, Attempt.set_origin, task_ref(self.context["ti"]))
+        await admitting.renew_reservation(self.ctx, attempt)
+        await self._set_job_id(attempt.id)
+        self.log(f"Took over the record of job {attempt.id}, which task {gate_task_id} opened.")
         return attempt.id
 
     async def attach(self, job_id: object) -> Attempt:
@@ -165,6 +234,7 @@ class Steps(Execution):
 
     async def create_secret(self, job_id: str) -> Attempt:
         attempt = await launching.ensure_secret(self.ctx, job_id)
+        await admitting.renew_reservation(self.ctx, attempt)
         self.log(
             f"Secret {attempt.secret} holds {', '.join(attempt.masked)}."
             if attempt.secret
@@ -173,9 +243,14 @@ class Steps(Execution):
         return attempt
 
     async def run_prerequisites(self, job_id: str) -> Attempt:
-        while launching.has_prerequisites_left(attempt := await launching.ensure_secret(self.ctx, job_id)):
-            await self.wait(WaitFor("preparation", attempt.id))
-        return attempt
+        while True:
+            attempt = await launching.current_attempt(self.ctx, job_id)
+            with capacity_feed(self.ctx, attempt.cluster):
+                if not launching.is_unstaged(attempt) and not launching.is_unprobed(attempt):
+                    passage = await self._ask_gate(attempt)
+                    if not passage.must_wait:
+                        return passage.attempt
+                await self.wait(WaitFor("preparation", attempt.id))
 
     async def submit(self, job_id: str) -> Attempt:
         if not (await self.run_prerequisites(job_id)).submitted_at:
@@ -192,6 +267,8 @@ class Steps(Execution):
         while attempt := await launching.next_attempt(self.ctx, job_id, self.log):
             if attempt.id != self.job_id:
                 await self._set_job_id(attempt.id)
+            if launching.is_unlaunched_retry(attempt):
+                await self.submit(attempt.id)
             await self.wait(WaitFor("end", attempt.id))
         return await self._finish(await self.ctx.store.latest_attempt(job_id))
 

@@ -11,7 +11,7 @@ TRIGGER_CLASSPATH = "tao_airflow.triggers.trigger.TaoTrigger"
 class WaitFor:
     """It is stored in clear, so it holds ids and shapes only."""
 
-    what: Literal["capacity", "preparation", "end"]
+    what: Literal["capacity", "gate", "preparation", "end"]  # A wait for capacity has no record, and no place in line.
     job_id: str = ""
     cluster: list[str] | None = None
     demand: dict[str, Any] | None = None

@@ -1,6 +1,7 @@
 """The things that a task can wait for. The triggerer and a blocking worker run the same code."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
 from tao_airflow.capacity import gate
 from tao_airflow.capacity.demand import Demand
@@ -15,6 +16,11 @@ from tao_airflow.state.updates import LogFn
 from tao_airflow.triggers.wait_for import WaitFor
 
 TIMED_OUT = canceled(Reason.EXECUTION_TIMEOUT, "Its task ran for longer than its timeout.")
+_WAITS: dict[str, Callable[[Context, str, LogFn], Awaitable[object]]] = {
+    "gate": launching.wait_at_gate,
+    "preparation": launching.run_prerequisites,
+    "end": watch_job,
+}
 
 
 async def wait(ctx: Context, wait_for: WaitFor, log: LogFn) -> None:
@@ -23,14 +29,14 @@ async def wait(ctx: Context, wait_for: WaitFor, log: LogFn) -> None:
         cluster, demand = ClusterRef(*(wait_for.cluster or [])[:2]), Demand.from_stored(wait_for.demand or {})
         await gate.wait_for_capacity(ctx, cluster, demand, log, wait_for.deadline)
         return
-    if wait_for.what not in ("preparation", "end"):
+    if wait_for.what not in _WAITS:
         raise NewerFormat(
             f"A newer release deferred this task to wait for {wait_for.what!r}. Upgrade tao-airflow here."
         )
     limit = asyncio.timeout(wait_for.deadline and wait_for.deadline - ctx.now())
     try:
         async with limit:
-            await (watch_job if wait_for.what == "end" else launching.run_prerequisites)(ctx, wait_for.job_id, log)
+            await _WAITS[wait_for.what](ctx, wait_for.job_id, log)
     except TimeoutError:
         if not limit.expired():
             raise

@@ -14,6 +14,8 @@ from tao_airflow.errors import TaoError
 from tao_airflow.reporting.cluster_usage import gpus_by_node
 from tao_airflow.reporting.index import IndexEntry
 from tao_airflow.state.attempt import ClusterRef, TaskRef
+from tao_airflow.state.queue import Waiting
+from tao_airflow.state.reasons import Reason
 from tao_airflow.triggers.wait_for import TRIGGER_CLASSPATH
 from tao_airflow.web.access import Visitor, VisitorDep
 from tao_airflow.web.job_list import task_of
@@ -31,21 +33,21 @@ async def show_cluster(
 ) -> dict[str, Any]:
     if not await asyncio.to_thread(visitor.may_see_nodes):
         raise HTTPException(403, "This view takes the right to read Cluster Activity. Ask an admin.")
-    (entries, _), known, gated = await asyncio.gather(
-        service.index.entries(), service.clusters.known(), asyncio.to_thread(_tasks_at_gate)
+    (entries, _), known, gated, in_queue = await asyncio.gather(
+        service.index.entries(), service.clusters.known(), asyncio.to_thread(_tasks_at_gate), service.waiting()
     )
     visible = [entry for entry in entries if visitor.sees(entry.task)]
     own_gated = [each for each in gated if visitor.sees(each[0])]
     targets = {cluster: demand.namespace for _, _, cluster, demand in own_gated} | known
     jobs = {(each.namespace, name): each.id for each in visible if not each.final for name in (each.id, *each.helpers)}
     clusters = await asyncio.gather(*(_cluster(service, visitor, *target, jobs) for target in targets.items()))
-    waiting = [_waiting_job(entry, visitor) for entry in visible if _is_waiting(entry)]
+    waiting = [_waiting_job(entry, visitor, in_queue) for entry in visible if _is_waiting(entry)]
     waiting += await asyncio.gather(
         *(_waiting_task(service, visitor, each, judged=at < _MAX_GATES_CHECKED) for at, each in enumerate(own_gated))
     )
     return {
         "clusters": clusters,
-        "waiting": sorted(waiting, key=lambda each: each["since"]),
+        "waiting": sorted(waiting, key=lambda each: (each["position"] or 0, each["since"])),
         "others_waiting": sum(map(_is_waiting, entries)) + len(gated) - len(waiting),
         "gpu_hours": _hours_by_dag(visible, days, service.ctx.now()),
     }
@@ -85,9 +87,12 @@ def _is_waiting(entry: IndexEntry) -> bool:
     return entry.state == "PENDING" and entry.attempt is not None
 
 
-def _waiting_job(entry: IndexEntry, visitor: Visitor) -> dict[str, Any]:
+def _waiting_job(entry: IndexEntry, visitor: Visitor, in_queue: Waiting) -> dict[str, Any]:
     shape = {"num_nodes": entry.num_nodes, "gpu_count": entry.gpu_count, "since": entry.submitted_at}
-    why = {"reason": entry.reason or "Preparing", "message": entry.message}
+    why: dict[str, Any] = {"position": None, "reason": entry.reason or "Preparing", "message": entry.message}
+    if entry.id in in_queue:
+        position, place = in_queue[entry.id]
+        why = {"position": position, "reason": Reason.CAPACITY_GATE, "message": place.why}
     return {"job_id": entry.id, "task": task_of(entry.task, visitor), **shape, **why}
 
 
@@ -100,11 +105,12 @@ async def _waiting_task(service: Service, visitor: Visitor, gated: _Gated, *, ju
     except TaoError as error:
         message = str(error)
     shape = {"num_nodes": demand.pods, "gpu_count": footprint(demand.spec).get(demand.gpu_resource, 0), "since": since}
-    return {"job_id": None, "task": task_of(task, visitor), **shape, "reason": "CapacityGate", "message": message}
+    why = {"position": None, "reason": Reason.CAPACITY_GATE, "message": message}
+    return {"job_id": None, "task": task_of(task, visitor), **shape, **why}
 
 
 def _tasks_at_gate() -> list[_Gated]:
-    """A job has no record until it has passed the capacity gate, so only its deferred task knows of it."""
+    """Those that wait for room without a record, of which only Airflow knows."""
     return [
         (task, since, ClusterRef(*arguments["cluster"][:2]), Demand.from_stored(arguments["demand"]))
         for task, since, arguments in deferred_tasks(TRIGGER_CLASSPATH)

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Query
 
 from tao_airflow.reporting.index import IndexEntry
 from tao_airflow.state.attempt import TaskRef
+from tao_airflow.state.queue import Waiting
 from tao_airflow.state.record import TERMINAL, State
 from tao_airflow.web.access import Visitor, VisitorDep
 from tao_airflow.web.service import ServiceDep
@@ -41,8 +42,9 @@ async def list_jobs(
     chosen = [entry for entry in found if state in (None, entry.state)]
     # A job that has run for a week must not sink below those that came and went since.
     chosen.sort(key=lambda entry: (entry.state not in ("PENDING", "RUNNING"), -entry.submitted_at, entry.id))
+    waiting = await service.waiting() if any(entry.state == "PENDING" for entry in chosen) else {}
     return {
-        "jobs": [row_of(entry, visitor) for entry in chosen[offset : offset + limit]],
+        "jobs": [row_of(entry, visitor, waiting) for entry in chosen[offset : offset + limit]],
         "total": len(chosen),
         "states": dict(Counter(entry.state for entry in found)),
         "dag_ids": sorted({entry.task.dag_id for entry in visible if entry.task}),
@@ -50,8 +52,9 @@ async def list_jobs(
     }
 
 
-def row_of(entry: IndexEntry, visitor: Visitor) -> dict[str, Any]:
-    row = msgspec.structs.asdict(entry) | {"task": task_of(entry.task, visitor)}
+def row_of(entry: IndexEntry, visitor: Visitor, waiting: Waiting) -> dict[str, Any]:
+    position, _ = waiting.get(entry.id, (None, None)) if entry.state == "PENDING" else (None, None)
+    row = msgspec.structs.asdict(entry) | {"task": task_of(entry.task, visitor), "position": position}
     del row["final"], row["message"], row["helpers"], row["cluster"]
     return row
 

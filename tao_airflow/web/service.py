@@ -14,6 +14,7 @@ from tao_airflow.errors import TaoError
 from tao_airflow.reporting.cluster_usage import Clusters
 from tao_airflow.reporting.index import JobIndex
 from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.queue import Waiting
 
 log = logging.getLogger(__name__)
 _WARM_UP_SECONDS = 10.0
@@ -43,6 +44,9 @@ class Service:
         """So that a job on a dead cluster does not read as running. Looking saves nothing."""
         error = await self.contact.error(cluster, within)
         return error if is_silence(error) else None
+
+    async def waiting(self) -> Waiting:
+        return (await self.ctx.store.queue(self.ctx.now())).waiting()
 
     @cached_property
     def clusters(self) -> Clusters:
@@ -76,7 +80,6 @@ class Service:
         if "ctx" in vars(self):
             self.index.close()
             self.contact.close()
-            self.clusters.close()
             await self.ctx.close()
 
 

@@ -111,7 +111,7 @@ def test_a_partly_placed_job_gives_its_gpus_back_and_spends_no_retry(tao):
     tao.configure(gang_timeout=3)
     holder = tao.submit(HELD, gpu_count=8)
     tao.wait_for_pods(holder, "Running")
-    job_id = tao.launch("echo ran >>/data/runs", **WHOLE_CLUSTER, infra_retries=0)
+    job_id = tao.submit_past_gate("echo ran >>/data/runs", **WHOLE_CLUSTER, infra_retries=0)
     watcher = tao.watch(job_id)
     watcher.wait_for("PENDING PartlyPlaced: 1 of 2 ranks")
     watcher.wait_for("Capacity: later")
@@ -127,7 +127,7 @@ def test_a_partly_placed_job_gives_its_gpus_back_and_spends_no_retry(tao):
 def test_four_whole_cluster_jobs_submitted_together_all_finish(tao):
     tao.configure(gang_timeout=4)
     job_ids = [tao.open("echo $TAO_JOB_ID >>/data/runs", **WHOLE_CLUSTER) for _ in range(4)]
-    for launch in [tao.start(launching.launch, job_id) for job_id in job_ids]:
+    for launch in [tao.start(launching.submit, job_id) for job_id in job_ids]:  # As from stores of their own.
         launch.result()
     watchers = [tao.watch(job_id) for job_id in job_ids]
 

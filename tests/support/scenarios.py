@@ -3,8 +3,7 @@
 import asyncio
 from contextlib import nullcontext
 
-from tao_airflow.capacity import gate
-from tao_airflow.engine.opening import open_attempt, pass_gate
+from tao_airflow.engine.opening import open_attempt
 from tao_airflow.engine.planning import plan_job
 from tao_airflow.job.model import parse_job
 from tao_airflow.services import launching
@@ -59,19 +58,20 @@ class World:
     async def open(self, command, key="key", **fields):
         async def step(ctx):
             plan = await plan_job(ctx, self.job(command, **fields), ClusterRef().conn_id)
-
-            async def wait(demand, deadline):
-                await gate.wait_for_capacity(ctx, plan.cluster, demand, self.log, deadline)
-
-            await pass_gate(ctx, plan, ctx.now(), wait)
             return (await open_attempt(ctx, plan, key)).id
 
         return await self.run(step)
 
     async def submit(self, command, **fields):
         job_id = await self.open(command, **fields)
-        await self.run(lambda ctx: launching.launch(ctx, job_id, self.log))
+        await self.launch(job_id)
         return job_id
+
+    def launch(self, job_id):
+        return asyncio.ensure_future(self.run(lambda ctx: launching.launch(ctx, job_id, self.log)))
+
+    async def waiting(self):
+        return list((await self.admin.store.queue(self.admin.now())).waiting())
 
     def watch(self, job_id):
         return asyncio.ensure_future(self.run(lambda ctx: launching.run_with_retries(ctx, job_id, self.log)))
@@ -183,14 +183,17 @@ async def a_job_waits_at_the_gate(world):
         holders = [await world.submit("sleep 600", key=key, gpu_count=8) for key in "ab"]
     for holder in holders:
         await world.pods(holder, "Running")
-    opened = asyncio.ensure_future(world.open("echo ran", gpu_count=8))
-    await world.until_logged("Capacity: later")
-    assert sorted(await world.admin.store.ids()) == sorted(holders)
+    with world.without_faults():
+        job_id = await world.open("echo ran", gpu_count=8)
+    launched = world.launch(job_id)
+    await world.until_logged("Position 1 in the queue")
+    assert await world.waiting() == [job_id]
+    assert await world.cluster.get("Job", world.namespace, job_id) is None
     with world.without_faults():
         for holder in holders:
             await world.cancel(holder)
-        job_id = await opened
-        await world.run(lambda ctx: launching.launch(ctx, job_id, world.log))
+    await launched
+    with world.without_faults():
         await world.watch(job_id)
     await world.assert_ended(job_id, "COMPLETE", "Completed", ["ran"])
 

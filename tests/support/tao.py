@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -114,6 +115,7 @@ class Tao:
         self._background, self._processes = [], []
         self.kubeconfig = least_privileged_kubeconfig(space.sandbox, space.name, folder / "kubeconfig")
         monkeypatch.setenv("KUBECONFIG", str(self.kubeconfig))
+        monkeypatch.setenv("XDG_CONFIG_HOME", str(folder / "config"))
         self.configure(namespace=space.name, transfer_image=images.RCLONE)
 
     def configure(self, **settings):
@@ -165,6 +167,10 @@ class Tao:
         """Submits without preflight."""
         return self.start(launching.launch, self.open(command, **fields)).result().id
 
+    def submit_past_gate(self, command="true", **fields):
+        """As if others had taken its GPUs just after its admission."""
+        return self.start(launching.submit, self.open(command, **fields)).result().id
+
     def start(self, step, *arguments, **options):
         self._background.append(Background(step, *arguments, **options))
         return self._background[-1]
@@ -205,6 +211,7 @@ class Tao:
             raise AssertionError(f"Left behind: {leftovers(self.space)}") from None
 
     def close(self):
+        shutil.rmtree(self.folder / "config", ignore_errors=True)  # What waits in the background then ends.
         for background in self._background:
             background.kill()
         for process in self._processes:

@@ -60,13 +60,14 @@ function Waiting({ waiting, others }) {
   if (!waiting.length) return html`<${Empty} title=${elsewhere ? "None of your jobs is waiting" : "Nothing is waiting"}>${elsewhere}<//>`;
   const row = (each) => html`<tr>
     <th scope="row">${each.job_id ? html`<${JobLink} id=${each.job_id} />` : html`<span class="muted">Not submitted yet</span>`}</th>
+    <td class="number">${each.position ?? NONE}</td>
     <td><${TaskLinks} task=${each.task} /></td>
     <td>${shape(each)}</td>
     <td class="number">${duration(Date.now() / 1000 - each.since)}</td>
     <td class="wide"><strong>${each.reason}: </strong>${each.message}</td>
   </tr>`;
   return html`
-    <${Table} label="Waiting" columns=${["Job", "DAG / task", "Shape", "#For", "Why"]}>${waiting.map(row)}<//>
+    <${Table} label="Waiting" columns=${["Job", "#Position", "DAG / task", "Shape", "#For", "Why"]}>${waiting.map(row)}<//>
     ${elsewhere && html`<footer class="muted small">${elsewhere}</footer>`}
   `;
 }

@@ -67,7 +67,7 @@ function Nothing({ list, filter, change }) {
     <//>`;
   }
   return html`<${Empty} title="No job matches">
-    ${filter.run_id && html`A job is listed once it has passed the capacity gate. Until then it waits in the <a href="cluster">cluster view</a>.<br />`}
+    ${filter.run_id && html`A job is listed once its preflight has ended.<br />`}
     <button onClick=${() => change(NO_FILTER)}>Clear the filters</button>
   <//>`;
 }
@@ -75,7 +75,7 @@ function Nothing({ list, filter, change }) {
 function Row({ job }) {
   return html`<tr>
     <th scope="row"><${JobLink} id=${job.id} />${job.attempt > 1 && html` <span class="tag">attempt ${job.attempt}</span>`}</th>
-    <td><${Badge} state=${job.state} />${job.state !== "COMPLETE" && job.reason !== "Canceled" && html` <span class="muted small">${job.reason}</span>`}</td>
+    <td><${Badge} state=${job.state} />${job.state !== "COMPLETE" && job.reason !== "Canceled" && html` <span class="muted small">${job.reason}${job.position && `, position ${job.position}`}</span>`}</td>
     <td><${TaskLinks} task=${job.task} /></td>
     <td>${shape(job)}</td>
     <td><${Progress} epoch=${job.epoch} last=${job.max_epoch} state=${job.state} /></td>

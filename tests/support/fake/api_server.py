@@ -77,6 +77,8 @@ class ApiServer:
     def handle(self, method, path, query, body):
         if path in ("/version", "/readyz"):
             return Reply(200, {"gitVersion": "v1.34.3"})
+        if path == "/apis/kueue.x-k8s.io":
+            return failure(404, "the server could not find the requested resource")
         _, plural, name, subresource = _PATH.fullmatch(path).groups()
         if plural == "selfsubjectaccessreviews":  # Only pods/exec is asked about, and no pod here has files.
             return Reply(201, {"status": {"allowed": False}})

@@ -63,14 +63,14 @@ def pull_failure(message, *later):
 @pytest.mark.parametrize("message", ["unexpected status code: 429 Too Many Requests", "502 Bad Gateway"])
 def test_a_passing_pull_error_waits_and_is_worth_a_retry(message):
     wait = pull_failure(message)
-    due, outcome = expiry(tao_job(), run_of(tao_job(), wait=wait, wait_changed_at=NOW))
+    due, outcome = expiry(tao_job(), run_of(tao_job(), wait=wait, wait_changed_at=NOW), NOW)
     assert (due, outcome.retriable) == (NOW + 600, True)
-    assert expiry(tao_job(), run_of(tao_job(), wait=pull_failure(message, "Pulling"))) is None
+    assert expiry(tao_job(), run_of(tao_job(), wait=pull_failure(message, "Pulling")), NOW) is None
 
 
 def test_a_lasting_auth_error_fails_after_a_grace_period_and_names_the_pull_secret():
     wait = pull_failure("failed to authorize: 401 Unauthorized")
-    due, outcome = expiry(tao_job(), run_of(tao_job(), wait=wait, wait_changed_at=NOW))
+    due, outcome = expiry(tao_job(), run_of(tao_job(), wait=wait, wait_changed_at=NOW), NOW)
     assert (due, outcome.retriable) == (NOW + 60, False)
     assert "pull Secret ngc" in outcome.suggestion
 
@@ -85,7 +85,7 @@ def test_a_mistyped_tag_fails_at_once():
 def test_a_slow_pull_is_not_stuck():
     creating = pod({"waiting": {"reason": "ContainerCreating"}})
     wait = judged(job(), creating, events=[event(creating, "Pulling", 'Pulling image "x"')])
-    assert (wait.reason, expiry(tao_job(), run_of(tao_job(), wait=wait))) == ("Pulling", None)
+    assert (wait.reason, expiry(tao_job(), run_of(tao_job(), wait=wait), NOW)) == ("Pulling", None)
 
 
 def test_on_an_autoscaled_cluster_a_pod_without_a_node_is_queued():
@@ -153,12 +153,13 @@ def test_a_bus_error_names_shm_size():
     assert "shm_size" in outcome.suggestion
 
 
-def test_a_queues_preemption_spends_no_retry_and_nothing_follows_a_cancel():
+def test_a_preemption_spends_no_retry_and_nothing_follows_a_cancel():
     preempted = Outcome("ERROR", "Preempted", "", err_class="ERR_INFRA", retriable=True)
     queued, plain = tao_job(queue={"volcano": "a"}, infra_retries=0), tao_job(infra_retries=1)
     assert plan_retry(queued, run_of(queued, outcome=preempted)).retries_used == 0
-    assert plan_retry(plain, run_of(plain, outcome=preempted)).retries_used == 1
-    assert plan_retry(plain, run_of(plain, outcome=preempted, retries_used=1)) is None
+    assert plan_retry(plain, run_of(plain, outcome=preempted, retries_used=1)).retries_used == 1
+    assert plan_retry(tao_job(priority=0), run_of(tao_job(priority=0), outcome=preempted)).retries_used == 0
+    assert plan_retry(tao_job(), run_of(tao_job(), outcome=preempted)) is None  # It may not be safe to run twice.
     assert plan_retry(queued, run_of(queued, outcome=preempted, retries_blocked=True)) is None
 
 
@@ -176,7 +177,7 @@ def test_progress_keeps_the_last_of_each_value_and_only_finite_numbers():
 
 def test_time_and_gpu_hours_include_what_was_lost():
     pods = {"a": PodFacts("a", 0, placed_at=110, started_at=130, ended_at=200), "b": PodFacts("b", 1, placed_at=120)}
-    run = run_of(tao_job(gpu_count=4), pods=pods, requested_at=100, earlier_gpu_seconds=1000)
+    run = run_of(tao_job(gpu_count=4, num_nodes=2), pods=pods, requested_at=100, earlier_gpu_seconds=1000)
     assert gpu_seconds(run, 220) == 1000 + 4 * (90 + 100)
     assert time_spent(run, 220) == {"waiting": 10, "starting": 20, "running": 90}
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tao_airflow.engine.observer import Observer, observe_once
-from tao_airflow.errors import Refused, Unavailable
+from tao_airflow.errors import Unavailable
 from tao_airflow.services import launching
 from tao_airflow.state.attempt import Attempt, Phase
 from tao_airflow.state.outcome import Wait
@@ -56,12 +56,13 @@ async def test_queue_timeout_ends_a_wait_at_the_gate_and_one_in_the_scheduler(wo
     late = await world.open("echo ran", gpu_count=8, queue_timeout=600)
     holders = [await world.submit("sleep 9000", key=key, gpu_count=8) for key in "ab"]
     await world.pods(holders[-1], "Running")
-    await world.run(lambda ctx: launching.launch(ctx, late, world.log))
+    await world.run(lambda ctx: launching.submit(ctx, late, world.log))  # As if others took its GPUs after the gate.
     watcher = world.watch(late)
-    with pytest.raises(Refused, match="QueueTimeout"):
-        await world.open("echo ran", key="gated", gpu_count=8, queue_timeout=600)
+    gated = await world.submit("echo ran", key="gated", gpu_count=8, queue_timeout=600)
     await watcher
-    await world.assert_ended(late, "ERROR", "QueueTimeout", [])
+    for job_id in (late, gated):
+        await world.assert_ended(job_id, "ERROR", "QueueTimeout", [])
+    assert gated not in world.jobs_created()
     for holder in holders:
         await world.cancel(holder)
 
@@ -71,9 +72,9 @@ async def test_a_partly_placed_job_gives_its_gpus_back_until_all_its_pods_fit(wo
     job_id = await world.open("sleep 900", num_nodes=2, gpu_count=8, nccl_probe=False)
     holder = await world.submit("sleep 9000", key="holder", gpu_count=8)
     await world.pods(holder, "Running")
-    await world.run(lambda ctx: launching.launch(ctx, job_id, world.log))
+    await world.run(lambda ctx: launching.submit(ctx, job_id, world.log))
     watcher = world.watch(job_id)
-    await world.until_logged("Capacity: later")
+    await world.until_logged("Position 1 in the queue")
     await asyncio.sleep(5)
     assert [pod["metadata"]["labels"]["job-name"] for pod in await world.pods(holder, "Running")] == [holder]
     assert await world.cluster.items("Pod", "tao", labelSelector=f"job-name={job_id}") == []

@@ -1,0 +1,232 @@
+"""An attempt's way through the gate: its place in the queue, its wait, and its reservation."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import asdict, replace
+from typing import NamedTuple
+
+from tao_airflow.admission.gate import Standing, forecast, standings
+from tao_airflow.capacity import gate
+from tao_airflow.capacity.demand import Demand
+from tao_airflow.capacity.fit import CapacityVerdict
+from tao_airflow.context import Context
+from tao_airflow.diagnosis.assessment import queue_timeout
+from tao_airflow.documents.nested import Json
+from tao_airflow.engine.opening import cluster_fingerprint, left_to_queue
+from tao_airflow.engine.planning import Plan
+from tao_airflow.engine.records import record_transition
+from tao_airflow.engine.submission import demand_of_attempt
+from tao_airflow.errors import TaoError
+from tao_airflow.state.attempt import Attempt, Role
+from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.queue import LEASE_SECONDS, GateQueue, QueueEntry, demand_key
+from tao_airflow.state.reasons import Reason
+from tao_airflow.state.stored_job import job_of
+from tao_airflow.state.updates import LogFn, StatusUpdate
+
+_MAX_RESERVATION_SECONDS = 960.0
+_PLACING_SECONDS = 5.0
+_PODS_APPEAR_SECONDS = 15.0
+_POSITION_LOG_SECONDS = 30.0
+
+
+class Passage(NamedTuple):
+    """`verdict` is None if the gate was not asked. `timed_out` is for the caller to end the job with."""
+
+    attempt: Attempt
+    verdict: CapacityVerdict | None = None
+    timed_out: Outcome | None = None
+
+    @property
+    def must_wait(self) -> bool:
+        return bool(self.verdict and self.verdict.verdict == "later" and not self.timed_out)
+
+
+def uses_gate(attempt: Attempt) -> bool:
+    """Kueue and Volcano keep their own order."""
+    return attempt.role == Role.JOB and not attempt.job.get("queue")
+
+
+async def capacity_of(ctx: Context, plan: Plan) -> CapacityVerdict:
+    """What a job that came now would be told."""
+    demand = plan.demand(ctx.settings)
+    if plan.job.queue:
+        return left_to_queue(plan.job, await gate.current_verdict(ctx, plan.cluster, demand))
+    attempt = plan.first_attempt("forecast", requested_at=ctx.now())
+    attempt.cluster_fingerprint = await cluster_fingerprint(ctx, plan.cluster, plan.namespace)
+    return await forecast(ctx, plan.cluster, *await _entry_of(ctx, attempt, demand))
+
+
+async def pass_gate(ctx: Context, attempt: Attempt, log: LogFn, *, wait: bool, look: bool = True) -> Passage:
+    """Without `wait` it asks once. Without `look` it asks only if it is alone, and else leaves that to a trigger.
+
+    Asking lists every pod of the cluster, unless this process watches them already.
+    """
+    progress = _Progress(log, ctx.now)
+    while uses_gate(attempt) and not attempt.job_uid and not attempt.outcome:
+        entry, is_alone = await _join(ctx, attempt)
+        # Only now, since whoever stops a job removes the entry afterwards.
+        if (attempt := await ctx.store.attempt(attempt.id)).job_uid or attempt.outcome:
+            await leave_gate(ctx, attempt)
+        elif entry.admitted_at:
+            return await _admit(ctx, attempt, entry, CapacityVerdict("now", entry.reason), log)
+        elif not (look or is_alone or ctx.settings.autoscaled):
+            return Passage(attempt, CapacityVerdict("later", entry.why))
+        elif passage := await _follow(ctx, attempt, entry, progress, wait=wait):
+            return passage
+    return Passage(attempt)
+
+
+async def _follow(
+    ctx: Context, attempt: Attempt, entry: QueueEntry, progress: "_Progress", *, wait: bool
+) -> Passage | None:
+    """None if the entry is gone: it has expired, or the job was stopped."""
+    limit = attempt.job_field("queue_timeout")
+    async with aclosing(standings(ctx, attempt.cluster, attempt.queue_key, entry)) as news:
+        async for standing in news:
+            if standing.entry.job_id != attempt.id or attempt.outcome:
+                break
+            if standing.entry.admitted_at:
+                return await _admit(ctx, attempt, standing.entry, standing.verdict, progress.log)
+            if (verdict := standing.verdict).verdict == "never":
+                if attempt.number == 1:
+                    gate.refuse_never(verdict)
+                await leave_gate(ctx, attempt)  # A retry's nodes may be on their way back, and get start_timeout.
+                return Passage(attempt)
+            if limit and ctx.now() >= (attempt.waiting_since or attempt.requested_at) + limit:
+                return Passage(attempt, verdict, queue_timeout(limit, verdict.reason))
+            if not attempt.is_at_gate:
+                attempt = await _note_wait(ctx, attempt, verdict.reason)
+            progress.tell(standing)
+            if not wait:
+                return Passage(attempt, verdict)
+    return None
+
+
+async def wait_to_resume(ctx: Context, attempt: Attempt, log: LogFn) -> CapacityVerdict:
+    """For a Job that has given its GPUs back."""
+    progress = _Progress(log, ctx.now)
+    while True:
+        entry, _ = await _join(ctx, attempt)
+        async with aclosing(standings(ctx, attempt.cluster, attempt.queue_key, entry)) as news:
+            async for standing in news:
+                if standing.entry.admitted_at:
+                    return standing.verdict
+                progress.tell(standing)
+
+
+async def keep_place_for_retry(ctx: Context, attempt: Attempt) -> None:
+    """Its GPUs come free before its retry can ask for them, and would go to a later job."""
+    entry, demand = await _entry_of(ctx, attempt, await demand_of_attempt(ctx, attempt))
+    entry.reason = "Its pods are ending, and it keeps its place for a retry."
+    entry.expires_at = ctx.now() + attempt.job_field("grace_period") + LEASE_SECONDS
+
+    def join(queue: GateQueue, now: float) -> None:
+        if queue.entries.get(attempt.queue_key, entry).job_id == attempt.id:  # Else its retry is there already.
+            queue.join(attempt.queue_key, entry, demand, now)
+
+    await _change(ctx, join)
+
+
+async def renew_reservation(ctx: Context, attempt: Attempt) -> None:
+    if uses_gate(attempt) and not attempt.job_uid and not attempt.outcome:
+        await _change(ctx, lambda queue, now: queue.renew([attempt.queue_key], now))
+
+
+@asynccontextmanager
+async def keeping_reservation(ctx: Context, attempt: Attempt) -> AsyncIterator[None]:
+    async def renew() -> None:
+        while True:
+            await asyncio.sleep(LEASE_SECONDS / 3)
+            await renew_reservation(ctx, attempt)
+
+    renewing = asyncio.create_task(renew())
+    try:
+        yield
+    finally:
+        renewing.cancel()
+
+
+async def mark_submitted(ctx: Context, attempt: Attempt) -> None:
+    if uses_gate(attempt):
+        seconds = _PODS_APPEAR_SECONDS + attempt.job_field("num_nodes") / 10
+        await _change(ctx, lambda queue, now: queue.mark_submitted(attempt.queue_key, now + seconds))
+
+
+async def leave_gate(ctx: Context, attempt: Attempt) -> None:
+    """The reservation of a Job that still runs is left to expire."""
+    with suppress(TaoError):
+        entry = (await ctx.store.within(0).queue(ctx.now())).entries.get(attempt.queue_key)
+        if entry and entry.job_id in (attempt.id, attempt.retry_of) and (attempt.outcome or not entry.submitted):
+            await _change(ctx, lambda queue, _: queue.leave(attempt.queue_key, entry.job_id))
+
+
+async def _change(ctx: Context, change: Callable[[GateQueue, float], object]) -> None:
+    """For a change that only saves others some waiting, and is not worth holding up a job."""
+    with suppress(TaoError):
+        await ctx.store.within(_PLACING_SECONDS).update_queue(change, ctx.now)
+
+
+async def _join(ctx: Context, attempt: Attempt) -> tuple[QueueEntry, bool]:
+    """Its entry, and whether that is the only one on its cluster."""
+    entry, demand = await _entry_of(ctx, attempt, await demand_of_attempt(ctx, attempt))
+    queue = await ctx.store.update_queue(lambda queue, now: queue.join(attempt.queue_key, entry, demand, now), ctx.now)
+    return queue.entries[attempt.queue_key], len(queue.on_cluster(entry.cluster)) == 1
+
+
+async def _entry_of(ctx: Context, attempt: Attempt, demand: Demand) -> tuple[QueueEntry, Json]:
+    job, stored = job_of(attempt), asdict(demand)
+    is_bounded = job.run_timeout and not (job.needs_nccl_probe and attempt.nccl_env is None)
+    entry = QueueEntry(
+        job_id=attempt.id,
+        cluster=attempt.cluster_fingerprint or await cluster_fingerprint(ctx, attempt.cluster, attempt.namespace),
+        demand=demand_key(stored),
+        since=attempt.first_requested_at or attempt.requested_at,
+        priority=job.priority or 0,
+        max_seconds=(job.run_timeout or 0) + job.grace_period + _PLACING_SECONDS if is_bounded else None,
+        # Where no worker is free in time, the job would otherwise be admitted again and again.
+        reservation_seconds=min(LEASE_SECONDS * 2 ** min(_admissions(attempt), 10), _MAX_RESERVATION_SECONDS),
+    )
+    return entry, stored
+
+
+def _admissions(attempt: Attempt) -> int:
+    return attempt.lapsed_reservations + (attempt.admitted_at is not None)
+
+
+async def _note_wait(ctx: Context, attempt: Attempt, reason: str) -> Attempt:
+    attempt = await ctx.store.update_attempt(attempt.id, Attempt.wait_at_gate, reason, ctx.now())
+    if attempt.is_at_gate:
+        await record_transition(ctx, attempt, "PENDING", f"{Reason.CAPACITY_GATE}: {reason}")
+    return attempt
+
+
+async def _admit(ctx: Context, attempt: Attempt, entry: QueueEntry, verdict: CapacityVerdict, log: LogFn) -> Passage:
+    assert entry.admitted_at
+    if entry.is_guess:
+        verdict = replace(verdict, verdict="unknown")
+    if attempt.admitted_at != entry.admitted_at:
+        log(StatusUpdate("capacity", f"Capacity: {verdict}"))
+        has_waited = attempt.is_at_gate
+        attempt = await ctx.store.update_attempt(attempt.id, Attempt.admit, entry.nodes, entry.admitted_at)
+        if has_waited and not attempt.outcome and not attempt.job_uid:
+            await record_transition(ctx, attempt, "PENDING", f"Admitted. {entry.reason}")
+    return Passage(attempt, verdict)
+
+
+class _Progress:
+    """Logs each new reason at once, and a new position only now and then: in a long queue that changes all the time."""
+
+    def __init__(self, log: LogFn, now: Callable[[], float]) -> None:
+        self.log, self._now = log, now
+        self._reason, self._at = "", 0.0
+        self._position: int | None = None
+
+    def tell(self, standing: Standing) -> None:
+        reason, position = standing.verdict.reason, standing.position
+        has_moved = position != self._position and self._now() >= self._at + _POSITION_LOG_SECONDS
+        if reason != self._reason or has_moved:
+            self._reason, self._position, self._at = reason, position, self._now()
+            verdict = replace(standing.verdict, reason=f"{reason} Position {position} in the queue.")
+            self.log(StatusUpdate("capacity", f"Capacity: {verdict}", Reason.CAPACITY_GATE))
