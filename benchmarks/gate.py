@@ -4,13 +4,13 @@ import asyncio
 import json
 import sys
 import time
-from dataclasses import asdict
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 from benchmarks.figures import Figure
 from benchmarks.rig import KUBECTL, OURS, Rig, many, our_job, plain_job, rig_in, say, timed
-from benchmarks.triggerer import our_gate, our_trigger, triggerer_in
+from benchmarks.triggerer import our_trigger, triggerer_in
 from tao_airflow.capacity import gate
 from tao_airflow.capacity.demand import Demand
 from tao_airflow.context import open_context
@@ -22,6 +22,7 @@ from tao_airflow_sandbox import objects
 from tao_airflow_sandbox.objects import GPUS_PER_NODE, NAMESPACE
 
 _PODS_A_NODE, _SHAPES = 10, 8
+_ONE = "one job"
 _POOL = {"pool": "large"}
 
 
@@ -73,26 +74,47 @@ async def _churn(rig: Rig) -> None:
         await asyncio.sleep(0.1)
 
 
-async def _waiting(rig: Rig, gates: int, node: int, window: float) -> tuple[int, float, float, float]:
-    """Requests, CPU share and lag while they wait, and the seconds from a freed node to the last one's event."""
-    demands = [asdict(_demand(rig, 1 + number % _SHAPES)) for number in range(gates)]
-    async with triggerer_in(rig, f"gates-{gates}") as triggerer:
+class _Waiting(NamedTuple):
+    requests: int
+    store_writes: int
+    cpu: float
+    lag: float
+    admission: float  # Seconds from a freed node to the moment that its next job's task is due to resume.
+
+
+async def _store_writes(rig: Rig, window: float) -> int:
+    """Each write replaces the queue's file."""
+    versions, end = set(), time.monotonic() + window
+    while time.monotonic() < end:
+        versions.add((rig.folder / "store/queue.json").stat().st_mtime_ns)
+        await asyncio.sleep(0.02)
+    return len(versions) - 1
+
+
+async def _waiting(rig: Rig, count: int, node: int, window: float) -> _Waiting:
+    """The first in line takes a whole node."""
+    gpus = [GPUS_PER_NODE - number % _SHAPES for number in range(count)]
+    jobs = [(await rig.open(f"{count}-{number}", _job(each))).id for number, each in enumerate(gpus)]
+    async with triggerer_in(rig, f"gates-{count}") as triggerer:
         # A first trigger loads the modules, which is no cost of the cluster's size.
         await triggerer.all_resumed(triggerer.defer([our_trigger("no-such-job")]))
         began = time.time()
-        await triggerer.all_say(tasks := triggerer.defer([our_gate(each) for each in demands]), "Capacity:")
+        await triggerer.all_say(tasks := triggerer.defer([our_trigger(job, "gate") for job in jobs]), "Capacity:")
         churn = asyncio.create_task(_churn(rig))
-        cpu = await triggerer.cpu_share(window)
-        requests, freed = len(rig.requests(OURS, began)), time.time()
+        cpu, writes = await asyncio.gather(triggerer.cpu_share(window), _store_writes(rig, window))
+        # A watch is renewed every two minutes or so, however many wait.
+        requests, freed = sum(each.verb != "watch" for each in rig.requests(OURS, began)), time.time()
         await rig.admin.delete("Pod", NAMESPACE, f"pod-{node}-0", now=True)
-        await triggerer.all_resumed(tasks)
+        await triggerer.all_resumed(tasks[:1])
         churn.cancel()
         await rig.admin.create(_pod(f"pod-{node}-0", node, GPUS_PER_NODE))
-        return requests, cpu, triggerer.worst_lag(began), triggerer.last_resumed_at() - freed
+        found = _Waiting(requests, writes, cpu, triggerer.worst_lag(began), triggerer.last_resumed_at() - freed)
+    (rig.folder / "store/queue.json").unlink()
+    return found
 
 
 async def measure(folder: Path, quick: bool) -> list[Figure]:
-    nodes, repeats, window = (50, 1, 3) if quick else (1000, 3, 20)
+    nodes, waiters, repeats, window = (50, 20, 1, 16) if quick else (1000, 500, 3, 45)
     async with rig_in(folder) as rig:
         for program in ("controllers", "scheduler"):  # They would find the nodes silent, and evict their pods.
             rig.sandbox.supervisor.kill(program)
@@ -110,7 +132,7 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
             ours.append(await timed([sys.executable, "-m", "tao_airflow.cli", *command]))
             kubectl.append(await timed(rig.kubectl("get", "nodes,pods", "--all-namespaces", "--output=json")))
         say("waiting at the gate")
-        one, hundred = await _waiting(rig, 1, 1, window), await _waiting(rig, 100, 2, window)
+        one, all_ = await _waiting(rig, 1, 1, window), await _waiting(rig, waiters, 2, window)
     size = f"{nodes:,} nodes and {nodes * _PODS_A_NODE:,} pods"
     return [
         Figure(f"`tao-airflow capacity` on {size}", "s", ours, f"`{KUBECTL} get nodes,pods -A -o json`", kubectl, 1.0),
@@ -122,8 +144,16 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
             [10 * median(small)],
             1.2,
         ),
-        Figure(f"Requests of 100 waiting gates of {_SHAPES} shapes", "", [hundred[0]], "one gate", [one[0]], 1.2),
-        Figure("Their CPU, at ten pod changes a second", "% of a core", [hundred[1]], "one gate", [one[1]]),
-        Figure("Their worst event-loop lag, the first list included", "s", [hundred[2]], limit=0.2),
-        Figure("A node is freed → the last of their tasks is due to resume", "s", [hundred[3]], "one gate", [one[3]]),
+        Figure(
+            f"API requests of {waiters} jobs of {_SHAPES} shapes at the gate",
+            "",
+            [all_.requests],
+            _ONE,
+            [one.requests],
+            1.2,
+        ),
+        Figure(f"Their writes to the store in {window} s", "", [all_.store_writes], _ONE, [one.store_writes]),
+        Figure("Their CPU, at ten pod changes a second", "% of a core", [all_.cpu], _ONE, [one.cpu]),
+        Figure("Their worst event-loop lag, the first list included", "s", [all_.lag], limit=0.2),
+        Figure("A node is freed → the first one's task is due to resume", "s", [all_.admission], limit=2),
     ]

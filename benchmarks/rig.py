@@ -12,6 +12,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from tao_airflow.context import open_context
 from tao_airflow.documents.nested import Json
 from tao_airflow.engine import submission
@@ -19,7 +21,7 @@ from tao_airflow.engine.opening import reserve_id
 from tao_airflow.engine.planning import Plan
 from tao_airflow.job.model import parse_job
 from tao_airflow.kube.informer import Informer
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.attempt import Attempt, ClusterRef
 from tao_airflow_sandbox import images, launch
 from tao_airflow_sandbox.cluster import Sandbox
 from tao_airflow_sandbox.objects import CLAIM, NAMESPACE
@@ -111,11 +113,17 @@ class Rig:
     async def release(self, name: str) -> None:
         await asyncio.to_thread((self.sandbox.volume / name).write_bytes, b"")
 
+    async def open(self, key: str, fields: dict[str, Any]) -> Attempt:
+        plan = Plan(parse_job(fields), ClusterRef(OURS), NAMESPACE)
+
+        def draft(collisions: int) -> Attempt:
+            return replace(plan.first_attempt(key, collisions, time.time()), cluster_fingerprint=[self.sandbox.server])
+
+        return await reserve_id(self.ctx, draft)
+
     async def submit(self, key: str, fields: dict[str, Any]) -> str:
         """A record and its Job, as an operator leaves them before it defers."""
-        plan = Plan(parse_job(fields), ClusterRef(OURS), NAMESPACE)
-        run = await reserve_id(self.ctx, lambda collisions: plan.first_attempt(key, collisions, time.time()))
-        return (await submission.create_job(self.ctx, run)).id
+        return (await submission.create_job(self.ctx, await self.open(key, fields))).id
 
     async def close(self) -> None:
         if self._pods:

@@ -15,7 +15,7 @@ from contextlib import asynccontextmanager, closing
 from pathlib import Path
 from typing import Any
 
-from benchmarks.rig import OURS, STOCK, Rig, seconds, timed, until
+from benchmarks.rig import STOCK, Rig, seconds, timed, until
 from tao_airflow_sandbox.airflow_local import LocalAirflow
 from tao_airflow_sandbox.objects import NAMESPACE
 from tests.support.airflow_api import query
@@ -31,17 +31,13 @@ _SETTINGS = {
 }
 
 
-def our_trigger(job_id: str) -> Trigger:
+def our_trigger(job_id: str, what: str = "end") -> Trigger:
     return "tao_airflow.triggers.trigger.TaoTrigger", {
-        "what": "end",
+        "what": what,
         "job_id": job_id,
         "owns_job": True,
         "receipt": "r",
     }
-
-
-def our_gate(demand: dict[str, Any]) -> Trigger:
-    return "tao_airflow.triggers.trigger.TaoTrigger", {"what": "capacity", "cluster": [OURS, ""], "demand": demand}
 
 
 def stock_trigger(job: str) -> Trigger:

@@ -29,6 +29,7 @@ FAULTS = {"evict": 8, "kill worker": 8, "drop connections": 4, "kill triggerer":
 STORE_AND_SERVICE_FAULTS = ["fill store", "hide secret", "refuse cleanups", "damage file"]
 FAULTS |= dict.fromkeys(STORE_AND_SERVICE_FAULTS, 2)
 OUTAGE_SECONDS = 5
+GPUS = (4, 2, 8, 1)  # More than the cluster has, so that the kills also strike waiters and holders of reservations.
 # Keeps its own account on the volume, which owes nothing to the code under test.
 WORKLOAD = """cd {results_dir}; echo "$TAO_JOB_ID" >>starts
 for n in $(seq $LINES); do echo "line $n"; echo $n >>"printed-$TAO_JOB_ID"; sleep 0.1; done
@@ -114,6 +115,12 @@ def lines_of(path):
     return path.read_text().split() if path.exists() else []
 
 
+def gpus_asked(tao):
+    pods = [pod for pod in tao.space.get("pods") if pod["status"]["phase"] in ("Pending", "Running")]
+    limits = [pod["spec"]["containers"][0]["resources"].get("limits", {}) for pod in pods]
+    return sum(int(each.get("nvidia.com/gpu", 0)) for each in limits)
+
+
 def account(tao, jobs, task_states, evicted):
     """What went wrong, by kind."""
     runs = [tao.store.attempt(job_id) for job_id in tao.store.ids()]
@@ -151,7 +158,9 @@ def account(tao, jobs, task_states, evicted):
             if not whole and not is_marked:
                 faults["unmarked lost lines"].append((run.id, printed, numbers))
     marked = sum(run.unseen_pods or any(not stream.whole for stream in run.streams.values()) for run in runs)
-    return faults, {"attempts": len(runs), "archives with a marked gap": marked}
+    records = [tao.store.record(run.id) for run in runs]
+    gated = sum(any(each.message.startswith("CapacityGate") for each in record.transitions) for record in records)
+    return faults, {"attempts": len(runs), "waits at the gate": gated, "archives with a marked gap": marked}
 
 
 @pytest.fixture
@@ -170,7 +179,7 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
         task = "blocking" if number % 4 == 0 else "deferred"
         env = {"LINES": str(dice.randint(40, 140))}
         fields = {"results_dir": f"/data/{number}", "secrets": {"HF_TOKEN": "variable:chaos_key"}, "infra_retries": 10}
-        fields |= {"image": images.TRAINER, "status_file": "status.json"}
+        fields |= {"image": images.TRAINER, "status_file": "status.json", "gpu_count": GPUS[number % len(GPUS)]}
         command = WORKLOAD + list(ENDINGS)[number % len(ENDINGS)]
         jobs[task, len(conf[task])] = job = tao.job(command, env_vars=env, ttl_seconds_after_finished=0, **fields)
         conf[task].append(job)
@@ -194,7 +203,7 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
         run = trigger(airflow, "chaos", conf)
         airflow.kill("dag-processor")  # It would only use the CPU.
         injector, deadline = Injector(tao, proxy, airflow, run), time.monotonic() + LIMIT
-        proxy.decide = misbehave
+        proxy.decide, most_gpus = misbehave, 0
         plan = dice.choices(list(FAULTS), list(FAULTS.values()), k=int(1.5 * JOBS))
         plan[:0] = ["evict", "kill worker", "kill triggerer", *STORE_AND_SERVICE_FAULTS]
         plan.insert(3 + JOBS // 5, "restart api server")  # Early, since the jobs may end before the plan does.
@@ -206,6 +215,7 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
                 and any(pod["status"]["phase"] == "Running" for pod in tao.space.get("pods"))
             ):
                 injector.inject(plan.pop(0))
+            most_gpus = max(most_gpus, gpus_asked(tao))
             time.sleep(dice.uniform(1, 4))  # The pace of the injector.
         task_states = {key: run.task(*key)["state"] for key in jobs}
 
@@ -219,5 +229,7 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
     counts = {kind: len(found) for kind, found in faults.items()}
     print(json.dumps({"seed": SEED, "jobs": JOBS, **totals, **injector.counts, **injected, **counts}, indent=2))
     assert {kind: found for kind, found in faults.items() if found} == {}
+    assert most_gpus <= 16, "Two jobs were admitted for the same GPUs."
+    assert totals["waits at the gate"]
     assert injector.counts["kill triggerer"]
     assert injected["API faults"]

@@ -1,127 +1,185 @@
-"""Kueue and Volcano cannot be installed on the sandbox, so these tests play their controllers' part."""
+"""Kueue and Volcano cannot be installed on the sandbox, so a stand-in and these tests play their controllers' part."""
 
 import json
 
 import pytest
 
+from tests.support.builders import quota
+from tests.support.kueue import Kueue, install_definitions, put
 from tests.support.tao import HELD
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("queues")
-KINDS = [
-    ("kueue.x-k8s.io", "v1beta2", "Workload", "Namespaced"),
-    ("kueue.x-k8s.io", "v1beta2", "LocalQueue", "Namespaced"),
-    ("scheduling.volcano.sh", "v1beta1", "PodGroup", "Namespaced"),
-    ("scheduling.volcano.sh", "v1beta1", "Queue", "Cluster"),
-]
 FIRST_TIME = f"touch saved-$NODE_RANK; trap 'exit 1' TERM; {HELD}"
 RESUMING = f"cd {{results_dir}}; if [ -e saved-$NODE_RANK ]; then echo resumed; else {FIRST_TIME}; fi"
 TWO_RANKS = {"num_nodes": 2, "nccl_probe": False, "infra_retries": 0}
+TEAM = {"queue": {"kueue": "team"}}
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _definitions(sandbox):
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    for group, version, kind, scope in KINDS:
-        plural = f"{kind.lower()}s"
-        definition = {
-            "apiVersion": "apiextensions.k8s.io/v1",
-            "kind": "CustomResourceDefinition",
-            "metadata": {"name": f"{plural}.{group}", "annotations": {"api-approved.kubernetes.io": "unapproved"}},
-            "spec": {
-                "group": group,
-                "scope": scope,
-                "names": {"kind": kind, "plural": plural},
-                "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
-            },
-        }
-        sandbox.kubectl("apply", "--validate=false", "-f", "-", input=json.dumps(definition))
-        eventually(
-            lambda path=f"/apis/{group}/{version}", kind=kind: (
-                f'"{kind}"' in sandbox.kubectl("get", "--raw", path, check=False)
-            )
-        )
+    install_definitions(sandbox)
 
 
-def put(tao, kind, name, *conditions, job_id=None):
-    group, version = next(each[:2] for each in KINDS if each[2] == kind)
-    metadata = {"name": name}
-    if job_id:
-        uid = tao.space.get("job", job_id)["metadata"]["uid"]
-        metadata["ownerReferences"] = [{"apiVersion": "batch/v1", "kind": "Job", "name": job_id, "uid": uid}]
-    held = [dict(zip(("type", "status", "reason", "message"), each, strict=True)) for each in conditions]
-    tao.space.apply(
-        {"apiVersion": f"{group}/{version}", "kind": kind, "metadata": metadata, "status": {"conditions": held}}
-    )
+@pytest.fixture
+def kueue(tao):
+    stand_in = Kueue(tao.space)
+    stand_in.add_queue("team", 8)
+    yield stand_in
+    stand_in.close()
 
 
-def suspend(tao, job_id, suspended):
-    tao.space.kubectl("patch", "job", job_id, "--type=merge", "-p", json.dumps({"spec": {"suspend": suspended}}))
-
-
-def test_a_missing_queue_fails_preflight_and_never_still_holds_a_queued_job_back(tao):
-    assert "LocalQueue absent does not exist" in tao.cli("submit", tao.file(queue={"kueue": "absent"}), code=1).stderr
-    put(tao, "LocalQueue", "team")
-    assert "can never start" in tao.cli("submit", tao.file(queue={"kueue": "team"}, gpu_count=9), code=1).stderr
-
-
-def test_kueue_admits_preempts_and_admits_again_within_one_attempt(tao):
-    put(tao, "LocalQueue", "team")
-    tao.wait_for_pods(tao.submit(HELD, gpu_count=8), "Running")
-    behind = tao.submit(queue={"kueue": "team"}, gpu_count=8, **TWO_RANKS)  # The gate says later; the queue decides.
-    assert tao.status(behind)["reason"] == "Queued"
-
-    job_id = tao.submit(RESUMING, queue={"kueue": "team"}, **TWO_RANKS)
-    job = tao.space.get("job", job_id)
-    assert (job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"], job["spec"]["suspend"]) == ("team", True)
+def watch_until_started(tao, job_id):
     watcher = tao.watch(job_id)
-    put(tao, "Workload", "w", ("QuotaReserved", "False", "Pending", "insufficient unused quota"), job_id=job_id)
-    watcher.wait_for("PENDING Queued: In Kueue queue team. Pending: insufficient unused quota")
-    assert "insufficient unused quota" in tao.status(job_id)["message"]
-
-    suspend(tao, job_id, False)
     for rank in (0, 1):
         watcher.wait_for(f"[rank {rank}] started")
-    put(tao, "Workload", "w", ("Evicted", "True", "Preempted", "to accommodate another"), job_id=job_id)
-    suspend(tao, job_id, True)
-    watcher.wait_for("Preempted: to accommodate another")
-    eventually(lambda: not tao.pods(job_id))
+    return watcher
+
+
+def test_preflight_refuses_what_a_queue_could_never_admit(tao, kueue):
+    def refusal(**fields):
+        return tao.cli("submit", tao.file(**fields), code=1).stderr
+
+    kueue.add_queue("held", inactive="ClusterQueueIsInactive")
+    kueue.add_queue("large", 64)
+    put(tao.space, "Queue", "closed", state="Closed")
+    assert "LocalQueue absent does not exist" in refusal(queue={"kueue": "absent"})
+    assert "LocalQueue held admits nothing. ClusterQueueIsInactive" in refusal(queue={"kueue": "held"})
+    assert "needs 16 nvidia.com/gpu, and ClusterQueue" in refusal(**TEAM, gpu_count=8, **TWO_RANKS)
+    assert "WorkloadPriorityClass absent does not exist" in refusal(**TEAM, priority_class="absent")
+    assert "can never start" in refusal(queue={"kueue": "large"}, gpu_count=9)
+    assert "Queue closed is Closed" in refusal(queue={"volcano": "closed"})
+    kueue.manages_all = True
+    assert "admits none that names no queue" in refusal()
+    assert tao.json("list") == []
+
+    assert tao.json("capacity", tao.file(**TEAM))["verdict"] == "unknown"
+    uncovered = tao.cli("submit", tao.file(**TEAM, memory="1Gi", start_timeout=3), "--wait", code=1).stderr
+    assert "has no quota for memory" in uncovered
+    assert "Inadmissible: Kueue queue team cannot admit it. Pending: resource memory unavailable" in uncovered
+
+
+def test_a_default_queue_admits_preempts_and_admits_again_within_one_attempt(tao, kueue):
+    kueue.add_queue("default")
+    kueue.holds = True
+    put(tao.space, "WorkloadPriorityClass", "urgent")
+    job_id = tao.submit(RESUMING, priority_class="urgent", **TWO_RANKS)
+    job, watcher = tao.space.get("job", job_id), tao.watch(job_id)
+    assert job["metadata"]["labels"]["kueue.x-k8s.io/priority-class"] == "urgent"
+    assert "priorityClassName" not in job["spec"]["template"]["spec"]
+    watcher.wait_for("PENDING Queued: In Kueue queue default. Pending: insufficient unused quota")
+    assert "insufficient unused quota" in tao.status(job_id)["message"]
+
+    kueue.holds = False
+    for rank in (0, 1):
+        watcher.wait_for(f"[rank {rank}] started")
+    kueue.evict(job_id)
+    watcher.wait_for("default. Preempted to accommodate a workload due to prioritization in the ClusterQueue")
     assert tao.status(job_id)["state"] == "PENDING"
 
-    suspend(tao, job_id, False)
+    kueue.holds = False
     assert (watcher.result().id, watcher.result().outcome.state) == (job_id, "COMPLETE")
     assert tao.logs(job_id).count("started") == tao.logs(job_id).count("resumed") == 2
+    assert "UID" not in watcher.log
+
+
+def test_a_resumed_job_whose_pods_are_refused_is_not_called_running(tao, kueue):
+    job_id = tao.submit(RESUMING, **TEAM, **TWO_RANKS, start_timeout=15)
+    watcher = watch_until_started(tao, job_id)
+    kueue.evict(job_id)
+    tao.space.apply(quota({"requests.nvidia.com/gpu": 0}))
+    eventually(lambda: tao.space.get("resourcequota", "team")["status"].get("used") and not tao.pods(job_id))
+    kueue.holds = False
+    assert watcher.result().outcome.reason == "StartTimeout"
+    assert "QuotaExceeded" in watcher.result().outcome.message
+    assert "RUNNING" not in watcher.log.partition("Preempted")[2]
+
+
+def test_pods_that_never_get_ready_end_with_their_own_cause(tao, kueue):
+    absent = {"name": "absent", "configMap": {"name": "absent"}}
+    mount = {"name": "tao", "volumeMounts": [{"name": "absent", "mountPath": "/absent"}]}
+    job_id = tao.launch(**TEAM, pod_overlay={"spec": {"volumes": [absent], "containers": [mount]}}, grace_period=0)
+    watcher = tao.watch(job_id)
+    watcher.wait_for("PENDING FailedMount")
+    kueue.evict(job_id, "DeactivatedDueToRequeuingLimitExceeded", "The workload is deactivated", wait=False)
+    outcome = watcher.result().outcome
+    assert (outcome.reason, 'configmap "absent" not found' in outcome.message) == ("PodsReadyTimeout", True)
+    tao.assert_clean()
+
+
+def test_a_flavors_toleration_lets_a_job_onto_tainted_nodes(tao, kueue):
+    kueue.flavor_tolerations = [{"key": "reserved", "operator": "Exists"}]
+    tao.space.kubectl("taint", "nodes", "--all", "reserved=team:NoSchedule")
+    try:
+        assert tao.run(**TEAM)["state"] == "COMPLETE"
+    finally:
+        tao.space.kubectl("taint", "nodes", "--all", "reserved-")
+
+
+def test_a_preemption_after_one_rank_has_finished_starts_all_ranks_again(tao, kueue):
+    job_id = tao.submit("echo $NODE_RANK >>/data/runs", post_commands=[HELD], **TEAM, **TWO_RANKS)
+    watcher = tao.watch(job_id)
+    watcher.wait_for("Rank 1 has ended with exit code 0")
+    tao.wait_for_pods(job_id, "Succeeded")
+    kueue.evict(job_id, wait=False)
+    watcher.wait_for("Starting attempt 2")
+    tao.release()
+    kueue.holds = False
+    last = watcher.result()
+    assert (last.outcome.state, last.number, last.retries_used) == ("COMPLETE", 2, 0)
+    assert sorted((tao.space.volume / "runs").read_text().split()) == ["0", "0", "1", "1"]
+
+
+def test_a_run_that_nobody_watched_is_recovered_by_helpers_in_the_jobs_queue(tao, kueue):
+    kueue.manages_all = True
+    job_id = tao.submit(RESUMING, **TEAM, **TWO_RANKS)
+    eventually(lambda: len(list(tao.space.volume.glob("results/*/saved-*"))) == 2)
+    kueue.evict(job_id)
+    eventually(lambda: not tao.pods(job_id))
+    kueue.holds = False
+    tao.wait_for_pods(job_id, "Succeeded", 2)
+
+    assert tao.status(job_id)["state"] == "COMPLETE"
+    assert tao.logs(job_id, "--rank", "0").replace("Terminated\n", "").count("started\n") == 1
+    assert tao.logs(job_id).count("resumed") == 2
+    assert tao.store.attempt(job_id).unseen_seconds > 0
+    tao.cli("delete-results", job_id, "--yes")
+    roles = {job["metadata"]["labels"]["tao-airflow/role"] for job in kueue.admitted}
+    assert roles == {"path-probe", "job", "log-reader", "results-remover"}
+
+
+def bind(tao, pods):
+    for name in (pod["metadata"]["name"] for pod in pods):
+        binding = {"apiVersion": "v1", "kind": "Binding", "metadata": {"name": name}, "target": {"name": "gpu-1"}}
+        tao.space.sandbox.call("POST", f"/api/v1/namespaces/{tao.space.name}/pods/{name}/binding", binding)
 
 
 def test_volcano_gets_a_gang_and_its_preemption_spends_no_retry(tao):
-    def bind(job_id):
-        for pod in tao.wait_for_pods(job_id, "Pending", 2):
-            name = pod["metadata"]["name"]
-            binding = {"apiVersion": "v1", "kind": "Binding", "metadata": {"name": name}, "target": {"name": "gpu-1"}}
-            path = f"/api/v1/namespaces/{tao.space.name}/pods/{name}/binding"
-            tao.space.kubectl("create", "--raw", path, "-f", "-", input=json.dumps(binding))
-
-    put(tao, "Queue", "team")
-    job_id = tao.submit(RESUMING, queue={"volcano": "team"}, **TWO_RANKS)
-    pod, _ = tao.wait_for_pods(job_id, "Pending", 2)
-    assert tao.space.get("job", job_id)["metadata"]["annotations"]["scheduling.volcano.sh/group-min-member"] == "2"
-    assert (pod["spec"]["schedulerName"], pod["metadata"]["annotations"]["scheduling.volcano.sh/queue-name"]) == (
-        "volcano",
-        "team",
-    )
-    watcher = tao.watch(job_id)
-    put(tao, "PodGroup", "g", ("Unschedulable", "True", "NotEnoughResources", "2/2 tasks in gang"), job_id=job_id)
+    job_id = tao.launch(RESUMING, queue={"volcano": "team"}, **TWO_RANKS)
+    (pod, other), job = tao.wait_for_pods(job_id, "Pending", 2), tao.space.get("job", job_id)
+    assert job["metadata"]["annotations"]["scheduling.volcano.sh/group-min-member"] == "2"
+    assert pod["spec"]["schedulerName"] == "volcano"
+    assert pod["metadata"]["annotations"]["scheduling.volcano.sh/queue-name"] == "team"
+    watcher, short = tao.watch(job_id), ("Unschedulable", "True", "NotEnoughResources", "2/2 tasks in gang")
+    put(tao.space, "PodGroup", "g", job=job, conditions=[short], spec={"minMember": 2})
     watcher.wait_for("PENDING Queued: In Volcano queue team. NotEnoughResources: 2/2 tasks in gang")
 
-    bind(job_id)
+    bind(tao, [pod, other])
     for rank in (0, 1):
         watcher.wait_for(f"[rank {rank}] started")
-    disrupted = {
-        "status": {"conditions": [{"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}]}
-    }
-    tao.space.kubectl("patch", "pod", pod["metadata"]["name"], "--subresource=status", "-p", json.dumps(disrupted))
-    tao.space.kubectl("delete", "pod", pod["metadata"]["name"], "--wait=false")
-    bind(eventually(lambda: tao.store.attempt(job_id).retried_by))
+    disrupted = {"conditions": [{"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}]}
+    name = pod["metadata"]["name"]
+    tao.space.kubectl("patch", "pod", name, "--subresource=status", "-p", json.dumps({"status": disrupted}))
+    tao.space.kubectl("delete", "pod", name, "--wait=false")
+    bind(tao, tao.wait_for_pods(eventually(lambda: tao.store.attempt(job_id).retried_by), "Pending", 2))
 
     last = watcher.result()
     assert (last.outcome.state, last.number, last.retries_used) == ("COMPLETE", 2, 0)
+
+
+def test_under_a_volcano_that_forms_no_gang_a_partly_placed_job_gives_its_gpus_back(tao):
+    tao.configure(gang_timeout=2)
+    job_id = tao.launch(queue={"volcano": "team"}, **TWO_RANKS)
+    put(tao.space, "PodGroup", "g", job=tao.space.get("job", job_id), spec={"minMember": 1})
+    bind(tao, tao.wait_for_pods(job_id, "Pending", 2)[:1])
+    tao.watch(job_id).wait_for("PENDING Yielded")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tao_airflow.reporting.status import job_status
 from tao_airflow.store.store import Store
 from tao_airflow_sandbox import images
 from tao_airflow_sandbox.airflow_local import LocalAirflow
@@ -83,24 +84,40 @@ def test_airflow_dags_test_runs_the_training_dag(dag_cases):
         assert f"Job {job_id} left its results in /data/results/{job_id}" in done.stdout
 
 
-def test_the_gate_waits_without_holding_anything(dag_cases):
+def test_the_gate_waits_in_order_across_dags_without_holding_anything(dag_cases):
+    def wait_at_gate(dag_id, task_id, **fields):
+        case = dag_cases.start(dag_id, **node, **fields)
+        case.wait_for_log("in the queue")
+        (job_id,) = case.job_ids()
+        assert (case.task(task_id)["state"], dag_cases.objects(job_id)) == ("deferred", [])
+        return case, job_id
+
     node = {"gpu_count": 8, "node_selector": {"kubernetes.io/hostname": "gpu-1"}}
     holder = dag_cases.start("operator_deferred", **node)
     holder.training()
-    sensor, stopped = dag_cases.start("gate", **node), dag_cases.start("operator_deferred", **node)
-    waiting = dag_cases.start("operator_deferred", released=True, **node)
-    impatient = dag_cases.start("gate", queue_timeout=3, **node)
-    for case in (sensor, stopped, waiting):
-        case.wait_for_log("Capacity: later")
-        assert (case.task("train")["state"], case.job_ids()) == ("deferred", [])
-    stopped.mark_task("train", "failed")
+    stopped, stopped_id = wait_at_gate("group_deferred", "train.capacity")
+    first, _ = wait_at_gate("operator_deferred", "train", released=True)
+    urgent, urgent_id = wait_at_gate("group_deferred", "train.capacity", priority=1, secrets=SECRETS)
+    sensor, impatient = dag_cases.start("gate", **node), dag_cases.start("gate", queue_timeout=3, **node)
+    stopped.mark_task("train.capacity", "failed")
+    dag_cases.assert_gone(stopped_id, "TaskStopped")
     assert impatient.wait() == "failed"
     assert "No GPUs came free within queue_timeout (3 s)" in impatient.log()
 
     holder.release()
-    waiting.assert_trained_once()
-    assert (sensor.wait(), sensor.xcom("train")) == ("success", "now")
-    assert (stopped.wait(), stopped.job_ids()) == ("failed", [])
+    assert (urgent.training(), first.events()) == (urgent_id, [])
+    urgent.release()
+    for case in (urgent, first):
+        case.assert_trained_once()
+    assert (sensor.wait(), sensor.xcom("train"), sensor.job_ids()) == ("success", "now", [])
+
+
+def test_a_refused_run_has_a_record_that_says_why(dag_cases):
+    case = dag_cases.start("group_deferred", service_account="absent")
+    assert case.wait() == "failed"
+    status = job_status(dag_cases.store, case.xcom("train.preflight", "job_id"), 0)
+    assert (status["state"], status["reason"], status["task"]["run_id"]) == ("ERROR", "PreflightFailed", case.run_id)
+    assert "Service account absent does not exist" in status["message"]
 
 
 @pytest.mark.parametrize("form", ["group_deferred", "operator_deferred", "operator_blocking"])
