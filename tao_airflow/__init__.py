@@ -9,6 +9,7 @@ _HOMES = {
     "TaoCancelJobOperator": "operators.teardown",
     "TaoCapacitySensor": "sensors.capacity",
     "TaoCleanupOperator": "operators.teardown",
+    "TaoClient": "client.client",
     "TaoCreateSecretOperator": "operators.setup",
     "TaoJanitorOperator": "operators.janitor",
     "TaoJob": "job.model",
@@ -25,6 +26,7 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from tao_airflow.client.client import TaoClient as TaoClient
     from tao_airflow.groups.job import TaoJobTaskGroup as TaoJobTaskGroup
     from tao_airflow.groups.pipeline import TaoPipelineTaskGroup as TaoPipelineTaskGroup
     from tao_airflow.job.model import TaoJob as TaoJob

@@ -34,6 +34,7 @@ def get_provider_info() -> dict[str, Any]:
         "operators": _modules("operators.job", "operators.setup", "operators.teardown", "operators.janitor"),
         "sensors": _modules("sensors.capacity", "sensors.job"),
         "triggers": _modules("triggers.trigger"),
+        "task-decorators": [{"name": "tao", "class-name": "tao_airflow.operators.function.tao_task"}],
         "extra-links": ["tao_airflow.web.plugin.TaoJobLink"],
         "config": {
             "tao": {

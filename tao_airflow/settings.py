@@ -46,3 +46,7 @@ class Settings:
     gang_timeout: float = _setting(30.0, "Seconds for which a partly placed multi-node job keeps its GPUs.")
     nccl_probe_timeout: float = _setting(120.0, "Seconds after which one try of the NCCL probe counts as hung.")
     nccl_probe_cache: float = _setting(604800.0, "Seconds for which a passed NCCL probe is remembered.")
+
+
+# Someone is waiting for the answer. Only waits, follows and cancels sit out a long outage.
+INTERACTIVE_OUTAGE_SECONDS = 10.0

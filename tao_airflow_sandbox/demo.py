@@ -73,6 +73,7 @@ def up(directory: Path) -> None:
         exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in _settings(sandbox).items())
         click.echo(f"\nAirflow UI:  {airflow.url}\nLogin:       {airflow.user} / {airflow.password}")
         click.echo(f"Results:     {sandbox.volume}\nkubectl:     {sandbox.kubectl_path}\nStop with:   make down")
+        click.echo(f"Your DAGs:   {airflow.environment['AIRFLOW__CORE__DAGS_FOLDER']}\nAIRFLOW_HOME={airflow.home}")
         if not tao.is_installed():
             click.echo(f"\nThe DAG {_TAO_DAG} needs NVIDIA's TAO. Install it with: {_PROGRAM} sandbox install-tao")
         click.echo(f"\nFor tao-airflow and kubectl in your shell:\nexport {exports}")

@@ -50,6 +50,7 @@ def gc(dry_run: bool, unsubmitted_after: float, as_json: bool) -> None:
 @click.option("--service-account-namespace", help="Where that account is. Default: with the jobs.")
 @click.option("--no-service-accounts", is_flag=True, help="Only grant the rights. For accounts that Helm creates.")
 @click.option("--namespace-only", is_flag=True, help="No cluster-wide rights. Capacity is then unknown.")
+@click.option("--shell", is_flag=True, help="Also allow `tao-airflow shell`, for a person's account.")
 @as_json
 def rbac(
     namespace: str | None,
@@ -57,12 +58,13 @@ def rbac(
     service_account_namespace: str | None,
     no_service_accounts: bool,
     namespace_only: bool,
+    shell: bool,
     as_json: bool,
 ) -> None:
     """Print the least privileges that Airflow needs, as manifests."""
     namespace = namespace or read_settings().namespace
     manifests = rbac_manifests(
-        namespace, accounts, service_account_namespace or namespace, namespace_only=namespace_only
+        namespace, accounts, service_account_namespace or namespace, namespace_only=namespace_only, shell=shell
     )
     if no_service_accounts:
         manifests = [each for each in manifests if each["kind"] != "ServiceAccount"]

@@ -1,33 +1,25 @@
 """The commands that take a job file."""
 
 import os
-import uuid
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import click
 
-from tao_airflow.capacity.feed import capacity_feed
 from tao_airflow.capacity.fit import CapacityVerdict
-from tao_airflow.cli.background import in_background_if_interrupted, leave_in_background
-from tao_airflow.cli.cluster_access import with_context
-from tao_airflow.cli.output import as_json, detaching, live_progress, log, show, show_end, show_json, show_table
+from tao_airflow.cli.cluster_access import submit_plan, with_context
+from tao_airflow.cli.output import as_json, log, show, show_json, show_table
 from tao_airflow.configuration import read_settings
 from tao_airflow.context import Context
 from tao_airflow.engine.admitting import capacity_of
-from tao_airflow.engine.opening import open_attempt
 from tao_airflow.engine.planning import Plan, default_target, plan_job
 from tao_airflow.errors import Unavailable
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.jobs import load_job
 from tao_airflow.pod.templates import as_yaml
-from tao_airflow.reporting.status import job_status
-from tao_airflow.services import launching
 from tao_airflow.services import preflight as checking
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.checks import Check
-from tao_airflow.state.updates import LogFn
 from tao_airflow.tao.spec.check import spec_warnings
 
 _FILE = click.Path(dir_okay=False, readable=False)
@@ -110,34 +102,5 @@ def submit(job_file: str, wait: bool, conn_id: str, as_json: bool) -> None:
 
     Without --wait, a job on one node that has to wait at the gate is left to a process in the background.
     """
-    job, opened = _load(job_file), list[str]()
-
-    async def run(ctx: Context) -> dict[str, Any]:
-        began, plan = ctx.now(), await plan_job(ctx, job, conn_id)
-        with capacity_feed(ctx, plan.cluster):
-            with live_progress() as log_live:
-                job_id = await _open(ctx, plan, began, log_live)
-            opened.append(job_id)
-            (log if as_json else show)(job_id)  # Between two displays, whose last line it would otherwise join.
-            with live_progress() as log_live:
-                stays = wait or job.num_nodes > 1
-                last = await (launching.launch if stays else launching.launch_unless_blocked)(ctx, job_id, log_live)
-        if wait:
-            with live_progress() as log_live:
-                last = await launching.run_with_retries(ctx, job_id, log_live)
-        elif await leave_in_background(ctx, job_id):
-            log(f"Job {job_id} waits at the gate. `tao-airflow queue` shows its place.")
-        return await ctx.store.call(job_status, ctx.store.blocking, last.id, ctx.now())
-
-    with detaching(opened), in_background_if_interrupted(opened):
-        status = with_context(run, patient=wait)
-    show_end(status, as_json)
-
-
-async def _open(ctx: Context, plan: Plan, began: float, log_live: LogFn) -> str:
-    checks = await checking.preflight(ctx, plan.cluster, plan.namespace, plan)
-    for check in checks:
-        if check.status in ("warning", "unchecked"):
-            log_live(f"Preflight {check}")
-    checking.refuse_failures(checks)
-    return (await open_attempt(ctx, plan, uuid.uuid4().hex, requested_at=began, after_preflight=True)).id
+    job = _load(job_file)
+    submit_plan(lambda ctx: plan_job(ctx, job, conn_id), wait=wait, as_json=as_json)

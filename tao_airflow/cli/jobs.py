@@ -1,6 +1,5 @@
 """The commands that take a job's id, and act on it."""
 
-from contextlib import suppress
 from typing import Any
 
 import click
@@ -9,17 +8,11 @@ from tao_airflow.cli.cluster_access import with_context
 from tao_airflow.cli.output import as_json, log, show, show_json, show_table, stdout
 from tao_airflow.cli.running import exact_option, job_id_argument
 from tao_airflow.context import Context
-from tao_airflow.engine.contact import is_cluster_gone
-from tao_airflow.engine.planning import default_target
-from tao_airflow.engine.stopping import request_stop
-from tao_airflow.errors import DamagedFile, InvalidInput, RetryableError, StopNotRecorded
+from tao_airflow.errors import InvalidInput, StopNotRecorded
 from tao_airflow.reporting.status import job_status
-from tao_airflow.services import results
+from tao_airflow.services import results, submitting
 from tao_airflow.services.log_reading import read_logs
-from tao_airflow.services.watching import close_by_force, stop_job
-from tao_airflow.state.attempt import ClusterRef, Phase
-from tao_airflow.state.outcome import canceled
-from tao_airflow.state.reasons import Reason
+from tao_airflow.state.attempt import ClusterRef
 
 
 @click.command(epilog="Example: tao-airflow logs dino-train-3fa9c2 --rank 0 --tail 50 --follow")
@@ -55,23 +48,14 @@ def logs(job_id: str, rank: int | None, tail: int | None, follow: bool, exact: b
 @as_json
 def cancel(job_id: str, force: bool, namespace: str | None, conn_id: str, as_json: bool) -> None:
     """Stop a job, save its logs and wait until its pods are gone. A finished job keeps its outcome."""
-    outcome = canceled(Reason.CANCELED, "It was cancelled from the command line.")
 
     async def stop(ctx: Context) -> dict[str, Any]:
-        attempt = None
-        with suppress(RetryableError, DamagedFile):
-            attempt = await ctx.store.within(0).latest_attempt(job_id)
-        if attempt and attempt.phase < Phase.CLEANED_UP:
-            if await is_cluster_gone(ctx, attempt, force=force):
-                await close_by_force(ctx, job_id, "The command line")
-            elif attempt.job_uid:
-                log(f"Stopping {attempt.id}. It has {attempt.job_field('grace_period')} s to save a checkpoint.")
-        cluster, usual = (attempt.cluster, attempt.namespace) if attempt else await default_target(ctx, conn_id)
         try:
-            await request_stop(ctx, job_id, outcome, (cluster, namespace or usual))
+            attempt = await submitting.cancel(
+                ctx, job_id, "the command line", log, force=force, conn_id=conn_id, namespace=namespace
+            )
         except StopNotRecorded as error:
             return {"id": job_id, "state": "UNKNOWN", "message": str(error)}
-        attempt = await stop_job(ctx, job_id, outcome, log)
         return await ctx.store.call(job_status, ctx.store.blocking, attempt.id, ctx.now())
 
     found = with_context(stop, patient=True)

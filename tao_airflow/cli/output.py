@@ -12,6 +12,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
+from tao_airflow.state.attempt import Code
 from tao_airflow.state.updates import LogFn, StatusUpdate
 from tao_airflow.tao.progress import describe_progress
 
@@ -105,13 +106,19 @@ def show_end(status: dict[str, Any], as_json: bool) -> None:
         click.get_current_context().exit(int(status["state"] != "COMPLETE"))
 
 
+def describe_tags(tags: dict[str, str]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in tags.items())
+
+
 def status_rows(status: dict[str, Any]) -> list[list[str]]:
     task, seconds = status["task"], status["seconds"] or {}
     derived = {
         "task": task and f"{task['dag_id']}.{task['task_id']} in {task['run_id']}",
-        "progress": describe_progress(status["progress"] or {}),
+        "progress": describe_progress({"own": True} | (status["progress"] or {})),
         "metrics": describe_progress({"kpi": status["metrics"]}),
         "seconds": ", ".join(f"{value:g} {phase}" for phase, value in seconds.items()),
+        "tags": describe_tags(status["tags"]),
+        "code": status["code"] and str(Code(**status["code"])),
         "attempt": status["attempt"] if status["retry_of"] else None,
     }
     hidden = ("log_lines", "warnings", "storage_tier", "num_nodes", "gpu_count")

@@ -1,21 +1,16 @@
 """The commands that read the store, and answer at once for jobs that have ended."""
 
-import asyncio
 import time
-from functools import partial
 from typing import Any, get_args
 
 import click
 
-from tao_airflow.cli.output import as_json, detaching, log, show_end, show_json, show_table, status_rows
+from tao_airflow.cli.output import as_json, describe_tags, detaching, log, show_end, show_json, show_table, status_rows
 from tao_airflow.cli.running import exact_option, job_id_argument, with_store
-from tao_airflow.errors import Unavailable
+from tao_airflow.reporting.listing import list_queue, list_statuses
 from tao_airflow.reporting.status import job_status
 from tao_airflow.state.attempt import Phase
-from tao_airflow.state.queue import Waiting
-from tao_airflow.state.record import State, timestamp
-from tao_airflow.store.async_store import AsyncStore
-from tao_airflow.store.store import is_about_one_file
+from tao_airflow.state.record import State
 
 
 @click.command(epilog="Example: tao-airflow status dino-train-3fa9c2 --json")
@@ -30,11 +25,9 @@ def status(job_id: str, wait: bool, exact: bool, as_json: bool) -> None:
         if attempt and attempt.retried_by and not exact:
             attempt = with_store(lambda store: store.latest_attempt(job_id))
         if attempt and (wait or attempt.phase < Phase.CLEANED_UP):
-            from tao_airflow.cli.background import in_background_if_interrupted  # noqa: PLC0415
-            from tao_airflow.cli.cluster_access import attach, refresh, with_context  # noqa: PLC0415
+            from tao_airflow.cli.cluster_access import catch_up  # noqa: PLC0415
 
-            with in_background_if_interrupted([job_id] * wait):
-                attempt = with_context(partial(attach if wait else refresh, attempt=attempt), patient=wait)
+            attempt = catch_up(attempt, wait=wait)
         shown_id = attempt.id if attempt else job_id
         found = with_store(lambda store: store.call(job_status, store.blocking, shown_id, time.time()))
     if wait:
@@ -47,32 +40,27 @@ def status(job_id: str, wait: bool, exact: bool, as_json: bool) -> None:
 
 @click.command("list", epilog="Example: tao-airflow list --state error --limit 10")
 @click.option("--state", type=click.Choice(get_args(State), case_sensitive=False), help="Only jobs in this state.")
+@click.option("--name", help="Only jobs with this `name`.")
+@click.option(
+    "--tag", "tags", multiple=True, metavar="KEY[=VALUE]", help="Only jobs with this tag. It can be repeated."
+)
 @click.option("--limit", type=click.IntRange(1), help="Only the newest.")
 @as_json
-def list_jobs(state: str | None, limit: int | None, as_json: bool) -> None:
+def list_jobs(state: str | None, name: str | None, tags: tuple[str, ...], limit: int | None, as_json: bool) -> None:
     """List the store's jobs, newest first, as their records last saw them."""
-
-    async def one(store: AsyncStore, job_id: str, waiting: Waiting) -> dict[str, Any] | None:
-        try:
-            return await store.call(job_status, store.blocking, job_id, time.time(), waiting)
-        except Exception as error:
-            if isinstance(error, Unavailable) and not is_about_one_file(error):
-                raise
-            log(f"Warning: {job_id} is left out. {error}")
-            return None
-
-    async def read(store: AsyncStore) -> list[dict[str, Any] | None]:
-        waiting = (await store.queue(time.time())).waiting()
-        return await asyncio.gather(*(one(store, job_id, waiting) for job_id in await store.ids()))
-
-    found = [job for job in with_store(read) if job and state in (None, job["state"])]
+    wanted = {key: value if sign else None for key, sign, value in (tag.partition("=") for tag in tags)}
+    found = with_store(lambda store: list_statuses(store, time.time(), log, state=state, name=name, tags=wanted))
     for warning in (warning for job in found for warning in job["warnings"]):
         log(f"Warning: {warning}")
-    jobs = sorted(found, key=lambda job: job["submitted_at"], reverse=True)[:limit]
+    jobs = found[:limit]
     if as_json:
         show_json(jobs)
     elif jobs:
-        show_table(["ID", "STATE", "REASON", "GPUS", "SUBMITTED", "RESULTS"], map(_row, jobs))
+        shown = 8 if any(job["name"] or job["tags"] for job in jobs) else 6
+        header = ["ID", "STATE", "REASON", "GPUS", "SUBMITTED", "RESULTS", "NAME", "TAGS"]
+        show_table(header[:shown], (_row(job)[:shown] for job in jobs))
+    elif state or name or tags:
+        log("No job matches.")
     else:
         log("There are no jobs. `tao-airflow submit JOB_FILE` starts one.")
 
@@ -80,19 +68,15 @@ def list_jobs(state: str | None, limit: int | None, as_json: bool) -> None:
 def _row(job: dict[str, Any]) -> list[str]:
     shape = f"{job['num_nodes']}x{job['gpu_count']}" if job["num_nodes"] else "-"
     reason = f"{job['reason']}#{job['position']}" if job["position"] else job["reason"] or "-"
-    return [job["id"], job["state"], reason, shape, job["submitted_at"][:16], job["results_dir"]]
+    labels = [job["name"] or "-", describe_tags(job["tags"]) or "-"]
+    return [job["id"], job["state"], reason, shape, job["submitted_at"][:16], job["results_dir"], *labels]
 
 
 @click.command(epilog="Example: tao-airflow queue --json")
 @as_json
 def queue(as_json: bool) -> None:
     """List the jobs that wait at the gate, in their order, with what each waits for."""
-    waiting = with_store(lambda store: store.queue(time.time())).waiting()
-    rows = [
-        {"id": job_id, "position": position, "priority": entry.priority, "since": timestamp(entry.since)}
-        | {"cluster": entry.cluster[0], "reason": entry.why}
-        for job_id, (position, entry) in waiting.items()
-    ]
+    rows = with_store(lambda store: list_queue(store, time.time()))
     if as_json:
         show_json(rows)
     elif rows:

@@ -11,12 +11,11 @@ import click
 
 from tao_airflow.configuration import read_settings
 from tao_airflow.errors import TaoError
+from tao_airflow.settings import INTERACTIVE_OUTAGE_SECONDS
 from tao_airflow.store.async_store import AsyncStore
 from tao_airflow.store.store import Store
 
 T = TypeVar("T")
-# Someone is waiting at the prompt. Only --wait, --follow and cancel sit out a long outage.
-INTERACTIVE_OUTAGE_SECONDS = 10.0
 
 
 def run_async(work: Coroutine[Any, Any, T]) -> T:

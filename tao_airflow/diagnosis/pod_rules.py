@@ -126,6 +126,13 @@ POD_RULES = (
         "Make it writable for the image's user, or set securityContext.fsGroup in `pod_overlay`.",
     ),
     PodRule(
+        lambda pod: pod.note == "BadCode",
+        Reason.BAD_CODE,
+        "ERR_PROGRAM",
+        "The job's code could not be put in place.",
+        "Use an image with tar or python3, and leave the folder .tao in the results alone.",
+    ),
+    PodRule(
         lambda pod: _failed_fetch(pod, 65),
         Reason.BAD_INPUT,
         "ERR_PROGRAM",

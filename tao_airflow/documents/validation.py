@@ -33,6 +33,8 @@ _SYNONYMS = {
     "cmds": "command",
     "args": "command",
     "timeout": "run_timeout",
+    "workdir": "code",
+    "labels": "tags",
     "retries": "infra_retries",
     "pvc": "claim",
     "claimName": "claim",
@@ -89,7 +91,7 @@ def validate_into(part: StrictModel, fields: dict[Any, Any], *, draft: bool = Fa
         details = error.errors(include_input=False, include_url=False)
     else:
         return {}
-    errors = {}
+    errors, listed = {}, set()
     for detail in details:
         at = tuple(step for step in detail["loc"] if step != "[key]")
         about_key = at != detail["loc"] or detail["type"] == "extra_forbidden"
@@ -97,6 +99,9 @@ def validate_into(part: StrictModel, fields: dict[Any, Any], *, draft: bool = Fa
             continue
         if detail["type"] == "extra_forbidden":
             what = unknown_key(at[-1], _keys_at(type(part), at[:-1]))
+            if what in listed and "Use one of" in what:
+                what = "is not a known key either."
+            listed.add(what)
         elif detail["type"] in _WORDING:
             what = _WORDING[detail["type"]].format(**detail.get("ctx", {}))
         else:

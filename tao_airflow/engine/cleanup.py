@@ -7,6 +7,7 @@ from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.records import record_transition
 from tao_airflow.engine.submission import owned_objects_of
 from tao_airflow.errors import TaoError
+from tao_airflow.pod.code import config_map_names
 from tao_airflow.state import labels
 from tao_airflow.state.attempt import Attempt, Phase
 from tao_airflow.state.ids import secret_name
@@ -40,6 +41,7 @@ async def close_record(ctx: Context, attempt: Attempt) -> None:
 
 async def _remove_objects(ctx: Context, attempt: Attempt) -> None:
     api, objects = ctx.clusters[attempt.cluster], set(owned_objects_of(attempt))
+    objects |= {("ConfigMap", name) for name in config_map_names(attempt)}
     if not attempt.submitted_at:  # Whoever made the Secret may have died before saving its name.
         objects.add(("Secret", secret_name(attempt.id)))
     requests = [_delete(ctx, attempt, kind, name) for kind, name in sorted(objects)]

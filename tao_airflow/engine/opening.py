@@ -1,6 +1,7 @@
 """From a plan to an attempt: the id, the results folder and the record."""
 
 import asyncio
+import dataclasses
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -14,6 +15,7 @@ from tao_airflow.engine.records import new_record, record_transition
 from tao_airflow.errors import WrongCluster
 from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.client import ApiError
+from tao_airflow.shipping.archive import pack
 from tao_airflow.state.attempt import Attempt, ClusterRef, Role, TaskRef
 from tao_airflow.state.outcome import Outcome
 
@@ -45,13 +47,23 @@ async def open_attempt(
     await refuse_never(ctx, plan)
     fingerprint = await cluster_fingerprint(ctx, plan.cluster, plan.namespace)
     await ctx.store.add_known_namespace(plan.cluster, plan.namespace)
+    packed = None
+    if plan.job.code and not plan.code:
+        packed = await asyncio.to_thread(pack, plan.job.code, plan.job.allow_literals)
+        await ctx.store.call(ctx.store.blocking.code.put, *packed)
+        plan = dataclasses.replace(plan, code=packed.code)
 
     def draft(collisions: int) -> Attempt:
         attempt = plan.first_attempt(key, collisions, requested_at or ctx.now())
         attempt.secrets_checked, attempt.plan_digest = after_preflight, plan.digest
         return replace(attempt, origin=origin, owner=owner, cluster_fingerprint=fingerprint, opened_at=ctx.now())
 
-    return await reserve_id(ctx, draft)
+    attempt = await reserve_id(ctx, draft)
+    if attempt.code:
+        await ctx.store.call(ctx.store.blocking.code.add_user, attempt.code, attempt.id)
+    if packed:  # The janitor may have taken it for unused meanwhile.
+        await ctx.store.call(ctx.store.blocking.code.put, *packed)
+    return attempt
 
 
 async def record_refusal(ctx: Context, plan: Plan, key: str, origin: TaskRef, outcome: Outcome) -> Attempt:

@@ -20,7 +20,7 @@ from tao_airflow.kube.client import ApiError
 from tao_airflow.pod.facts import kueue_queue_of
 from tao_airflow.pod.manifests import Manifests, render_manifests
 from tao_airflow.settings import Settings
-from tao_airflow.state.attempt import Attempt, ClusterRef
+from tao_airflow.state.attempt import Attempt, ClusterRef, Code
 from tao_airflow.state.ids import derive_id, secret_name
 from tao_airflow.state.stored_job import resolved_fields
 
@@ -30,14 +30,17 @@ class Plan:
     job: TaoJob
     cluster: ClusterRef
     namespace: str
+    code: Code | None = None  # An earlier job's, in place of what the paths in the job hold now.
+    resumes: str = ""
 
     @property
     def digest(self) -> str:
-        parts = [resolved_fields(self.job), self.cluster.conn_id, self.cluster.context, self.namespace]
+        """Without the paths of its code, which may differ between workers."""
+        parts = [resolved_fields(self.job) | {"code": None}, self.cluster.conn_id, self.cluster.context, self.namespace]
         return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:16]
 
     def first_attempt(self, key: str, collisions: int = 0, requested_at: float = 0.0) -> Attempt:
-        job_id = derive_id(self.job.network_arch, self.job.action, key, collisions)
+        job_id = derive_id(self.job.title, key, collisions)
         return Attempt(
             id=job_id,
             key=key,
@@ -45,6 +48,8 @@ class Plan:
             job=resolved_fields(self.job),
             results_dir=(self.job.results_dir or posixpath.join(self.job.results_root or "", job_id)).rstrip("/"),
             namespace=self.namespace,
+            code=self.code,
+            resumes=self.resumes,
             cluster=self.cluster,
             requested_at=requested_at,
             waiting_since=requested_at,
@@ -66,7 +71,12 @@ class Plan:
 async def plan_job(ctx: Context, job: TaoJob, conn_id: str) -> Plan:
     _refuse_results_in_store(ctx, job)
     cluster, namespace = await default_target(ctx, conn_id)
-    planned = Plan(job, cluster, job.namespace or namespace)
+    return await checked_plan(ctx, Plan(job, cluster, job.namespace or namespace))
+
+
+async def checked_plan(ctx: Context, planned: Plan) -> Plan:
+    """With the queue that Kueue would give it."""
+    _refuse_results_in_store(ctx, job := planned.job)
     await asyncio.to_thread(planned.preview, ctx.settings)  # Whatever cannot be rendered is refused now.
     if queue := kueue_queue_of(await as_kueue_takes_it(ctx, planned)):
         return replace(planned, job=job.model_copy(update={"queue": Queue(kueue=queue)}))

@@ -13,7 +13,7 @@ from tao_airflow.state.stored_job import job_of
 
 
 def new_record(attempt: Attempt, now: float) -> Record:
-    job = job_of(attempt)
+    job, code = job_of(attempt), f" Its code has {attempt.code}." if attempt.code else ""
     return Record(
         schema_version=1,
         id=attempt.id,
@@ -26,7 +26,7 @@ def new_record(attempt: Attempt, now: float) -> Record:
         storage_tier=job.storage_tier,
         upload_excludes=job.upload_excludes,
         submitted_at=timestamp(now),
-        transitions=[Transition(timestamp(now), "PENDING", "The record is open.", "agent")],
+        transitions=[Transition(timestamp(now), "PENDING", f"The record is open.{code}", "agent")],
         terminal_state=None,
         retry_of=attempt.retry_of,
         parent_job=job.parent_job,

@@ -34,6 +34,9 @@ async def open_retry(ctx: Context, old: Attempt, retry: Retry) -> Attempt:
         earlier_gpu_seconds=gpu_seconds(old, now),
         nccl_env=old.nccl_env,
         inputs_ready=old.inputs_ready,
+        code=old.code,
+        code_in_results=old.code_in_results,
+        resumes=old.resumes,
         secrets_checked=True,
         first_requested_at=old.first_requested_at or old.requested_at,
         requested_at=now,
@@ -42,9 +45,7 @@ async def open_retry(ctx: Context, old: Attempt, retry: Retry) -> Attempt:
     if draft.avoid_nodes:
         capacity = await gate.current_verdict(ctx, old.cluster, await demand_of_attempt(ctx, draft), with_pods=False)
         draft.must_avoid = capacity.verdict != "never"
-    new = await reserve_id(
-        ctx, lambda collisions: replace(draft, id=derive_id(job.network_arch, job.action, key, collisions))
-    )
+    new = await reserve_id(ctx, lambda collisions: replace(draft, id=derive_id(job.title, key, collisions)))
     if earlier := carried_over(await ctx.store.progress(old.id)):
         await save_progress(ctx, new.id, earlier)
     return new

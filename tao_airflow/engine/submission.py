@@ -14,11 +14,11 @@ from tao_airflow.engine.records import record_transition
 from tao_airflow.engine.secret_values import access_key_digest, masked_variables, secret_values, values_for_reading
 from tao_airflow.errors import InvalidInput, MissingSecretValue, Refused
 from tao_airflow.job.clouds import cloud_of
-from tao_airflow.job.credential_lint import lint
 from tao_airflow.kube.client import ApiError
 from tao_airflow.kube.versions import kubernetes_version
+from tao_airflow.pod import code
 from tao_airflow.pod.facts import kueue_queue_of
-from tao_airflow.pod.manifests import Manifests, labels_of, render_manifests
+from tao_airflow.pod.manifests import Manifests, labels_of, lint_manifest, render_manifests
 from tao_airflow.pod.platforms import OPENSHIFT_USER_IDS, off_gpu_nodes, without_fallback_user
 from tao_airflow.retrying import retry_for
 from tao_airflow.state import labels
@@ -113,14 +113,14 @@ async def create_job(ctx: Context, attempt: Attempt) -> Attempt:
         return attempt
     api, manifests = ctx.clusters[attempt.cluster], await manifests_of(ctx, attempt)
     if not attempt.job_uid:
-        lint(manifests.job)
+        lint_manifest(manifests.job, job_of(attempt))
         if attempt.job_field("num_nodes") > 1 and (too_old := too_old_for_ranks(await api.version())):
             raise Refused(too_old)
         try:
             accepted, queue = await _accepted_job(ctx, attempt, manifests.job)
             if queue and not attempt.job.get("queue"):
                 return await create_job(ctx, await ctx.store.update_attempt(attempt.id, Attempt.set_kueue_queue, queue))
-            await asyncio.gather(*map(api.create, manifests.owned_objects))
+            await asyncio.gather(*map(api.create, (*manifests.owned_objects, *await _code_config_maps(ctx, attempt))))
             created = await api.create(accepted)
         except ApiError as error:
             raise Refused(
@@ -140,6 +140,14 @@ async def create_job(ctx: Context, attempt: Attempt) -> Attempt:
         return attempt
     await record_transition(ctx, attempt, "PENDING", f"Submitted as {attempt.backend_ref}.")
     return await ctx.store.update_attempt(attempt.id, Attempt.mark_submitted, ctx.now())
+
+
+async def _code_config_maps(ctx: Context, attempt: Attempt) -> list[Json]:
+    """They get no owner, since that patch would write each to etcd again. The clean-up or the janitor deletes them."""
+    if not attempt.code or not code.config_map_names(attempt):
+        return []
+    archive = await ctx.store.call(ctx.store.blocking.code.read, attempt.code)
+    return await asyncio.to_thread(code.config_maps, attempt, archive, labels_of(attempt, await ctx.store.identity()))
 
 
 async def _accepted_job(ctx: Context, attempt: Attempt, job: Json) -> tuple[Json, str | None]:

@@ -22,6 +22,7 @@ _SHARED = (
     "tolerations",
     "service_account",
     "start_timeout",
+    "allow_literals",
     "queue",
     "queue_timeout",
 )
@@ -34,6 +35,10 @@ _FOR_NCCL = (
     "master_port",
     "env_vars",
     "priority_class",
+)
+_FOR_COPY = (
+    *("env_vars", "secrets", "spec", "config_format", "inputs", "cpu", "memory", "shm_size"),
+    *(cloud.conn_key for cloud in CLOUDS),
 )
 _BRIEF = {"ttl_seconds_after_finished": 0, "grace_period": 5, "infra_retries": 0, "nccl_probe": False}
 _MAX_PULL_SECONDS = 4 * 3600
@@ -75,6 +80,12 @@ def for_transfers(job: TaoJob, image: str, command: list[str], **fields: Any) ->
         "pod_overlay": overlay | {"spec": overlay["spec"] | {"containers": [container]}},
     }
     return without_gpus(job, command, **own | fields)
+
+
+def copy_of_pod(job: TaoJob, command: list[str]) -> TaoJob:
+    """All that the job's command would find, but its GPUs and its peers."""
+    fields = job.to_dict()
+    return without_gpus(job, command, **{key: fields[key] for key in _FOR_COPY if key in fields})
 
 
 def nccl_probe(job: TaoJob, seconds: float, probe_id: str) -> TaoJob:

@@ -4,6 +4,7 @@ Airflow cannot mount the volume, and may not reach the bucket, so a helper pod d
 job's did, so the copies are read through exec.
 """
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
@@ -20,9 +21,9 @@ from tao_airflow.job.clouds import in_bucket
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.overlay_merge import merge_overlay
-from tao_airflow.logs.collector import label_of
+from tao_airflow.logs.collector import label_of, save_progress
 from tao_airflow.logs.display import readable_lines
-from tao_airflow.logs.follower import SEGMENT_BYTES, pod_copy_path
+from tao_airflow.logs.follower import SEGMENT_BYTES, output_metrics, pod_copy_path
 from tao_airflow.pod.affinity import named, preferring
 from tao_airflow.pod.facts import current_ranks
 from tao_airflow.pod.setup import logs_folder
@@ -123,7 +124,7 @@ class _Copies:
 
 async def _refill(ctx: Context, attempt: Attempt, stream: LogStream, source: _Copies, log: LogFn) -> LogStream | None:
     """Archives the copy beside what was collected. Fixed-size segments come out alike for all who race to do so."""
-    copied = replace(stream, from_copy=True)
+    copied, in_output = replace(stream, from_copy=True), output_metrics(attempt, stream)
     archive, cursor, number, pending, last = (
         ctx.store.blocking.archive(attempt.id, copied),
         Cursor(),
@@ -137,6 +138,8 @@ async def _refill(ctx: Context, attempt: Attempt, stream: LogStream, source: _Co
         number, last = number + 1, text
         cursor.offset, cursor.lines = cursor.offset + len(text), cursor.lines + text.count(b"\n")
         await ctx.store.call(archive.append, number, cursor, text)
+        if in_output and (points := await asyncio.to_thread(in_output.feed, text, cursor.offset)):
+            await save_progress(ctx, attempt.id, points)
 
     async for chunk in source.read(stream):
         pending += chunk

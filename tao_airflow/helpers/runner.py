@@ -57,13 +57,18 @@ async def temporary_helper(
     ctx: Context, parent: Attempt, role: Role, job: TaoJob, key: str = ""
 ) -> AsyncIterator[Attempt]:
     """Submitted for the block, and then removed. The same `key` takes up one that a dead process has left."""
-    helper = await _open(ctx, parent, role, key or uuid.uuid4().hex, lambda _: job)
+    inherited: dict[Role, dict[str, Any]] = {
+        Role.CODE_WRITER: {"secret": parent.secret, "masked": parent.masked},
+        Role.SHELL: {"code": parent.code},
+    }
+    helper = await _open(ctx, parent, role, key or uuid.uuid4().hex, lambda _: job, **inherited.get(role, {}))
     try:
         if role == Role.LOG_READER:
             await ctx.store.update_attempt(parent.id, Attempt.add_helper, helper)
         # The probe reads only volumes. The others need a Secret of their own, as the job's may be gone.
         if role != Role.PATH_PROBE:
-            helper = await create_secret(ctx, helper, parent if role == Role.LOG_READER else None)
+            only_reads = role in (Role.LOG_READER, Role.RESULTS_READER)
+            helper = await create_secret(ctx, helper, parent if only_reads else None)
         yield await create_job(ctx, helper)
     finally:
         with suppress(TaoError):
@@ -118,7 +123,7 @@ async def _open(
     key = f"{parent.key}/{role}/{key}"
 
     def draft(collisions: int) -> Attempt:
-        helper_id = derive_id("tao", role, key, collisions)
+        helper_id = derive_id(f"tao-{role}", key, collisions)
         return Attempt(
             id=helper_id,
             key=key,

@@ -1,12 +1,20 @@
 """Finds literal credentials in jobs, manifests and messages. It reports where they are, never what they are."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from tao_airflow.documents.nested import MAX_DEPTH, Location, is_unresolved, pointer_of
 from tao_airflow.documents.validation import StrictModel
 from tao_airflow.errors import InvalidInput
-from tao_airflow.job.credential_patterns import credential_spans, has_token_shape, is_literal, is_sensitive_name
+from tao_airflow.job.credential_patterns import (
+    credential_spans,
+    first_token_shape,
+    has_token_shape,
+    is_literal,
+    is_sensitive_name,
+    line_of,
+)
 from tao_airflow.job.parts import find_secret_ref
 
 REDACTED = "<redacted>"
@@ -14,17 +22,42 @@ REDACTED = "<redacted>"
 
 def find_credentials(value: Any) -> list[str]:
     """The paths of the fields that hold a credential."""
+    return list(_findings(value))
+
+
+def _findings(value: Any) -> dict[str, int | None]:
+    """With the first line that has one, in a text of several."""
     scrubber = _Scrubber()
     scrubber.clean(value, ())
-    return list(dict.fromkeys(pointer_of(at) or "the text" for at in scrubber.found))
+    return {pointer_of(at) or "the text": line for at, line in scrubber.found.items()}
 
 
-def lint(value: Any) -> None:
-    if paths := find_credentials(value):
+def lint(value: Any, allowed: Any = ()) -> None:
+    """`allowed` is the job's `allow_literals`, which need not have been validated yet."""
+    names = allowed if isinstance(allowed, list | tuple) else ()
+    _refuse({path: line for path, line in _findings(value).items() if not _is_allowed(path, names)})
+
+
+def lint_source(path: str, text: str, allowed: Collection[str]) -> None:
+    """Code names passwords in too many ways to judge, so only what has the shape of a known token counts."""
+    if (start := first_token_shape(text)) is not None and not _is_allowed(path, allowed):
+        _refuse({path: text.count("\n", 0, start) + 1})
+
+
+def _is_allowed(path: str, allowed: Collection[object]) -> bool:
+    return any(
+        path == name or path.startswith((f"{name}.", f"{name}[", f"{str(name).rstrip('/')}/")) for name in allowed
+    )
+
+
+def _refuse(found: dict[str, int | None]) -> None:
+    if found:
+        places = [f"{path} (line {line})" if line else path for path, line in found.items()]
         raise InvalidInput(
-            f"A literal credential is in {', '.join(paths[:20])}, where Airflow and Kubernetes would show it. "
+            f"A literal credential is in {', '.join(places[:20])}, where Airflow and Kubernetes would show it. "
             'Keep it in a Variable or Connection and list it in the job\'s secrets, as in {NAME: "variable:key"}. '
-            "Then use $NAME in the command, or ${oc.env:NAME} in the spec."
+            "Then use $NAME in the command, or ${oc.env:NAME} in the spec. "
+            f"If it is none, add allow_literals: {json.dumps(list(found)[:20], ensure_ascii=False)} to the job."
         )
 
 
@@ -35,7 +68,7 @@ def scrub(value: Any) -> Any:
 
 class _Scrubber:
     def __init__(self) -> None:
-        self.found: list[Location] = []
+        self.found: dict[Location, int | None] = {}
 
     def clean(self, value: Any, at: Location, name: str = "") -> Any:
         """`name` is what the value is stored under: its key, its variable's name or the flag before it."""
@@ -52,14 +85,14 @@ class _Scrubber:
             return self._redact(at)
         return self._text(value, at) if isinstance(value, str) else value
 
-    def _redact(self, at: Location) -> str:
-        self.found.append(at)
+    def _redact(self, at: Location, line: int | None = None) -> str:
+        self.found.setdefault(at, line)
         return REDACTED
 
     def _text(self, text: str, at: Location) -> str:
         pieces, position = [], 0
         for start, end in credential_spans(text):
-            pieces += [text[position:start], self._redact(at)]
+            pieces += [text[position:start], self._redact(at, line_of(text, start, end))]
             position = end
         return "".join(pieces) + text[position:]
 
@@ -92,7 +125,7 @@ class _Scrubber:
 def _name_of(key: Any, mapping: Mapping[Any, Any], at: Location) -> str:
     if key == "value":
         return str(mapping.get("name", ""))
-    holds_files = at[-1:] in (("supporting_files",), ("binaryData",)) or (
+    holds_files = at[-1:] in (("supporting_files",), ("binaryData",), ("log_metrics",)) or (
         at[-1:] == ("data",) and "." in str(key) and "spec" not in at
     )
     return "" if holds_files else str(key)

@@ -62,6 +62,21 @@ _ENV_ENTRY = re.compile(
     r"""\b(name|value)["']?:[ \t]*+("[^"\n]*+"|'[^'\n]*+'|[^\s,{}]++)\s*+,?\s*+["']?"""
     r"""(name|value)["']?:[ \t]*+("[^"\n]*+"|'[^'\n]*+'|(?:\$?\{[^}\n]{0,200}+\}+|[^\s,}])++)"""
 )
+_HOLDERS = (
+    "args",
+    "cfg",
+    "conf",
+    "config",
+    "conn",
+    "creds",
+    "env",
+    "opt",
+    "options",
+    "opts",
+    "params",
+    "self",
+    "settings",
+)
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{24,}+={0,2}")
 
 
@@ -89,6 +104,9 @@ def is_literal(name: str, value: str) -> bool:
         return False
     if "token" in name.lower() and re.fullmatch(r"-?[0-9.]{1,7}", value):
         return False
+    # A model's kind of token, such as `patch`. No service issues tokens that are one short word.
+    if re.fullmatch(r"(?:\w+\.)*-*token", name) and re.fullmatch(r"[a-z]{1,10}(?:[-_][a-z]{1,10})?", value):
+        return False
     if any(is_literal(name, found[3].strip("\"' ")) for found in _FALLBACK.finditer(value)):
         return True
     rest = _REFERENCE.sub("", value)
@@ -99,6 +117,23 @@ def is_literal(name: str, value: str) -> bool:
 
 def has_token_shape(text: str) -> bool:
     return _SHAPES.search(text) is not None
+
+
+def first_token_shape(text: str) -> int | None:
+    """A header alone, as code that handles keys has it, is no key, and `hf_xxxxxxxx` is no token."""
+    real = (found for found in _SHAPES.finditer(text) if len(set(found[0][5:])) > 5 and not _is_bare_header(found[0]))
+    return next((found.start() for found in real), None)
+
+
+def _is_bare_header(shape: str) -> bool:
+    return shape.startswith("-----") and not re.match(r"-----[A-Z ]+-----(?:\s|\\[rn])+[\w+/:-]{8}", shape)
+
+
+def line_of(text: str, start: int, end: int) -> int | None:
+    """Of a credential in a text of several lines, or in a file that the text holds in base64."""
+    if (start, end) == (0, len(text)) and _BASE64.fullmatch(text) and (decoded := _decoded(text)):
+        text, start = decoded, min((span[0] for span in _plain_spans(decoded)), default=0)
+    return text.count("\n", 0, start) + 1 if "\n" in text.strip() else None
 
 
 def credential_spans(text: str) -> list[Span]:
@@ -129,13 +164,16 @@ def _plain_spans(text: str) -> Iterator[Span]:
 
 def _encoded_spans(text: str) -> Iterator[Span]:
     for found in _BASE64.finditer(text):
-        digits = found[0].rstrip("=")
-        try:
-            decoded = base64.b64decode(digits + "==").decode()
-        except ValueError:
-            continue
+        decoded = _decoded(found[0])
         if has_token_shape(decoded) or (len(decoded) < 200 and any(_plain_spans(decoded))):
             yield found.span()
+
+
+def _decoded(digits: str) -> str:
+    try:
+        return base64.b64decode(digits.rstrip("=") + "==").decode()
+    except ValueError:
+        return ""
 
 
 def _assigned_spans(text: str) -> Iterator[Span]:
@@ -160,6 +198,8 @@ def _is_assignment(text: str, name: re.Match[str], value: re.Match[str]) -> bool
     sign, quoted = name[3].strip(), value[0][0] in "\"'\\"
     before = text[max(0, name.start() - 100) : name.start()].rstrip(" \t")[-1:]
     after = text[value.end() : value.end() + 100].lstrip(" \t")[:1]
+    if not quoted and sign and _is_expression(name, value[0]):
+        return False
     if not sign:
         return not value[0].startswith(("-", "<", ">", "\\"))
     if sign == ":":
@@ -168,6 +208,21 @@ def _is_assignment(text: str, name: re.Match[str], value: re.Match[str]) -> bool
     if name[3] in ("= ", "=\t") and not quoted:
         return False
     return quoted or not (before in ("(", ",") and after in (")", ",") and re.fullmatch(r"[A-Za-z_.]+", value[0]))
+
+
+def _is_expression(name: re.Match[str], value: str) -> bool:
+    """`args.password`, or a variable that is named after a credential, where a shell or YAML would not have it."""
+    if not re.fullmatch(r"[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*", value):
+        return False
+    first, *rest = value.split(".")
+    if rest:
+        return first in _HOLDERS or _is_variable(rest[-1])
+    is_code = name[2] or "." in name[1] or (name[3][0] in " \t" and "=" in name[3])
+    return bool(is_code) and _is_variable(first)
+
+
+def _is_variable(word: str) -> bool:
+    return is_sensitive_name(word) and not re.search(r"[0-9]", word)
 
 
 def _inside_quotes(text: str, start: int, end: int) -> Span:

@@ -54,6 +54,9 @@ def _check_supporting_files(files: dict[str, str]) -> dict[str, str]:
 class JobFields(StrictModel):
     image: field_types.Image = ""
     command: field_types.Command = ""
+    code: field_types.CodePaths = Field(default_factory=list)
+    name: field_types.ShortLine | None = None
+    tags: dict[field_types.ShortLine, field_types.ShortLine] = Field(default_factory=dict)
     spec_file: field_types.Line | None = None
     spec: dict[Any, Any] | None = None
     config_format: Annotated[Literal["yaml", "json", "toml"], field_types.Choice] = "yaml"
@@ -63,6 +66,7 @@ class JobFields(StrictModel):
     parent_job: field_types.Line | None = None
     tao_version: field_types.TaoVersion | None = None
     checkpoint: field_types.CheckpointChoice | None = None
+    log_metrics: dict[field_types.ShortLine, field_types.MetricPattern] = Field(default_factory=dict)
 
     gpu_count: Annotated[int, field_types.whole(0, 1024)] = 1
     num_nodes: Annotated[int, field_types.whole(1, 100_000)] = 1
@@ -92,6 +96,7 @@ class JobFields(StrictModel):
 
     env_vars: dict[field_types.VariableName, field_types.Text] = Field(default_factory=dict)
     secrets: dict[field_types.VariableName, Reference] = Field(default_factory=dict)
+    allow_literals: list[field_types.Line] = Field(default_factory=list)
 
     namespace: field_types.Namespace | None = None
     image_pull_secret: field_types.ObjectName | None = None
@@ -122,6 +127,11 @@ class JobFields(StrictModel):
     success_states: list[field_types.Line] = Field(default_factory=list)
 
     @property
+    def title(self) -> str:
+        """What its ids begin with."""
+        return self.name or f"{self.network_arch}-{self.action}"
+
+    @property
     def needs_nccl_probe(self) -> bool:
         return self.nccl_probe if self.nccl_probe is not None else self.num_nodes > 1 and self.gpu_count > 0
 
@@ -133,7 +143,7 @@ class JobFields(StrictModel):
     def max_infra_retries(self) -> int:
         if self.infra_retries is not None:
             return self.infra_retries
-        return 3 if self.action == "train" else 0
+        return 3 if self.action == "train" or self.checkpoint is not None or self.code else 0
 
     @property
     def may_run_again(self) -> bool:

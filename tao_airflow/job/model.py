@@ -62,8 +62,8 @@ def tidy_fields(fields: Any, *, draft: bool = False) -> dict[str, Any]:
 
 
 def _read_collection(key: str, text: str) -> Any:
-    # A shell command may start with a bracket too, but not with a quote right after it.
-    if key == "command" and not re.match(r"""\s*\[["']""", text):
+    # A shell command or a path may start with a bracket too, but not with a quote right after it.
+    if key in ("command", "code") and not re.match(r"""\s*\[["']""", text):
         return text
     return to_plain({key: parse_literal(text, key)})[key]
 

@@ -254,6 +254,29 @@ def _read_variable_name(value: Any) -> str:
     return value
 
 
+def _read_code(value: Any) -> list[str]:
+    paths = value if isinstance(value, list) else [value]
+    if not paths or not all(isinstance(path, str) for path in paths):
+        raise ValueError("must be the path of a folder or a file, or a list of such paths.")
+    return [_read_line(path) for path in paths]
+
+
+def _read_metric_pattern(value: Any) -> str:
+    try:
+        groups = re.compile(read_text(value)).groups
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"is no regular expression: {error}.") from None
+    if not groups:
+        raise ValueError("needs a group in parentheses around the number, as in 'loss=([0-9.eE+-]+)'.")
+    return str(value)
+
+
+def _read_label(value: Any) -> str:
+    if len(text := _read_line(value)) > 200:
+        raise ValueError("is longer than 200 characters. Shorten it.")
+    return text
+
+
 def _tidied(change: Callable[[str], str]) -> BeforeValidator:
     return BeforeValidator(lambda value: change(value) if isinstance(value, str) else value)
 
@@ -267,6 +290,9 @@ Choice = _tidied(lambda text: text.strip().lower())
 Text = Annotated[str, BeforeValidator(read_text)]
 Script = Annotated[Text, AfterValidator(_not_blank)]
 Line = Annotated[str, BeforeValidator(_read_line)]
+ShortLine = Annotated[str, BeforeValidator(_read_label)]
+CodePaths = Annotated[list[str], BeforeValidator(_read_code)]
+MetricPattern = Annotated[str, BeforeValidator(_read_metric_pattern)]
 Flag = Annotated[bool, BeforeValidator(read_flag)]
 Command = Annotated[str | list[str], BeforeValidator(_read_command)]
 Cpu = Annotated[str, BeforeValidator(_read_cpu)]

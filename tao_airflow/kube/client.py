@@ -31,6 +31,7 @@ _VERSION = "/version"
 _MAX_CONCURRENT_REQUESTS, _SLOT_HOLD_SECONDS = 8, 0.5
 _STREAM_BUFFER_BYTES = 32 << 10
 _LOAD_TIMEOUT_SECONDS = 45.0
+_PING_SECONDS = 120.0
 
 
 class ApiError(Refused):
@@ -211,30 +212,40 @@ class Client:
         except (aiohttp.ClientError, TimeoutError, ConnectionError) as error:
             raise self._unreachable(credentials.server, error) from None
 
-    async def execute(self, path: str, command: list[str], container: str) -> AsyncIterator[bytes]:
-        """The standard output of a command in a pod. Raises unless the command exits 0."""
+    @asynccontextmanager
+    async def websocket(
+        self, path: str, query: Query, protocols: list[str]
+    ) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+        """It is pinged, so that a silent command is no fault and a lost connection is."""
         credentials = await self.credentials()
-        query = [("container", container), ("stdout", "true"), *(("command", word) for word in command)]
-        report = b""
         try:
             async with asyncio.timeout(self.timeout):
                 socket = await self._session.ws_connect(
-                    f"{credentials.server}{path}/exec",
+                    credentials.server + path,
                     params=query,
                     headers=self._headers,
-                    protocols=["v4.channel.k8s.io"],
+                    protocols=protocols,
+                    heartbeat=_PING_SECONDS,
                     **_transport(credentials),
                 )
-            async with socket:
+        except aiohttp.WSServerHandshakeError as error:
+            raise ApiError(error.status, "pods/exec was refused") from None
+        except (aiohttp.ClientError, TimeoutError, ConnectionError) as error:
+            raise self._unreachable(credentials.server, error) from None
+        async with socket:
+            yield socket
+
+    async def execute(self, path: str, command: list[str], container: str) -> AsyncIterator[bytes]:
+        """The standard output of a command in a pod. Raises unless the command exits 0."""
+        query = [("container", container), ("stdout", "true"), *(("command", word) for word in command)]
+        report = b""
+        async with self.websocket(f"{path}/exec", query, ["v4.channel.k8s.io"]) as socket:
+            with suppress(TimeoutError):
                 while (frame := await socket.receive(self.timeout)).type == aiohttp.WSMsgType.BINARY:
                     if frame.data[:1] == b"\x01":
                         yield frame.data[1:]
                     elif frame.data[:1] == b"\x03":
                         report += frame.data[1:]
-        except aiohttp.WSServerHandshakeError as error:
-            raise ApiError(error.status, "pods/exec was refused") from None
-        except (aiohttp.ClientError, TimeoutError, ConnectionError) as error:
-            raise self._unreachable(credentials.server, error) from None
         if b'"Success"' not in report:
             raise TransientApiError(
                 f"`{command[0]}` did not finish in the pod: {_message(report) or 'connection lost'}"

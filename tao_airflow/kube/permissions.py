@@ -26,7 +26,7 @@ PERMISSIONS = (
     Permission("", "secrets", _OWN),
     Permission("", "services", _OWN),
     Permission("", "events", _READ, "a failing mount is neither explained nor timed out"),
-    Permission("", "pods/exec", ("get", "create"), "gaps in a log archive are marked but not filled"),
+    Permission("", "pods/exec", ("get", "create"), "gaps in a log stay, and `cp` and code over 12 MB fail"),
     Permission("", "pods", ("delete",), "a pod on a lost node holds up the next attempt"),
     Permission("", "configmaps", ("list",), "gc misses ownerless ConfigMaps"),
     Permission("", "services", ("list",), "gc misses ownerless Services"),
@@ -48,9 +48,12 @@ PERMISSIONS = (
     Permission("scheduling.volcano.sh", "queues", ("get",), "a Volcano queue goes unchecked", cluster_wide=True),
 )
 
+# Kubernetes' right to type into a pod. `shell` asks for it, and nothing that Airflow does needs it.
+SHELL_PERMISSION = Permission("", "pods/attach", ("create",))
+
 
 def rbac_manifests(
-    namespace: str, accounts: Sequence[str], account_namespace: str, *, namespace_only: bool
+    namespace: str, accounts: Sequence[str], account_namespace: str, *, namespace_only: bool, shell: bool = False
 ) -> list[Json]:
     named = [{"name": account, "namespace": account_namespace} for account in accounts]
     subjects = [{"kind": "ServiceAccount", **each} for each in named]
@@ -60,7 +63,7 @@ def rbac_manifests(
         scopes["ClusterRole"] = {"name": f"tao-airflow-capacity-{namespace}"}
     for kind, metadata in scopes.items():
         verbs: dict[tuple[str, str], list[str]] = {}
-        for each in PERMISSIONS:
+        for each in (*PERMISSIONS, *[SHELL_PERMISSION] * shell):
             if each.cluster_wide == (kind == "ClusterRole"):
                 verbs.setdefault((each.group, each.resource), []).extend(each.verbs)
         rules = [{"apiGroups": [group], "resources": [name], "verbs": held} for (group, name), held in verbs.items()]

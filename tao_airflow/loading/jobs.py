@@ -55,9 +55,11 @@ def load_job(
     if not _RESULTS_KEYS & fields.keys() and (bucket := environ.get("S3_BUCKET_NAME", "").strip()):
         fields["results_root"] = f"s3://{bucket.removeprefix('s3://').strip('/')}/results"
     job = parse_job(fields)
+    for path in job.code:
+        files.allowed(path)
     if runs:
         check_spec(job)
-    lint(job)
+    lint(job, job.allow_literals)
     return job
 
 
@@ -69,12 +71,14 @@ def load_draft(
     Returns the job's fields with the overrides that are known, or None if Airflow has yet to resolve the source.
     """
     known = {} if is_unresolved(overrides) else _read_overrides(overrides, draft=True)
-    lint(known)
     if is_unresolved(source):
+        lint(known, known.get("allow_literals"))
         return None
     files = _Files(base, folders)
     fields, home = _open(source, files, draft=True)
-    lint(fields)
+    allowed = known.get("allow_literals", fields.get("allow_literals"))
+    lint(known, allowed)
+    lint(fields, allowed)
     raise_if_errors("The spec", dotted_keys(fields.get("spec")))
     if is_bundle(fields):
         bundle = _with_spec_file(fields, home, draft=True)
@@ -84,7 +88,7 @@ def load_draft(
             return bundle
     fields = _overridden(home.anchored(fields, draft=True), known, files, draft=True)
     job = parse_draft(fields)
-    lint(fields)
+    lint(fields, allowed)
     if runs and not is_unresolved(overrides) and not holds_unresolved([known.get("spec"), known.get("spec_values")]):
         check_spec(job, draft=True)
     return job.to_dict()
@@ -101,16 +105,20 @@ class _Files:
             return self.base / name.strip().replace("\\", "/")
         return path
 
-    def read(self, name: str) -> bytes:
+    def allowed(self, name: str) -> Path:
         path = self.locate(name)
-        shown = pointer_of([scrub(str(path))])
-        if self.folders is not None:
-            path = Path(os.path.realpath(path))
-            if not any(path.is_relative_to(os.path.realpath(folder)) for folder in self.folders):
-                raise InvalidInput(
-                    f"{shown} is outside the folders that DAGs may read ({', '.join(map(str, self.folders))}). "
-                    "Move it into the DAG bundle, or add its folder to [tao] job_folders."
-                )
+        if self.folders is None:
+            return path
+        real = Path(os.path.realpath(path))
+        if not any(real.is_relative_to(os.path.realpath(folder)) for folder in self.folders):
+            raise InvalidInput(
+                f"{_shown(path)} is outside the folders that DAGs may read ({', '.join(map(str, self.folders))}). "
+                "Move it into the DAG bundle, or add its folder to [tao] job_folders."
+            )
+        return real
+
+    def read(self, name: str) -> bytes:
+        path, shown = self.allowed(name), _shown(self.locate(name))
         try:
             with path.open("rb") as file:
                 return file.read(MAX_BYTES + 1)
@@ -119,11 +127,19 @@ class _Files:
         raise InvalidInput(f"Cannot read {shown}: {problem}. Check the path; a relative one starts at {self.base}.")
 
     def anchored(self, fields: dict[str, Any], *, draft: bool = False) -> dict[str, Any]:
-        """With `spec_file` absolute, so that it means the same after a merge with fields from elsewhere."""
-        name = fields.get("spec_file")
-        if not isinstance(name, str) or (draft and is_unresolved(name)):
-            return fields
-        return {**fields, "spec_file": str(self.locate(name).absolute())}
+        """With its paths absolute, so that they mean the same after a merge with fields from elsewhere."""
+
+        def absolute(name: Any) -> Any:
+            if isinstance(name, list):
+                return [absolute(each) for each in name]
+            is_path = isinstance(name, str) and name.strip() and not (draft and is_unresolved(name))
+            return str(self.locate(name).absolute()) if is_path else name
+
+        return fields | {key: absolute(fields[key]) for key in ("spec_file", "code") if key in fields}
+
+
+def _shown(path: Path) -> str:
+    return pointer_of([scrub(str(path))])
 
 
 def _open(source: Any, files: _Files, *, draft: bool) -> tuple[dict[str, Any], _Files]:
@@ -218,7 +234,7 @@ def _with_spec_file(fields: dict[str, Any], files: _Files, *, draft: bool = Fals
         return fields
     from_file = parse_document(files.read(name), str(files.locate(name)))
     if draft and is_unresolved(spec):
-        lint({"spec": from_file})
+        lint({"spec": from_file}, fields.get("allow_literals"))
         return fields
     return {key: value for key, value in fields.items() if key != "spec_file"} | {
         "spec": deep_merge(from_file, spec, _typed_like)

@@ -17,6 +17,7 @@ from tao_airflow.state.updates import LogFn, StatusUpdate
 from tao_airflow.tao.progress import Point, describe_progress, latest_values, merge_history
 
 _MAX_IDLE_SECONDS = 900.0
+_PROGRESS_SECONDS = 10.0  # For a job's own metrics, which may change with every step.
 
 
 def streams_in(snapshot: JobSnapshot) -> dict[str, LogStream]:
@@ -47,6 +48,7 @@ class LogCollector:
         # A stream can go silent by a fault, so a stall needs a second connection to confirm it.
         self._idle_timeout = min(stall_timeout / 3, _MAX_IDLE_SECONDS) if stall_timeout else _MAX_IDLE_SECONDS
         self._progress: Point = {}
+        self._told, self._told_at = "", -_PROGRESS_SECONDS
 
     def __enter__(self) -> Self:
         return self
@@ -82,6 +84,7 @@ class LogCollector:
         for follower in self.followers.values():
             follower.end(pods[follower.stream.pod])
         await asyncio.gather(*(follower.task for follower in self.followers.values()))
+        self._tell_progress()
         return {name for name, follower in self.followers.items() if follower.drained}
 
     async def save(self) -> None:
@@ -97,9 +100,16 @@ class LogCollector:
     def _show(self, label: str, line: str) -> None:
         self._log(label + line)
 
+    def _tell_progress(self) -> None:
+        if (words := describe_progress(self._progress)) != self._told:
+            self._told, self._told_at = words, monotonic()
+            self._log(StatusUpdate("progress", f"Progress: {words}"))
+
     async def _on_progress(self, job_id: str, points: list[Point]) -> None:
-        before, self._progress = describe_progress(self._progress), latest_values(points, self._progress)
-        if describe_progress(self._progress) != before:
-            self._log(StatusUpdate("progress", f"Progress: {describe_progress(self._progress)}"))
+        if "unusable" not in self._progress and (bad := next((each for each in points if "unusable" in each), None)):
+            self._log(f"Warning: {bad['unusable']}")
+        self._progress = latest_values(points, self._progress)
+        if "own" not in points[-1] or monotonic() >= self._told_at + _PROGRESS_SECONDS:
+            self._tell_progress()
         with suppress(TaoError):
             await save_progress(self._ctx, job_id, points)

@@ -18,11 +18,13 @@ from tao_airflow.state.attempt import Attempt, LogStream, PodFacts, Role
 from tao_airflow.state.log_cursor import Cursor
 from tao_airflow.state.updates import LogFn
 from tao_airflow.tao.invocation import network_of
+from tao_airflow.tao.own_metrics import OutputMetrics
 from tao_airflow.tao.progress import Point, point_of, points_of
 
 SEGMENT_BYTES = 4 << 20
 _IDLE_AFTER_END_SECONDS = 3.0
 _TRIES_AFTER_END = 5
+_POINTS_SECONDS, _MAX_UNSAVED_POINTS = 3.0, 20_000
 # A stream closes with its container, a moment before the pod says so. Asking again meanwhile would bring nothing.
 _POD_STATUS_LAG_SECONDS = 2.0
 # Of all followers together, which leaves the store's threads free for outcomes.
@@ -34,6 +36,19 @@ def pod_copy_path(attempt: Attempt, stream: LogStream) -> str | None:
     """Only a job's main container keeps a copy that outlives the pod."""
     keeps_one = attempt.role == Role.JOB and stream.container == MAIN_CONTAINER
     return f"{logs_folder(attempt)}/{stream.pod}.log" if keeps_one else None
+
+
+def returned_file(job_id: str) -> str:
+    """Where the store has a function's return value, as JSON text."""
+    return f"runs/{job_id}/returned"
+
+
+def output_metrics(attempt: Attempt, stream: LogStream) -> OutputMetrics | None:
+    """For rank 0 of a job with `log_metrics`. A suspension gives that rank another pod, whose points come later."""
+    if not (patterns := attempt.job.get("log_metrics")) or stream.rank or stream.container != MAIN_CONTAINER:
+        return None
+    began = attempt.pods[stream.pod].created_at if stream.pod in attempt.pods else 0
+    return OutputMetrics(patterns, sum(not pod.rank and pod.created_at <= began for pod in attempt.pods.values()))
 
 
 class _OffsetsDiverged(Exception):
@@ -69,6 +84,9 @@ class LogFollower:
         self._segments, self._stored = 0, Cursor()
         self._pending = bytearray()
         self._network, self._status_line = network_of(attempt.job), 0
+        self._in_output = output_metrics(attempt, stream)
+        self._own_points: list[Point] = []  # They can come by the thousand, and are saved in batches.
+        self._own_saved_at, self._has_all_metrics = self._began, False
         self._end: PodFacts | None = None
         self._ended = asyncio.Event()
         self._limit: asyncio.Timeout | None = None
@@ -172,25 +190,44 @@ class LogFollower:
         end = self._end
         if not end or end.lines is None or end.container != self.stream.container:
             return False
-        last_relayed = end.relayed or (point_of(end.last_status) or {}).get("line", 0)
-        return self._parser.cursor.lines == end.lines and last_relayed <= self._status_line
+        last = {} if end.last_status.startswith("m") else point_of(end.last_status) or {}
+        last_relayed = end.relayed or last.get("line", 0)
+        has_metrics = self._has_all_metrics or not end.sent_metrics
+        return self._parser.cursor.lines == end.lines and last_relayed <= self._status_line and has_metrics
 
     async def _consume(self, text: bytes) -> None:
-        points = points_of(self._network, self._parser.statuses)
-        if text or self._parser.statuses:
+        relayed, self._parser.statuses = self._parser.statuses, []
+        if text or relayed:
             self.heard_at, self.surely_quiet = monotonic(), False
-        self._parser.statuses.clear()
         self._pending += text
         if text:
             await self._print(self._display.show(text, self.heard_at) if self._show else [])
-        if points:
-            self._status_line = points[-1]["line"]
-            await self._on_progress(points)
+        if text and self._in_output:
+            self._own_points += self._in_output.feed(text, self._parser.cursor.offset)
+        await self._take(relayed)
+        if len(self._own_points) > _MAX_UNSAVED_POINTS or monotonic() >= self._own_saved_at + _POINTS_SECONDS:
+            await self._save_own_points()
         if len(self._pending) >= SEGMENT_BYTES:
             await self._save()
-        elif self._pending and (self._saver is None or self._saver.done()):
+        elif (self._pending or self._own_points) and (self._saver is None or self._saver.done()):
             self._saver = asyncio.create_task(self._save_later())
         await asyncio.sleep(0)
+
+    async def _take(self, relayed: list[bytes]) -> None:
+        """Status lines, the lines of the metrics file (`m`), a return value (`r`), and the mark after those."""
+        self._own_points += points_of(None, (line for line in relayed if line.startswith(b"m")))
+        if points := points_of(self._network, (line for line in relayed if line[:1].isdigit())):
+            self._status_line = points[-1]["line"]
+            await self._on_progress(points)
+        for line in relayed:
+            if line.startswith(b"r "):
+                await self._ctx.store.replace_json(returned_file(self._job_id), line[2:].decode(errors="replace"))
+        self._has_all_metrics |= b"end" in relayed
+
+    async def _save_own_points(self) -> None:
+        if points := self._own_points:
+            self._own_points, self._own_saved_at = [], monotonic()
+            await self._on_progress(points)
 
     async def _print(self, lines: list[str]) -> None:
         for number, line in enumerate(lines, 1):
@@ -209,6 +246,7 @@ class LogFollower:
             await self._save()
 
     async def _save(self) -> None:
+        await self._save_own_points()  # First, as the next watcher begins after the last segment.
         async with self._saving:
             cursor, text = replace(self._parser.cursor), bytes(self._pending)
             # Another collector may have saved the same bytes already.

@@ -15,6 +15,7 @@ from tao_airflow.job.credential_lint import find_credentials, scrub
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.jobs import load_draft, load_job
 from tao_airflow.state.ids import check_id
+from tao_airflow.tasks.link import SAVED_LINK
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from tao_airflow.tasks.steps import Steps
 
 _RETRIES, _RETRY_DELAY = 2, timedelta(seconds=10)
+RETRY_DEFAULTS = {"retries": _RETRIES, "retry_delay": _RETRY_DELAY}
 
 
 class TaoTask(BaseOperator):
@@ -35,13 +37,34 @@ class TaoTask(BaseOperator):
     _success_stops = True
     _execution: "Steps | None" = None
     _signalled = False
+    _unrolls_return_value: bool | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """The plugin gives its link to our own classes, by their names."""
+        super().__init_subclass__(**kwargs)
+        is_ours = cls.__module__.startswith("tao_airflow.")
+        if not is_ours and isinstance(links := cls.operator_extra_links, list | tuple) and SAVED_LINK not in links:
+            cls.operator_extra_links = (*links, SAVED_LINK)
 
     def __init__(self, *, retries: int = _RETRIES, retry_delay: timedelta = _RETRY_DELAY, **kwargs: Any) -> None:
         super().__init__(retries=retries, retry_delay=retry_delay, **kwargs)
 
     @classmethod
     def partial(cls, **kwargs: Any) -> Any:
-        return with_defaults(super().partial(**kwargs), kwargs, retries=_RETRIES, retry_delay=_RETRY_DELAY)
+        return with_defaults(super().partial(**kwargs), kwargs, **RETRY_DEFAULTS)
+
+    def _resolve_absent_results_to_none(self) -> None:
+        """Airflow takes an XCom of None for a missing one, and fails its reader unless the writer has this flag."""
+        self._unrolls_return_value = self.multiple_outputs
+        self.multiple_outputs = self.multiple_outputs or not is_being_unmapped(self)
+
+    def render_template_fields(self, context: Context, jinja_env: "Environment | None" = None) -> None:
+        self._restore_multiple_outputs()  # This is the task that runs, and for that the flag means more.
+        super().render_template_fields(context, jinja_env)
+
+    def _restore_multiple_outputs(self) -> None:
+        if self._unrolls_return_value is not None:
+            self.multiple_outputs = self._unrolls_return_value
 
     async def _run(self, steps: "Steps") -> Any:
         """After a deferral this starts again from the top, and the store tells it what is done."""
@@ -60,6 +83,7 @@ class TaoTask(BaseOperator):
         from tao_airflow.tasks.execution import WaitPolicy  # noqa: PLC0415
         from tao_airflow.tasks.steps import Steps  # noqa: PLC0415
 
+        self._restore_multiple_outputs()
         policy = WaitPolicy(self.deferrable, self.cancel_on_kill, self._success_stops, self._time_limit())
         steps = self._execution = Steps(self, policy, context, began)
         if self._signalled:
@@ -136,10 +160,13 @@ class JobSpecOperator(TaoTask):
             base=self._folder,
             folders=self._folders(bundle_path(context) or self._folder),
             defaults=read_settings().job_defaults,
-            overrides=self._unredacted.get("overrides", self.overrides) or {},
+            overrides=self._overrides_in(context),
             environ=os.environ,
             runs=self._job_runs,
         )
+
+    def _overrides_in(self, context: Context) -> Any:
+        return self._unredacted.get("overrides", self.overrides) or {}
 
     @property
     def _folder(self) -> Path:

@@ -23,6 +23,7 @@ class TaoJobOperator(JobSpecOperator):
         super().__init__(**kwargs)
         self.deferrable = default_deferrable() if deferrable is None else deferrable
         self.cancel_on_kill = cancel_on_kill
+        self._resolve_absent_results_to_none()
 
     async def _run(self, steps: "Steps") -> str:
         return await steps.run_all(lambda: self._plan(steps))

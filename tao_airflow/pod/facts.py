@@ -91,6 +91,7 @@ def facts_of(pod: Json) -> PodFacts:
         detail=report.get("detail", ""),
         checkpoint=report.get("checkpoint", ""),
         last_status=report.get("status", ""),
+        sent_metrics=bool(report.get("metrics")),
         relayed=int(report["relayed"]) if report.get("relayed", "").isdigit() else 0,
     )
 

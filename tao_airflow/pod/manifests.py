@@ -6,8 +6,10 @@ from typing import Any
 from tao_airflow.capacity.node_versions import MinimumVersions
 from tao_airflow.documents.nested import Json
 from tao_airflow.job.containers import MAIN_CONTAINER
+from tao_airflow.job.credential_lint import lint
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.overlay_merge import merge_overlay
+from tao_airflow.pod import code
 from tao_airflow.pod.affinity import packing, preferring, requiring
 from tao_airflow.pod.platforms import SAFE_TO_EVICT
 from tao_airflow.pod.setup import needs_fetching, set_up_pod
@@ -25,6 +27,8 @@ _NO_MESH = {"labels": {"sidecar.istio.io/inject": "false"}, "annotations": {"lin
 # The NCCL probe may wait long for GPUs, so its deadline is its pods'.
 _HELPER_DEADLINE_SECONDS = {Role.PATH_PROBE: 300, Role.LOG_READER: 3600, Role.RESULTS_REMOVER: 86400}
 _HELPER_TTL_SECONDS = 3600
+# A job gets its own once its logs are saved. An idle pod that has ended has lost its user.
+_TTL_SECONDS = {Role.JOB: None, Role.CODE_WRITER: 0, Role.RESULTS_READER: 0, Role.SHELL: 0}
 
 
 @dataclass(frozen=True)
@@ -52,14 +56,14 @@ def render_manifests(
 ) -> Manifests:
     check_inputs(job)
     setup = set_up_pod(job, attempt, settings, minimums)
-    volumes, mounts = _volumes(job)
+    (volumes, mounts), (code_volumes, code_mounts) = _volumes(job), code.volumes_and_mounts(attempt)
     values = {
         "job": job,
         "name": attempt.id,
         "namespace": attempt.namespace,
         "labels": labels_of(attempt, store),
         **_queue_values(job),
-        "helper_ttl": None if attempt.role == Role.JOB else _HELPER_TTL_SECONDS,
+        "helper_ttl": _TTL_SECONDS.get(attempt.role, _HELPER_TTL_SECONDS),
         "helper_deadline": _HELPER_DEADLINE_SECONDS.get(attempt.role),
         "runtime_class": settings.runtime_class,
         "tolerations": _tolerations(job, attempt),
@@ -67,8 +71,8 @@ def render_manifests(
         "env": {name: kubelet_literal(value) for name, value in setup.env.items()},
         "secret": attempt.secret,
         "resources": _resources(job),
-        "volumes": volumes,
-        "mounts": mounts,
+        "volumes": volumes + code_volumes,
+        "mounts": mounts + code_mounts,
         "files": setup.files,
         "binary_files": setup.binary_files,
     }
@@ -88,6 +92,12 @@ def render_manifests(
     rendered["spec"]["template"] = template
     kinds = ["configmap", "service"] if job.num_nodes > 1 else ["configmap"]
     return Manifests(rendered, [manifest(kind, values) for kind in kinds])
+
+
+def lint_manifest(manifest: Json, job: TaoJob) -> None:
+    """The job itself has been checked. What it allows has other paths here."""
+    if not job.allow_literals:
+        lint(manifest)
 
 
 def kubelet_literal(text: str) -> str:

@@ -8,11 +8,13 @@ from tao_airflow.capacity.node_versions import MinimumVersions
 from tao_airflow.documents.formats import dump_document
 from tao_airflow.job.clouds import in_bucket
 from tao_airflow.job.model import TaoJob
+from tao_airflow.pod.code import path_in_results, travels_in_config_maps
 from tao_airflow.pod.command import full_command, may_hide_a_crash, on_term
 from tao_airflow.pod.templates import script
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.storage.transfers import CONFIG, WORK, exclusions, scratch_inputs
+from tao_airflow.tao.checkpoints import is_pattern
 from tao_airflow.tao.in_pod import action_variables, listed_patterns, resuming
 from tao_airflow.tao.spec.prepare import prepare_spec, status_path, substitute
 
@@ -23,9 +25,14 @@ _HELPER_FILES = {
     Role.STAGING: _FETCH_FILES,
     Role.LOG_READER: ("rclone.sh",),
     Role.RESULTS_REMOVER: ("rclone.sh", "remove.sh"),
+    Role.CODE_WRITER: ("rclone.sh", "idle.sh"),
+    Role.RESULTS_READER: ("rclone.sh", "idle.sh"),
+    Role.SHELL: ("idle.sh",),
 }
+_WITH_RESULTS = (Role.JOB, Role.SHELL)
 # Ranks that share no folder cannot leave word of their end, so they stay in DNS until its cache has seen them.
 _LINGER_SECONDS = 35
+_METRICS_FILE = "TAO_METRICS_FILE"
 
 
 @dataclass
@@ -43,7 +50,7 @@ class PodSetup:
 
 
 def results_in_pod(attempt: Attempt) -> str:
-    if attempt.role != Role.JOB:
+    if attempt.role not in _WITH_RESULTS:
         return f"{WORK}/helper"
     return f"{WORK}/results" if in_bucket(attempt.results_dir) else attempt.results_dir
 
@@ -54,11 +61,11 @@ def logs_folder(attempt: Attempt) -> str:
 
 
 def needs_fetching(job: TaoJob, attempt: Attempt) -> bool:
-    return attempt.role == Role.JOB and (bool(scratch_inputs(job)) or in_bucket(attempt.results_dir))
+    return attempt.role in _WITH_RESULTS and (bool(scratch_inputs(job)) or in_bucket(attempt.results_dir))
 
 
 def set_up_pod(job: TaoJob, attempt: Attempt, settings: Settings, minimums: MinimumVersions | None) -> PodSetup:
-    job = resuming(job) if attempt.number > 1 else job
+    job = resuming(job) if attempt.number > 1 or attempt.resumes else job
     results = results_in_pod(attempt)
     values = {"config_path": f"{WORK}/spec.{job.config_format}", "job_id": attempt.id, "results_dir": results}
     command = full_command(job, values if attempt.role == Role.JOB else {})
@@ -73,7 +80,8 @@ def set_up_pod(job: TaoJob, attempt: Attempt, settings: Settings, minimums: Mini
         setup.add_part("script")
         setup.files["bash-env.sh"] = script("bash-env.sh")
     _add_files(setup, job, values)
-    for name in _FETCH_FILES if needs_fetching(job, attempt) else _HELPER_FILES.get(attempt.role, ()):
+    _add_code(setup, attempt)
+    for name in (*_FETCH_FILES * needs_fetching(job, attempt), *_HELPER_FILES.get(attempt.role, ())):
         setup.files[name] = script(name)
     if attempt.role == Role.JOB and in_bucket(attempt.results_dir):
         _add_upload(setup, job, attempt, settings)
@@ -95,14 +103,27 @@ def set_up_pod(job: TaoJob, attempt: Attempt, settings: Settings, minimums: Mini
     return setup
 
 
+def _add_code(setup: PodSetup, attempt: Attempt) -> None:
+    if attempt.code:
+        in_results = "" if travels_in_config_maps(attempt.code) else path_in_results(attempt.code)
+        setup.add_part("code", TAO_RUN_CODE=in_results, TAO_RUN_CODE_SHA256=attempt.code.sha256)
+
+
 def _add_reporting(setup: PodSetup, job: TaoJob, attempt: Attempt, values: dict[str, str]) -> None:
     if status_file := status_path(job, values):
         setup.add_part("status", TAO_RUN_STATUS_FILE=status_file)
         setup.files["records.sh"] = script("records.sh")
         if job.success_states:
             setup.env["TAO_RUN_SUCCESS_STATES"] = "\n".join(job.success_states)
-    if variables := action_variables(job, values, attempt.first_attempt):
+    if variables := action_variables(job, values, attempt.resumes or attempt.first_attempt):
         setup.add_part("action", **variables)
+    elif is_pattern(job.checkpoint):
+        setup.add_part("resume", TAO_RUN_CHECKPOINTS=str(job.checkpoint))
+    if variables or is_pattern(job.checkpoint):
+        setup.files["checkpoints.sh"] = script("checkpoints.sh")
+    setup.add_part("metrics")
+    if _METRICS_FILE not in job.secrets:
+        setup.env.setdefault(_METRICS_FILE, f"{values['results_dir']}/metrics-{attempt.training_id}.jsonl")
     if patterns := listed_patterns(job, values):
         setup.add_part("files", TAO_RUN_LISTED="\n".join(patterns))
 
@@ -131,6 +152,8 @@ def _variables(job: TaoJob, attempt: Attempt, values: dict[str, str]) -> dict[st
         shape |= {"MASTER_ADDR": f"{attempt.id}-0.{attempt.id}"}
     else:
         shape |= {"NODE_RANK": "0", "MASTER_ADDR": "127.0.0.1"}
+    if attempt.role == Role.SHELL:  # It leaves nothing among the results.
+        shape |= {"TAO_RUN_LOGS_IN": f"{WORK}/helper", _METRICS_FILE: f"{WORK}/metrics.jsonl"}
     defaults = {"PYTHONUNBUFFERED": "1"} | shape | (attempt.nccl_env or {})
     own = {name: substitute(value, values) for name, value in job.env_vars.items()}
     # A plain variable would hide the Secret's.

@@ -20,7 +20,7 @@ from tao_airflow.state.record import State
 from tao_airflow.store.store import Store, is_about_one_file
 from tao_airflow.tao.progress import gpu_seconds
 
-_INDEX_FILE = "index/jobs-1"  # Another shape of IndexEntry takes another name, so that two releases can share a store.
+_INDEX_FILE = "index/jobs-2"  # Another shape of IndexEntry takes another name, so that two releases can share a store.
 _READERS = 3  # For each of the two tasks, which leaves some of the store's threads to requests.
 _SAVE_INTERVAL_SECONDS = 60.0
 
@@ -44,6 +44,9 @@ class IndexEntry(msgspec.Struct, array_like=True):
     retry_of: str | None = None
     namespace: str | None = None
     task: TaskRef | None = None
+    name: str | None = None
+    tags: dict[str, str] = {}
+    step: int | None = None
     final: bool = False
     # These three are kept only until the entry is final.
     message: str = ""
@@ -73,6 +76,7 @@ def entry_of(store: Store, job_id: str, now: float) -> IndexEntry | None:
         return entry
     counts = {key: value for key, value in (summary["progress"] or {}).items() if isinstance(value, int)}
     entry.epoch, entry.max_epoch = counts.get("epoch"), counts.get("max_epoch")
+    entry.name, entry.tags, entry.step = summary["name"], summary["tags"], counts.get("step")
     entry.gpu_hours = round((gpu_seconds(attempt, now) - attempt.earlier_gpu_seconds) / 3600, 6)
     entry.running_seconds, entry.ended_at = summary["seconds"]["running"], attempt.ended_at
     entry.num_nodes, entry.gpu_count, entry.attempt = summary["num_nodes"], summary["gpu_count"], attempt.number

@@ -3,6 +3,7 @@
 from typing import Any
 
 from msgspec import to_builtins
+from msgspec.structs import asdict
 
 from tao_airflow.pod.facts import current_ranks
 from tao_airflow.state.attempt import Attempt, Phase, ended_ranks
@@ -12,7 +13,7 @@ from tao_airflow.state.reasons import Reason
 from tao_airflow.state.record import TERMINAL, Record
 from tao_airflow.store.store import Store
 from tao_airflow.tao.checkpoints import Checkpoint, SavedFiles, choose
-from tao_airflow.tao.progress import Point, by_epoch, gpu_seconds, latest_values, time_spent
+from tao_airflow.tao.progress import Point, by_epoch, diverged_in, gpu_seconds, latest_values, time_spent
 
 
 def job_status(store: Store, job_id: str, now: float, waiting: Waiting | None = None) -> dict[str, Any]:
@@ -51,8 +52,13 @@ def summarise(record: Record, attempt: Attempt | None, points: list[Point], now:
     if record.state == "UNKNOWN" and not outcome:
         cause = None  # What it last waited for is no longer known to hold.
     has_checkpoint = checkpoint.path and attempt and not attempt.results_deleted
+    metrics, diverged = _metrics(attempt, progress, checkpoint)
+    counts = ("epoch", "max_epoch", "eta", *(("step", "max_step") if "own" in progress else ()))
+    warnings = attempt and attempt.cleanup_error, progress.get("damage"), progress.get("unusable"), diverged
     return {
         "id": record.id,
+        "name": attempt and attempt.job.get("name"),
+        "tags": attempt.job.get("tags", {}) if attempt else {},
         "state": record.state,
         "err_class": record.err_class,
         "reason": str(cause.reason) if cause else None,
@@ -67,10 +73,11 @@ def summarise(record: Record, attempt: Attempt | None, points: list[Point], now:
         "node": outcome and outcome.node,
         "exit_code": outcome and outcome.exit_code,
         "log_lines": list(outcome.log_lines) if outcome else [],
-        "warnings": list(filter(None, (attempt and attempt.cleanup_error, progress.get("damage")))),
+        "warnings": list(filter(None, warnings)),
         "results_dir": record.results_dir,
         "backend_ref": record.backend_ref,
         "image": record.image,
+        "code": asdict(attempt.code) if attempt and attempt.code else None,
         "storage_tier": record.storage_tier,
         "submitted_at": record.submitted_at,
         "attempt": attempt and attempt.number,
@@ -79,13 +86,23 @@ def summarise(record: Record, attempt: Attempt | None, points: list[Point], now:
         "task": to_builtins(attempt.owner or attempt.origin) if attempt else None,
         "num_nodes": attempt and attempt.job_field("num_nodes"),
         "gpu_count": attempt and attempt.job_field("gpu_count"),
-        "progress": {key: progress[key] for key in ("epoch", "max_epoch", "eta") if key in progress} or None,
-        "metrics": progress.get("kpi", {}) if checkpoint.metrics is None else checkpoint.metrics,
+        "progress": {key: progress[key] for key in counts if key in progress} or None,
+        "metrics": metrics,
         "checkpoint": f"{record.results_dir}/{checkpoint.path}" if has_checkpoint else None,
         "checkpoint_epoch": checkpoint.epoch,
         "gpu_hours": attempt and round(gpu_seconds(attempt, now) / 3600, 6),
         "seconds": attempt and time_spent(attempt, now),
     }
+
+
+def _metrics(attempt: Attempt | None, progress: Point, checkpoint: Checkpoint) -> tuple[dict[str, float], str]:
+    """With a warning if the run has diverged. Its earlier values must then pass no threshold, and win no comparison."""
+    metrics = progress.get("kpi", {}) if checkpoint.metrics is None else checkpoint.metrics
+    if not attempt or not attempt.outcome or not (losses := diverged_in(progress)):
+        return metrics, ""
+    warning = f"The run has diverged: {', '.join(losses)} ended on NaN or infinity."
+    is_earlier = checkpoint.epoch is not None and checkpoint.epoch < progress.get("epoch", 0)
+    return (metrics, warning) if is_earlier else ({}, f"{warning} It reports no metrics.")
 
 
 def checkpoint_of(attempt: Attempt, points: list[Point]) -> Checkpoint:

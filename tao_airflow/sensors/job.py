@@ -20,6 +20,7 @@ class TaoJobSensor(JobIdOperator, TaoSensor):
     def __init__(self, *, cancel_on_kill: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.cancel_on_kill = cancel_on_kill
+        self._resolve_absent_results_to_none()
 
     async def _run(self, steps: "Steps") -> str:
         attempt = await steps.attach(self.job_id)

@@ -35,7 +35,9 @@ from tao_airflow.store.store import Store
 TaskEnd = Callable[[TaskRef], Awaitable[str | None]]
 _MAX_CONCURRENT_JOBS = 16
 # Whoever starts one of these also removes it, and by this age is gone.
-_TEMPORARY_HELPER_SECONDS = {Role.PATH_PROBE: 3600, Role.LOG_READER: 3600, Role.RESULTS_REMOVER: 86400}
+_TEMPORARY_HELPER_SECONDS = {Role.PATH_PROBE: 3600, Role.LOG_READER: 3600, Role.CODE_WRITER: 3600} | dict.fromkeys(
+    (Role.RESULTS_REMOVER, Role.RESULTS_READER, Role.SHELL), 86400
+)
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Janitor:
             active = await self._ctx.store.active_ids()
             actions = await asyncio.gather(*(_guarded(job_id, partial(self._sweep_job, job_id)) for job_id in active))
             actions.append(await _guarded("places.json", self._sweep_namespaces))
+            actions.append(await _guarded("code", partial(self._ctx.store.call, self._sweep_code)))
         return [action for group in actions for action in group]
 
     async def _sweep_job(self, job_id: str) -> list[GcAction]:
@@ -154,6 +157,13 @@ class Janitor:
             return attempt.outcome
         finding = await Observer(self._ctx, attempt, no_log).assess(await fetch_snapshot(self._ctx, attempt))
         return finding if isinstance(finding, Outcome) else None
+
+    def _sweep_code(self) -> list[GcAction]:
+        store = self._ctx.store.blocking
+        unused = store.code.unused(store.has_attempt)
+        for sha256 in () if self._dry_run else unused:
+            store.code.remove(sha256, store.has_attempt)
+        return [GcAction(f"code {sha256[:12]}", "delete", "No job in the store has it.") for sha256 in unused]
 
     async def _sweep_namespaces(self) -> list[GcAction]:
         places = await self._ctx.store.known_namespaces()

@@ -14,6 +14,7 @@ from tao_airflow.engine.admitting import Passage
 from tao_airflow.engine.retries import open_retry
 from tao_airflow.engine.stopping import abort_on_refusal
 from tao_airflow.engine.submission import create_job, create_secret, find_lost_job, renew_secret
+from tao_airflow.helpers.code_writer import needs_writing, write_code
 from tao_airflow.helpers.nccl_probe import probe_nccl
 from tao_airflow.helpers.staging import stage_inputs
 from tao_airflow.kube.client import ApiError
@@ -34,7 +35,11 @@ async def ensure_secret(ctx: Context, job_id: str) -> Attempt:
 
 
 def is_unstaged(attempt: Attempt) -> bool:
-    return job_of(attempt).needs_staging and not attempt.inputs_ready and not attempt.outcome and not attempt.job_uid
+    return (_lacks_inputs(attempt) or needs_writing(attempt)) and not attempt.outcome and not attempt.job_uid
+
+
+def _lacks_inputs(attempt: Attempt) -> bool:
+    return job_of(attempt).needs_staging and not attempt.inputs_ready
 
 
 def is_unprobed(attempt: Attempt) -> bool:
@@ -52,11 +57,15 @@ async def current_attempt(ctx: Context, job_id: str) -> Attempt:
 
 async def stage(ctx: Context, attempt: Attempt, log: LogFn) -> Attempt:
     """It needs no GPU, and so comes before the gate."""
-    if not is_unstaged(attempt):
-        return attempt
     async with abort_on_refusal(partial(stop_job, ctx, attempt.id)):
-        result = await stage_inputs(ctx, attempt, job_of(attempt), log)
-    return await _save_result(ctx, attempt, result, Attempt.mark_staged)
+        if is_unstaged(attempt) and _lacks_inputs(attempt):
+            result = await stage_inputs(ctx, attempt, job_of(attempt), log)
+            attempt = await _save_result(ctx, attempt, result, Attempt.mark_staged)
+        if is_unstaged(attempt):
+            attempt = await _save_result(
+                ctx, attempt, await write_code(ctx, attempt, log), Attempt.mark_code_in_results
+            )
+    return attempt
 
 
 async def pass_gate(ctx: Context, attempt: Attempt, log: LogFn, *, wait: bool, look: bool = True) -> Passage:

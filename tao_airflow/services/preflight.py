@@ -7,6 +7,7 @@ from tao_airflow.capacity.demand import Demand
 from tao_airflow.capacity.feed import capacity_feed
 from tao_airflow.capacity.fit import eligible_nodes
 from tao_airflow.capacity.node_versions import check_nodes, minimums_for
+from tao_airflow.capacity.report import count
 from tao_airflow.context import Context
 from tao_airflow.diagnosis.log_rules import load_rules
 from tao_airflow.documents.nested import Json
@@ -21,6 +22,7 @@ from tao_airflow.kube.permissions import PERMISSIONS, granted
 from tao_airflow.services.lookups import RBAC_REMEDY, exists
 from tao_airflow.services.queue_checks import check_queue
 from tao_airflow.services.store_check import check_store
+from tao_airflow.shipping.selection import select_files
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.checks import Check, TransientCheck
 from tao_airflow.tao.spec.check import spec_warnings
@@ -66,7 +68,11 @@ def refuse_failures(checks: list[Check]) -> None:
 
 def _of_job(ctx: Context, plan: Plan, demand: Demand, version: Json) -> Sequence[Awaitable[list[Check]]]:
     job, namespace, api = plan.job, plan.namespace, ctx.clusters[plan.cluster]
-    checks = [_secrets(ctx, job, version), *(_claim(api, namespace, claim) for claim in demand.claims)]
+    checks: list[Awaitable[list[Check]]] = [
+        asyncio.to_thread(_code, plan),
+        _secrets(ctx, job, version),
+        *(_claim(api, namespace, claim) for claim in demand.claims),
+    ]
     if name := job.image_pull_secret:
         fix = f"Create that pull Secret in namespace {namespace}; docs/getting-started.md shows how."
         checks.append(exists("pull secret", f"Secret {name}", api.metadata("Secret", namespace, name), fix))
@@ -98,6 +104,16 @@ def _context_namespace(used: str, of_context: str | None) -> list[Check]:
         return []
     message = f"Jobs go to namespace default, not to {of_context}, which the kubeconfig's context names."
     return [Check("namespace", "warning", message, f"To use that one, set [tao] namespace = {of_context}.")]
+
+
+def _code(plan: Plan) -> list[Check]:
+    """Code that cannot be shipped is bad input, like any other fault in the job."""
+    if not plan.job.code or plan.code:
+        return []
+    selection = select_files(plan.job.code)
+    size = sum(file.size for file in selection.files.values())
+    shipped = Check("code", "passed", f"{count(len(selection.files), 'file')} with {size:,} bytes will be shipped.")
+    return [shipped, *(Check("code", "warning", warning) for warning in selection.warnings)]
 
 
 def _failure_rules(path: str) -> list[Check]:

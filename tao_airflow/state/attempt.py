@@ -1,5 +1,6 @@
 """What is known about one attempt of a job beyond NVIDIA's record. Times are seconds since the epoch."""
 
+import hashlib
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -34,6 +35,9 @@ class Role(OpenEnum):
     STAGING = "staging"
     LOG_READER = "log-reader"
     RESULTS_REMOVER = "results-remover"
+    CODE_WRITER = "code-writer"
+    RESULTS_READER = "results-reader"
+    SHELL = "shell"
 
 
 class Phase(IntEnum):
@@ -61,6 +65,22 @@ class TaskRef(Struct, frozen=True):
     map_index: int = -1
 
 
+class Code(Struct, frozen=True, omit_defaults=True):
+    """A job's code as it was at submission. The hash and the size are those of its archive in the store."""
+
+    sha256: str
+    size: int
+    git_commit: str | None = None
+    git_dirty: bool = False  # The files differed from that commit.
+
+    def matches(self, archive: bytes) -> bool:
+        return hashlib.sha256(archive).hexdigest() == self.sha256
+
+    def __str__(self) -> str:
+        commit = f", git commit {self.git_commit}{' with changes' * self.git_dirty}" if self.git_commit else ""
+        return f"sha256 {self.sha256}{commit}"
+
+
 class PodFacts(Struct, frozen=True, omit_defaults=True):
     """What was last seen of a pod. It is saved because Kubernetes deletes the pods of a failed Job."""
 
@@ -85,6 +105,7 @@ class PodFacts(Struct, frozen=True, omit_defaults=True):
     checkpoint: str = ""  # Relative to the results folder.
     last_status: str = ""
     relayed: int = 0  # The number of the last status line that it sent, where that is not `last_status`.
+    sent_metrics: bool = False  # Its log ends with a mark that follows its own metrics and its return value.
 
 
 def ended_ranks(ranks: list[PodFacts]) -> str:
@@ -153,6 +174,9 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
     earlier_gpu_seconds: float = 0.0
     nccl_env: dict[str, str] | None = None  # None until the probe has passed.
     inputs_ready: bool = False
+    code: Code | None = None
+    code_in_results: bool = False  # Code too large for ConfigMaps has been put there.
+    resumes: str = ""  # The first attempt of an earlier job, whose checkpoints and metrics it takes for its own.
     helpers: list[str] = []
     log_readers: list[str] = []  # Whoever cleans up removes those whose starter died.
     secret: str = ""  # The Secret's name, once it exists. A helper may use its job's.
@@ -215,6 +239,11 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
         return self.first_attempt or self.id
 
     @property
+    def training_id(self) -> str:
+        """The same for all the attempts that go on from each other's files."""
+        return self.resumes or self.queue_key
+
+    @property
     def backend_ref(self) -> str:
         return f"{self.namespace}/{self.id}"
 
@@ -254,6 +283,9 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
     def mark_staged(self, job_changes: dict[str, Any], now: float) -> None:
         """A helper's time was no wait for GPUs, so queue_timeout counts from `now`."""
         self.job, self.inputs_ready, self.waiting_since = self.job | job_changes, True, now
+
+    def mark_code_in_results(self, _: None, now: float) -> None:
+        self.code_in_results, self.waiting_since = True, now
 
     def mark_probed(self, nccl_env: dict[str, str], now: float) -> None:
         self.nccl_env = nccl_env

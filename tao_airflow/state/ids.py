@@ -12,9 +12,9 @@ MAX_STEM_CHARS = 37
 _ANY_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}")
 
 
-def derive_id(network_arch: str, action: str, key: str, collisions: int = 0) -> str:
+def derive_id(name: str, key: str, collisions: int = 0) -> str:
     """The same key always gives the same id, so a step that is repeated finds its own earlier work."""
-    ascii_name = unicodedata.normalize("NFKD", f"{network_arch}-{action}").encode("ascii", "ignore").decode()
+    ascii_name = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
     stem = re.sub(r"[^a-z0-9]+", "-", ascii_name.lower()).strip("-")
     if not stem[:1].isalpha():
         stem = f"job-{stem}"

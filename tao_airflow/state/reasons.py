@@ -65,6 +65,7 @@ class Reason(OpenEnum):
     ADMISSION_ERROR = "AdmissionError"
     NCCL_PROBE_FAILED = "NcclProbeFailed"
     PEER_NOT_FOUND = "PeerNotFound"
+    BAD_CODE = "BadCode"
     BAD_INPUT = "BadInput"
     FETCH_FAILED = "FetchFailed"
     RESULTS_NOT_WRITABLE = "ResultsNotWritable"

@@ -19,6 +19,7 @@ from tao_airflow.state.queue import GateQueue
 from tao_airflow.state.record import Record
 from tao_airflow.store.archive import Archive
 from tao_airflow.store.backend import Backend
+from tao_airflow.store.code import CodeStore
 from tao_airflow.store.folder import FolderBackend
 from tao_airflow.store.obstore_backend import ObstoreBackend
 from tao_airflow.store.s3 import S3Backend
@@ -141,6 +142,14 @@ class Store:
 
     def archive(self, job_id: str, stream: LogStream) -> Archive:
         return Archive(self._backend, check_id(job_id), stream)
+
+    @property
+    def code(self) -> CodeStore:
+        return CodeStore(self._backend, self.location)
+
+    def has_attempt(self, job_id: str) -> bool:
+        """Also a damaged one."""
+        return is_id(job_id) and self._backend.read(_attempt_key(job_id)) is not None
 
     def progress(self, job_id: str) -> list[Json]:
         """The status lines that the job has reported, those of earlier attempts first."""

@@ -50,7 +50,8 @@ def choose(
     choice = job.get("checkpoint", "latest")
     if files is None:
         lost = "No checkpoint is handed on: the pod's list of files was lost with its log. Look in the results."
-        return Checkpoint(link) if choice == "latest" else Checkpoint(None, note=lost)
+        is_told = choice == "latest" or (link and is_pattern(choice) and fnmatchcase(link, choice))
+        return Checkpoint(link) if is_told else Checkpoint(None, note=lost)
     call = find_tao_call(job["command"])
     network = find_network(call.network) if call else None
     chooser = _Chooser(job, network, files, {point["epoch"]: point for point in epochs})

@@ -1,24 +1,26 @@
 """Training progress and cost, from the lines of TAO's status.json and the times of the pods."""
 
 import json
-import math
 import re
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
 from tao_airflow.state.attempt import Attempt, PodFacts
 from tao_airflow.tao.networks.catalog import Network
+from tao_airflow.tao.own_metrics import Point as Point
+from tao_airflow.tao.own_metrics import measured, own_point, point_of_file_line, storable, thinned
 
-Point = dict[str, Any]
 MAX_POINTS = 5000
 _EPOCH_MESSAGE = "Training loop in progress"
+_NOT_FLAT = {"date", "verbosity", "saved_files"}
 _FIELDS = ("status", "message", "epoch", "max_epoch", "step", "max_step", "eta")
 
 
 def point_of(relayed: bytes | str) -> Point | None:
     """From `<line number> <JSON>`, as the pod relays it."""
     number, _, text = (relayed if isinstance(relayed, str) else relayed.decode(errors="replace")).partition(" ")
+    if number.startswith("m"):
+        return point_of_file_line(f"{number[1:]} {text}")
     try:
         line, _ = json.JSONDecoder(strict=False).raw_decode(text.lstrip())
     except (ValueError, RecursionError):
@@ -28,31 +30,18 @@ def point_of(relayed: bytes | str) -> Point | None:
     point: Point = {"line": int(number)}
     for key in _FIELDS:
         if isinstance(value := line.get(key), str):
-            point[key] = _storable(value[:500])
+            point[key] = storable(value[:500])
         elif isinstance(value, int) and abs(value) < 2**53:
             point[key] = value
     if isinstance(point.get("eta"), str):
         point["eta"] = re.sub(r"(?<=:\d\d)\.\d+$", "", point["eta"])
     if isinstance(files := line.get("saved_files"), dict):  # The pod's own last line.
-        point["saved_files"] = {_storable(path): at for path, at in files.items() if isinstance(at, int)}
-        point["link_target"] = _storable(str(line.get("link_target", "")))
+        point["saved_files"] = {storable(path): at for path, at in files.items() if isinstance(at, int)}
+        point["link_target"] = storable(str(line.get("link_target", "")))
     if isinstance(kpi := line.get("kpi"), dict):
-        point["kpi"] = {_storable(name): value for name, raw in kpi.items() if (value := _number(raw)) is not None}
-    return point
-
-
-def _storable(text: str) -> str:
-    """Python writes a file name that is not UTF-8 with lone surrogates, which no encoding takes."""
-    return text.encode(errors="replace").decode()
-
-
-def _number(raw: object) -> float | None:
-    """DINO writes its KPIs as strings. NaN has no place in JSON."""
-    try:
-        value = float(raw) if isinstance(raw, str | int | float) else math.nan
-    except (ValueError, OverflowError):
-        return None
-    return value if math.isfinite(value) else None
+        return point | measured(kpi)
+    own = None if line.keys() & _NOT_FLAT else own_point(point["line"], line)
+    return point | own if own and (own["kpi"] or "not_finite" in own) else point
 
 
 def points_of(network: Network | None, relayed: Iterable[bytes | str]) -> list[Point]:
@@ -73,7 +62,14 @@ def _in_common_terms(point: Point, network: Network | None) -> Point:
 def merge_history(history: list[Point] | None, points: Iterable[Point]) -> list[Point]:
     by_line = {point["line"]: point for point in (*(history or ()), *points)}
     merged = [by_line[line] for line in sorted(by_line)]
-    return _shortened(merged) if len(merged) > MAX_POINTS else merged
+    own, of_tao = split_own(merged)
+    kept = [*(_shortened(of_tao) if len(of_tao) > MAX_POINTS else of_tao), *thinned(own, MAX_POINTS)]
+    return sorted(kept, key=lambda point: point["line"])
+
+
+def split_own(history: list[Point]) -> tuple[list[Point], list[Point]]:
+    """The points of the job's own code, and those in TAO's form."""
+    return [point for point in history if "own" in point], [point for point in history if "own" not in point]
 
 
 def _shortened(history: list[Point]) -> list[Point]:
@@ -112,7 +108,7 @@ def by_epoch(history: Iterable[Point]) -> list[Point]:
     current: Point | None = None
     validation: dict[str, float] = {}
     repeated = None
-    for point in history:
+    for point in (point for point in history if "own" not in point):
         kpi = point.get("kpi", {})
         message = str(point.get("message", ""))
         is_measured = "metrics generated" in message or kpi != repeated
@@ -143,7 +139,9 @@ def _is_of_training(point: Point) -> bool:
 
 def carried_over(history: list[Point]) -> list[Point]:
     """What the next attempt's history begins with. Numbers below zero keep it before that attempt's own lines."""
-    points = by_epoch(history) or [point for point in history if "step" in point and point.get("kpi")]
+    own, of_tao = split_own(history)
+    points = by_epoch(of_tao) or [point for point in of_tao if "step" in point and point.get("kpi")]
+    points += [point for point in own if "kpi" in point]
     return [point | {"line": number} for number, point in enumerate(points, -len(points))]
 
 
@@ -151,8 +149,16 @@ def latest_values(history: Iterable[Point], earlier: Point | None = None) -> Poi
     """The last value of everything: most lines carry only some of the fields."""
     summary: Point = dict(earlier or {})
     for point in history:
-        summary |= point | {"kpi": summary.get("kpi", {}) | point.get("kpi", {})}
+        kpi, lost = point.get("kpi", {}), point.get("not_finite", ())
+        not_finite = [name for name in summary.get("not_finite", ()) if name not in kpi and name not in lost]
+        finite = {name: value for name, value in summary.get("kpi", {}).items() if name not in lost}
+        summary |= point | {"kpi": finite | kpi, "not_finite": [*not_finite, *lost]}
     return summary
+
+
+def diverged_in(summary: Point) -> list[str]:
+    """The losses whose last value is NaN or infinite. Other metrics can be that for a class without samples."""
+    return [name for name in summary.get("not_finite", ()) if "loss" in name.lower()]
 
 
 def describe_progress(summary: Point) -> str:
@@ -161,9 +167,12 @@ def describe_progress(summary: Point) -> str:
     epoch, last = summary.get("epoch"), summary.get("max_epoch")
     if isinstance(epoch, int):
         parts.append(f"epoch {epoch}" + (f" of 0 to {last}" if isinstance(last, int) else ""))
+    if "own" in summary and "step" in summary:
+        parts.append(f"step {summary['step']}")
     if summary.get("eta"):
         parts.append(f"ETA {summary['eta']}")
-    return ", ".join([*parts, *(f"{name} {value:.4g}" for name, value in summary.get("kpi", {}).items())])
+    parts += [f"{name} {value:.4g}" for name, value in summary.get("kpi", {}).items()]
+    return ", ".join([*parts, *(f"{name} NaN" for name in summary.get("not_finite", ()))])
 
 
 def gpu_seconds(attempt: Attempt, now: float) -> float:

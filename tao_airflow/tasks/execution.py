@@ -22,6 +22,7 @@ from tao_airflow.services.watching import stop_job
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.updates import StatusUpdate
 from tao_airflow.tasks.hand_off import stop_in_subprocess, wait_for_trigger_start
+from tao_airflow.tasks.link import SAVED_LINK
 from tao_airflow.triggers.task_state import task_ref, why_stopped
 from tao_airflow.triggers.trigger import TaoTrigger
 from tao_airflow.triggers.wait_for import WaitFor
@@ -48,6 +49,7 @@ class Execution:
         self.task, self.policy, self.context = task, policy, context
         self.resumed, self.began = began is not None, began or time.time()
         self.job_id = ""  # Set once the task has a job, which a stop then takes along if the task owns it.
+        self.linked_id = ""  # The job to which a subclass's link leads.
         self.finding_job = asyncio.Lock()  # Held while job_id is looked up or opened. A stop waits for that.
         self._deadline = None if policy.timeout is None else self.began + policy.timeout
         self._loop = asyncio.new_event_loop()
@@ -57,6 +59,9 @@ class Execution:
         self.task.log.info("%s", line)
 
     async def push(self, **values: Any) -> None:
+        if "job_id" in values and SAVED_LINK in self.task.operator_extra_links:
+            self.linked_id = values["job_id"]
+            values[SAVED_LINK.xcom_key] = SAVED_LINK.get_link(self.task, ti_key=self.context["ti"])
         for key, value in values.items() if self.task.do_xcom_push else ():
             await asyncio.to_thread(self.context["ti"].xcom_push, key, value)
 

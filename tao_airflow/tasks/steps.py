@@ -1,6 +1,8 @@
 """The steps as tasks take them. The single operators each run one, and TaoJobOperator runs them all."""
 
 import asyncio
+import json
+import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from dataclasses import asdict
@@ -21,14 +23,17 @@ from tao_airflow.engine.planning import Plan, plan_job
 from tao_airflow.errors import DamagedFile, Refused, TaoError, Unavailable
 from tao_airflow.helpers.log_recovery import fill_gaps_again
 from tao_airflow.helpers.path_probe import ProbeKeys
-from tao_airflow.job.credential_lint import lint
 from tao_airflow.job.model import TaoJob
+from tao_airflow.logs.follower import returned_file
+from tao_airflow.pod.manifests import lint_manifest
 from tao_airflow.pod.templates import as_yaml
 from tao_airflow.reporting.status import checkpoint_of, summarise
 from tao_airflow.services import launching
+from tao_airflow.services.copying import fetch_results
 from tao_airflow.services.janitor import GcAction, Janitor
 from tao_airflow.services.preflight import preflight, refuse_failures
 from tao_airflow.services.watching import refresh_job, stop_job, watch_job
+from tao_airflow.shipping import function
 from tao_airflow.state.attempt import Attempt, Phase, TaskRef
 from tao_airflow.state.ids import check_id, is_id
 from tao_airflow.state.outcome import Outcome, canceled
@@ -71,7 +76,7 @@ class Steps(Execution):
     async def dry_run(self, plan: Plan) -> None:
         """What a submit would do, with no record opened. Only preflight's probe runs in the cluster."""
         manifests = await asyncio.to_thread(plan.preview, self.ctx.settings)
-        lint(manifests.job)
+        lint_manifest(manifests.job, plan.job)
         for line in ("::group::The manifests, under a sample id", as_yaml(manifests.all), "::endgroup::"):
             self.log(line)
         await self._check(plan)
@@ -271,6 +276,15 @@ class Steps(Execution):
                 await self.submit(attempt.id)
             await self.wait(WaitFor("end", attempt.id))
         return await self._finish(await self.ctx.store.latest_attempt(job_id))
+
+    async def returned_by(self, job_id: str) -> Any:
+        """What the function of a complete job returned. If the log's end was lost, it is read from the results."""
+        text = await self.ctx.store.read_json(returned_file(job_id))
+        with tempfile.TemporaryDirectory() as folder:
+            if text is None:
+                copy = await fetch_results(self.ctx, job_id, f"{function.FOLDER}/returned.json", folder, self.log)
+                text = await asyncio.to_thread(copy.read_text)
+        return json.loads(text)
 
     async def archive(self, attempt: Attempt) -> str:
         attempt = await refresh_job(self.ctx, attempt, self.log)

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from fastapi import Depends, HTTPException, Request
 
+from tao_airflow.addresses import airflow_url
 from tao_airflow.compat.api_server import (
     AccessView,
     DagAccessEntity,
@@ -15,7 +16,6 @@ from tao_airflow.compat.api_server import (
     is_admin,
 )
 from tao_airflow.state.attempt import TaskRef
-from tao_airflow.web.addresses import airflow_url
 
 
 class Visitor:

@@ -16,11 +16,11 @@ from starlette.datastructures import MutableHeaders
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tao_airflow.addresses import airflow_path, page_path
 from tao_airflow.compat.api_server import get_user
 from tao_airflow.errors import InvalidInput, MissingConnection, Refused, TaoError, Unavailable, WrongCluster
 from tao_airflow.web import cluster, job, job_list, logs
 from tao_airflow.web.access import refuse_cross_site
-from tao_airflow.web.addresses import airflow_path, page_path
 from tao_airflow.web.service import Service
 
 _ASSETS = Path(__file__).with_name("assets")

@@ -23,6 +23,8 @@ async def list_jobs(
     state: State | None = None,
     dag_id: str = "",
     run_id: str = "",
+    name: str = "",
+    tag: Annotated[list[str] | None, Query()] = None,
     q: Annotated[str, Query(max_length=200)] = "",
     offset: Annotated[int, Query(ge=0)] = 0,
     limit: Annotated[int, Query(ge=1, le=500)] = 50,
@@ -38,7 +40,9 @@ async def list_jobs(
         if visitor.sees(entry.task)
     ]
     words = q.lower().split()
-    found = [entry for entry in visible if _matches(entry, dag_id, run_id, words)]
+    found = [
+        entry for entry in visible if _matches(entry, dag_id, run_id, words) and _is_labelled(entry, name, tag or [])
+    ]
     chosen = [entry for entry in found if state in (None, entry.state)]
     # A job that has run for a week must not sink below those that came and went since.
     chosen.sort(key=lambda entry: (entry.state not in ("PENDING", "RUNNING"), -entry.submitted_at, entry.id))
@@ -63,9 +67,18 @@ def task_of(task: TaskRef | None, visitor: Visitor) -> dict[str, Any] | None:
     return msgspec.structs.asdict(task) | {"local": visitor.is_local(task)} if task else None
 
 
+def _tags_of(entry: IndexEntry) -> list[str]:
+    return [f"{key}={value}" for key, value in entry.tags.items()]
+
+
+def _is_labelled(entry: IndexEntry, name: str, tags: list[str]) -> bool:
+    return name in ("", entry.name) and all(tag in entry.tags or tag in _tags_of(entry) for tag in tags if tag)
+
+
 def _matches(entry: IndexEntry, dag_id: str, run_id: str, words: list[str]) -> bool:
     dag, run, task = (entry.task.dag_id, entry.task.run_id, entry.task.task_id) if entry.task else ("", "", "")
     if dag_id not in ("", dag) or run_id not in ("", run):
         return False
-    text = f"{entry.id} {dag} {run} {task} {entry.image} {entry.reason or ''}".lower() if words else ""
+    text = f"{entry.id} {dag} {run} {task} {entry.image} {entry.reason or ''} {entry.name or ''}" if words else ""
+    text = " ".join([text, *_tags_of(entry)]).lower()
     return all(word in text for word in words)

@@ -3,39 +3,39 @@
 import logging
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlencode
 
 from airflow.sdk import BaseOperator, BaseOperatorLink
 from airflow.sdk.plugins_manager import AirflowPlugin
 
 import tao_airflow
+from tao_airflow.addresses import LINK_NAME, PREFIX, ROUTE, framed_path, job_or_run_path, page_path
 from tao_airflow.state.ids import is_id
-from tao_airflow.web.addresses import PREFIX, ROUTE, framed_path, page_path
 
 if TYPE_CHECKING:
     from airflow.sdk.types import TaskInstanceKey
+
+_OTHER_VIEWS = {"TaoCapacitySensor": "cluster", "TaoJanitorOperator": ""}
 
 
 class TaoJobLink(BaseOperatorLink):
     """A link declared on an operator is saved only when its task ends. This one is worked out on each request."""
 
-    name = "TAO job"
+    name = LINK_NAME
 
     @cached_property
     def operators(self) -> list[type[BaseOperator]]:  # type: ignore[override]
-        return [getattr(tao_airflow, name) for name in tao_airflow.__all__ if name.endswith(("Operator", "Sensor"))]
+        from tao_airflow.operators.function import TaoFunctionOperator  # noqa: PLC0415
+
+        exported = [getattr(tao_airflow, name) for name in tao_airflow.__all__ if name.endswith(("Operator", "Sensor"))]
+        return [*exported, TaoFunctionOperator]
 
     def get_link(self, operator: BaseOperator, *, ti_key: "TaskInstanceKey") -> str:
         from tao_airflow.compat.api_server import read_xcom  # noqa: PLC0415
 
         job_id = read_xcom(operator, ti_key, "job_id")
-        if is_id(job_id):
-            return framed_path(f"jobs/{job_id}")
-        if operator.task_type == "TaoCapacitySensor":
-            return framed_path("cluster")
-        if operator.task_type == "TaoJanitorOperator":
-            return framed_path("")
-        return framed_path("?" + urlencode({"dag_id": ti_key.dag_id, "run_id": ti_key.run_id}))
+        if not is_id(job_id) and operator.task_type in _OTHER_VIEWS:
+            return framed_path(_OTHER_VIEWS[operator.task_type])
+        return job_or_run_path(job_id, ti_key)
 
 
 class TaoPlugin(AirflowPlugin):

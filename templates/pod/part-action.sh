@@ -2,6 +2,7 @@
 # and tells work that was done from an exit code of 0.
 
 . /tao/config/records.sh
+. /tao/config/checkpoints.sh
 tao_job_file=$TAO_RUN_ACTION_FOLDER/.tao-airflow-job
 
 # The launcher dies on SIGTERM, and its trainer then dies of the closed pipe before it has said or saved all.
@@ -38,12 +39,6 @@ tao_drop_untrained() {
   [ $# != 1 ] || [ "${1##*/}" != model_epoch_000_step_00000.pth ] || rm -f "$TAO_RUN_ACTION_FOLDER"/*_latest.pth
 }
 
-# Empty, or a zip file without the record that ends one.
-tao_is_torn() {
-  [ -s "$1" ] || return 0
-  [ "$(head -c 2 "$1")" = PK ] && ! tail -c 1024 "$1" | od -An -v -tx1 | tr -d '\n' | grep -q ' 50 4b 05 06'
-}
-
 # A checkpoint that was cut short would fail every later attempt. The link moves first, so that all ranks choose alike.
 tao_set_aside_torn() {
   while tao_newest=$(tao_resumable) && tao_newest=$TAO_RUN_ACTION_FOLDER/$tao_newest && [ -f "$tao_newest" ] &&
@@ -74,7 +69,7 @@ tao_start_training() {
   elif tao_job_has_saved; then
     # A later attempt's spec prefers this to the checkpoint that it names.
     TAO_RUN_RESUME_FROM=$(readlink -f "$TAO_RUN_ACTION_FOLDER/$(tao_resumable)")
-    export TAO_RUN_RESUME_FROM
+    export TAO_RUN_RESUME_FROM TAO_RESUME_FROM="${TAO_RESUME_FROM-$TAO_RUN_RESUME_FROM}"
   fi
 } 2>/dev/null
 

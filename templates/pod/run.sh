@@ -4,6 +4,7 @@
 # POSIX sh only. Names start with tao_ so that they cannot change the user's variables.
 
 tao_stopped='' tao_child='' tao_note='' tao_helpers='' tao_signalled='' tao_lines='' tao_relayed='' tao_detail=''
+tao_sent_metrics=''
 trap tao_on_stop TERM INT
 tao_on_stop() {
   tao_stopped=1 tao_interrupted=1
@@ -14,7 +15,7 @@ tao_on_stop() {
 tao_user_path=$PATH
 PATH=$PATH:/usr/local/bin:/usr/bin:/bin
 tao_config=/tao/config tao_work=/tao/work
-tao_logs=$TAO_RESULTS_ROOT/tao-logs/$TAO_JOB_ID
+tao_logs=${TAO_RUN_LOGS_IN:-$TAO_RESULTS_ROOT}/tao-logs/$TAO_JOB_ID
 tao_copy=$tao_logs/$TAO_RUN_POD.log
 
 tao_has() { command -v "$1" >/dev/null 2>&1; }
@@ -151,16 +152,25 @@ tao_report() {
   [ -z "$tao_detail" ] || printf 'detail=%s\n' "$(printf '%s\n' "$tao_detail" | tao_mask | head -c 600)"
   [ -z "$tao_relayed" ] || echo "relayed=$tao_relayed"
   [ "$(tao_oom_kills)" = "$tao_earlier_kills" ] || echo oom=1
+  [ -z "$tao_sent_metrics" ] || echo metrics=1
   for tao_file in "${TAO_RUN_STATUS_FILE%/*}"/*_latest.pth "$TAO_RESULTS_ROOT"/*_latest.pth; do
     tao_relative=${tao_file#"$TAO_RESULTS_ROOT"/}
     [ "$tao_relative" != "$tao_file" ] && [ -e "$tao_file" ] && echo "checkpoint=$tao_relative" && break
   done
-  [ ! -s "$tao_work/last-status" ] || printf 'status=%s\n' "$(head -c 2500 "$tao_work/last-status")"
+  tao_newest_checkpoint | sed 's/^/checkpoint=/' # Of two, the later counts.
+  for tao_file in "$tao_work/last-status" "$tao_work/last-metrics"; do
+    [ -s "$tao_file" ] && printf 'status=%s\n' "$(head -c 2500 "$tao_file")" && break
+  done
 }
 
 # TAO_RUN_PARTS names the parts that this job needs. These stand in for the others.
 tao_mask() { cat; }
 tao_check_host() { :; }
+tao_unpack_code() { :; }
+tao_find_resume() { :; }
+tao_newest_checkpoint() { :; }
+tao_start_metrics() { :; }
+tao_stop_metrics() { :; }
 tao_await_ranks() { :; }
 tao_leave_ranks() { :; }
 tao_start_heartbeat() { :; }
@@ -180,11 +190,13 @@ for tao_part in $TAO_RUN_PARTS; do . "$tao_config/part-$tao_part.sh"; done
 
 tao_code=1 tao_earlier_kills=$(tao_oom_kills)
 tao_start_log
-if [ -z "$tao_note" ] && tao_prepare && tao_check_host && tao_await_ranks && [ -z "$tao_stopped" ]; then
+if [ -z "$tao_note" ] && tao_prepare && tao_check_host && tao_unpack_code && tao_find_resume && tao_await_ranks &&
+  [ -z "$tao_stopped" ]; then
   tao_name_user
   tao_start_heartbeat
   tao_start_training
   tao_start_status
+  tao_start_metrics
   tao_start_upload
   tao_run "$@"
 fi
@@ -192,6 +204,7 @@ tao_cut_short=$tao_stopped
 tao_await_orphans
 tao_child=''
 tao_stop_status
+tao_stop_metrics
 if [ -n "$tao_cut_short" ]; then
   # A trainer that saves a checkpoint and exits 0 has not finished its work.
   [ "$tao_code" != 0 ] && [ -n "$tao_waited" ] || tao_code=143

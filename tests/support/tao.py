@@ -28,8 +28,8 @@ from tests.support.waiting import eventually
 HELD = "echo started; until [ -e /data/release ]; do sleep 0.2; done; echo released"
 
 
-def least_privileged_kubeconfig(sandbox, namespace, path, *, namespace_only=False, account="tao-airflow"):
-    for manifest in rbac_manifests(namespace, [account], namespace, namespace_only=namespace_only):
+def least_privileged_kubeconfig(sandbox, namespace, path, *, namespace_only=False, account="tao-airflow", shell=False):
+    for manifest in rbac_manifests(namespace, [account], namespace, namespace_only=namespace_only, shell=shell):
         place = f"{objects.collection_of(manifest)}/{manifest['metadata']['name']}"
         sandbox.call("PATCH", f"{place}?fieldManager=tests&force=true", manifest)
     config = json.loads(sandbox.kubeconfig.read_text())
@@ -141,8 +141,8 @@ class Tao:
         assert code is None or result.exit_code == code, result.output
         return result
 
-    def json(self, *arguments, code=0):
-        return json.loads(self.cli(*arguments, "--json", code=code).stdout)
+    def json(self, *arguments, code=0, after=()):
+        return json.loads(self.cli(*arguments, "--json", *(["--", *after] if after else []), code=code).stdout)
 
     def spawn(self, *arguments, output=subprocess.PIPE):
         """The real program, in a process of its own."""

@@ -21,7 +21,7 @@ function charts(series) {
 
 export function Curves({ curves, ended }) {
   if (!curves.x.length) {
-    return html`<${Empty} title=${ended ? "No curves" : "No curves yet"}>They are drawn from the KPIs in the trainer's <code>status.json</code>.<//>`;
+    return html`<${Empty} title=${ended ? "No curves" : "No curves yet"}>They are drawn from the KPIs in the trainer's <code>status.json</code>, from <code>TAO_METRICS_FILE</code>, or by <code>log_metrics</code>.<//>`;
   }
   return html`<div class="charts">
     ${charts(curves.series).map(([title, names]) => html`<${Chart} key=${title} title=${title} names=${names} curves=${curves} />`)}

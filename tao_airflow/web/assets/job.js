@@ -59,9 +59,9 @@ function Terms({ kind, terms }) {
 }
 
 function Figures({ job }) {
-  const { epoch, max_epoch: last, eta } = job.progress ?? {};
+  const { epoch, max_epoch: last, step, eta } = job.progress ?? {};
   const terms = {
-    Epochs: html`<${Progress} epoch=${epoch} last=${last} state=${job.state} />`,
+    [epoch == null && step != null ? "Progress" : "Epochs"]: html`<${Progress} epoch=${epoch} last=${last} step=${step} state=${job.state} />`,
     "Time left": job.state === "RUNNING" && eta && String(eta).replace(/\.\d+$/, ""),
     Shape: shape(job),
     Waiting: duration(job.seconds?.waiting),
@@ -90,6 +90,9 @@ function NoLogs({ job, ours }) {
 
 function Details({ job }) {
   const terms = {
+    Name: job.name,
+    Tags: Object.entries(job.tags).map(([key, value]) => `${key}=${value}`).join(", "),
+    Code: job.code && `sha256 ${job.code.sha256}${job.code.git_commit ? `, git commit ${job.code.git_commit}${job.code.git_dirty ? " with changes" : ""}` : ""}`,
     Results: job.results_dir,
     Checkpoint: job.checkpoint,
     Image: job.image,

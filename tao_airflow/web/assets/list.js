@@ -6,7 +6,7 @@ import { Badge, Empty, JobLink, Pending, Problem, Progress, Table, TaskLinks, ht
 const PAGE = 25;
 const STATES = ["RUNNING", "PENDING", "COMPLETE", "ERROR", "CANCELED", "UNKNOWN"];
 const COLUMNS = ["Job", "State", "DAG / task", "Shape", "Progress", "Submitted", "#Duration", "#GPU-hours"];
-const NO_FILTER = { q: "", state: "", dag_id: "", run_id: "", offset: "" };
+const NO_FILTER = { q: "", state: "", dag_id: "", run_id: "", name: "", tag: "", offset: "" };
 
 export function ListPage() {
   const [filter, setFilter] = useState({ ...NO_FILTER, ...Object.fromEntries(new URLSearchParams(location.search)) });
@@ -18,7 +18,7 @@ export function ListPage() {
   return html`
     <h1 class="hidden">Jobs</h1>
     <div class="toolbar">
-      <input type="search" aria-label="Search jobs" placeholder="Search by job, DAG, task, image or reason  ( / )" maxlength="200"
+      <input type="search" aria-label="Search jobs" placeholder="Search by job, name, tag, DAG, task, image or reason  ( / )" maxlength="200"
         value=${filter.q} onInput=${(event) => change({ q: event.target.value })} />
       <select aria-label="DAG" value=${filter.dag_id} onChange=${(event) => change({ dag_id: event.target.value, run_id: "" })}>
         <option value="">All DAGs</option>
@@ -26,6 +26,7 @@ export function ListPage() {
       </select>
       <${States} counts=${data?.states ?? {}} chosen=${filter.state} choose=${(state) => change({ state })} />
       ${filter.run_id && html`<button onClick=${() => change({ run_id: "" })} title="Show all runs">Run ${filter.run_id} ×</button>`}
+      ${["name", "tag"].map((key) => filter[key] && html`<button key=${key} onClick=${() => change({ [key]: "" })} title="Show all">${filter[key]} ×</button>`)}
     </div>
     ${data ? html`<${Problem} error=${error} stale /><${Jobs} list=${data} filter=${filter} change=${change} />` : html`<${Pending} error=${error} />`}
   `;
@@ -50,7 +51,7 @@ function Jobs({ list, filter, change }) {
   const turn = (label, to, possible) =>
     html`<button aria-disabled=${!possible} onClick=${() => possible && change({ offset: to || "" })}>${label}</button>`;
   return html`
-    <div class="card"><${Table} label="Jobs" columns=${COLUMNS}>${list.jobs.map((job) => html`<${Row} key=${job.id} job=${job} />`)}<//></div>
+    <div class="card"><${Table} label="Jobs" columns=${COLUMNS}>${list.jobs.map((job) => html`<${Row} key=${job.id} job=${job} change=${change} />`)}<//></div>
     <div class="toolbar paging">
       <span class="muted" role="status">${offset + 1}–${offset + list.jobs.length} of ${count(list.total, "job")}</span>
       ${!list.up_to_date && html`<span class="muted">Reading the store…</span>`}
@@ -72,13 +73,15 @@ function Nothing({ list, filter, change }) {
   <//>`;
 }
 
-function Row({ job }) {
+function Row({ job, change }) {
+  const labels = [...(job.name ? [["name", job.name]] : []), ...Object.entries(job.tags).map(([key, value]) => ["tag", `${key}=${value}`])];
+  const label = ([key, text]) => html` <button class="tag" title="Show only these" onClick=${() => change({ [key]: text })}>${text}</button>`;
   return html`<tr>
-    <th scope="row"><${JobLink} id=${job.id} />${job.attempt > 1 && html` <span class="tag">attempt ${job.attempt}</span>`}</th>
+    <th scope="row"><${JobLink} id=${job.id} />${job.attempt > 1 && html` <span class="tag">attempt ${job.attempt}</span>`}${labels.map(label)}</th>
     <td><${Badge} state=${job.state} />${job.state !== "COMPLETE" && job.reason !== "Canceled" && html` <span class="muted small">${job.reason}${job.position && `, position ${job.position}`}</span>`}</td>
     <td><${TaskLinks} task=${job.task} /></td>
     <td>${shape(job)}</td>
-    <td><${Progress} epoch=${job.epoch} last=${job.max_epoch} state=${job.state} /></td>
+    <td><${Progress} epoch=${job.epoch} last=${job.max_epoch} step=${job.step} state=${job.state} /></td>
     <td>${moment(job.submitted_at)}</td>
     <td class="number">${duration(job.running_seconds || null)}</td>
     <td class="number">${hours(job.gpu_hours)}</td>

@@ -40,7 +40,8 @@ export function TaskLinks({ task }) {
 }
 
 /** Epochs count from 0, as in TAO's log and checkpoints. One is reported when it has finished. */
-export function Progress({ epoch, last, state }) {
+export function Progress({ epoch, last, step, state }) {
+  if (!Number.isInteger(epoch) && Number.isInteger(step)) return html`<span>Step ${step}</span>`;
   if (!Number.isInteger(epoch)) return html`<span class="muted">${NONE}</span>`;
   if (!Number.isInteger(last)) return html`<span>Epoch ${epoch}</span>`;
   return html`<span class="progress state-${state}">

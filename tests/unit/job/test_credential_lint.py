@@ -141,3 +141,36 @@ def test_scrubbing_keeps_the_text_around_and_the_original():
 @pytest.mark.parametrize("unit", ["a", " ", "$", "${", "${a:-", "{{", "://a:", "token=$(", "name: ", "sk-", "eyJ", '"'])
 def test_long_repetitive_text_does_not_hide_a_credential(unit):
     assert X not in scrub(unit * (100_000 // len(unit)) + f"\nrun hf_{X}")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "password = args.password",
+        "password=args.password",
+        "self.token=token",
+        "api_key = cfg.wandb.key",
+        "token = hf_token",
+        'headers = {"token": token, "password": settings.PW}',
+        "token: patch",
+        "train --token cls",
+    ],
+)
+def test_code_that_only_names_a_credential_is_none(text):
+    assert find_credentials({"command": text, "spec": {"model": {"token": "patch"}}}) == []
+
+
+@pytest.mark.parametrize("text", ["password = hunter2", "password = my.dog", "PASSWORD=password", "TOKEN=patch"])
+def test_a_plain_word_is_still_a_credential(text):
+    assert find_credentials(text)
+
+
+def test_a_refusal_gives_the_line_and_the_way_to_allow_it():
+    script = "import os\npassword = 'hunter2'\n"
+    job = {"command": script, "supporting_files": {"a": base64.b64encode(script.encode()).decode()}}
+    with pytest.raises(
+        InvalidInput, match=r'command \(line 2\), supporting_files.a \(line 2\).*allow_literals: \["command"'
+    ):
+        lint(job)
+    with pytest.raises(InvalidInput, match=r"is in command \(line 2\), where"):
+        lint(job, ["supporting_files", "comman"])

@@ -1,9 +1,13 @@
 """Where the page is, also when Airflow is served below a path."""
 
-from urllib.parse import urlsplit
+from typing import Any
+from urllib.parse import urlencode, urlsplit
 
 from airflow.sdk import conf
 
+from tao_airflow.state.ids import is_id
+
+LINK_NAME = "TAO job"
 PREFIX = "/tao"
 ROUTE = "tao-jobs"
 
@@ -23,3 +27,10 @@ def page_path(rest: str = "") -> str:
 def framed_path(rest: str) -> str:
     """The same page with Airflow's navigation around it."""
     return f"{airflow_path()}/plugin/{ROUTE}{page_path(rest)}"
+
+
+def job_or_run_path(job_id: object, task: Any) -> str:
+    """A task without a job leads to the jobs of its DAG run."""
+    if is_id(job_id):
+        return framed_path(f"jobs/{job_id}")
+    return framed_path("?" + urlencode({"dag_id": task.dag_id, "run_id": task.run_id}))

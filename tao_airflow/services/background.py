@@ -8,12 +8,10 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 import click
 
-from tao_airflow.cli.cluster_access import with_context
 from tao_airflow.context import Context, open_context
 from tao_airflow.errors import RetryableError, TaoError, Unavailable
 from tao_airflow.services import launching
@@ -34,16 +32,6 @@ async def leave_in_background(ctx: Context, job_id: str) -> bool:
     await ctx.store.update_attempt(attempt.id, Attempt.detach)
     await asyncio.to_thread(_hand_over, attempt.id)
     return True
-
-
-@contextmanager
-def in_background_if_interrupted(job_ids: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        for job_id in job_ids:
-            with_context(partial(leave_in_background, job_id=job_id))
-        raise
 
 
 def _hand_over(job_id: str) -> None:

@@ -1,0 +1,209 @@
+"""The client for notebooks and tasks."""
+
+import asyncio
+import builtins
+import contextvars
+import math
+import os
+import sys
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from tao_airflow.capacity.feed import capacity_feed
+from tao_airflow.capacity.fit import CapacityVerdict
+from tao_airflow.client.types import CommandResult, Curves, Differences, JobStatus, QueuePlace
+from tao_airflow.configuration import read_settings
+from tao_airflow.context import Context, open_context
+from tao_airflow.engine.admitting import capacity_of
+from tao_airflow.engine.planning import Plan, default_target, plan_job
+from tao_airflow.job.model import TaoJob
+from tao_airflow.loading.jobs import load_job
+from tao_airflow.reporting.curves import curves
+from tao_airflow.reporting.differences import differences
+from tao_airflow.reporting.listing import list_queue, list_statuses
+from tao_airflow.reporting.status import job_status
+from tao_airflow.services import launching, results, submitting
+from tao_airflow.services.background import leave_in_background
+from tao_airflow.services.copying import fetch_results
+from tao_airflow.services.janitor import GcAction, Janitor
+from tao_airflow.services.log_reading import read_logs
+from tao_airflow.services.preflight import preflight
+from tao_airflow.services.rerunning import plan_rerun
+from tao_airflow.services.shell import run_command
+from tao_airflow.settings import INTERACTIVE_OUTAGE_SECONDS
+from tao_airflow.state.attempt import Attempt, ClusterRef
+from tao_airflow.state.checks import Check
+from tao_airflow.state.record import State
+from tao_airflow.state.updates import StatusUpdate
+
+T = TypeVar("T")
+JobSource = TaoJob | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def _to_stderr(line: str) -> None:
+    print(line, file=sys.stderr)
+
+
+class TaoClient:
+    """Runs and inspects jobs with the settings, the store and the steps of the operators. Every call blocks.
+
+    A job is a TaoJob, a dict or a job file's path. A failed job is a status, and not an exception.
+
+    :param kubernetes_conn_id: A Connection for new jobs; without one, the kubeconfig.
+    :param log: Gets each line of progress, and the job's output while it is watched.
+    """
+
+    def __init__(
+        self, kubernetes_conn_id: str = ClusterRef().conn_id, log: Callable[[str], object] = _to_stderr
+    ) -> None:
+        self._conn_id, self._write = kubernetes_conn_id, log
+
+    def render(self, job: JobSource) -> builtins.list[dict[str, Any]]:
+        """The manifests under a sample id, without a cluster."""
+        loaded, settings = _load(job), read_settings()
+        return Plan(loaded, ClusterRef(), loaded.namespace or settings.namespace).preview(settings).all
+
+    def preflight(self, job: JobSource | None = None) -> builtins.list[Check]:
+        async def check(ctx: Context) -> builtins.list[Check]:
+            plan = await plan_job(ctx, _load(job), self._conn_id) if job else None
+            cluster, namespace = (plan.cluster, plan.namespace) if plan else await default_target(ctx, self._conn_id)
+            return await preflight(ctx, cluster, namespace, plan)
+
+        return _call(check)
+
+    def capacity(self, job: JobSource) -> CapacityVerdict:
+        async def ask(ctx: Context) -> CapacityVerdict:
+            return await capacity_of(ctx, await plan_job(ctx, _load(job), self._conn_id))
+
+        return _call(ask)
+
+    def submit(self, job: JobSource, *, overrides: Mapping[str, Any] | None = None, wait: bool = False) -> JobStatus:
+        loaded = _load(job, overrides)
+        return self._submit(lambda ctx: plan_job(ctx, loaded, self._conn_id), wait)
+
+    def rerun(
+        self, job_id: str, changes: Mapping[str, Any] | None = None, *, resume: bool = False, wait: bool = False
+    ) -> JobStatus:
+        """`changes` maps paths, such as `env_vars.LR` or `spec.train.num_epochs`, to values."""
+        return self._submit(lambda ctx: plan_rerun(ctx, job_id, changes or {}, resume=resume), wait)
+
+    def status(self, job_id: str, *, wait: bool = False) -> JobStatus:
+        """Of the job's latest attempt. With `wait`, once the job has ended."""
+
+        async def ask(ctx: Context) -> JobStatus:
+            if not await ctx.store.find_attempt(job_id):  # Another tool's job has only a record.
+                return await _status(ctx, job_id)
+            step = submitting.follow if wait else submitting.refresh
+            return await _status(ctx, (await step(ctx, await ctx.store.latest_attempt(job_id), self._log)).id)
+
+        return _call(ask, patient=wait)
+
+    def logs(self, job_id: str, *, rank: int | None = None, tail: int | None = None) -> str:
+        async def read(ctx: Context) -> str:
+            text, attempt = bytearray(), await ctx.store.latest_attempt(job_id)
+            await read_logs(ctx, attempt, text.extend, self._log, rank=rank, tail=tail, follow=False)
+            return text.decode(errors="replace")
+
+        return _call(read)
+
+    def curves(self, job_id: str) -> Curves:
+        """The metrics by step or epoch, over all attempts."""
+        latest = self.status(job_id)["id"]
+        return cast(Curves, curves(_call(lambda ctx: ctx.store.progress(latest))))
+
+    def cancel(self, job_id: str, *, force: bool = False) -> JobStatus:
+        async def stop(ctx: Context) -> JobStatus:
+            stopped = await submitting.cancel(ctx, job_id, "TaoClient", self._log, force=force, conn_id=self._conn_id)
+            return await _status(ctx, stopped.id)
+
+        return _call(stop, patient=True)
+
+    def list(
+        self, *, state: State | None = None, name: str | None = None, tags: Mapping[str, str | None] | None = None
+    ) -> builtins.list[JobStatus]:
+        """Newest first, as their records last saw them. A tag whose value is None may have any."""
+        found = _call(
+            lambda ctx: list_statuses(ctx.store, ctx.now(), self._log, state=state, name=name, tags=tags or {})
+        )
+        return cast(builtins.list[JobStatus], found)
+
+    def queue(self) -> builtins.list[QueuePlace]:
+        return cast(builtins.list[QueuePlace], _call(lambda ctx: list_queue(ctx.store, ctx.now())))
+
+    def cp(self, job_id: str, path: str, destination: str | os.PathLike[str]) -> Path:
+        """`path` is within the job's results, or is the word `checkpoint`. Returns where it now is."""
+        return _call(lambda ctx: fetch_results(ctx, job_id, path, os.fspath(destination), self._log))
+
+    def shell(self, job_id: str, command: str | Sequence[str], *, rank: int = 0) -> CommandResult:
+        """Runs a command in the job's running pod, or else in a copy of it."""
+        words = ["sh", "-c", command] if isinstance(command, str) else command
+        return cast(CommandResult, _call(lambda ctx: run_command(ctx, job_id, rank, words, self._log)))
+
+    def diff(self, first_id: str, second_id: str) -> Differences:
+        found = _call(lambda ctx: ctx.store.call(differences, ctx.store.blocking, first_id, second_id, time.time()))
+        return cast(Differences, found)
+
+    def delete_results(self, job_id: str) -> None:
+        """For good, and without asking."""
+        _call(lambda ctx: results.delete(ctx, job_id, self._log))
+
+    def gc(self, *, dry_run: bool = False, unsubmitted_after: float = 86400) -> builtins.list[GcAction]:
+        return _call(lambda ctx: Janitor(ctx, dry_run=dry_run, unsubmitted_after=unsubmitted_after).sweep())
+
+    def _log(self, line: str | StatusUpdate) -> None:
+        self._write(str(line))
+
+    def _submit(self, make_plan: Callable[[Context], Awaitable[Plan]], wait: bool) -> JobStatus:
+        opened: builtins.list[Attempt] = []
+
+        async def run(ctx: Context) -> JobStatus:
+            plan = await make_plan(ctx)
+            with capacity_feed(ctx, plan.cluster):
+                opened.append(await submitting.open_checked(ctx, plan, self._log))
+                self._log(f"Opened the record of job {opened[0].id}.")
+                last = await submitting.start(ctx, opened[0], self._log, wait=wait)
+            return await _status(ctx, (await launching.run_with_retries(ctx, last.id, self._log) if wait else last).id)
+
+        try:
+            return _call(run, patient=wait)
+        except KeyboardInterrupt:  # The job goes on, as after Ctrl-C on the command line.
+            if opened:
+                _call(lambda ctx: leave_in_background(ctx, opened[0].id))
+            raise
+
+
+def _load(job: JobSource, overrides: Mapping[str, Any] | None = None) -> TaoJob:
+    defaults = read_settings().job_defaults
+    return load_job(job, base=Path.cwd(), defaults=defaults, overrides=overrides or {}, environ=os.environ)
+
+
+async def _status(ctx: Context, job_id: str) -> JobStatus:
+    return cast(JobStatus, await ctx.store.call(job_status, ctx.store.blocking, job_id, ctx.now()))
+
+
+def _call(work: Callable[[Context], Awaitable[T]], *, patient: bool = False) -> T:
+    """In a thread, since a notebook's own event loop is running."""
+    loop = asyncio.new_event_loop()
+
+    async def run() -> T:
+        async with open_context("client", outage_timeout=math.inf if patient else INTERACTIVE_OUTAGE_SECONDS) as ctx:
+            return await work(ctx)
+
+    task = loop.create_task(run(), context=contextvars.copy_context())
+
+    def serve() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(asyncio.wait([task]))
+
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            thread.submit(serve).result()
+        except BaseException:
+            with suppress(RuntimeError):  # It has ended already.
+                loop.call_soon_threadsafe(task.cancel)
+            raise
+    return task.result()

@@ -1,0 +1,76 @@
+"""The types of what `TaoClient` returns. They are the documents that the command line prints with `--json`."""
+
+from typing import Any, TypedDict
+
+from tao_airflow.state.record import ErrClass, State
+
+
+class CodeInfo(TypedDict):
+    sha256: str
+    size: int
+    git_commit: str | None
+    git_dirty: bool
+
+
+class JobStatus(TypedDict):
+    id: str
+    name: str | None
+    tags: dict[str, str]
+    state: State
+    err_class: ErrClass | None
+    reason: str | None
+    message: str
+    suggestion: str | None
+    position: int | None
+    rank: int | None
+    node: str | None
+    exit_code: int | None
+    log_lines: list[str]
+    warnings: list[str]
+    results_dir: str
+    backend_ref: str | None
+    image: str
+    code: CodeInfo | None
+    storage_tier: str
+    submitted_at: str
+    attempt: int | None
+    retry_of: str | None
+    parent_job: str | None
+    task: dict[str, Any] | None
+    num_nodes: int | None
+    gpu_count: int | None
+    progress: dict[str, Any] | None
+    metrics: dict[str, float]
+    checkpoint: str | None
+    checkpoint_epoch: int | None
+    gpu_hours: float | None
+    seconds: dict[str, float] | None
+
+
+class QueuePlace(TypedDict):
+    id: str
+    position: int
+    priority: int
+    since: str
+    cluster: str
+    reason: str
+
+
+class Curves(TypedDict):
+    axis: str
+    x: list[int]
+    series: dict[str, list[float | None]]
+
+
+class Differences(TypedDict):
+    ids: list[str]
+    job: dict[str, list[Any]]
+    spec: dict[str, list[Any]]
+    code: dict[str, str]
+    metrics: dict[str, list[float | None]]
+
+
+class CommandResult(TypedDict):
+    exit_code: int
+    stdout: str
+    stderr: str

@@ -1,0 +1,66 @@
+"""What differs between two jobs."""
+
+import base64
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from tao_airflow.documents.nested import pointer_of, to_plain, walk
+from tao_airflow.job.model import TaoJob
+from tao_airflow.reporting.status import job_status
+from tao_airflow.shipping.archive import files_in
+from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.stored_job import job_of
+from tao_airflow.store.store import Store
+
+_MAX_DIFFED_BYTES = 256 << 10
+_Files = dict[str, tuple[int, bytes]]
+
+
+def differences(store: Store, first_id: str, second_id: str, now: float) -> dict[str, Any]:
+    """Blocks on the store. `job`, `spec` and `metrics` have both values of each key, and `code` a diff of each file."""
+    attempts = [store.latest_attempt(job_id) for job_id in (first_id, second_id)]
+    jobs = [job_of(attempt) for attempt in attempts]
+    has_same_code = attempts[0].code == attempts[1].code
+    return {
+        "ids": [attempt.id for attempt in attempts],
+        "job": _pairs(*(_leaves(_fields(job)) for job in jobs)),
+        "spec": _pairs(*(_leaves(job.spec or {}) for job in jobs)),
+        "code": _file_diffs(*(_files(store, attempt, with_code=not has_same_code) for attempt in attempts)),
+        "metrics": _pairs(*(job_status(store, attempt.id, now)["metrics"] for attempt in attempts)),
+    }
+
+
+def _fields(job: TaoJob) -> dict[str, Any]:
+    elsewhere = ("spec", "code", "supporting_files")
+    return {name: to_plain(getattr(job, name)) for name in TaoJob.model_fields if name not in elsewhere}
+
+
+def _leaves(value: Mapping[Any, Any]) -> dict[str, Any]:
+    return {pointer_of(at): leaf for at, leaf in walk(value) if not isinstance(leaf, dict | list | None)}
+
+
+def _pairs(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, list[Any]]:
+    pairs = {key: [first.get(key), second.get(key)] for key in sorted(first.keys() | second.keys())}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1] and repr(pair[0]) != repr(pair[1])}
+
+
+def _files(store: Store, attempt: Attempt, *, with_code: bool) -> _Files:
+    supporting = {name: (0o755, base64.b64decode(text)) for name, text in job_of(attempt).supporting_files.items()}
+    return supporting | (files_in(store.code.read(attempt.code)) if attempt.code and with_code else {})
+
+
+def _file_diffs(first: _Files, second: _Files) -> dict[str, str]:
+    names = [name for name in sorted(first.keys() | second.keys()) if first.get(name) != second.get(name)]
+    return {name.encode(errors="replace").decode(): _diff(first.get(name), second.get(name)) for name in names}
+
+
+def _diff(first: tuple[int, bytes] | None, second: tuple[int, bytes] | None) -> str:
+    if first is None or second is None:
+        return f"Only in the {'first' if first else 'second'}."
+    if first[1] == second[1]:
+        return f"Its mode is {first[0]:o} in the first, and {second[0]:o} in the second."
+    if any(b"\0" in data or len(data) > _MAX_DIFFED_BYTES for _, data in (first, second)):
+        return f"It has {len(first[1]):,} bytes in the first, and {len(second[1]):,} other ones in the second."
+    before, after = (data.decode(errors="replace").split("\n") for _, data in (first, second))
+    return "\n".join(list(difflib.unified_diff(before, after, lineterm=""))[2:])

@@ -1,0 +1,44 @@
+"""The store's jobs and its queue, as lists."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Any
+
+from tao_airflow.errors import Unavailable
+from tao_airflow.reporting.status import job_status
+from tao_airflow.state.record import timestamp
+from tao_airflow.state.updates import LogFn
+from tao_airflow.store.async_store import AsyncStore
+from tao_airflow.store.store import is_about_one_file
+
+
+async def list_statuses(
+    store: AsyncStore, now: float, log: LogFn, *, state: str | None, name: str | None, tags: Mapping[str, str | None]
+) -> list[dict[str, Any]]:
+    """Newest first. A tag whose value is None may have any."""
+    waiting = (await store.queue(now)).waiting()
+
+    async def one(job_id: str) -> dict[str, Any] | None:
+        try:
+            return await store.call(job_status, store.blocking, job_id, now, waiting)
+        except Exception as error:
+            if isinstance(error, Unavailable) and not is_about_one_file(error):
+                raise
+            log(f"Warning: {job_id} is left out. {error}")
+            return None
+
+    found = [
+        job
+        for job in await asyncio.gather(*map(one, await store.ids()))
+        if job and state in (None, job["state"]) and name in (None, job["name"])
+        if all(key in job["tags"] and value in (None, job["tags"][key]) for key, value in tags.items())
+    ]
+    return sorted(found, key=lambda job: job["submitted_at"], reverse=True)
+
+
+async def list_queue(store: AsyncStore, now: float) -> list[dict[str, Any]]:
+    return [
+        {"id": job_id, "position": position, "priority": entry.priority, "since": timestamp(entry.since)}
+        | {"cluster": entry.cluster[0], "reason": entry.why}
+        for job_id, (position, entry) in (await store.queue(now)).waiting().items()
+    ]

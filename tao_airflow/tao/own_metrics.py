@@ -1,0 +1,159 @@
+"""Metrics of a user's own code: flat JSON lines, or numbers in its output.
+
+Their points are marked `own`, and numbered above those of a status file, with which they share a history.
+"""
+
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+Point = dict[str, Any]
+AXES = ("step", "epoch")
+_FILE_LINES_FROM, _OUTPUT_LINES_FROM = 10**12, 10**13
+_COUNTS = (*AXES, "max_epoch", "max_step")
+_MAX_NAMES, _MAX_LINE_BYTES = 200, 64 << 10
+_NAN = re.compile(r"[-+]?(?:nan|inf(?:inity)?)\b", re.I)
+
+
+def measured(values: Mapping[Any, Any]) -> Point:
+    """`kpi` has the finite numbers, also those written as text. JSON has no place for the others, which are named."""
+    kpi, not_finite = {}, []
+    for name, raw in values.items():
+        try:
+            value = float(raw) if isinstance(raw, str | int | float) else None
+        except (ValueError, OverflowError):
+            continue
+        if value is not None and math.isfinite(value):
+            kpi[storable(name)] = value
+        elif value is not None:
+            not_finite.append(storable(name))
+    return {"kpi": kpi} | ({"not_finite": not_finite} if not_finite else {})
+
+
+def storable(text: str) -> str:
+    """Python writes a file name that is not UTF-8 with lone surrogates, which no encoding takes."""
+    return text.encode(errors="replace").decode()
+
+
+def own_point(line: int, values: Mapping[str, Any]) -> Point | None:
+    """None if it has no number."""
+    nested = values.get("kpi")
+    flat = [(name[:200], raw) for name, raw in ({**values, **nested} if isinstance(nested, dict) else values).items()]
+    point = measured(dict([(name, raw) for name, raw in flat if not isinstance(raw, bool)][:_MAX_NAMES]))
+    counts = {name: int(value) for name in _COUNTS if abs(value := point["kpi"].pop(name, math.inf)) < 2**53}
+    return {"line": line, "own": True, **counts, **point} if counts or any(point.values()) else None
+
+
+def point_of_file_line(relayed: str) -> Point | None:
+    """From `<line number> <JSON>`. One that cannot be used gives a point that says so."""
+    number, _, text = relayed.partition(" ")
+    if not re.fullmatch(r"[0-9]{1,11}", number) or not (text := text.strip("\ufeff\0 \t\r")):
+        return None
+    line = _FILE_LINES_FROM + int(number)
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError):
+        values = None
+    if isinstance(values, dict) and (point := own_point(line, values)):
+        return point
+    unusable = (
+        f"Line {number} of TAO_METRICS_FILE is left out, as are any others like it: {storable(text[:120])!r}. "
+        'Write one flat JSON object with numbers a line, as in {"step": 3, "loss": 0.84}.'
+    )
+    return {"line": line, "own": True, "unusable": unusable}
+
+
+class OutputMetrics:
+    """Reads `log_metrics` from one container's output. A point is numbered by its place in that, so reading repeats."""
+
+    def __init__(self, patterns: Mapping[str, str], run: int) -> None:
+        self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
+        self._first = _OUTPUT_LINES_FROM * (1 + run)
+        self._unfinished = b""
+        self._counts: dict[str, int] = {}  # The step is often on a line of its own.
+
+    def feed(self, text: bytes, ends_at: int) -> list[Point]:
+        """`ends_at` is the offset in the output at which `text` ends."""
+        data, points = self._unfinished + text, []
+        offset = ends_at - len(data)
+        *lines, rest = data.replace(b"\r", b"\n").split(b"\n")
+        self._unfinished = rest[-_MAX_LINE_BYTES:]
+        for line in lines:
+            if (values := self._values_in(line[:_MAX_LINE_BYTES])) and (
+                point := own_point(self._first + offset, values)
+            ):
+                self._counts |= {name: point[name] for name in AXES if name in point}
+                points.append(self._counts | point)
+            offset += len(line) + 1
+        return points
+
+    def _values_in(self, line: bytes) -> dict[str, str]:
+        text, values = line.decode(errors="replace"), {}
+        for name, pattern in self._patterns.items():
+            if found := pattern.search(text):
+                values[name] = (found[1] or "").rstrip(".")
+            elif (nan := _NAN.search(text)) and _would_match(pattern, text, nan):
+                values[name] = "nan"
+        return values
+
+
+def _would_match(pattern: re.Pattern[str], text: str, first: re.Match[str]) -> bool:
+    """A pattern for digits does not take `nan`, and the last finite value would then pass for the last."""
+    places = [found.span() for found in _NAN.finditer(text, first.start())][:10]
+    matches = ((start, pattern.search(f"{text[:start]}0.0{text[end:]}")) for start, end in places)
+    return any(found and found.start(1) == start for start, found in matches)
+
+
+def thinned(points: list[Point], limit: int) -> list[Point]:
+    """Points with the same metrics share the room equally, so a metric that is rarely measured loses none."""
+    unusable = [point for point in points if "unusable" in point][:1]
+    kinds: dict[frozenset[str], list[Point]] = defaultdict(list)
+    for point in points:
+        if "unusable" not in point:
+            kinds[frozenset((*point["kpi"], *point.get("not_finite", ())))].append(point)
+    if len(points) <= limit:
+        return sorted((*unusable, *(point for kind in kinds.values() for point in kind)), key=_line)
+    kept, room = unusable, limit * 3 // 4
+    for number, kind in enumerate(sorted(kinds.values(), key=len)):
+        kept += (few := _evenly(kind, max(room // (len(kinds) - number), 1)))
+        room -= len(few)
+    return sorted(kept, key=_line)[-limit:]
+
+
+def _evenly(points: list[Point], count: int) -> list[Point]:
+    """One for each equal stretch of steps, and each metric's lowest and highest."""
+    if len(points) <= count:
+        return points
+    places = [point.get("step", point.get("epoch")) for point in points]
+    numbers = [place for place in places if place is not None]
+    if len(numbers) < len(points) or len(set(numbers)) < count:
+        numbers = list(range(len(points)))
+    first, span = min(numbers), max(numbers) - min(numbers) + 1
+    chosen = {(number - first) * count // span: point for number, point in zip(numbers, points, strict=True)}
+    extremes = [
+        pick(finite, key=lambda point: point["kpi"][name])
+        for name in list(points[-1]["kpi"])[: count // 20]
+        if (finite := [point for point in points if name in point["kpi"]])
+        for pick in (min, max)
+    ]
+    return list({_line(point): point for point in (*chosen.values(), *extremes, points[0], points[-1])}.values())
+
+
+def _line(point: Point) -> int:
+    return int(point["line"])
+
+
+def by_axis(points: Iterable[Point]) -> tuple[str, dict[int, dict[str, float]]]:
+    """The values at each step, or else at each epoch or point. Of a repeated one, the later stand."""
+    points = [point for point in points if "kpi" in point]
+    axis = next((axis for axis in AXES if any(axis in point for point in points)), "line")
+    values: dict[int, dict[str, float]] = {}
+    at = 0
+    for number, point in enumerate(points):
+        at = number if axis == "line" else point.get(axis, at)
+        known = {name: value for name, value in values.get(at, {}).items() if name not in point.get("not_finite", ())}
+        values[at] = known | point["kpi"]
+    return axis, {at: kpi for at, kpi in values.items() if kpi}
