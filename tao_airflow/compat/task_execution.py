@@ -7,6 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 from airflow.sdk import DAG, Context
+from airflow.sdk.bases.operator import ExecutorSafeguard
 from airflow.sdk.definitions.mappedoperator import MappedOperator
 from airflow.sdk.definitions.param import process_params
 from airflow.sdk.definitions.xcom_arg import PlainXComArg
@@ -46,7 +47,7 @@ def execute(task: Any, context: Context, *, instead: Callable[[], Any] | None) -
     """Renders and runs a copy of it. Returns that, and its result."""
     instance: Any = context["ti"]
     context["task"] = instance.task = task.prepare_for_execution()
-    with set_current_context(context):
+    with set_current_context(context), patch.object(ExecutorSafeguard, "test_mode", new=True):
         instance.task.render_template_fields(context)  # A mapped task puts the task that it makes in its own place.
         running = instance.task
         return running, instead() if instead else running.execute(context)

@@ -140,7 +140,9 @@ class Steps(Execution):
         return passage.verdict.verdict if passage.verdict else "now"
 
     async def _ask_gate(self, attempt: Attempt) -> Passage:
-        return await launching.pass_gate(self.ctx, attempt, self.log, wait=False, look=not self.policy.deferrable)
+        # Only a mapped task defers without asking: a busy scheduler can take a very short deferral for a lost task.
+        shares_view = self.policy.deferrable and task_ref(self.context["ti"]).map_index >= 0
+        return await launching.pass_gate(self.ctx, attempt, self.log, wait=False, look=not shares_view)
 
     async def will_run(self, task_id: str) -> bool:
         """Of a task downstream, which a clear may have left out."""

@@ -223,5 +223,5 @@ def _parsed(variables: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _in_same_mapped_group(one: Any, other: Any) -> bool:
-    group = one.get_closest_mapped_task_group()
-    return group is not None and group is other.get_closest_mapped_task_group()
+    group, other_group = one.get_closest_mapped_task_group(), other.get_closest_mapped_task_group()
+    return group is not None and other_group is not None and group.group_id == other_group.group_id

@@ -51,7 +51,7 @@ def test_a_job_held_up_by_a_quota_starts_when_it_is_lifted(tao):
     )
     eventually(lambda: tao.space.get("resourcequota", "q")["status"].get("used"))
     tao.wait_for_pods(tao.submit(HELD), "Running")
-    watcher = tao.watch(tao.submit())
+    watcher = tao.watch(tao.submit_past_gate())
     watcher.wait_for("PENDING QuotaExceeded: FailedCreate: exceeded quota: q")
     tao.release()
     assert watcher.result().outcome.state == "COMPLETE"
@@ -169,7 +169,7 @@ def test_a_gpu_fault_is_retried_away_from_its_node(tao):
 def test_a_pod_that_the_kubelet_cannot_admit_is_an_infrastructure_failure(tao):
     on_one_node = {"gpu_count": 8, "pod_overlay": {"spec": {"nodeName": "gpu-1"}}}
     tao.wait_for_pods(tao.submit(HELD, **on_one_node), "Running")
-    status = tao.run(**on_one_node)
+    status = tao.status(tao.watch(tao.submit_past_gate(**on_one_node)).result().id)
     assert (status["reason"], status["err_class"], status["node"]) == ("AdmissionError", "ERR_INFRA", "gpu-1")
     assert "nvidia.com/gpu" in status["message"]
 

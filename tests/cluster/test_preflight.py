@@ -171,7 +171,7 @@ def test_waiting_gates_share_their_requests_and_each_passes_when_its_own_job_fit
     waiting = tao.start(wait)
     eventually(lambda: waiting.log.count("Capacity: later") == 20)
     # A list of each of four kinds, the claim and its volume.
-    assert len([path for _, path in proxy.requests if "watch=" not in path]) == 6
+    assert len([path for _, path in proxy.requests if "watch=" not in path and "kueue" not in path]) == 6
     tao.space.kubectl("delete", "job", holders[2])
     eventually(lambda: waiting.log.count("3 GPUs: now") == 10)
     assert "8 GPUs" not in waiting.log

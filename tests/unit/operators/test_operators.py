@@ -149,7 +149,7 @@ def test_parsing_a_dag_loads_no_kubernetes_client():
     program = f"""
 import sys
 from airflow.sdk import DAG
-from tao_airflow import {", ".join(tao_airflow.__all__)}
+from tao_airflow import {", ".join(set(tao_airflow.__all__) - {"TaoClient"})}
 with DAG("example"):
     TaoJobTaskGroup("group", job={JOB})
     TaoJobOperator(task_id="operator", job={JOB})

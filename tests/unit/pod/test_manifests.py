@@ -85,12 +85,12 @@ def test_an_argv_stays_text_in_the_shell_that_runs_it_between_other_commands(wor
 
 
 @seeded
-@given(st.text(max_size=250), st.text(max_size=250))
-def test_any_names_give_a_valid_id_with_room_for_the_last_rank(network, action):
-    job_id = derive_id(network, action, "key")
+@given(st.text(max_size=500))
+def test_any_name_gives_a_valid_id_with_room_for_the_last_rank(name):
+    job_id = derive_id(name, "key")
     assert re.fullmatch(r"[a-z]([-a-z0-9]*[a-z0-9])?", job_id)
     assert len(f"{job_id}-99999-abcde") <= 63
-    assert job_id not in (derive_id(network, action, "other"), derive_id(network, action, "key", 1))
+    assert job_id not in (derive_id(name, "other"), derive_id(name, "key", 1))
 
 
 def test_a_single_pod_job_keeps_the_recipes_contract():

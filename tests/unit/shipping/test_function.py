@@ -43,7 +43,7 @@ def test_a_function_takes_along_the_imports_constants_and_definitions_that_it_us
     offset = 0.5
 
     @pytest.mark.skip
-    async def total(scale: "Unknown", name=os.path.basename("/a/é")) -> threading.Lock:  # noqa: B008, F821
+    async def total(scale: "Unknown", name=os.path.basename("/a/é")) -> threading.Lock:  # noqa: B008, F821, PTH119
         text = """two
 lines"""
         return {
