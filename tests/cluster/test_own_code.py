@@ -94,7 +94,7 @@ def test_odd_names_links_and_much_code_arrive_whole_for_any_user(tao, code, imag
         (code / name).write_bytes(content)
     (code / "link").symlink_to(code / "data")
     tao.space.volume.chmod(0o777)
-    command = "sha256sum link; find . -type f -size 1 -exec cat {} + | grep -o odd | wc -l"
+    command = "sha256sum link; find . -type f -size 3c -exec cat {} + | grep -o odd | wc -l"
     status = tao.run(command, image=image, code="code", pod_overlay={"spec": {"securityContext": {"runAsUser": 1234}}})
     assert tao.logs(status["id"]) == f"{hashlib.sha256(data).hexdigest()}  link\n{len(ODD_NAMES)}\n"
     tao.assert_clean()

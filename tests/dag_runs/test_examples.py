@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 from tao_airflow_sandbox import demo
 from tests.support.airflow_api import add_connection, add_variable, trigger
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.timeout(1200)
 PATIENCE = 900
@@ -36,6 +37,7 @@ def example_runs(airflow):
         "pipeline": trigger(airflow, "tao_pipeline"),
         "missed_threshold": trigger(airflow, "tao_pipeline", {"min_map": 0.99}),
         "sweep": trigger(airflow, "tao_sweep", {"learning_rates": [2e-6, 5, 2e-4]}),
+        "own_code": trigger(airflow, "own_code"),
     }
 
 
@@ -112,6 +114,39 @@ def test_the_sweep_example(example_runs, store, file):
     assert (best["job_id"], best["spec_values"]) == (good["id"], {"train.optim.lr": 2e-4})
     spec = yaml.safe_load(file(best["checkpoint"]).with_name("experiment.yaml").read_text())
     assert spec["train"]["optim"]["lr"] == 2e-4
+
+
+def test_functions_take_xcoms_run_on_two_nodes_and_fail_at_the_users_own_line(example_runs, airflow):
+    run = example_runs["own_code"]
+    assert run.wait(PATIENCE) == "failed"
+    assert run.task_states() == {"plain": "success", "describe": "success", "divide": "failed"}, run.log()[-6000:]
+    assert run.xcom("describe") == [None, "é $(HOME) '\"", run.run_id, "0"]
+    source = airflow.home / "dags/own_code.py"
+    line = source.read_text().splitlines().index("    return len(values) / 0") + 1
+    assert f'File "{source}", line {line}, in divide' in run.log("divide")
+    assert run.task("divide")["try_number"] == 1
+    for task_id in ("plain", "describe"):
+        links = airflow.client.call("GET", f"{run.path}/taskInstances/{task_id}/links")["extra_links"]
+        assert links["TAO job"].endswith(f"/jobs/{run.xcom(task_id, 'job_id')}")
+
+
+def test_the_lightning_example_resumes_and_the_function_example_fits(airflow, sandbox, store, real_tao):
+    run, functions = trigger(airflow, "tao_lightning", {"epochs": 60}), trigger(airflow, "tao_function")
+    run.wait_for_task("finetune", "deferred", timeout=PATIENCE)
+    first = run.xcom("finetune", "job_id")
+    checkpoints = on_volume(sandbox, f"/data/results/{first}/checkpoints")
+    eventually(lambda: list(checkpoints.glob("*.ckpt")), PATIENCE, "a checkpoint", interval=0.1)
+    sandbox.kubectl("delete", "pod", "--namespace=tao", f"--selector=job-name={first}", "--wait=false")
+    succeed(run)
+    status = run.xcom("finetune", "status")
+    assert (status["attempt"], status["name"], run.task("finetune")["try_number"]) == (2, "mirrored-digits", 1)
+    assert f"from the checkpoint path at /data/results/{first}/checkpoints/epoch=" in run.log("finetune")
+    assert "/epoch=59-" in status["checkpoint"]
+    assert status["metrics"]["val_accuracy"] > 0.9
+
+    succeed(functions)
+    assert functions.xcom("pick_best") == 0.1
+    assert functions.xcom("fit", "metrics", map_index=1)["loss"] < 1e-6
 
 
 def test_the_demo_says_why_it_falls_back_to_the_stand_in(airflow, sandbox, tmp_path, monkeypatch):
