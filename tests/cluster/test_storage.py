@@ -453,3 +453,23 @@ def test_results_on_a_volume_are_deleted_only_when_finished_and_confirmed(tao):
     assert list(root.iterdir()) == [root / f"{job_id}2"]
     assert tao.logs(job_id) == "started\nreleased\n"
     tao.assert_clean()
+
+
+def test_own_code_resumes_from_a_bucket_and_its_results_can_be_fetched(tao, bucket, tmp_path):
+    (code := tmp_path / "code").mkdir()
+    (code / "large").write_bytes(os.urandom(13 << 20))
+    (code / "train.sh").write_text(
+        'step=$(($(cat "${TAO_RESUME_FROM:-/dev/null}") + 1)); echo "step $step: size=$(wc -c <large)"\n'
+        f'echo $step >"$TAO_RESULTS_ROOT/$step.pt"; [ $step != 1 ] || {{ {HELD}; }}\n'
+    )
+    fields = {"code": "code", "checkpoint": "*.pt", "log_metrics": {"step": r"step (\d+)", "size": r"size=(\d+)"}}
+    job_id = tao.cli("submit", tao.file("sh train.sh", **fields, **bucket.results)).stdout.strip()
+    watcher = tao.watch(job_id)
+    watcher.wait_for("started")
+    tao.space.kubectl("delete", "pod", tao.pods(job_id)[0]["metadata"]["name"], "--wait=false")
+    status = tao.status(watcher.result().id)
+    assert (status["attempt"], status["checkpoint"]) == (2, f"{bucket.url}/results/{job_id}/2.pt")
+    assert (status["progress"], status["metrics"]) == ({"step": 2}, {"size": 13 << 20})
+    tao.cli("cp", f"{job_id}:checkpoint", str(tmp_path / "model.pt"))
+    assert (tmp_path / "model.pt").read_text() == "2\n"
+    tao.assert_clean()
