@@ -22,6 +22,7 @@ _PLAIN = "plain Jobs"
 # The plain Jobs have GPUs of their own on the same nodes, so that both replays run at once.
 _PLAIN_GPU = "example.com/gpu"
 _BINDING_SECONDS = 1.0  # The scheduler binds a job's pods one after the other.
+_DEADLOCK_SECONDS = 60.0
 # As in a training, no rank works before all are there.
 _WORK = """cd /data/sharing; touch "$NAME.up.$HOSTNAME"
 until [ "$(ls "$NAME".up.* | wc -l)" = "$RANKS" ]; do sleep 0.2; done
@@ -34,32 +35,45 @@ class Replay:
 
     def __init__(self, rig: Rig, who: str, jobs: list[Job]) -> None:
         self._folder, self._who, self._jobs = rig.sandbox.volume / "sharing", who, jobs
-        self.began = time.time()
+        self.began = self._until = self._worked_at = time.time()
         self.bound_at: dict[str, dict[str, float]] = defaultdict(dict)
 
     def variables(self, job: Job) -> dict[str, str]:
         return {"NAME": f"{self._who}-{job.id}", "RANKS": str(job.pods), "SECONDS_OF_WORK": str(job.seconds)}
 
-    def is_done(self) -> bool:
-        return all(self._file(job, "ended").exists() for job in self._jobs)
+    def is_over(self) -> bool:
+        """Jobs that each hold a part of what they need can block each other for ever."""
+        self._until = time.time()
+        if any(self._file(job, "began").exists() for job in self.unfinished()):
+            self._worked_at = self._until
+        return not self.unfinished() or self._until - self._worked_at > _DEADLOCK_SECONDS
+
+    def unfinished(self) -> list[Job]:
+        return [job for job in self._jobs if not self._file(job, "ended").exists()]
 
     def share(self) -> float:
-        return share_in_use(self._jobs, len(_NODES), max(self._time(job, "ended") for job in self._jobs))
+        done = [job for job in self._jobs if job not in self.unfinished()]
+        return share_in_use(done, len(_NODES), max(self._time(job, "ended") for job in self._jobs))
 
     def worst_wait(self) -> float:
         return max(self._time(job, "began") - job.arrives for job in self._jobs if job.gpus == max(SIZES))
 
     def partly_placed(self) -> float:
         """GPU-seconds."""
-        times = [(job, self.bound_at[f"{self._who}-{job.id}"].values()) for job in self._jobs]
-        gaps = [(job, max(each) - min(each)) for job, each in times]
-        return sum(job.gpus_a_pod * gap for job, gap in gaps if gap > _BINDING_SECONDS)
+        total = 0.0
+        for job in self._jobs:
+            bound = list(self.bound_at[f"{self._who}-{job.id}"].values())
+            whole = max(bound) if len(bound) >= job.pods else self._until
+            total += sum(job.gpus_a_pod * (whole - at) for at in bound if whole - at > _BINDING_SECONDS)
+        return total
 
     def _file(self, job: Job, what: str) -> Path:
         return self._folder / f"{self._who}-{job.id}.{what}"
 
     def _time(self, job: Job, what: str) -> float:
-        return self._file(job, what).stat().st_mtime - self.began
+        """What never happened counts as if it had at the replay's end."""
+        file = self._file(job, what)
+        return (file.stat().st_mtime if file.exists() else self._until) - self.began
 
 
 def _plain(job: Job, variables: dict[str, str]) -> Json:
@@ -89,8 +103,10 @@ async def _replay(rig: Rig, airflow: LocalAirflow, jobs: list[Job]) -> tuple[Rep
         fields = our_job(_WORK, env_vars=ours.variables(job), run_timeout=job.limit, grace_period=1, **shape)
         await asyncio.to_thread(airflow.client.trigger, OURS, {"job": fields})
         await rig.admin.create(_plain(job, plain.variables(job)))
-    await until(lambda: ours.is_done() and plain.is_done(), "all jobs to end", within=3 * jobs[-1].arrives, every=1)
+    await until(lambda: all([ours.is_over(), plain.is_over()]), "all jobs to end", within=3 * jobs[-1].arrives, every=1)
     pods.close()
+    for name, replay in (("Ours", ours), (_PLAIN, plain)):
+        say(f"{name} left unfinished: {[(job.id, job.gpus) for job in replay.unfinished()]}")
     return ours, plain
 
 
@@ -124,12 +140,18 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
             airflow.wait_for_dag(OURS, f"{OURS}.py")
             say(f"replaying {len(jobs)} jobs that arrive over {jobs[-1].arrives:.0f} s")
             ours, plain = await _replay(rig, airflow, jobs)
+        figures = _compared(ours, plain, ideal)  # Before the volume is removed.
     say("simulating a large cluster")
+    return [*figures, *_large_simulation(*((100, 1000) if quick else (1000, 10_000)))]
+
+
+def _compared(ours: Replay, plain: Replay, ideal: float) -> list[Figure]:
     return [
         Figure("GPU time in use, 20 mixed jobs", "%", [ours.share()], "without delays", [ideal], 0.9, at_least=True),
         Figure("The same, beside plain Jobs", "%", [ours.share()], _PLAIN, [plain.share()]),
         Figure("The worst wait of their 16-GPU jobs", "s", [ours.worst_wait()], _PLAIN, [plain.worst_wait()], 0.5),
         Figure("GPU-seconds held by partly placed jobs", "", [ours.partly_placed()], limit=0),
         Figure("The same, as plain Jobs", "", [plain.partly_placed()]),
-        *_large_simulation(*((100, 1000) if quick else (1000, 10_000))),
+        Figure("Jobs that a deadlock kept from starting", "", [len(ours.unfinished())], limit=0),
+        Figure("The same, as plain Jobs", "", [len(plain.unfinished())]),
     ]

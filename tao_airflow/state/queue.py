@@ -43,10 +43,9 @@ class QueueEntry(Struct, kw_only=True, omit_defaults=True):
     def why(self) -> str:
         return self.reason or "It has just joined the queue."
 
-    def renew(self, now: float) -> None:
-        seconds = self.reservation_seconds if self.admitted_at else LEASE_SECONDS
-        if not self.submitted and self.expires_at < now + seconds - _RENEW_AFTER_SECONDS:
-            self.expires_at = now + seconds
+    @property
+    def lease_seconds(self) -> float:
+        return self.reservation_seconds if self.admitted_at else LEASE_SECONDS
 
     def admit(self, nodes: list[str], reason: str, now: float, *, is_guess: bool = False) -> None:
         self.admitted_at, self.nodes, self.reason, self.is_guess = now, nodes, reason, is_guess
@@ -74,11 +73,14 @@ class GateQueue(Struct, kw_only=True):
             self.entries[key] = msgspec.structs.replace(entry, expires_at=max(entry.expires_at, now + LEASE_SECONDS))
             self.demands[entry.demand] = demand
         elif known.admitted_at:
-            known.renew(now)
+            self.renew([key], now)
 
     def renew(self, keys: Iterable[str], now: float) -> None:
-        for key in self.entries.keys() & keys:
-            self.entries[key].renew(now)
+        """All as soon as one is due, so that many waiters cost as few writes as one."""
+        entries = [entry for key in self.entries.keys() & keys if not (entry := self.entries[key]).submitted]
+        if any(entry.expires_at < now + entry.lease_seconds - _RENEW_AFTER_SECONDS for entry in entries):
+            for entry in entries:
+                entry.expires_at = max(entry.expires_at, now + entry.lease_seconds)
 
     def mark_submitted(self, key: str, until: float) -> None:
         """The reservation lasts until its pods show in every process's view of the cluster."""

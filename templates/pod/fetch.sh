@@ -159,7 +159,7 @@ restore_results() {
     fault FetchFailed "the earlier results in $results could not be fetched" || return
   mkdir -p /tao/work/results /tao/work/bin && cp "$(which rclone)" /tao/work/bin/rclone || exit
   [ ! -f /etc/ssl/certs/ca-certificates.crt ] || cp /etc/ssl/certs/ca-certificates.crt /tao/work/bin/ca.crt
-  [ -z "$(ls -A /tao/work/results)" ] || printf 'tao: restored the earlier results in %s\n' "$results"
+  [ -z "$(ls /tao/work/results)" ] || printf 'tao: restored the earlier results in %s\n' "$results"
 }
 
 [ "$mode" = fetch ] || each_input verify "$@"

@@ -460,7 +460,8 @@ def test_own_code_resumes_from_a_bucket_and_its_results_can_be_fetched(tao, buck
     (code / "large").write_bytes(os.urandom(13 << 20))
     (code / "train.sh").write_text(
         'step=$(($(cat "${TAO_RESUME_FROM:-/dev/null}") + 1)); echo "step $step: size=$(wc -c <large)"\n'
-        f'echo $step >"$TAO_RESULTS_ROOT/$step.pt"; [ $step != 1 ] || {{ {HELD}; }}\n'
+        'cd "$TAO_RESULTS_ROOT"; echo $step >$step.pt\n'
+        f"[ $step != 1 ] || {{ touch -t 202001010000 1.pt; {HELD}; }}"  # A file as new as the kill may be half-written.
     )
     fields = {"code": "code", "checkpoint": "*.pt", "log_metrics": {"step": r"step (\d+)", "size": r"size=(\d+)"}}
     job_id = tao.cli("submit", tao.file("sh train.sh", **fields, **bucket.results)).stdout.strip()

@@ -12,7 +12,7 @@ from tao_airflow.helpers.once import once_for_all
 from tao_airflow.reporting.status import job_status
 from tao_airflow.services import launching
 from tao_airflow.state.attempt import Attempt, ClusterRef, TaskRef
-from tao_airflow.state.queue import LEASE_SECONDS
+from tao_airflow.state.queue import LEASE_SECONDS, GateQueue, QueueEntry
 from tao_airflow.state.updates import no_log
 from tests.support.fake.world import simulate, simulated
 from tests.support.scenarios import SAVES_ON_STOP
@@ -221,3 +221,15 @@ async def test_one_of_many_does_the_work_and_another_takes_over_if_it_dies(world
     killed.cancel()
     assert await asyncio.gather(*others) == [[runs[-1]]] * 5
     assert (await unlike, len(runs)) == (["unlike"], 3)
+
+
+def test_places_that_were_taken_at_different_times_are_renewed_in_one_write():
+    queue, keys, writes = GateQueue(), [str(number) for number in range(15)], 0
+    for now, key in enumerate(keys):
+        queue.join(key, QueueEntry(job_id=key, cluster=["a"], demand="d", since=now), {}, now)
+    for now in range(15, 60):
+        before = repr(queue)
+        queue.renew(keys, now)
+        writes += repr(queue) != before
+    assert writes == 3
+    assert min(entry.expires_at for entry in queue.entries.values()) > 60 + LEASE_SECONDS / 2
