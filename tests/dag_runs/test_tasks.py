@@ -88,8 +88,9 @@ def test_the_gate_waits_in_order_across_dags_without_holding_anything(dag_cases)
     def wait_at_gate(dag_id, task_id, **fields):
         case = dag_cases.start(dag_id, **node, **fields)
         case.wait_for_log("in the queue")
+        case.wait_for_task(task_id, "deferred")
         (job_id,) = case.job_ids()
-        assert (case.task(task_id)["state"], dag_cases.objects(job_id)) == ("deferred", [])
+        assert dag_cases.objects(job_id) == []
         return case, job_id
 
     node = {"gpu_count": 8, "node_selector": {"kubernetes.io/hostname": "gpu-1"}}
