@@ -49,11 +49,13 @@ class LogCollector:
         self._idle_timeout = min(stall_timeout / 3, _MAX_IDLE_SECONDS) if stall_timeout else _MAX_IDLE_SECONDS
         self._progress: Point = {}
         self._told, self._told_at = "", -_PROGRESS_SECONDS
+        self._telling_later: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self._cancel_telling()
         for follower in self.followers.values():
             follower.close()
 
@@ -100,6 +102,10 @@ class LogCollector:
     def _show(self, label: str, line: str) -> None:
         self._log(label + line)
 
+    def _cancel_telling(self) -> None:
+        if self._telling_later:
+            self._telling_later.cancel()
+
     def _tell_progress(self) -> None:
         if (words := describe_progress(self._progress)) != self._told:
             self._told, self._told_at = words, monotonic()
@@ -109,7 +115,10 @@ class LogCollector:
         if "unusable" not in self._progress and (bad := next((each for each in points if "unusable" in each), None)):
             self._log(f"Warning: {bad['unusable']}")
         self._progress = latest_values(points, self._progress)
-        if "own" not in points[-1] or monotonic() >= self._told_at + _PROGRESS_SECONDS:
+        self._cancel_telling()
+        if "own" in points[-1] and monotonic() < (due := self._told_at + _PROGRESS_SECONDS):
+            self._telling_later = asyncio.get_running_loop().call_at(due, self._tell_progress)
+        else:
             self._tell_progress()
         with suppress(TaoError):
             await save_progress(self._ctx, job_id, points)

@@ -240,6 +240,8 @@ class LogFollower:
         # Ever longer segments keep a job of days to a few thousand files. Unsaved lines are still in the kubelet's log.
         await asyncio.sleep(min(max((monotonic() - self._began) / 20, 2, len(_following) / _MAX_SAVES_PER_SECOND), 120))
         await self.try_to_save()
+        if self._own_points:  # They came during the save, and the job may now be silent for long.
+            self._saver = asyncio.create_task(self._save_later())
 
     async def try_to_save(self) -> None:
         with suppress(Exception):  # The next save meets the same fault, and reports it.
