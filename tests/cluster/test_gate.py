@@ -62,9 +62,8 @@ def test_an_urgent_job_names_its_victim_which_waits_again_and_spends_no_retry(ta
     assert f"it would evict job {victim}" in urgent.stderr
     watcher.wait_for("Position 1 in the queue")
     tao.wait_for_pods(urgent.stdout.strip(), "Running")
-    assert [job["metadata"]["name"] for job in tao.space.get("jobs", selector="tao-airflow/role=job")] == [
-        urgent.stdout.strip()
-    ]
+    jobs = {job["metadata"]["name"] for job in tao.space.get("jobs", selector="tao-airflow/role=job")}
+    assert jobs - {victim} == {urgent.stdout.strip()}  # The victim's ended Job may stay, but its retry has none.
     tao.release()
     last = watcher.result()
     assert (last.outcome.state, last.number, last.retries_used) == ("COMPLETE", 2, 0)
