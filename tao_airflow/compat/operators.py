@@ -22,3 +22,9 @@ def with_defaults(partial: Any, given: dict[str, Any], **defaults: Any) -> Any:
 def bundle_path(context: Context) -> Path | None:
     bundle = getattr(context["ti"], "bundle_instance", None)
     return Path(bundle.path) if bundle else None
+
+
+def mapped_group_id(task: Any) -> str | None:
+    """Of the closest mapped group. Airflow gives some tasks a proxy of it, so the groups themselves do not compare."""
+    group = task.get_closest_mapped_task_group()
+    return None if group is None else str(group.group_id)

@@ -12,6 +12,7 @@ from tao_airflow.shipping.archive import files_in
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.store.store import Store
+from tao_airflow.tao.own_metrics import storable
 
 _MAX_DIFFED_BYTES = 256 << 10
 _Files = dict[str, tuple[int, bytes]]
@@ -52,7 +53,7 @@ def _files(store: Store, attempt: Attempt, *, with_code: bool) -> _Files:
 
 def _file_diffs(first: _Files, second: _Files) -> dict[str, str]:
     names = [name for name in sorted(first.keys() | second.keys()) if first.get(name) != second.get(name)]
-    return {name.encode(errors="replace").decode(): _diff(first.get(name), second.get(name)) for name in names}
+    return {storable(name): _diff(first.get(name), second.get(name)) for name in names}
 
 
 def _diff(first: tuple[int, bytes] | None, second: tuple[int, bytes] | None) -> str:

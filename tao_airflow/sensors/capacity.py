@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from tao_airflow.compat.operators import mapped_group_id
 from tao_airflow.operators.base import JobSpecOperator
 from tao_airflow.operators.setup import TaoOpenRecordOperator
 from tao_airflow.sensors.base import TaoSensor
@@ -42,5 +43,4 @@ class TaoCapacitySensor(JobSpecOperator, TaoSensor):
         records = [task for task in self.downstream_list if isinstance(task, TaoOpenRecordOperator)]
         if len(records) != 1 or not self.do_xcom_push:
             return None
-        is_mapped_alike = records[0].get_closest_mapped_task_group() is self.get_closest_mapped_task_group()
-        return records[0] if is_mapped_alike else None
+        return records[0] if mapped_group_id(records[0]) == mapped_group_id(self) else None

@@ -18,6 +18,7 @@ from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowSkipException, DownstreamTasksSkipped, TaskDeferred
 
 from tao_airflow.compat import task_execution
+from tao_airflow.compat.operators import mapped_group_id
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.model import TaoJob
 from tao_airflow.operators.base import TaoTask
@@ -223,5 +224,4 @@ def _parsed(variables: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _in_same_mapped_group(one: Any, other: Any) -> bool:
-    group, other_group = one.get_closest_mapped_task_group(), other.get_closest_mapped_task_group()
-    return group is not None and other_group is not None and group.group_id == other_group.group_id
+    return (group := mapped_group_id(one)) is not None and group == mapped_group_id(other)

@@ -79,6 +79,8 @@ def _matches(entry: IndexEntry, dag_id: str, run_id: str, words: list[str]) -> b
     dag, run, task = (entry.task.dag_id, entry.task.run_id, entry.task.task_id) if entry.task else ("", "", "")
     if dag_id not in ("", dag) or run_id not in ("", run):
         return False
-    text = f"{entry.id} {dag} {run} {task} {entry.image} {entry.reason or ''} {entry.name or ''}" if words else ""
+    if not words:
+        return True
+    text = f"{entry.id} {dag} {run} {task} {entry.image} {entry.reason or ''} {entry.name or ''}"
     text = " ".join([text, *_tags_of(entry)]).lower()
     return all(word in text for word in words)
