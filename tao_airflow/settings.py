@@ -44,9 +44,12 @@ class Settings:
     transfer_image: str = _setting("docker.io/rclone/rclone:1.73.3", "An image with a shell and a static rclone.")
     outage_timeout: float = _setting(900.0, "Seconds for which a silent API server or store is waited for.")
     gang_timeout: float = _setting(30.0, "Seconds for which a partly placed multi-node job keeps its GPUs.")
+    avoid_node_for: float = _setting(21600.0, "Seconds for which all jobs avoid a node that a failed job has blamed.")
     nccl_probe_timeout: float = _setting(120.0, "Seconds after which one try of the NCCL probe counts as hung.")
     nccl_probe_cache: float = _setting(604800.0, "Seconds for which a passed NCCL probe is remembered.")
 
 
 # Someone is waiting for the answer. Only waits, follows and cancels sit out a long outage.
 INTERACTIVE_OUTAGE_SECONDS = 10.0
+# What made the NCCL probe pass may slow training, so it is used for no longer than this without another probe.
+NCCL_WORKAROUND_SECONDS = 3600.0

@@ -27,6 +27,8 @@ PACKAGES = {
     ),
     "python": ("python ==3.11.17", "pyyaml ==6.0.3", "bash ==5.2.37"),
     "torch": ("python ==3.11.17", "pytorch ==2.10.0 cpu_generic*"),
+    "openmpi": ("python ==3.11.17", "openmpi ==5.0.11", "mpi4py 4.1.*"),
+    "mpich": ("python ==3.11.17", "mpich ==5.0.2", "mpi4py 4.1.*"),
     "rclone": ("rclone ==1.73.3",),
     "minio": ("minio-server ==2025.01.20.14.49.07",),
 }

@@ -32,6 +32,7 @@ class Standing:
     entry: QueueEntry
     verdict: CapacityVerdict
     position: int | None  # None once it is admitted.
+    avoided: list[str]  # The blamed nodes of its cluster.
 
 
 async def standings(ctx: Context, cluster: ClusterRef, key: str, entry: QueueEntry) -> AsyncGenerator[Standing]:
@@ -81,6 +82,8 @@ class _Gate:
         self._changed = asyncio.Event()
         self._judged: dict[str, JudgedDemand] = {}
         self._judged_at = monotonic()
+        self._avoided: list[str] = []
+        self._avoided_at = -_POLL_SECONDS
         self._told: set[str] = set()  # Those that have had their first answer.
         self._waiters: dict[str, list[asyncio.Future[Standing | None]]] = {}
         self._error: Exception | None = None
@@ -139,10 +142,16 @@ class _Gate:
 
             queue = await self._ctx.store.update_queue(change, self._ctx.now)
             if is_decided[-1]:
-                self._publish(queue, state, asked)
+                self._publish(queue, state, asked, await self._avoided_nodes())
                 return queue, monotonic() - began
 
-    def _publish(self, queue: GateQueue, state: ClusterState, asked: dict[str, int]) -> None:
+    async def _avoided_nodes(self) -> list[str]:
+        if monotonic() >= self._avoided_at + _POLL_SECONDS:
+            blames = await self._ctx.store.blames(self._ctx.now())
+            self._avoided, self._avoided_at = blames.avoided(self._fingerprint), monotonic()
+        return self._avoided
+
+    def _publish(self, queue: GateQueue, state: ClusterState, asked: dict[str, int], avoided: list[str]) -> None:
         """Whoever came during the round may have joined the queue too late for it, and waits for the next."""
         waiting, entries = queue.waiting(), queue.on_cluster(self._fingerprint)
         self._told = asked.keys() & entries.keys()
@@ -150,7 +159,7 @@ class _Gate:
             standing = None
             if entry := entries.get(key):
                 position, _ = waiting.get(entry.job_id, (None, None))
-                standing = Standing(entry, state.verdict_on(entry), position)
+                standing = Standing(entry, state.verdict_on(entry), position, avoided)
             for waiter in self._waiters[key][:count]:
                 if not waiter.done():
                     waiter.set_result(standing)

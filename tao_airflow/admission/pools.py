@@ -38,7 +38,10 @@ def judge_demand(demand: Demand, view: ClusterView, *, autoscaled: bool) -> Judg
         by_quota[f"{demand.namespace}/{each.quota}"].append(each)
     quotas = [Need([name], {each.key: each.needed(demand.pods) for each in lines}) for name, lines in by_quota.items()]
     verdict = check_fit(demand, view, autoscaled=autoscaled)
-    return JudgedDemand(demand, pod, verdict, by_quota, Shape(nodes, quotas, demand.gpu_resource))
+    charges = {name: {each.key: each.per_pod for each in lines if each.per_pod} for name, lines in by_quota.items()}
+    per_pod = [Need([name], takes) for name, takes in charges.items() if takes]
+    shape = Shape(nodes, quotas, demand.gpu_resource, demand.spare_pods, per_pod)
+    return JudgedDemand(demand, pod, verdict, by_quota, shape)
 
 
 def pools_of(
@@ -94,6 +97,6 @@ def _reserved(entry: QueueEntry, judged: JudgedDemand, pods: list[Json]) -> Iter
         if nodes:
             nodes.remove(pod["node"] if pod["node"] in nodes else nodes[-1])
     yield from ((node, judged.pod.takes) for node in nodes)
-    unmade = max(judged.demand.pods - len(pods), 0)
+    unmade = max(max(judged.demand.pods, len(entry.nodes)) - len(pods), 0)
     for name, lines in judged.allowances.items():
         yield name, {line.key: line.per_pod * unmade + line.per_job * (not entry.submitted) for line in lines}

@@ -5,7 +5,7 @@ A pool is a node or a ResourceQuota: both hand out amounts of resources, so one 
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tao_airflow.capacity.resources import Amounts, add
@@ -69,6 +69,8 @@ class Shape:
     nodes: Need | None
     quotas: Sequence[Need] = ()
     gpu_resource: str = ""
+    spare_pods: int = 0  # How many more it takes if there is room.
+    quotas_per_pod: Sequence[Need] = ()
 
 
 class Waiter(NamedTuple):
@@ -123,7 +125,22 @@ def _admit(waiter: Waiter, pools: Mapping[str, Pool], ends_at: float) -> Admitte
                 pool.give(Holder(waiter.id, need.takes, True, until))
     for quota in shape.quotas:
         pools[quota.pools[0]].give(Holder(waiter.id, quota.takes, True, until))
+    if shape.nodes:
+        _admit_spare_pods(waiter, shape.nodes, admitted.nodes, pools, ends_at)
     return admitted
+
+
+def _admit_spare_pods(waiter: Waiter, need: Need, nodes: list[str], pools: Mapping[str, Pool], ends_at: float) -> None:
+    """Adds to `nodes`. No pod is evicted for these."""
+    shape = waiter.shape
+    for _ in range(shape.spare_pods):
+        taken = set(nodes) if need.one_per_pool else set()
+        one = Shape(Need([name for name in need.pools if name not in taken], need.takes), shape.quotas_per_pod)
+        fits_quotas = all(_place(quota, pools, ends_at) for quota in one.quotas)
+        spare = waiter._replace(shape=replace(one, gpu_resource=shape.gpu_resource))
+        if not fits_quotas or not (more := _admit(spare, pools, ends_at)):
+            return
+        nodes += more.nodes
 
 
 def _place(need: Need, pools: Mapping[str, Pool], ends_at: float, packs_by: str = "") -> list[tuple[Pool, int]] | None:

@@ -1,7 +1,7 @@
 """What a Job asks of a cluster, read from its manifest."""
 
 import copy
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Self
 
 from tao_airflow.capacity.matching import expression_holds, expressions_of
@@ -40,6 +40,18 @@ class Demand:
     one_per_node: bool = False
     looks_across_namespaces: bool = False
     unmodelled: list[str] = field(default_factory=list)
+    spare_pods: int = 0  # How many more an elastic job takes if there is room.
+
+    def at_least(self, pods: int) -> Self:
+        return replace(self, pods=pods, spare_pods=self.pods - pods) if pods < self.pods else self
+
+    def beside(self, nodes: list[str]) -> Self:
+        """Of an elastic job's missing pods, when it has one on each of `nodes`. These evict nobody."""
+        spec = {key: value for key, value in self.spec.items() if key != "priorityClassName"}
+        apart = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes * self.one_per_node]
+        terms = [term | {"matchFields": [*term.get("matchFields", ()), *apart]} for term in self.node_terms or [{}]]
+        missing = self.pods + self.spare_pods - len(nodes)
+        return replace(self, pods=1, spare_pods=missing - 1, spec=spec, node_terms=terms if apart else self.node_terms)
 
     @classmethod
     def from_stored(cls, stored: Json) -> Self:

@@ -9,7 +9,7 @@ import click
 
 from tao_airflow.cli.cluster_access import submit_plan, with_context
 from tao_airflow.cli.output import as_json, log, show, show_json, show_table
-from tao_airflow.cli.running import job_id_argument, with_store
+from tao_airflow.cli.running import exact_option, job_id_argument, with_store
 from tao_airflow.cli.terminal import local_streams
 from tao_airflow.context import Context
 from tao_airflow.errors import InvalidInput
@@ -17,6 +17,7 @@ from tao_airflow.reporting.differences import differences
 from tao_airflow.services.copying import fetch_results
 from tao_airflow.services.rerunning import plan_rerun
 from tao_airflow.services.shell import in_working_directory, pod_for_shell, run_command
+from tao_airflow.services.stacks import stacks_of
 
 
 @click.command(epilog="Example: tao-airflow rerun dino-train-3fa9c2 --set spec.train.num_epochs=24 --resume")
@@ -70,6 +71,25 @@ def shell(job_id: str, command: tuple[str, ...], rank: int, as_json: bool) -> No
     elif (code := with_context(run)) and command:
         log(f"The command exited {code}.")
     click.get_current_context().exit(int(bool(code)))
+
+
+@click.command(epilog="Example: tao-airflow stacks dino-train-3fa9c2")
+@job_id_argument
+@exact_option
+@as_json
+def stacks(job_id: str, exact: bool, as_json: bool) -> None:
+    """Show where each rank is now, with alike ranks grouped. The job goes on. Exits 1 if no stack could be taken.
+
+    For a job that a timeout has ended, these are the stacks that were taken then.
+    """
+    found = with_context(lambda ctx: stacks_of(ctx, job_id, exact=exact))
+    if not found["live"]:
+        log(f"These were taken at {found['at']}, before a timeout.")
+    if as_json:
+        show_json(found)
+    else:
+        show(found["text"])
+    click.get_current_context().exit(int(not any(process["frames"] for process in found["processes"])))
 
 
 @click.command(epilog="Example: tao-airflow diff dino-train-3fa9c2 dino-train-77b01e")

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from tao_airflow.state.attempt import Code
 from tao_airflow.state.updates import LogFn, StatusUpdate
+from tao_airflow.tao.goodput import describe_goodput
 from tao_airflow.tao.progress import describe_progress
 
 _COLOURS = {
@@ -117,11 +118,12 @@ def status_rows(status: dict[str, Any]) -> list[list[str]]:
         "progress": describe_progress({"own": True} | (status["progress"] or {})),
         "metrics": describe_progress({"kpi": status["metrics"]}),
         "seconds": ", ".join(f"{value:g} {phase}" for phase, value in seconds.items()),
+        "goodput": status["goodput_seconds"] and describe_goodput(status["goodput_seconds"]),
         "tags": describe_tags(status["tags"]),
         "code": status["code"] and str(Code(**status["code"])),
         "attempt": status["attempt"] if status["retry_of"] else None,
     }
-    hidden = ("log_lines", "warnings", "storage_tier", "num_nodes", "gpu_count")
+    hidden = ("log_lines", "warnings", "storage_tier", "num_nodes", "gpu_count", "goodput_seconds")
     rows = [
         [name, str(value)]
         for name, value in (status | derived).items()

@@ -7,6 +7,7 @@ import click
 
 from tao_airflow.cli.output import as_json, describe_tags, detaching, log, show_end, show_json, show_table, status_rows
 from tao_airflow.cli.running import exact_option, job_id_argument, with_store
+from tao_airflow.reporting import bad_nodes
 from tao_airflow.reporting.listing import list_queue, list_statuses
 from tao_airflow.reporting.status import job_status
 from tao_airflow.state.attempt import Phase
@@ -85,3 +86,31 @@ def queue(as_json: bool) -> None:
         show_table([name.upper() for name in columns], [[str(row[name]) for name in columns] for row in rows])
     else:
         log("No job waits at the gate. Those in a Kueue or Volcano queue show in `tao-airflow list --state pending`.")
+
+
+@click.command(epilog="Example: tao-airflow nodes --forgive gpu-7")
+@click.option("--forgive", metavar="NODE", help="Let jobs use this node again.")
+@as_json
+def nodes(forgive: str | None, as_json: bool) -> None:
+    """List the nodes that failed jobs have blamed, with the evidence, and until when all jobs avoid them."""
+    if forgive is not None:
+        with_store(lambda store: bad_nodes.forgive(store, forgive, time.time()))
+        log(f"Node {forgive} is forgiven.")
+    blamed = with_store(lambda store: bad_nodes.list_blamed(store, time.time()))
+    if as_json:
+        show_json(blamed)
+    elif blamed:
+        rows = [
+            [
+                each["node"],
+                each["until"] if each["avoided"] else "not avoided",
+                why["job_id"],
+                why["reason"],
+                why["message"],
+            ]
+            for each in blamed
+            for why in each["evidence"]
+        ]
+        show_table(["NODE", "AVOIDED UNTIL", "JOB", "REASON", "EVIDENCE"], rows)
+    else:
+        log("No node is blamed.")

@@ -15,13 +15,14 @@ from typing import Any, TypeVar, cast
 
 from tao_airflow.capacity.feed import capacity_feed
 from tao_airflow.capacity.fit import CapacityVerdict
-from tao_airflow.client.types import CommandResult, Curves, Differences, JobStatus, QueuePlace
+from tao_airflow.client.types import BlamedNode, CommandResult, Curves, Differences, JobStacks, JobStatus, QueuePlace
 from tao_airflow.configuration import read_settings
 from tao_airflow.context import Context, open_context
 from tao_airflow.engine.admitting import capacity_of
 from tao_airflow.engine.planning import Plan, default_target, plan_job
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.jobs import load_job
+from tao_airflow.reporting import bad_nodes
 from tao_airflow.reporting.curves import curves
 from tao_airflow.reporting.differences import differences
 from tao_airflow.reporting.listing import list_queue, list_statuses
@@ -34,6 +35,7 @@ from tao_airflow.services.log_reading import read_logs
 from tao_airflow.services.preflight import preflight
 from tao_airflow.services.rerunning import plan_rerun
 from tao_airflow.services.shell import run_command
+from tao_airflow.services.stacks import stacks_of
 from tao_airflow.settings import INTERACTIVE_OUTAGE_SECONDS
 from tao_airflow.state.attempt import Attempt, ClusterRef
 from tao_airflow.state.checks import Check
@@ -142,6 +144,16 @@ class TaoClient:
         """Runs a command in the job's running pod, or else in a copy of it."""
         words = ["sh", "-c", command] if isinstance(command, str) else command
         return cast(CommandResult, _call(lambda ctx: run_command(ctx, job_id, rank, words, self._log)))
+
+    def stacks(self, job_id: str) -> JobStacks:
+        """Where each rank is now, or was when a timeout ended the job."""
+        return cast(JobStacks, _call(lambda ctx: stacks_of(ctx, job_id)))
+
+    def nodes(self, *, forgive: str | None = None) -> builtins.list[BlamedNode]:
+        """The nodes that were blamed, after forgiving one if it is named."""
+        if forgive:
+            _call(lambda ctx: bad_nodes.forgive(ctx.store, forgive, ctx.now()))
+        return cast(builtins.list[BlamedNode], _call(lambda ctx: bad_nodes.list_blamed(ctx.store, ctx.now())))
 
     def diff(self, first_id: str, second_id: str) -> Differences:
         found = _call(lambda ctx: ctx.store.call(differences, ctx.store.blocking, first_id, second_id, time.time()))

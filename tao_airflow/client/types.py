@@ -45,6 +45,8 @@ class JobStatus(TypedDict):
     checkpoint_epoch: int | None
     gpu_hours: float | None
     seconds: dict[str, float] | None
+    goodput: float | None
+    goodput_seconds: dict[str, float] | None
 
 
 class QueuePlace(TypedDict):
@@ -74,3 +76,23 @@ class CommandResult(TypedDict):
     exit_code: int
     stdout: str
     stderr: str
+
+
+class JobStacks(TypedDict):
+    id: str
+    live: bool
+    at: str
+    summary: str
+    odd_rank: int | None
+    groups: list[dict[str, Any]]
+    processes: list[dict[str, Any]]
+    problems: list[str]
+    text: str
+
+
+class BlamedNode(TypedDict):
+    node: str
+    cluster: str
+    avoided: bool
+    until: str
+    evidence: list[dict[str, str]]

@@ -3,6 +3,7 @@
 import copy
 import random
 
+from tao_airflow.diagnosis.elastic import has_quorum, is_gone, with_departures
 from tao_airflow.diagnosis.failure import diagnose
 from tao_airflow.diagnosis.pod_rules import POD_RULES
 from tao_airflow.diagnosis.queues import is_deactivated, never_gets_ready
@@ -36,7 +37,7 @@ def decide(
 ) -> Outcome | Wait | None:
     """What the snapshot means for the attempt: it has ended, it waits, or (None) it runs. A wait can time out."""
     seen = copy.copy(attempt)
-    seen.pods = update_pod_facts(attempt.pods, snapshot, now)
+    seen.pods = with_departures(job, update_pod_facts(attempt.pods, snapshot, now), snapshot)
     if isinstance(finding := assess(job, snapshot, seen.pods, autoscaled=autoscaled), Outcome):
         return finding
     seen.set_wait(finding, now)
@@ -50,7 +51,10 @@ def assess(job: TaoJob, snapshot: JobSnapshot, pods: dict[str, PodFacts], *, aut
     # The main container decides: an injected sidecar can keep the pod, and so the Job, running for ever.
     manifest = snapshot.job
     has_succeeded = sum(facts.exit_code == 0 for facts in ranks) == job.num_nodes
-    if has_succeeded or (manifest and condition(manifest, "Complete", "SuccessCriteriaMet")):
+    is_done = has_succeeded or bool(manifest and condition(manifest, "Complete", "SuccessCriteriaMet"))
+    if job.is_elastic and (is_done or any(facts.exit_code == 0 and not facts.rank for facts in ranks)):
+        return _after_first_pod(job, ranks, snapshot)
+    if is_done:
         return _complete(ranks)
     if why := manifest and manifest["metadata"].get("annotations", {}).get(labels.STOPPED):
         reason, _, message = why.partition(": ")
@@ -65,12 +69,34 @@ def assess(job: TaoJob, snapshot: JobSnapshot, pods: dict[str, PodFacts], *, aut
     ):
         return split
     snapshot = without_suspended_pods(snapshot)
+    if job.is_elastic and not manifest["spec"].get("suspend"):
+        return _assess_elastic(job, snapshot, ranks, autoscaled=autoscaled)
     if not manifest["spec"].get("suspend") and not manifest["spec"].get("backoffLimit"):
         if crashed or any(is_on_lost_node(pod) or _failed_in_place(pod) for pod in snapshot.pods):
             return diagnose(job, ranks, "")
         if any(_is_ending(facts_of(pod)) for pod in (*snapshot.pods, *snapshot.gone_pods)) and _all_ran(job, ranks):
             return None  # Only the Job controller knows whether this pod's end counts.
     return why_waiting(job, snapshot, autoscaled=autoscaled)
+
+
+def _assess_elastic(
+    job: TaoJob, snapshot: JobSnapshot, ranks: list[PodFacts], *, autoscaled: bool
+) -> Outcome | Wait | None:
+    """The pods that it can do without are no longer among `ranks`."""
+    if any(is_gone(pod) or (pod.ended_at and pod.exit_code != 0) for pod in ranks):
+        return diagnose(job, ranks, "")
+    if has_quorum(job, ranks):
+        return None
+    size = snapshot.job["spec"].get("parallelism", job.num_nodes) if snapshot.job else job.num_nodes
+    return why_waiting(job.model_copy(update={"num_nodes": size}), snapshot, autoscaled=autoscaled)
+
+
+def _after_first_pod(job: TaoJob, ranks: list[PodFacts], snapshot: JobSnapshot) -> Outcome | None:
+    """torchrun exits 0 there only when all workers have. The other pods may still be uploading."""
+    if any(pod.started_at and not pod.ended_at for pod in ranks) and not any(map(is_on_lost_node, snapshot.pods)):
+        return None
+    unsaved = [pod for pod in ranks if pod.note == Reason.UPLOAD_FAILED]
+    return diagnose(job, unsaved, "") if unsaved else _complete([pod for pod in ranks if pod.exit_code == 0])
 
 
 def _complete(ranks: list[PodFacts]) -> Outcome:

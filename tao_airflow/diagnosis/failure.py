@@ -1,5 +1,6 @@
 """Finds the cause of a failed job: which rank failed first, and of what."""
 
+import math
 import re
 import signal
 from collections.abc import Mapping, Sequence
@@ -11,13 +12,16 @@ from tao_airflow.diagnosis.log_causes import Explanation, explain
 from tao_airflow.diagnosis.log_errors import was_launcher_terminated, without_footers
 from tao_airflow.diagnosis.log_rules import Rules
 from tao_airflow.diagnosis.pod_rules import DELETED, HIDDEN_CRASH, INTERRUPTED, POD_RULES, TERMINATED, PodRule
+from tao_airflow.diagnosis.stacks import Stacks
 from tao_airflow.job.containers import FETCH_CONTAINER, MAIN_CONTAINER
 from tao_airflow.job.model import TaoJob
+from tao_airflow.pod.launchers import has_mpi_peers
 from tao_airflow.state.attempt import PodFacts, ended_ranks
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
 
 _SHOWN_LINES = 8
+_WORDLESS_DEATHS = ("Crash", "Killed", "WorkerDied")  # Reasons of `log_rules.yaml`.
 
 
 class Output(NamedTuple):
@@ -36,30 +40,73 @@ class Output(NamedTuple):
 
 def diagnose(job: TaoJob, ranks: list[PodFacts], failure: str, output: Output | None = None) -> Outcome:
     """`failure` is the Job's own word. Without the output it is provisional."""
-    suspects = [_suspect(pod, failure, output or Output({})) for pod in _with_named(ranks, failure)]
+    if has_mpi_peers(job):
+        ranks, failure = _without_mpiruns_echo(ranks, failure)
+    suspects = [_suspect(job, pod, failure, output or Output({})) for pod in _with_named(ranks, failure)]
     ranked = sorted(filter(None, suspects), key=lambda suspect: suspect[0])
     outcome = ranked[0][1] if ranked else _without_pod_evidence(job, failure)
     return replace(outcome, provisional=output is None)
 
 
-def diagnose_stall(seconds: float, ranks: list[PodFacts], output: Output) -> Outcome:
+def diagnose_hang(
+    job: TaoJob, reason: Reason, ranks: list[PodFacts], output: Output, stacks: Stacks | None, has_steps: bool
+) -> Outcome:
     """A program can hang after an error, as when a thread outlives the one that raised it. That error then decides."""
-    silence = f"The job printed nothing for stall_timeout ({seconds:g} s)."
+    if reason == Reason.STALL_TIMEOUT:
+        what = f"The job printed nothing for stall_timeout ({job.stall_timeout:g} s)."
+        remedy = "If long silences are normal, raise `stall_timeout`."
+    else:
+        what = (
+            f"The job reported no {'new ' * has_steps}step or epoch for progress_timeout ({job.progress_timeout:g} s)."
+        )
+        remedy = "If a start, a step or a validation may take that long, raise `progress_timeout`."
+        remedy += " Steps are read from TAO's status file, TAO_METRICS_FILE or `log_metrics`." * (not has_steps)
     running = [pod for pod in ranks if pod.exit_code is None] or ranks
     found = [(pod, cause) for pod in running if (cause := output.explain(pod)) and cause.is_certain]
     if found:
         pod, cause = min(found, key=lambda pair: pair[1].rule.follows_peer)
-        outcome = _by_log(cause, pod, output)
-        return replace(outcome, reason=Reason.STALL_TIMEOUT, message=f"{silence} Before that: {outcome.message}")
-    ended = ended_ranks(ranks)
+        outcome = _on_any_rank(job, _by_log(cause, pod, output))
+        return replace(outcome, reason=reason, message=f"{what} Before that: {outcome.message}")
+    odd = next((pod for pod in running if stacks and pod.rank == stacks.odd_rank), None)
+    has_stacks = bool(stacks and any(process.frames for process in stacks.processes))
+    is_retried = job.max_infra_retries > 0
     return Outcome(
         "ERROR",
-        Reason.STALL_TIMEOUT,
-        f"{silence} {ended}".strip(),
-        "Its last lines show where it hung. If long silences are normal, raise `stall_timeout`.",
-        err_class="ERR_PROGRAM",
-        log_lines=output.last_lines(running[0]) if running else (),
+        reason,
+        " ".join(filter(None, (what, ended_ranks(ranks), stacks.summary if stacks and (has_stacks or odd) else ""))),
+        f"{'The stacks at the end of its log' if has_stacks else 'Its last lines'} show where it hung. {remedy}",
+        err_class="ERR_INFRA" if is_retried else "ERR_PROGRAM",
+        retriable=is_retried,
+        rank=odd.rank if odd else None,
+        node=odd.node if odd else None,
+        log_lines=output.last_lines(odd or running[0]) if running else (),
     )
+
+
+def _without_mpiruns_echo(ranks: list[PodFacts], failure: str) -> tuple[list[PodFacts], str]:
+    """mpirun fails when another pod's ranks are killed, while that pod itself exits 0 or is only stopped."""
+    ranks = [replace(pod, exit_code=137) if pod.reason == Reason.OOM_KILLED else pod for pod in ranks]
+    first = next((pod for pod in ranks if not pod.rank), None)
+    if not first or not first.ended_at or first.disruption or first.reason != "Error":
+        return ranks, failure
+    others, ended = [pod for pod in ranks if pod.rank], min(first.deleted_at or math.inf, first.ended_at)
+    if any(pod.reason == Reason.OOM_KILLED or (pod.deleted_at or math.inf) <= ended for pod in others):
+        return others, failure if "DisruptionTarget" in failure else ""
+    return ranks, failure
+
+
+def after_progress(job: TaoJob, ranks: list[PodFacts], outcome: Outcome) -> Outcome:
+    """A process that dies without a word may have met a passing fault. An attempt that gets no further tells."""
+    can_resume = job.max_infra_retries and any(pod.checkpoint for pod in ranks)
+    if outcome.reason not in _WORDLESS_DEATHS or not can_resume:
+        return outcome
+    message = f"{outcome.message} It had been making progress, so it is tried again from its checkpoint."
+    return replace(outcome, message=message, err_class="ERR_INFRA", retriable=True)
+
+
+def _on_any_rank(job: TaoJob, outcome: Outcome) -> Outcome:
+    """mpirun prints every rank's errors on the first pod, and exits with any rank's code."""
+    return replace(outcome, rank=None, node=None, blames_node=False) if has_mpi_peers(job) else outcome
 
 
 def _with_named(ranks: list[PodFacts], failure: str) -> list[PodFacts]:
@@ -81,7 +128,9 @@ def rank_in_name(pod: str) -> int:
     return int(indexed[1]) if indexed else 0
 
 
-def _suspect(pod: PodFacts, failure: str, output: Output) -> tuple[tuple[int, float, bool], Outcome] | None:
+def _suspect(
+    job: TaoJob, pod: PodFacts, failure: str, output: Output
+) -> tuple[tuple[int, float, bool], Outcome] | None:
     """The outcome if this pod was the cause, behind a key that sorts the likeliest cause first."""
     if pod.exit_code == 0:
         return None
@@ -96,7 +145,7 @@ def _suspect(pod: PodFacts, failure: str, output: Output) -> tuple[tuple[int, fl
     stopped = pod.stopped or (pod.deleted_at is not None and pod.exit_code in (None, 137, 143))
     noted = next((rule for rule in (HIDDEN_CRASH, INTERRUPTED) if rule.applies(pod)), None)
     if found and (found.is_certain or not (stopped or noted)):
-        outcome = _by_log(found, pod, output)
+        outcome = _on_any_rank(job, _by_log(found, pod, output))
         if not stopped and pod.exit_code is not None:
             return (2 if found.rule.follows_peer else 0, *order), outcome
         # A rank that crashed can be slower to exit than the peer that it took along, and so be the one stopped.
@@ -108,7 +157,7 @@ def _suspect(pod: PodFacts, failure: str, output: Output) -> tuple[tuple[int, fl
         return (2, *order), _by_rule(DELETED, pod, last_lines)
     if pod.exit_code == 1 and was_launcher_terminated(last_lines):  # With `timeout` it would be 124.
         return (1, *order), _by_rule(TERMINATED, pod, last_lines)
-    return None if pod.exit_code is None else ((0, *order), _by_exit_code(pod, last_lines))
+    return None if pod.exit_code is None else ((0, *order), _on_any_rank(job, _by_exit_code(pod, last_lines)))
 
 
 def _by_log(found: Explanation, pod: PodFacts, output: Output) -> Outcome:

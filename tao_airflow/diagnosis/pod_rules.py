@@ -126,6 +126,13 @@ POD_RULES = (
         "Make it writable for the image's user, or set securityContext.fsGroup in `pod_overlay`.",
     ),
     PodRule(
+        lambda pod: pod.note == "NoPython",
+        Reason.START_ERROR,
+        "ERR_PROGRAM",
+        "mpirun cannot reach the other pods.",
+        "Use an image that has python3 on its PATH.",
+    ),
+    PodRule(
         lambda pod: pod.note == "BadCode",
         Reason.BAD_CODE,
         "ERR_PROGRAM",

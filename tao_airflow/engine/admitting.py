@@ -1,7 +1,7 @@
 """An attempt's way through the gate: its place in the queue, its wait, and its reservation."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import asdict, replace
 from typing import NamedTuple
@@ -10,9 +10,11 @@ from tao_airflow.admission.gate import Standing, forecast, standings
 from tao_airflow.capacity import gate
 from tao_airflow.capacity.demand import Demand
 from tao_airflow.capacity.fit import CapacityVerdict
+from tao_airflow.compat import metrics
 from tao_airflow.context import Context
 from tao_airflow.diagnosis.assessment import queue_timeout
 from tao_airflow.documents.nested import Json
+from tao_airflow.engine.bad_nodes import avoid_blamed_nodes, with_blamed_nodes
 from tao_airflow.engine.opening import cluster_fingerprint, left_to_queue
 from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.records import record_transition
@@ -55,6 +57,9 @@ async def capacity_of(ctx: Context, plan: Plan) -> CapacityVerdict:
         return left_to_queue(plan.job, await gate.current_verdict(ctx, plan.cluster, demand))
     attempt = plan.first_attempt("forecast", requested_at=ctx.now())
     attempt.cluster_fingerprint = await cluster_fingerprint(ctx, plan.cluster, plan.namespace)
+    attempt = await with_blamed_nodes(ctx, attempt, await ctx.store.blames(ctx.now()))
+    if attempt.blamed_nodes:
+        demand = await demand_of_attempt(ctx, attempt)
     return await forecast(ctx, plan.cluster, *await _entry_of(ctx, attempt, demand))
 
 
@@ -64,7 +69,7 @@ async def pass_gate(ctx: Context, attempt: Attempt, log: LogFn, *, wait: bool, l
     Asking lists every pod of the cluster, unless this process watches them already.
     """
     progress = _Progress(log, ctx.now)
-    while uses_gate(attempt) and not attempt.job_uid and not attempt.outcome:
+    while uses_gate(attempt := await avoid_blamed_nodes(ctx, attempt)) and not attempt.job_uid and not attempt.outcome:
         entry, is_alone = await _join(ctx, attempt)
         # Only now, since whoever stops a job removes the entry afterwards.
         if (attempt := await ctx.store.attempt(attempt.id)).job_uid or attempt.outcome:
@@ -81,11 +86,13 @@ async def pass_gate(ctx: Context, attempt: Attempt, log: LogFn, *, wait: bool, l
 async def _follow(
     ctx: Context, attempt: Attempt, entry: QueueEntry, progress: "_Progress", *, wait: bool
 ) -> Passage | None:
-    """None if the entry is gone: it has expired, or the job was stopped."""
+    """None if it must join again: its entry has expired, other nodes are blamed, or the job was stopped."""
     limit = attempt.job_field("queue_timeout")
     async with aclosing(standings(ctx, attempt.cluster, attempt.queue_key, entry)) as news:
         async for standing in news:
             if standing.entry.job_id != attempt.id or attempt.outcome:
+                break
+            if await _avoids_others(ctx, attempt, standing):
                 break
             if standing.entry.admitted_at:
                 return await _admit(ctx, attempt, standing.entry, standing.verdict, progress.log)
@@ -98,13 +105,22 @@ async def _follow(
                 return Passage(attempt, verdict, queue_timeout(limit, verdict.reason))
             if not attempt.is_at_gate:
                 attempt = await _note_wait(ctx, attempt, verdict.reason)
-            progress.tell(standing)
+            progress.tell(standing, attempt.blamed_nodes if attempt.must_avoid_blamed else [])
             if not wait:
                 return Passage(attempt, verdict)
     return None
 
 
-async def wait_to_resume(ctx: Context, attempt: Attempt, log: LogFn) -> CapacityVerdict:
+async def _avoids_others(ctx: Context, attempt: Attempt, standing: Standing) -> bool:
+    """The node that has just come free may be the one on which a job has just failed."""
+    fits_only_there = standing.verdict.verdict == "never" and bool(attempt.blamed_nodes) and attempt.must_avoid_blamed
+    if not (standing.entry.admitted_at or fits_only_there or standing.avoided != attempt.blamed_nodes):
+        return False
+    updated = await avoid_blamed_nodes(ctx, attempt, recheck=fits_only_there)
+    return (updated.blamed_nodes, updated.must_avoid_blamed) != (attempt.blamed_nodes, attempt.must_avoid_blamed)
+
+
+async def wait_to_resume(ctx: Context, attempt: Attempt, log: LogFn) -> Standing:
     """For a Job that has given its GPUs back."""
     progress = _Progress(log, ctx.now)
     while True:
@@ -112,8 +128,29 @@ async def wait_to_resume(ctx: Context, attempt: Attempt, log: LogFn) -> Capacity
         async with aclosing(standings(ctx, attempt.cluster, attempt.queue_key, entry)) as news:
             async for standing in news:
                 if standing.entry.admitted_at:
-                    return standing.verdict
+                    return standing
                 progress.tell(standing)
+
+
+async def wait_to_grow(ctx: Context, attempt: Attempt, nodes: list[str]) -> int:
+    """For an elastic job that runs on `nodes`. Returns how many more pods it may have."""
+    demand = (await demand_of_attempt(ctx, attempt)).beside(nodes)
+    entry, stored = await _entry_of(ctx, attempt, demand)
+    entry.grows, key = True, _growth_key(attempt)
+    while True:
+        await ctx.store.update_queue(lambda queue, now: queue.join(key, entry, stored, now), ctx.now)
+        async with aclosing(standings(ctx, attempt.cluster, key, entry)) as news:
+            async for standing in news:
+                if standing.entry.admitted_at:
+                    return len(standing.entry.nodes) or 1
+
+
+async def end_growth(ctx: Context, attempt: Attempt) -> None:
+    await _change(ctx, lambda queue, _: queue.leave(_growth_key(attempt), attempt.id))
+
+
+def _growth_key(attempt: Attempt) -> str:
+    return f"{attempt.queue_key}/more"
 
 
 async def keep_place_for_retry(ctx: Context, attempt: Attempt) -> None:
@@ -198,6 +235,7 @@ def _admissions(attempt: Attempt) -> int:
 async def _note_wait(ctx: Context, attempt: Attempt, reason: str) -> Attempt:
     attempt = await ctx.store.update_attempt(attempt.id, Attempt.wait_at_gate, reason, ctx.now())
     if attempt.is_at_gate:
+        metrics.count("attempts.waiting", reason=str(Reason.CAPACITY_GATE))
         await record_transition(ctx, attempt, "PENDING", f"{Reason.CAPACITY_GATE}: {reason}")
     return attempt
 
@@ -209,6 +247,7 @@ async def _admit(ctx: Context, attempt: Attempt, entry: QueueEntry, verdict: Cap
     if attempt.admitted_at != entry.admitted_at:
         log(StatusUpdate("capacity", f"Capacity: {verdict}"))
         has_waited = attempt.is_at_gate
+        metrics.timing("gate.wait", max(entry.admitted_at - (attempt.waiting_since or attempt.requested_at), 0))
         attempt = await ctx.store.update_attempt(attempt.id, Attempt.admit, entry.nodes, entry.admitted_at)
         if has_waited and not attempt.outcome and not attempt.job_uid:
             await record_transition(ctx, attempt, "PENDING", f"Admitted. {entry.reason}")
@@ -223,8 +262,10 @@ class _Progress:
         self._reason, self._at = "", 0.0
         self._position: int | None = None
 
-    def tell(self, standing: Standing) -> None:
+    def tell(self, standing: Standing, avoided: Sequence[str] = ()) -> None:
         reason, position = standing.verdict.reason, standing.position
+        if avoided:
+            reason += f" It avoids {', '.join(avoided)}, as `tao-airflow nodes` explains."
         has_moved = position != self._position and self._now() >= self._at + _POSITION_LOG_SECONDS
         if reason != self._reason or has_moved:
             self._reason, self._position, self._at = reason, position, self._now()

@@ -6,18 +6,22 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
-from tao_airflow.diagnosis.failure import Output, diagnose
+from tao_airflow.diagnosis.failure import Output, after_progress, diagnose
 from tao_airflow.diagnosis.log_rules import load_rules
+from tao_airflow.diagnosis.stacks import LOG_PREFIX
+from tao_airflow.engine.bad_nodes import record_blame
+from tao_airflow.engine.metrics import count_end
 from tao_airflow.errors import InvalidInput, PermanentError
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.logs.collector import save_progress
 from tao_airflow.logs.display import readable_lines
 from tao_airflow.logs.follower import pod_copy_path
 from tao_airflow.pod.facts import current_ranks
-from tao_airflow.state.attempt import ArchiveState, Attempt, LogStream, PodFacts
+from tao_airflow.state.attempt import ArchiveState, Attempt, LogStream, PodFacts, Role
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, no_log
+from tao_airflow.tao.goodput import has_progressed
 from tao_airflow.tao.invocation import network_of
 from tao_airflow.tao.progress import points_of
 
@@ -37,7 +41,20 @@ async def finalize(ctx: Context, attempt: Attempt, archive: ArchiveState, log: L
         await save_progress(ctx, attempt.id, points)
     outcome = await _diagnosed(ctx, attempt, archive.streams, log) if attempt.outcome.provisional else attempt.outcome
     ended_at = max((pod.ended_at or 0 for pod in attempt.pods.values()), default=0) or ctx.now()
-    return await ctx.store.update_attempt(attempt.id, Attempt.finalize, outcome, archive, ended_at)
+    history = await ctx.store.progress(attempt.id) if attempt.role == Role.JOB else []
+    progressed, was_finalized = has_progressed(attempt, outcome.reason, history), []
+    if progressed:
+        outcome = after_progress(job_of(attempt), current_ranks(attempt.pods), outcome)
+
+    def change(saved: Attempt) -> None:
+        was_finalized.append(saved.finalized)
+        saved.finalize(outcome, archive, ended_at, progressed)
+
+    attempt = await ctx.store.update_attempt(attempt.id, change)
+    if attempt.role == Role.JOB and not was_finalized[-1]:  # Of several watchers, only one tells others.
+        count_end(attempt, history, ctx.now())
+        await record_blame(ctx, attempt, log)
+    return attempt
 
 
 def _may_have_run_unseen(attempt: Attempt) -> bool:
@@ -50,7 +67,8 @@ def _may_have_run_unseen(attempt: Attempt) -> bool:
 async def tail_of(ctx: Context, attempt: Attempt, stream: LogStream) -> list[str]:
     archive = ctx.store.blocking.archive(attempt.id, stream)
     text = await ctx.store.call(lambda: archive.tail(archive.end()[0], _TAIL_LINES, _TAIL_BYTES))
-    return readable_lines(b"\n".join(text.split(b"\n")[-_TAIL_LINES:]))
+    lines = readable_lines(b"\n".join(text.split(b"\n")[-_TAIL_LINES:]))
+    return [line for line in lines if not line.startswith(LOG_PREFIX)]
 
 
 async def _checked(ctx: Context, attempt: Attempt, stream: LogStream, drained: bool) -> LogStream:

@@ -16,6 +16,7 @@ from tao_airflow.state import labels
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.snapshot import JobSnapshot
+from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn
 
 
@@ -46,11 +47,15 @@ class GangPlacement:
 
     async def _resume(self, attempt: Attempt) -> None:
         ctx = self._ctx
-        if not admitting.uses_gate(attempt):
+        size = 0
+        if admitting.uses_gate(attempt):
+            standing = await admitting.wait_to_resume(ctx, attempt, self._log)
+            size = len(standing.entry.nodes) * job_of(attempt).is_elastic
+            if standing.verdict.verdict != "now" or ctx.settings.autoscaled:
+                await self._pause(is_guess=True)
+        else:
             await self._wait_for_room(attempt)
-        elif (await admitting.wait_to_resume(ctx, attempt, self._log)).verdict != "now" or ctx.settings.autoscaled:
-            await self._pause(is_guess=True)
-        await self._set_suspended(attempt, since=None)
+        await self._set_suspended(attempt, since=None, size=size)
         await admitting.mark_submitted(ctx, attempt)
 
     async def _wait_for_room(self, attempt: Attempt) -> None:
@@ -67,8 +72,9 @@ class GangPlacement:
         """Without a reservation every suspended job would take the same GPUs, so each has its own delay."""
         await asyncio.sleep(random.uniform(0, self._ctx.settings.gang_timeout * (2 if is_guess else 0.2)))
 
-    async def _set_suspended(self, attempt: Attempt, since: str | None) -> None:
-        changes = {"metadata": {"annotations": {labels.SUSPENDED_FOR_GANG: since}}, "spec": {"suspend": bool(since)}}
+    async def _set_suspended(self, attempt: Attempt, since: str | None, size: int = 0) -> None:
+        spec = {"suspend": bool(since)} | ({"parallelism": size} if size else {})
+        changes = {"metadata": {"annotations": {labels.SUSPENDED_FOR_GANG: since}}, "spec": spec}
         await self._ctx.clusters[attempt.cluster].patch(
             "Job", attempt.namespace, attempt.id, changes, uid=attempt.job_uid
         )

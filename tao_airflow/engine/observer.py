@@ -4,8 +4,10 @@ import copy
 from collections.abc import Callable
 from contextlib import suppress
 
+from tao_airflow.compat import metrics
 from tao_airflow.context import Context
 from tao_airflow.diagnosis.assessment import decide, failure_of
+from tao_airflow.diagnosis.elastic import with_departures
 from tao_airflow.diagnosis.suspension import has_run_unseen, unseen_seconds
 from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.records import record_transition
@@ -45,6 +47,8 @@ class Observer:
             self.job = self.job.model_copy(update={"queue": Queue.model_construct(kueue=queue)})
         self._note_unseen_runs(snapshot)
         seen.pods = update_pod_facts(seen.pods, snapshot, self._ctx.now())
+        if not seen.outcome and (marked := with_departures(self.job, seen.pods, snapshot)) != seen.pods:
+            seen.pods, self._has_news = marked, True
         self._has_news |= bool(streams.keys() - seen.streams.keys()) or ended != ended_ranks(current_ranks(seen.pods))
         seen.streams = seen.streams | streams
         seen.job_condition = failure_of(snapshot) or seen.job_condition
@@ -108,6 +112,8 @@ class Observer:
         # The record tells each new cause, not each step of an ordinary start.
         was_running = self._has_reported and self._reported is None
         is_new_cause = wait.reason != Reason.STARTING and wait.reason != (self._reported and self._reported.reason)
+        if is_new_cause and self.attempt.role == Role.JOB:
+            metrics.count("attempts.waiting", reason=str(wait.reason))
         if was_running or is_new_cause or await self._had_lost_contact():
             await record_transition(self._ctx, self.attempt, "PENDING", f"{wait.reason}: {wait.message}")
 
@@ -119,7 +125,7 @@ class Observer:
         return True
 
     async def _report_running(self) -> None:
-        nodes = sorted({str(pod.node) for pod in current_ranks(self.attempt.pods)})
+        nodes = sorted({str(pod.node) for pod in current_ranks(self.attempt.pods) if pod.node})
         message = f"Running on {', '.join(nodes[:8])}."
         self._log_once(StatusUpdate("running", f"RUNNING: {message}"))
         await record_transition(self._ctx, self.attempt, "RUNNING", message)

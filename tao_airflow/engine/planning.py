@@ -18,6 +18,7 @@ from tao_airflow.job.model import TaoJob
 from tao_airflow.job.parts import Queue
 from tao_airflow.kube.client import ApiError
 from tao_airflow.pod.facts import kueue_queue_of
+from tao_airflow.pod.launchers import has_mpi_peers
 from tao_airflow.pod.manifests import Manifests, render_manifests
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import Attempt, ClusterRef, Code
@@ -58,14 +59,14 @@ class Plan:
     def preview(self, settings: Settings) -> Manifests:
         """The manifests, under a sample id."""
         attempt = self.first_attempt("preview")
-        if self.job.secrets or self.job.clouds:
+        if self.job.secrets or self.job.clouds or has_mpi_peers(self.job):
             attempt.set_secret(secret_name(attempt.id), sorted(self.job.secrets))
         return render_manifests(
             self.job, attempt, settings, store="preview", minimums=minimum_versions(self.job, settings)
         )
 
     def demand(self, settings: Settings) -> Demand:
-        return demand_of(self.preview(settings).job, self.job.gpu_resource)
+        return demand_of(self.preview(settings).job, self.job.gpu_resource).at_least(self.job.least_nodes)
 
 
 async def plan_job(ctx: Context, job: TaoJob, conn_id: str) -> Plan:

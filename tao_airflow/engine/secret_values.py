@@ -6,11 +6,12 @@ from typing import Any
 
 from tao_airflow.compat.connections import find_connection, find_variable, missing_connection
 from tao_airflow.documents.pointers import get_at
-from tao_airflow.errors import InvalidInput, MissingSecretValue, Refused
+from tao_airflow.errors import InvalidInput, MissingSecretValue, Refused, TaoError
 from tao_airflow.job.clouds import AZURE, CLOUDS, GCS, S3, Cloud, cloud_of
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.overlay import main_container_entries
 from tao_airflow.job.parts import parse_secret_ref
+from tao_airflow.pod.launchers import MPI_TOKEN, has_mpi_peers
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.storage.connections import secret_parts, variables_of
 from tao_airflow.store.store import Store
@@ -39,8 +40,26 @@ def secret_values(job: TaoJob, store: Store) -> dict[str, str]:
         if any(uri.startswith(scheme) for uri in job.inputs.values()):
             implied |= {variable: value for variable in variables if (value := _variable(variable))}
     named = {variable: _resolve(variable, reference) for variable, reference in job.secrets.items()}
+    if has_mpi_peers(job):
+        implied[MPI_TOKEN] = os.urandom(32).hex()
     values = {variable: value for variable, value in implied.items() if variable not in job.env_vars} | named
     return secret_parts(values) | values
+
+
+def has_values_anywhere(job: TaoJob, store: Store) -> bool:
+    """Whether they all come from Airflow's Connections and Variables, and this process finds them.
+
+    A process's own variables may differ from the worker's, and would silently give the job other credentials.
+    """
+    uses_hub = any(uri.startswith(tuple(_HUB_VARIABLES)) for uri in job.inputs.values())
+    is_named = any(parse_secret_ref(reference).kind == "env" for reference in job.secrets.values())
+    if uses_hub or is_named or not all(getattr(job, cloud.conn_key) for cloud in job.clouds):
+        return False
+    try:
+        secret_values(job, store)
+    except TaoError:
+        return False
+    return True
 
 
 def masked_variables(job: TaoJob, values: dict[str, str]) -> list[str]:

@@ -6,6 +6,8 @@ import os
 from contextlib import suppress
 from functools import partial
 
+from msgspec.structs import replace
+
 from tao_airflow.capacity.demand import Demand, demand_of
 from tao_airflow.context import Context
 from tao_airflow.documents.nested import Json
@@ -14,6 +16,7 @@ from tao_airflow.engine.records import record_transition
 from tao_airflow.engine.secret_values import access_key_digest, masked_variables, secret_values, values_for_reading
 from tao_airflow.errors import InvalidInput, MissingSecretValue, Refused
 from tao_airflow.job.clouds import cloud_of
+from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.client import ApiError
 from tao_airflow.kube.versions import kubernetes_version
 from tao_airflow.pod import code
@@ -27,6 +30,7 @@ from tao_airflow.state.ids import secret_name
 from tao_airflow.state.stored_job import job_of
 
 _MIN_MULTI_NODE_VERSION = (1, 28)
+_MIN_ELASTIC_VERSION = (1, 31)  # For successPolicy.
 _SECRET_FRESH_SECONDS = 600.0
 
 
@@ -88,7 +92,7 @@ async def _look_up_secrets(ctx: Context, attempt: Attempt, reads: Attempt | None
 
     patience = ctx.outage_timeout if attempt.secrets_checked else 0
     try:
-        return await retry_for(patience, once, lambda error: isinstance(error, MissingSecretValue))
+        return await retry_for(patience, once, lambda error: isinstance(error, MissingSecretValue), "A secret's lookup")
     except MissingSecretValue as error:
         if not attempt.secrets_checked:
             raise InvalidInput(str(error)) from None
@@ -105,7 +109,8 @@ async def manifests_of(ctx: Context, attempt: Attempt) -> Manifests:
 
 
 async def demand_of_attempt(ctx: Context, attempt: Attempt) -> Demand:
-    return demand_of((await manifests_of(ctx, attempt)).job, attempt.job_field("gpu_resource"))
+    job, manifests = job_of(attempt), await manifests_of(ctx, replace(attempt, size=None))
+    return demand_of(manifests.job, job.gpu_resource).at_least(job.least_nodes)
 
 
 async def create_job(ctx: Context, attempt: Attempt) -> Attempt:
@@ -114,7 +119,7 @@ async def create_job(ctx: Context, attempt: Attempt) -> Attempt:
     api, manifests = ctx.clusters[attempt.cluster], await manifests_of(ctx, attempt)
     if not attempt.job_uid:
         lint_manifest(manifests.job, job_of(attempt))
-        if attempt.job_field("num_nodes") > 1 and (too_old := too_old_for_ranks(await api.version())):
+        if attempt.job_field("num_nodes") > 1 and (too_old := too_old_for(job_of(attempt), await api.version())):
             raise Refused(too_old)
         try:
             accepted, queue = await _accepted_job(ctx, attempt, manifests.job)
@@ -201,10 +206,14 @@ def owned_objects_of(attempt: Attempt) -> list[tuple[str, str]]:
     return owned_objects
 
 
-def too_old_for_ranks(version: Json) -> str:
-    if kubernetes_version(version) >= _MIN_MULTI_NODE_VERSION:
+def too_old_for(job: TaoJob, version: Json) -> str:
+    if job.is_elastic:
+        least, what, fix = _MIN_ELASTIC_VERSION, "Elastic", "leave min_nodes out"
+    else:
+        least, what, fix = _MIN_MULTI_NODE_VERSION, "Multi-node", "set num_nodes to 1"
+    if job.num_nodes == 1 or kubernetes_version(version) >= least:
         return ""
     return (
-        f"Multi-node jobs need Kubernetes 1.28 or newer, and this cluster runs {version.get('gitVersion')}. "
-        "Upgrade it, or set num_nodes to 1."
+        f"{what} jobs need Kubernetes {least[0]}.{least[1]} or newer, and this cluster runs "
+        f"{version.get('gitVersion')}. Upgrade it, or {fix}."
     )

@@ -8,20 +8,20 @@ from contextlib import closing, suppress
 
 from tao_airflow.context import Context
 from tao_airflow.diagnosis.assessment import expiry, failure_of
-from tao_airflow.diagnosis.failure import diagnose_stall
 from tao_airflow.engine import admitting
-from tao_airflow.engine.finalize import output_of_ranks
 from tao_airflow.engine.gang import GangPlacement
+from tao_airflow.engine.hangs import HangDetector
 from tao_airflow.engine.observer import Observer, queue_kind
 from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.records import record_lost_contact
+from tao_airflow.engine.resizing import Resizer
 from tao_airflow.engine.submission import find_lost_job
 from tao_airflow.errors import Refused, Unavailable
 from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.client import ApiError
 from tao_airflow.kube.job_feed import Subscription
 from tao_airflow.logs.collector import LogCollector
-from tao_airflow.pod.facts import condition, current_ranks, is_finished, is_on_lost_node, is_working, parse_time
+from tao_airflow.pod.facts import condition, is_finished, is_on_lost_node, is_working, parse_time
 from tao_airflow.retrying import monotonic
 from tao_airflow.state.attempt import Attempt, Phase, Role
 from tao_airflow.state.outcome import Outcome, Wait
@@ -44,7 +44,8 @@ async def watch_to_end(ctx: Context, job_id: str, log: LogFn, *, echo: bool) -> 
         return await _Watcher(ctx, attempt, log, echo).watch()
     except (Unavailable, ApiError) as error:  # Whatever the cluster denies us, the job itself is unharmed.
         await record_lost_contact(ctx, attempt, error)
-        raise Unavailable(f"Lost contact with job {attempt.id}, which was left running. {error}") from None
+        kind = type(error) if isinstance(error, Unavailable) else Unavailable
+        raise kind(f"Lost contact with job {attempt.id}, which was left running. {error}") from error.__cause__
 
 
 async def _wait_for_submit(ctx: Context, attempt: Attempt, log: LogFn) -> Attempt:
@@ -72,7 +73,9 @@ class _Watcher:
         self._ctx, self._log, self._api = ctx, log, ctx.clusters[attempt.cluster]
         self._observer = Observer(ctx, attempt, log)
         self._has_kept_place = False
-        self._logs = LogCollector(ctx, log, echo=echo, stall_timeout=self._job.stall_timeout)
+        hang_timeout = min(filter(None, (self._job.stall_timeout, self._job.progress_timeout)), default=None)
+        self._logs = LogCollector(ctx, log, echo=echo, hang_timeout=hang_timeout)
+        self._hangs = HangDetector(ctx, self._observer, self._logs, log)
 
     @property
     def _attempt(self) -> Attempt:
@@ -88,9 +91,12 @@ class _Watcher:
                 with feed.subscribe(
                     self._attempt.id, str(self._attempt.job_uid), queue_kind(self._job)
                 ) as subscription:
-                    with closing(GangPlacement(self._ctx, self._log, subscription.wake)) as gang:
+                    gang = GangPlacement(self._ctx, self._log, subscription.wake)
+                    with closing(gang), closing(Resizer(self._ctx, self._log, subscription.wake)) as resizer:
                         while not self._attempt.outcome:
-                            await self._observe(subscription, gang)
+                            await self._observe(subscription, gang, resizer)
+                    if self._job.is_elastic:
+                        await admitting.end_growth(self._ctx, self._attempt)
                     await self._terminate(subscription)
             drained = await self._logs.drain(self._attempt.pods)
         return await self._observer.save(), drained
@@ -102,7 +108,7 @@ class _Watcher:
         self._logs.follow(self._attempt, snapshot)
         return snapshot
 
-    async def _observe(self, subscription: Subscription, gang: GangPlacement) -> None:
+    async def _observe(self, subscription: Subscription, gang: GangPlacement, resizer: Resizer) -> None:
         snapshot = await self._snapshot(subscription)
         finding = await self._observer.assess(snapshot)
         # A failure seen through lagging watches may lack its cause, or be a suspension.
@@ -111,7 +117,8 @@ class _Watcher:
             finding = await self._observer.assess(snapshot)
         await self._keep_place(snapshot, finding)
         await self._observer.report(finding)
-        delays = [await self._check_stall(), await gang.check(self._attempt, self._job, snapshot)]
+        delays = [await self._hangs.check()]
+        delays += [await each.check(self._attempt, self._job, snapshot) for each in (gang, resizer)]
         if due := expiry(self._job, self._attempt, self._ctx.now()):
             delays.append(due[0] - self._ctx.now())
         if not self._attempt.outcome:
@@ -120,22 +127,10 @@ class _Watcher:
     async def _keep_place(self, snapshot: JobSnapshot, finding: Outcome | Wait | None) -> None:
         if self._has_kept_place or not admitting.uses_gate(self._attempt) or not self._job.may_run_again:
             return
-        is_disrupted = any(condition(pod, "DisruptionTarget") for pod in snapshot.pods)
+        is_disrupted = not self._job.is_elastic and any(condition(pod, "DisruptionTarget") for pod in snapshot.pods)
         if is_disrupted or (isinstance(finding, Outcome) and finding.state == "ERROR"):
             self._has_kept_place = True
             await admitting.keep_place_for_retry(self._ctx, self._attempt)
-
-    async def _check_stall(self) -> float | None:
-        limit = self._job.stall_timeout
-        if not limit or self._attempt.wait or self._attempt.outcome:
-            return None
-        quiet, certain = self._logs.quiet_for()
-        if quiet >= limit and certain:
-            await self._logs.save()
-            ranks = current_ranks(self._attempt.pods)
-            output = await output_of_ranks(self._ctx, self._attempt, ranks, self._attempt.streams, self._log)
-            await self._observer.report(await asyncio.to_thread(diagnose_stall, limit, ranks, output))
-        return max(limit - quiet, 1.0)
 
     async def _terminate(self, subscription: Subscription) -> None:
         """Ends when none of the job's work runs and no pod holds a GPU."""
@@ -143,7 +138,9 @@ class _Watcher:
         assert attempt.outcome
         # A pod counts for the scheduler until a second after its container's end, which matters if another follows.
         last_to_run = attempt.outcome.state == "COMPLETE" and attempt.role != Role.NCCL_PROBE
-        ends_by_itself = attempt.outcome.state == "COMPLETE" or attempt.outcome.provisional
+        ends_by_itself = attempt.outcome.state == "COMPLETE" or (
+            attempt.outcome.provisional and not self._job.is_elastic
+        )
         while True:
             snapshot = await self._snapshot(subscription)
             holding = [pod for pod in snapshot.pods if not is_finished(pod)]

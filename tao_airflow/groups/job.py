@@ -6,7 +6,7 @@ from typing import Any
 from airflow.sdk import TaskGroup, XComArg, chain
 
 from tao_airflow.documents.nested import holds_unresolved
-from tao_airflow.operators.base import TaoTask
+from tao_airflow.operators.base import Callbacks, TaoTask
 from tao_airflow.operators.setup import (
     TaoCreateSecretOperator,
     TaoNcclProbeOperator,
@@ -28,6 +28,7 @@ class TaoJobTaskGroup(TaskGroup):
     :param overrides: Job fields laid over `job`. Templated.
     :param execution_timeout: Of `status`. The job is stopped when it expires.
     :param outlets: Assets that get an event when the job is complete.
+    :param on_attempt_lost_callback: Called with the context and its `attempt` when one fails and another follows.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class TaoJobTaskGroup(TaskGroup):
         deferrable: bool | None = None,
         execution_timeout: timedelta | None = None,
         outlets: Any = None,
+        on_attempt_lost_callback: Callbacks = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(group_id=group_id, **kwargs)
@@ -57,6 +59,7 @@ class TaoJobTaskGroup(TaskGroup):
             setups.append(TaoNcclProbeOperator(task_id="nccl_probe", **of_id, **waiting))
         setups.append(TaoSubmitJobOperator(task_id="submit", **of_id, **waiting))
         watching = waiting | _given(execution_timeout=execution_timeout, outlets=outlets)
+        watching |= _given(on_attempt_lost_callback=on_attempt_lost_callback)
         status = TaoJobSensor(task_id="status", cancel_on_kill=True, **of_id, **watching)
         archive = TaoArchiveLogsOperator(task_id="archive", **of_id)
         cleanup = TaoCleanupOperator(task_id="cleanup", **of_id)

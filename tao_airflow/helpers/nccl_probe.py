@@ -11,12 +11,12 @@ from tao_airflow.errors import DamagedFile
 from tao_airflow.helpers.jobs import nccl_probe, nccl_trials, probe_word
 from tao_airflow.helpers.runner import output_of, run_prerequisite
 from tao_airflow.job.model import TaoJob
+from tao_airflow.settings import NCCL_WORKAROUND_SECONDS
 from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.updates import LogFn, StatusUpdate
 
-_WORKAROUND_SECONDS = 3600.0
 _NETWORK_REASONS = (
     Reason.NCCL_TRANSPORT,
     Reason.NCCL_START_TIMEOUT,
@@ -36,6 +36,7 @@ async def probe_nccl(ctx: Context, attempt: Attempt, job: TaoJob, log: LogFn) ->
     def report(text: str) -> None:
         log(StatusUpdate("probe", f"NCCL probe: {text}"))
 
+    job = job.model_copy(update={"num_nodes": attempt.size}) if job.is_elastic and attempt.size else job
     cache, known = f"nccl/{_pool(attempt, job)}", None
     with suppress(DamagedFile):
         known = await ctx.store.read_json(cache)
@@ -78,7 +79,7 @@ async def probe_nccl(ctx: Context, attempt: Attempt, job: TaoJob, log: LogFn) ->
 
 
 def _cache_seconds(ctx: Context, env: dict[str, str]) -> float:
-    return min(ctx.settings.nccl_probe_cache, _WORKAROUND_SECONDS if env else math.inf)
+    return min(ctx.settings.nccl_probe_cache, NCCL_WORKAROUND_SECONDS if env else math.inf)
 
 
 def _warning(env: dict[str, str]) -> str:

@@ -136,6 +136,8 @@ async def _open(
             first_attempt=parent.first_attempt or parent.id,
             avoid_nodes=parent.avoid_nodes,
             must_avoid=parent.must_avoid,
+            blamed_nodes=parent.blamed_nodes,
+            must_avoid_blamed=parent.must_avoid_blamed and role == Role.NCCL_PROBE,
             requested_at=ctx.now(),
             waiting_since=ctx.now(),
             **fields,

@@ -1,8 +1,10 @@
 """Errors that lie between a job's fields."""
 
+import re
 from collections.abc import Callable, Iterator
 
 from tao_airflow.job.clouds import is_whole_bucket
+from tao_airflow.job.command import find_tao_call, uses_torchrun
 from tao_airflow.job.fields import JobFields
 from tao_airflow.job.parts import OWN_FOLDERS
 from tao_airflow.job.quantity import parse_quantity
@@ -18,6 +20,7 @@ RANK_VARIABLES = (
     "NUM_GPU_PER_NODE",
 )
 
+_FIXED_RENDEZVOUS = re.compile(r"\s--(?:standalone\b|nnodes[= ]+[\"']?\d+(?![\d:])|rdzv[-_]backend[= ]+static\b)")
 _SYSTEM_TREES = ("/bin", "/boot", "/dev", "/etc", "/lib", "/lib32", "/lib64", "/proc", "/run", "/sbin", "/sys", "/usr")
 # An input may lie below these, but not take their place.
 _SYSTEM_FOLDERS = ("/", "/home", "/opt", "/root", "/tmp", "/var")
@@ -108,6 +111,36 @@ def _variables(job: JobFields) -> Iterator[str]:
                 yield f"{field}.{name} is set for each rank of a multi-node job. Remove it."
 
 
+def _elastic(job: JobFields) -> Iterator[str]:
+    if not job.min_nodes:
+        return
+    if call := find_tao_call(job.command):
+        yield (
+            f"min_nodes cannot be used with TAO's `{call.network} {call.action}`. It reads the number of nodes once, "
+            "and its batch size and learning-rate schedule follow from that. Remove min_nodes; a lost node is retried."
+        )
+    elif job.launcher:
+        yield "min_nodes cannot be used with launcher: mpi, since MPI ends when a rank does. Remove one of the two."
+    elif job.command and not uses_torchrun(job.command):
+        yield "min_nodes needs torchrun, which restarts the workers when nodes come and go. Name it in the command."
+    elif fixed := _FIXED_RENDEZVOUS.search(job.command if isinstance(job.command, str) else " ".join(job.command)):
+        yield f"min_nodes sets torchrun's nodes and rendezvous, which `{fixed[0].strip()}` would undo. Remove it."
+    if job.queue:
+        yield f"min_nodes cannot be used with {job.queue.title}, which admits all nodes or none. Set `queue: null`."
+    if job.post_commands and job.post_scope == "all":
+        yield "min_nodes cannot be used with post_scope: all, since the job ends with its first pod. Use leader."
+
+
+def _least_nodes(job: JobFields) -> Iterator[str]:
+    if job.min_nodes and job.min_nodes > job.num_nodes:
+        yield f"min_nodes {job.min_nodes} is above num_nodes {job.num_nodes}, its most. Raise num_nodes."
+
+
+def _mpi(job: JobFields) -> Iterator[str]:
+    if job.launcher and find_tao_call(job.command) and "mpi" not in str(job.command):
+        yield "launcher: mpi runs the command on the first pod only, and TAO starts its own ranks. Remove launcher."
+
+
 # Each check, with the fields whose absence would make it find a fault that is none.
 _CHECKS: list[tuple[Callable[[JobFields], Iterator[str]], set[str]]] = [
     (_missing, {"image", "command", "results_root", "results_dir"}),
@@ -119,6 +152,9 @@ _CHECKS: list[tuple[Callable[[JobFields], Iterator[str]], set[str]]] = [
     (_memory, set()),
     (_memory_given, {"memory"}),
     (_variables, set()),
+    (_elastic, set()),
+    (_least_nodes, {"num_nodes"}),
+    (_mpi, set()),
 ]
 
 
@@ -127,7 +163,9 @@ def errors_between_fields(job: JobFields, unknown: set[str], *, draft: bool) -> 
     skipped: set[Callable[[JobFields], Iterator[str]]] = set()
     if draft:
         # Site defaults and overrides may supply what a draft leaves out.
-        skipped = {_missing, _memory_given, _optional_inputs} | (set() if job.volumes else {_results_mounted})
+        skipped = {_missing, _memory_given, _optional_inputs, _least_nodes} | (
+            set() if job.volumes else {_results_mounted}
+        )
     for check, needs in _CHECKS:
         if check not in skipped and not needs & unknown:
             yield from check(job)

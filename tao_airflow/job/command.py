@@ -73,15 +73,18 @@ def _spec_argument(words: list[str]) -> str | None:
     return None
 
 
+def uses_torchrun(command: str | list[str]) -> bool:
+    words = {posixpath.basename(word) for statement in _statements(command) for word in statement}
+    return bool({"torchrun", "torch.distributed.run", "torch.distributed.launch"} & words)
+
+
 def infer_names(command: str | list[str]) -> tuple[str, str]:
     """The network and the action, for a job that states neither."""
     if call := find_tao_call(command):
         return call.network, call.action
-    statements = _statements(command)
-    words = [posixpath.basename(word) for statement in statements for word in statement]
-    if {"torchrun", "torch.distributed.run", "torch.distributed.launch"} & set(words):
+    if uses_torchrun(command):
         return "torchrun", "train"
-    for statement in statements:
+    for statement in _statements(command):
         program, action, *_ = [word for word in statement if word != "exec" and "=" not in word] + ["", ""]
         program = posixpath.splitext(posixpath.basename(program))[0]
         if _NAME.fullmatch(program) and program not in _PREAMBLE:

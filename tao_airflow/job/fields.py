@@ -70,6 +70,8 @@ class JobFields(StrictModel):
 
     gpu_count: Annotated[int, field_types.whole(0, 1024)] = 1
     num_nodes: Annotated[int, field_types.whole(1, 100_000)] = 1
+    min_nodes: Annotated[int, field_types.whole(1, 100_000)] | None = None
+    launcher: Annotated[Literal["mpi"], field_types.Choice] | None = None
     cpu: field_types.Cpu | None = None
     memory: field_types.Memory | None = None
     max_memory: field_types.Memory | None = None
@@ -112,6 +114,7 @@ class JobFields(StrictModel):
     queue_timeout: Annotated[float, field_types.seconds()] | None = None
     run_timeout: Annotated[int, field_types.seconds(rounded=True)] | None = None
     stall_timeout: Annotated[float, field_types.seconds()] | None = None
+    progress_timeout: Annotated[float, field_types.seconds()] | None = None
     start_timeout: Annotated[float, field_types.seconds()] = 600
     grace_period: Annotated[int, field_types.seconds(zero=True, rounded=True)] = 120
     infra_retries: Annotated[int, field_types.whole(0, 10)] | None = None
@@ -143,7 +146,17 @@ class JobFields(StrictModel):
     def max_infra_retries(self) -> int:
         if self.infra_retries is not None:
             return self.infra_retries
-        return 3 if self.action == "train" or self.checkpoint is not None or self.code else 0
+        is_for_long_runs = self.code or self.progress_timeout or self.min_nodes or self.launcher
+        return 3 if self.action == "train" or self.checkpoint is not None or is_for_long_runs else 0
+
+    @property
+    def is_elastic(self) -> bool:
+        """Kueue may give a job its default queue, and then admits all its nodes or none."""
+        return bool(self.min_nodes) and self.num_nodes > 1 and not self.queue
+
+    @property
+    def least_nodes(self) -> int:
+        return self.min_nodes if self.min_nodes and self.is_elastic else self.num_nodes
 
     @property
     def may_run_again(self) -> bool:

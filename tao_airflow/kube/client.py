@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import aiohttp
 import msgspec
 
+from tao_airflow.compat import metrics
 from tao_airflow.documents.nested import Json
 from tao_airflow.errors import Refused, TaoError, Unavailable
 from tao_airflow.kube.credentials import Credentials, DaemonThreads
@@ -144,10 +145,11 @@ class Client:
                     f"{response.url.origin()} did not answer in JSON. Is it an API server?"
                 ) from None
 
-        return await retry_for(self.outage_timeout if outage_timeout is None else outage_timeout, once, _is_transient)
+        seconds = self.outage_timeout if outage_timeout is None else outage_timeout
+        return await retry_for(seconds, once, _is_transient, f"{method} {path}")
 
     async def wait_until_started(self) -> None:
-        await retry_for(self.outage_timeout, self._check_started, _is_transient)
+        await retry_for(self.outage_timeout, self._check_started, _is_transient, "GET /readyz")
 
     @asynccontextmanager
     async def open(
@@ -252,6 +254,7 @@ class Client:
             )
 
     def _unreachable(self, server: str, error: Exception) -> TransientApiError:
+        metrics.count("api_errors", status="timeout" if isinstance(error, TimeoutError) else "unreachable")
         if isinstance(error, aiohttp.ClientConnectorError):
             self._should_reload |= monotonic() - self._loaded_at > _ADDRESS_TTL_SECONDS
         if isinstance(error, aiohttp.ClientSSLError):
@@ -272,6 +275,8 @@ class Client:
 
     def _failure(self, credentials: Credentials, path: str, response: aiohttp.ClientResponse, data: bytes) -> Exception:
         status, message = response.status, _message(data)
+        if status not in (400, 404, 409):  # These answer questions, such as whether a name is taken.
+            metrics.count("api_errors", status=str(status))
         # An auth provider that failed leaves no token, and the server then takes us for the anonymous user.
         if status == 401 or (status == 403 and "system:anonymous" in message):
             self._should_reload = True

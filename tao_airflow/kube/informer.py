@@ -9,9 +9,9 @@ import msgspec
 
 from tao_airflow.documents.nested import Json
 from tao_airflow.errors import Unavailable
-from tao_airflow.kube.api import Api
+from tao_airflow.kube.api import Api, plural
 from tao_airflow.kube.client import ApiError
-from tao_airflow.retrying import monotonic
+from tao_airflow.retrying import log_retry, monotonic
 
 # Called with the object, and whether it is gone. With None when the informer's health changes.
 Listener = Callable[[Json | None, bool], None]
@@ -64,6 +64,8 @@ class Informer:
                     self._report(denied=error)
                     failures = 99
             except Unavailable as error:
+                if not failures:
+                    log_retry(f"The watch of {plural(self.kind)}", error)
                 if not self.ready.is_set() or monotonic() - self._healthy_at > self._api.client.outage_timeout:
                     self._report(error=error)
             except Exception as error:

@@ -42,11 +42,11 @@ async def save_progress(ctx: Context, job_id: str, points: list[Point]) -> None:
 
 
 class LogCollector:
-    def __init__(self, ctx: Context, log: LogFn, *, echo: bool, stall_timeout: float | None) -> None:
+    def __init__(self, ctx: Context, log: LogFn, *, echo: bool, hang_timeout: float | None) -> None:
         self.followers: dict[str, LogFollower] = {}
         self._ctx, self._log, self._echo = ctx, log, echo
-        # A stream can go silent by a fault, so a stall needs a second connection to confirm it.
-        self._idle_timeout = min(stall_timeout / 3, _MAX_IDLE_SECONDS) if stall_timeout else _MAX_IDLE_SECONDS
+        # A stream can go silent by a fault, so a hang needs a second connection to confirm it.
+        self._idle_timeout = min(hang_timeout / 3, _MAX_IDLE_SECONDS) if hang_timeout else _MAX_IDLE_SECONDS
         self._progress: Point = {}
         self._told, self._told_at = "", -_PROGRESS_SECONDS
         self._telling_later: asyncio.TimerHandle | None = None
@@ -98,6 +98,20 @@ class LogCollector:
         heard_at = max((follower.heard_at for follower in self.followers.values()), default=monotonic())
         live = [follower for follower in self.followers.values() if not follower.task.done()]
         return monotonic() - heard_at, bool(live) and all(follower.surely_quiet for follower in live)
+
+    @property
+    def has_seen_step(self) -> bool:
+        return any(follower.advanced_at for follower in self.followers.values())
+
+    def without_step_for(self) -> tuple[float, bool]:
+        """For how long rank 0 has reported no new step or epoch, and whether that is certain.
+
+        After an outage it is once the reader has had time to catch up.
+        """
+        live = [each for each in self.followers.values() if not each.stream.rank and not each.task.done()]
+        advanced_at = max((follower.advanced_at or 0 for follower in self.followers.values()), default=0)
+        since = [follower.reading_since or monotonic() for follower in live]
+        return monotonic() - advanced_at, bool(live) and monotonic() - max(since) >= min(self._idle_timeout, 60)
 
     def _show(self, label: str, line: str) -> None:
         self._log(label + line)

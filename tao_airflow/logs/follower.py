@@ -1,6 +1,7 @@
 """Follows one container's output into the archive and the task log."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 
@@ -11,12 +12,13 @@ from tao_airflow.errors import Unavailable
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.kube.client import ApiError, StreamIdle
 from tao_airflow.logs.display import Display
-from tao_airflow.logs.parser import LogParser
+from tao_airflow.logs.parser import LogParser, by_second
 from tao_airflow.pod.setup import logs_folder
-from tao_airflow.retrying import monotonic
+from tao_airflow.retrying import log_retry, monotonic
 from tao_airflow.state.attempt import Attempt, LogStream, PodFacts, Role
 from tao_airflow.state.log_cursor import Cursor
 from tao_airflow.state.updates import LogFn
+from tao_airflow.tao.goodput import Reached, advances
 from tao_airflow.tao.invocation import network_of
 from tao_airflow.tao.own_metrics import OutputMetrics
 from tao_airflow.tao.progress import Point, point_of, points_of
@@ -29,6 +31,7 @@ _POINTS_SECONDS, _MAX_UNSAVED_POINTS = 3.0, 20_000
 _POD_STATUS_LAG_SECONDS = 2.0
 # Of all followers together, which leaves the store's threads free for outcomes.
 _MAX_SAVES_PER_SECOND = 25
+_NUMBERED, _RESENT = re.compile(rb"(m?)(\d{1,15}) "), re.compile(rb"resent (m?)(\d{1,15})")
 _following: set[asyncio.Task[None]] = set()
 
 
@@ -71,6 +74,9 @@ class LogFollower:
         self.drained = False  # The stream was read to its end, after the container's.
         self.heard_at = monotonic()
         self.surely_quiet = False  # A new connection, too, brought nothing since `heard_at`.
+        self.advanced_at: float | None = None  # When it last brought another step or epoch.
+        self._counts: Reached = {}
+        self.reading_since: float | None = None  # None while the cluster does not answer.
         self._ctx, self._api, self._archive = (
             ctx,
             ctx.clusters[attempt.cluster],
@@ -86,6 +92,8 @@ class LogFollower:
         self._network, self._status_line = network_of(attempt.job), 0
         self._in_output = output_metrics(attempt, stream)
         self._own_points: list[Point] = []  # They can come by the thousand, and are saved in batches.
+        self._tao_points: list[Point] = []
+        self._resent = {b"": 0, b"m": 0}  # Up to these numbers, the status and metrics files are earlier attempts'.
         self._own_saved_at, self._has_all_metrics = self._began, False
         self._end: PodFacts | None = None
         self._ended = asyncio.Event()
@@ -120,6 +128,7 @@ class LogFollower:
             except _OffsetsDiverged:
                 continue
             except Exception as error:  # No fault in logging may change an outcome.
+                self.reading_since = None
                 self._warn(f"Output of {self.stream.name} is not being archived for now: {error}")
                 failures += 1
                 await self._pause(min(2.0**failures, 60))
@@ -146,8 +155,10 @@ class LogFollower:
                     return
                 if error.status != 400:
                     raise
-            except Unavailable:
-                self.surely_quiet = False
+            except Unavailable as error:
+                if self.reading_since:
+                    log_retry(f"Reading the log of {self.stream.name}", error)
+                self.surely_quiet, self.reading_since = False, None
             except TimeoutError:
                 pass
             failures = 0 if self._parser.cursor.offset != offset or (self._end and not final) else failures + 1
@@ -166,9 +177,9 @@ class LogFollower:
             async with asyncio.timeout(None) as limit, aclosing(chunks):
                 async for chunk in chunks:
                     self.connected.set()
-                    self._limit = None
+                    self._limit, self.reading_since = None, self.reading_since or monotonic()
                     limit.reschedule(None)
-                    await self._consume(self._parser.feed(chunk))
+                    await self._consume(chunk)
                     if self._has_all():
                         return
                     if follow:
@@ -177,7 +188,7 @@ class LogFollower:
         finally:
             self._limit = None
         if not follow:
-            await self._consume(self._parser.feed(b"", last=True))
+            await self._consume(b"", last=True)
 
     def _limit_wait_after_end(self) -> None:
         """Once the container has ended, a followed stream that says no more is not waited for."""
@@ -195,15 +206,18 @@ class LogFollower:
         has_metrics = self._has_all_metrics or not end.sent_metrics
         return self._parser.cursor.lines == end.lines and last_relayed <= self._status_line and has_metrics
 
-    async def _consume(self, text: bytes) -> None:
-        relayed, self._parser.statuses = self._parser.statuses, []
+    async def _consume(self, chunk: bytes, *, last: bool = False) -> None:
+        parser, texts, relayed = self._parser, [], []
+        for piece in by_second(chunk) if self._in_output or parser.has_status(chunk) else [chunk]:
+            texts.append(parser.feed(piece, last=last))
+            relayed += parser.statuses
+            self._read_points(texts[-1])
+        text = b"".join(texts)
         if text or relayed:
             self.heard_at, self.surely_quiet = monotonic(), False
         self._pending += text
         if text:
             await self._print(self._display.show(text, self.heard_at) if self._show else [])
-        if text and self._in_output:
-            self._own_points += self._in_output.feed(text, self._parser.cursor.offset)
         await self._take(relayed)
         if len(self._own_points) > _MAX_UNSAVED_POINTS or monotonic() >= self._own_saved_at + _POINTS_SECONDS:
             await self._save_own_points()
@@ -213,11 +227,30 @@ class LogFollower:
             self._saver = asyncio.create_task(self._save_later())
         await asyncio.sleep(0)
 
+    def _read_points(self, text: bytes) -> None:
+        """From the output, from status lines, and from the lines of the metrics file (`m`)."""
+        relayed, self._parser.statuses = self._parser.statuses, []
+        in_output = self._in_output.feed(text, self._parser.cursor.offset) if text and self._in_output else []
+        if not relayed and not in_output:
+            return
+        when = {"at": at} if (at := self._parser.printed_at) else {}
+        new = [point | when for point in in_output]
+        self._own_points += new
+        for line in relayed:
+            if resent := _RESENT.fullmatch(line):
+                self._resent[resent[1]] = int(resent[2])
+            elif numbered := _NUMBERED.match(line):
+                points = points_of(None if numbered[1] else self._network, [line])
+                if int(numbered[2]) > self._resent[numbered[1]]:
+                    new += (points := [point | when for point in points])
+                (self._own_points if numbered[1] else self._tao_points).extend(points)
+        if list(advances(new, self._counts)):
+            self.advanced_at = monotonic()
+
     async def _take(self, relayed: list[bytes]) -> None:
-        """Status lines, the lines of the metrics file (`m`), a return value (`r`), and the mark after those."""
-        self._own_points += points_of(None, (line for line in relayed if line.startswith(b"m")))
-        if points := points_of(self._network, (line for line in relayed if line[:1].isdigit())):
-            self._status_line = points[-1]["line"]
+        """Saves the status lines and a return value (`r`), and notes the mark that follows the metrics."""
+        if points := self._tao_points:
+            self._status_line, self._tao_points = points[-1]["line"], []
             await self._on_progress(points)
         for line in relayed:
             if line.startswith(b"r "):

@@ -13,6 +13,7 @@ from tao_airflow.state.log_cursor import Cursor
 
 _STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)) ")
 _STAMPED_LINE = re.compile(rb"\n\d{4}-\d\d-\d\dT[^ \n]+ ")
+_SAME_SECOND = re.compile(rb"([^\n]{19})[^\n]*\n?(?:\1[^\n]*\n?)*|[^\n]*\n|[^\n]+")
 _MAX_STAMP_BYTES = 40
 # A shorter unfinished line is waited for. A progress bar can go on for megabytes.
 _MAX_HELD_BYTES = 8192
@@ -22,6 +23,11 @@ _MAX_STATUS_BYTES = 2 << 20
 def gap_line(copy: str | None, what: str = "lines may be missing here") -> bytes:
     where = f"; the pod's own copy is {copy}" if copy else ""
     return f"[tao-airflow: {what}{where}]\n".encode()
+
+
+def by_second(chunk: bytes) -> list[bytes]:
+    """Pieces whose lines were printed in the same second, for a reader that wants to know when."""
+    return [found[0] for found in _SAME_SECOND.finditer(chunk)] or [chunk]
 
 
 class LogParser:
@@ -48,6 +54,14 @@ class LogParser:
     def in_step(self) -> bool:
         """This stream took up where the last one ended, and held only log lines."""
         return not (self._to_find or self._garbled)
+
+    @property
+    def printed_at(self) -> int | None:
+        """Of the last line, in seconds since the epoch."""
+        return int(datetime.fromisoformat(self.cursor.stamp).timestamp()) if self.cursor.stamp else None
+
+    def has_status(self, chunk: bytes) -> bool:
+        return self._mark in self._held[-_MAX_HELD_BYTES:] + chunk
 
     def feed(self, chunk: bytes, *, last: bool = False) -> bytes:
         data, marker = self._seek(self._held + chunk)

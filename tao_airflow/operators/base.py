@@ -1,6 +1,7 @@
 """What all our tasks share: their arguments, and how they hand over to their steps."""
 
 import os
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from tao_airflow.engine.planning import Plan
     from tao_airflow.tasks.steps import Steps
 
+Callbacks = Callable[[Any], object] | Sequence[Callable[[Any], object]] | None
 _RETRIES, _RETRY_DELAY = 2, timedelta(seconds=10)
 RETRY_DEFAULTS = {"retries": _RETRIES, "retry_delay": _RETRY_DELAY}
 

@@ -45,3 +45,10 @@ def requiring(pod: Json, kind: str, requirements: list[Json]) -> Json:
     terms = (node_affinity(pod).get(REQUIRED) or {}).get("nodeSelectorTerms") or [{}]
     narrowed = [term | {kind: [*(term.get(kind) or ()), *requirements]} for term in terms]
     return {"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": narrowed}}}}
+
+
+def avoiding(pod: Json, nodes: list[str], *, must: bool) -> Json:
+    elsewhere = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
+    return (
+        requiring(pod, "matchFields", elsewhere) if must or not nodes else preferring(pod, [{"matchFields": elsewhere}])
+    )

@@ -7,6 +7,7 @@ import shlex
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.command import find_tao_call
 from tao_airflow.job.model import TaoJob
+from tao_airflow.pod.launchers import has_mpi_peers, on_first_pod
 from tao_airflow.storage.transfers import CONFIG, WORK
 from tao_airflow.tao.spec.prepare import substitute
 
@@ -20,9 +21,11 @@ def full_command(job: TaoJob, values: dict[str, str]) -> str | list[str]:
         main = _script(job.command, values)
     else:
         argv = [substitute(word, values) for word in job.command]
-        if not job.pre_commands and not job.post_commands:
+        if not job.pre_commands and not job.post_commands and not has_mpi_peers(job):
             return argv
         main = shlex.join(argv)
+    if has_mpi_peers(job):
+        main = on_first_pod(main)
     if not job.pre_commands and not job.post_commands:
         return main
     # One shell, so that what an earlier command exports reaches the later ones.

@@ -90,6 +90,7 @@ def facts_of(pod: Json) -> PodFacts:
         note=report.get("note", ""),
         detail=report.get("detail", ""),
         checkpoint=report.get("checkpoint", ""),
+        saved=bool(report.get("saved")),
         last_status=report.get("status", ""),
         sent_metrics=bool(report.get("metrics")),
         relayed=int(report["relayed"]) if report.get("relayed", "").isdigit() else 0,
@@ -140,12 +141,13 @@ def merge_pod_facts(old: PodFacts | None, new: PodFacts) -> PodFacts:
         ended_at=newer.ended_at or old.ended_at,
         deleted_at=old.deleted_at or new.deleted_at,
         disruption=old.disruption or new.disruption,
+        left=old.left or new.left,
     )
 
 
 def current_ranks(pods: dict[str, PodFacts]) -> list[PodFacts]:
     """The newest pod of each rank. Older ones belong to a placement that was given up."""
-    newest = {facts.rank: facts for facts in sorted(pods.values(), key=lambda facts: facts.created_at)}
+    newest = {each.rank: each for each in sorted(pods.values(), key=lambda facts: facts.created_at) if not each.left}
     return [newest[rank] for rank in sorted(newest)]
 
 

@@ -10,7 +10,7 @@ from tao_airflow.job.credential_lint import lint
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.overlay_merge import merge_overlay
 from tao_airflow.pod import code
-from tao_airflow.pod.affinity import packing, preferring, requiring
+from tao_airflow.pod.affinity import avoiding, packing
 from tao_airflow.pod.platforms import SAFE_TO_EVICT
 from tao_airflow.pod.setup import needs_fetching, set_up_pod
 from tao_airflow.pod.templates import manifest
@@ -27,6 +27,8 @@ _NO_MESH = {"labels": {"sidecar.istio.io/inject": "false"}, "annotations": {"lin
 # The NCCL probe may wait long for GPUs, so its deadline is its pods'.
 _HELPER_DEADLINE_SECONDS = {Role.PATH_PROBE: 300, Role.LOG_READER: 3600, Role.RESULTS_REMOVER: 86400}
 _HELPER_TTL_SECONDS = 3600
+# An elastic job has no reason to wait Kubernetes' usual five minutes for a node to come back.
+_SILENT_NODE_TAINTS, _SILENT_NODE_SECONDS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"), 30
 # A job gets its own once its logs are saved. An idle pod that has ended has lost its user.
 _TTL_SECONDS = {Role.JOB: None, Role.CODE_WRITER: 0, Role.RESULTS_READER: 0, Role.SHELL: 0}
 
@@ -65,6 +67,7 @@ def render_manifests(
         **_queue_values(job),
         "helper_ttl": _TTL_SECONDS.get(attempt.role, _HELPER_TTL_SECONDS),
         "helper_deadline": _HELPER_DEADLINE_SECONDS.get(attempt.role),
+        "parallelism": (job.is_elastic and attempt.size) or job.num_nodes,
         "runtime_class": settings.runtime_class,
         "tolerations": _tolerations(job, attempt),
         "args": [kubelet_literal(word) for word in setup.args],
@@ -85,8 +88,8 @@ def render_manifests(
         template["spec"] = with_fetch(template["spec"], settings.transfer_image, command)
     _hold_early_stop(template["spec"])
     _hide_gpus(template["spec"], job.gpu_resource)
-    if attempt.avoid_nodes:
-        template = merge_overlay(template, {"spec": _avoiding(template["spec"], attempt)})
+    for nodes, must in ((attempt.avoid_nodes, attempt.must_avoid), (attempt.blamed_nodes, attempt.must_avoid_blamed)):
+        template = merge_overlay(template, {"spec": avoiding(template["spec"], nodes, must=must)})
     if job.gpu_count:
         template = merge_overlay(template, {"spec": packing(template["spec"], attempt.preferred_nodes)})
     rendered["spec"]["template"] = template
@@ -113,7 +116,13 @@ def _resources(job: TaoJob) -> dict[str, Any]:
 def _tolerations(job: TaoJob, attempt: Attempt) -> list[Json]:
     # Most clusters taint their GPU nodes so. Helpers go there too, where the image and the volumes are.
     keys = dict.fromkeys(("nvidia.com/gpu", job.gpu_resource)) if job.gpu_count or attempt.role != Role.JOB else {}
-    return [*({"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in keys), *job.tolerations]
+    own = {each.get("key") for each in job.tolerations}
+    impatient = [
+        {"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _SILENT_NODE_SECONDS}
+        for key in _SILENT_NODE_TAINTS
+        if job.is_elastic and not own & {key, None}
+    ]
+    return [*({"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in keys), *impatient, *job.tolerations]
 
 
 def _volumes(job: TaoJob) -> tuple[list[Json], list[Json]]:
@@ -178,10 +187,3 @@ def _may_see_gpus(container: Json, gpu_resource: str) -> bool:
 
 def _without_visible_gpus(container: Json) -> Json:
     return merge_overlay(container, {"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]})
-
-
-def _avoiding(pod: Json, attempt: Attempt) -> Json:
-    elsewhere = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in attempt.avoid_nodes]
-    if attempt.must_avoid:
-        return requiring(pod, "matchFields", elsewhere)
-    return preferring(pod, [{"matchFields": elsewhere}])

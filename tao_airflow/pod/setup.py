@@ -10,6 +10,7 @@ from tao_airflow.job.clouds import in_bucket
 from tao_airflow.job.model import TaoJob
 from tao_airflow.pod.code import path_in_results, travels_in_config_maps
 from tao_airflow.pod.command import full_command, may_hide_a_crash, on_term
+from tao_airflow.pod.launchers import RENDEZVOUS_CONF, mpi_port, torchrun_variables
 from tao_airflow.pod.templates import script
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import Attempt, Role
@@ -96,11 +97,20 @@ def set_up_pod(job: TaoJob, attempt: Attempt, settings: Settings, minimums: Mini
         setup.add_part("ranks", TAO_RUN_PEER_TIMEOUT=str(round(job.start_timeout)))
     if attempt.role == Role.JOB:
         _add_reporting(setup, job, attempt, values)
+    _add_launcher(setup, job)
     if job.stall_timeout:
         setup.add_part("heartbeat", TAO_RUN_HEARTBEAT=str(max(int(job.stall_timeout / 4), 1)))
     if job.exit_code_file:
         setup.env["TAO_RUN_EXIT_CODE_FILE"] = posixpath.join(results, substitute(job.exit_code_file, values))
     return setup
+
+
+def _add_launcher(setup: PodSetup, job: TaoJob) -> None:
+    if job.is_elastic:
+        setup.add_part("elastic", TAO_RUN_RDZV_CONF=RENDEZVOUS_CONF)
+    if job.launcher == "mpi":
+        setup.add_part("mpi", TAO_RUN_MPI_PORT=str(mpi_port(job)))
+        setup.files["mpi.py"] = script("mpi.py")
 
 
 def _add_code(setup: PodSetup, attempt: Attempt) -> None:
@@ -122,6 +132,8 @@ def _add_reporting(setup: PodSetup, job: TaoJob, attempt: Attempt, values: dict[
     if variables or is_pattern(job.checkpoint):
         setup.files["checkpoints.sh"] = script("checkpoints.sh")
     setup.add_part("metrics")
+    setup.add_part("stacks")
+    setup.files["stack_hook.py"] = script("stack_hook.py")
     if _METRICS_FILE not in job.secrets:
         setup.env.setdefault(_METRICS_FILE, f"{values['results_dir']}/metrics-{attempt.training_id}.jsonl")
     if patterns := listed_patterns(job, values):
@@ -152,6 +164,8 @@ def _variables(job: TaoJob, attempt: Attempt, values: dict[str, str]) -> dict[st
         shape |= {"MASTER_ADDR": f"{attempt.id}-0.{attempt.id}"}
     else:
         shape |= {"NODE_RANK": "0", "MASTER_ADDR": "127.0.0.1"}
+    if job.min_nodes:
+        shape |= torchrun_variables(job, attempt.id)
     if attempt.role == Role.SHELL:  # It leaves nothing among the results.
         shape |= {"TAO_RUN_LOGS_IN": f"{WORK}/helper", _METRICS_FILE: f"{WORK}/metrics.jsonl"}
     defaults = {"PYTHONUNBUFFERED": "1"} | shape | (attempt.nccl_env or {})

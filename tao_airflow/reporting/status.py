@@ -13,6 +13,7 @@ from tao_airflow.state.reasons import Reason
 from tao_airflow.state.record import TERMINAL, Record
 from tao_airflow.store.store import Store
 from tao_airflow.tao.checkpoints import Checkpoint, SavedFiles, choose
+from tao_airflow.tao.goodput import goodput, goodput_seconds
 from tao_airflow.tao.progress import Point, by_epoch, diverged_in, gpu_seconds, latest_values, time_spent
 
 
@@ -55,6 +56,7 @@ def summarise(record: Record, attempt: Attempt | None, points: list[Point], now:
     metrics, diverged = _metrics(attempt, progress, checkpoint)
     counts = ("epoch", "max_epoch", "eta", *(("step", "max_step") if "own" in progress else ()))
     warnings = attempt and attempt.cleanup_error, progress.get("damage"), progress.get("unusable"), diverged
+    parts = goodput_seconds(attempt, points, now) if attempt else {}
     return {
         "id": record.id,
         "name": attempt and attempt.job.get("name"),
@@ -73,7 +75,7 @@ def summarise(record: Record, attempt: Attempt | None, points: list[Point], now:
         "node": outcome and outcome.node,
         "exit_code": outcome and outcome.exit_code,
         "log_lines": list(outcome.log_lines) if outcome else [],
-        "warnings": list(filter(None, warnings)),
+        "warnings": list(filter(None, (*warnings, _nccl_warning(attempt)))),
         "results_dir": record.results_dir,
         "backend_ref": record.backend_ref,
         "image": record.image,
@@ -92,7 +94,16 @@ def summarise(record: Record, attempt: Attempt | None, points: list[Point], now:
         "checkpoint_epoch": checkpoint.epoch,
         "gpu_hours": attempt and round(gpu_seconds(attempt, now) / 3600, 6),
         "seconds": attempt and time_spent(attempt, now),
+        "goodput": goodput(parts),
+        "goodput_seconds": parts or None,
     }
+
+
+def _nccl_warning(attempt: Attempt | None) -> str:
+    if not attempt or not attempt.nccl_env:
+        return ""
+    settings = " ".join(f"{name}={value}" for name, value in attempt.nccl_env.items())
+    return f"The NCCL probe passed only with {settings}, which can make training much slower. Have the network checked."
 
 
 def _metrics(attempt: Attempt | None, progress: Point, checkpoint: Checkpoint) -> tuple[dict[str, float], str]:

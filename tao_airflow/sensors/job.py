@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tao_airflow.operators.base import JobIdOperator
+from tao_airflow.operators.base import Callbacks, JobIdOperator
 from tao_airflow.sensors.base import TaoSensor
 
 if TYPE_CHECKING:
@@ -15,11 +15,14 @@ class TaoJobSensor(JobIdOperator, TaoSensor):
     :param job_id: The job-record id. Templated.
     :param deferrable: Wait in the triggerer, and hold no worker slot.
     :param cancel_on_kill: Stop the job when this task is stopped, cleared or timed out.
+    :param on_attempt_lost_callback: Called with the context and its `attempt` when one fails and another follows.
     """
 
-    def __init__(self, *, cancel_on_kill: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, *, cancel_on_kill: bool = False, on_attempt_lost_callback: Callbacks = None, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
-        self.cancel_on_kill = cancel_on_kill
+        self.cancel_on_kill, self.on_attempt_lost_callback = cancel_on_kill, on_attempt_lost_callback
         self._resolve_absent_results_to_none()
 
     async def _run(self, steps: "Steps") -> str:

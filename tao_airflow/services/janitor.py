@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from tao_airflow.compat import metrics
 from tao_airflow.context import Context
 from tao_airflow.documents.nested import Json
 from tao_airflow.engine.admitting import leave_gate
@@ -57,6 +58,7 @@ class Janitor:
     ) -> None:
         self._ctx, self._dry_run, self._unsubmitted_after, self._task_end = ctx, dry_run, unsubmitted_after, task_end
         self._contact = Contact(ctx, math.inf)
+        self._states: Counter[str] = Counter()
         self._queue: asyncio.Future[GateQueue] | None = None
         # For each cluster, so that one which dies during the sweep holds up no other.
         self._slots: dict[ClusterRef, asyncio.Semaphore] = defaultdict(partial(asyncio.Semaphore, _MAX_CONCURRENT_JOBS))
@@ -65,6 +67,8 @@ class Janitor:
         with closing(self._contact):
             active = await self._ctx.store.active_ids()
             actions = await asyncio.gather(*(_guarded(job_id, partial(self._sweep_job, job_id)) for job_id in active))
+            for state in ("PENDING", "RUNNING"):
+                metrics.gauge("jobs", self._states[state], state=state)
             actions.append(await _guarded("places.json", self._sweep_namespaces))
             actions.append(await _guarded("code", partial(self._ctx.store.call, self._sweep_code)))
         return [action for group in actions for action in group]
@@ -78,6 +82,8 @@ class Janitor:
             if not self._dry_run:
                 await ctx.store.update_attempt(job_id, Attempt.mark_cleaned_up)
             return []
+        if attempt.role == Role.JOB and not attempt.outcome:
+            self._states["RUNNING" if attempt.pods and not attempt.wait else "PENDING"] += 1
         try:
             if error := await self._contact.error(attempt.cluster):
                 raise error

@@ -13,7 +13,7 @@ from tao_airflow.diagnosis.log_rules import load_rules
 from tao_airflow.documents.nested import Json
 from tao_airflow.engine.planning import Plan, minimum_versions
 from tao_airflow.engine.secret_values import secret_values
-from tao_airflow.engine.submission import too_old_for_ranks
+from tao_airflow.engine.submission import too_old_for
 from tao_airflow.errors import InvalidInput, MissingConnection, MissingSecretValue, PreflightMayPass, Refused
 from tao_airflow.helpers.path_probe import ProbeKeys, probe_paths
 from tao_airflow.job.model import TaoJob
@@ -138,7 +138,7 @@ async def _claim(api: Api, namespace: str, name: str) -> list[Check]:
 
 async def _secrets(ctx: Context, job: TaoJob, version: Json) -> list[Check]:
     checks = []
-    if job.num_nodes > 1 and (too_old := too_old_for_ranks(version)):
+    if too_old := too_old_for(job, version):
         checks.append(Check("version", "failed", too_old))
     try:
         if names := sorted(await asyncio.to_thread(secret_values, job, ctx.store.blocking)):
@@ -156,7 +156,7 @@ async def _permissions(api: Api, namespace: str, job: TaoJob | None) -> list[Che
         unused.remove("kueue.x-k8s.io" if job.queue.kueue else "scheduling.volcano.sh")
     if job and job.num_nodes == 1:
         unused.add("services")
-    if job and not (job.secrets or job.inputs or job.clouds):
+    if job and not (job.secrets or job.inputs or job.clouds or job.launcher):
         unused.add("secrets")
     rules = await api.rules(namespace)
     doubtful = [

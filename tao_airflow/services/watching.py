@@ -8,9 +8,10 @@ from tao_airflow.engine.admitting import leave_gate
 from tao_airflow.engine.cleanup import clean_up, close_record
 from tao_airflow.engine.finalize import check_archive, finalize
 from tao_airflow.engine.observer import observe_once
+from tao_airflow.engine.stacks import keep_stacks
 from tao_airflow.engine.stopping import request_stop, save_stop
 from tao_airflow.engine.watcher import watch_to_end
-from tao_airflow.errors import StopNotRecorded, StoreUnavailable
+from tao_airflow.errors import StopNotRecorded, StoreUnavailable, TaoError
 from tao_airflow.helpers.log_recovery import fill_gaps, remove_readers
 from tao_airflow.helpers.runner import stop_helper
 from tao_airflow.pod.facts import is_working
@@ -21,7 +22,7 @@ from tao_airflow.state.retry import plan_retry
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, no_log
 
-_REFRESH_SECONDS = 5.0
+_REFRESH_SECONDS, _STACKS_SECONDS = 5.0, 45.0
 
 
 async def watch_job(ctx: Context, job_id: str, log: LogFn = no_log, *, echo: bool = True) -> Attempt:
@@ -40,6 +41,10 @@ async def watch_job(ctx: Context, job_id: str, log: LogFn = no_log, *, echo: boo
 
 async def stop_job(ctx: Context, job_id: str, outcome: Outcome, log: LogFn = no_log, *, echo: bool = False) -> Attempt:
     """Returns once the logs are saved and the pods are gone."""
+    if outcome.reason == Reason.EXECUTION_TIMEOUT:
+        with suppress(TaoError, TimeoutError):
+            async with asyncio.timeout(_STACKS_SECONDS):
+                await keep_stacks(ctx, (await observe_once(ctx, await ctx.store.latest_attempt(job_id)))[0], log)
     try:
         attempt = await request_stop(ctx, job_id, outcome)
     except (StopNotRecorded, StoreUnavailable) as error:

@@ -97,12 +97,14 @@ class PodFacts(Struct, frozen=True, omit_defaults=True):
     reason: str = ""
     message: str = ""
     disruption: str = ""
+    left: bool = False  # An elastic job went on without it.
     # The rest is what the wrapper in the pod reported as it exited.
     stopped: bool = False
     lines: int | None = None
     note: str = ""
     detail: str = ""  # Of a failure that the job's script passed over.
     checkpoint: str = ""  # Relative to the results folder.
+    saved: bool = False  # That checkpoint is newer than the command's start.
     last_status: str = ""
     relayed: int = 0  # The number of the last status line that it sent, where that is not `last_status`.
     sent_metrics: bool = False  # Its log ends with a mark that follows its own metrics and its return value.
@@ -171,8 +173,13 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
     first_attempt: str = ""  # Its id tells this job's files from an earlier job's in the same folder.
     avoid_nodes: list[str] = []
     must_avoid: bool = True  # False where the job fits nowhere else.
+    blamed_nodes: list[str] = []  # Those that all jobs avoided when it was submitted.
+    must_avoid_blamed: bool = True
     earlier_gpu_seconds: float = 0.0
+    earlier_seconds: dict[str, float] = {}  # The parts of the earlier attempts' goodput.
+    reached: dict[str, list[int]] = {}  # Their furthest step and epoch.
     nccl_env: dict[str, str] | None = None  # None until the probe has passed.
+    probed_at: float | None = None
     inputs_ready: bool = False
     code: Code | None = None
     code_in_results: bool = False  # Code too large for ConfigMaps has been put there.
@@ -191,6 +198,7 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
     admitted_at: float | None = None
     lapsed_reservations: int = 0
     preferred_nodes: list[str] = []  # Where the gate reserved its GPUs.
+    size: int | None = None  # For how many pods. It is None where the gate cannot see the nodes.
     detached: bool = False  # The command line has left it at the gate.
 
     requested_at: float  # Before the wait at the gate.
@@ -212,6 +220,8 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
 
     outcome: Outcome | None = None
     finalized: bool = False
+    progressed: bool = False  # It got further than any attempt before it.
+    loss_told_by: list[str] = []  # The tasks that have run their callback for its loss.
     copies_unread: bool = False  # The pods' copies could not be read when the archive's gaps were to be filled.
     cleanup_error: str = ""  # Why the clean-up is left to the janitor.
     job_left: bool = False  # Its Job could not be deleted, and may never finish.
@@ -268,6 +278,11 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
         if not self.job_uid and at != self.admitted_at:
             self.lapsed_reservations += self.admitted_at is not None
             self.admitted_at, self.preferred_nodes, self.wait = at, sorted(set(nodes)), None
+            self.size = len(nodes) or None
+
+    def avoid(self, blamed_nodes: list[str], must: bool) -> None:
+        if not self.job_uid:
+            self.blamed_nodes, self.must_avoid_blamed = blamed_nodes, must
 
     def detach(self) -> None:
         self.detached = True
@@ -288,7 +303,7 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
         self.code_in_results, self.waiting_since = True, now
 
     def mark_probed(self, nccl_env: dict[str, str], now: float) -> None:
-        self.nccl_env = nccl_env
+        self.nccl_env, self.probed_at = nccl_env, now
         if self.helpers:
             self.waiting_since = now
 
@@ -317,8 +332,9 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
         self.end(outcome)
         self.retries_blocked = True
 
-    def finalize(self, outcome: Outcome, archive: ArchiveState, ended_at: float) -> None:
+    def finalize(self, outcome: Outcome, archive: ArchiveState, ended_at: float, progressed: bool = False) -> None:
         if not self.finalized:
+            self.progressed = progressed
             self.streams, self.unseen_pods, self.copies_unread = archive
             self.outcome, self.ended_at, self.wait, self.finalized = outcome, ended_at, None, True
 
@@ -342,6 +358,9 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
     def link_retry(self, retry_id: str) -> None:
         if not self.retries_blocked:
             self.retried_by = self.retried_by or retry_id
+
+    def mark_loss_told(self, by: str) -> None:
+        self.loss_told_by = sorted({*self.loss_told_by, by})
 
     def mark_results_deleted(self) -> None:
         self.results_deleted = True

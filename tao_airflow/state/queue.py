@@ -33,11 +33,12 @@ class QueueEntry(Struct, kw_only=True, omit_defaults=True):
     nodes: list[str] = []
     is_guess: bool = False  # It was admitted without a view of the free GPUs.
     submitted: bool = False
+    grows: bool = False  # Its job runs already, and takes only what no waiting job can use.
 
     @property
-    def order(self) -> tuple[int, int, float, str]:
+    def order(self) -> tuple[bool, int, int, float, str]:
         """A job of a higher class would only evict one that was admitted before it."""
-        return -self.class_priority, -self.priority, self.since, self.job_id
+        return self.grows, -self.class_priority, -self.priority, self.since, self.job_id
 
     @property
     def why(self) -> str:
@@ -111,6 +112,6 @@ class GateQueue(Struct, kw_only=True):
         """By job id: the position among those that wait on the same cluster, counted from 1, and the entry."""
         found: Waiting = {}
         for cluster in sorted({tuple(entry.cluster) for entry in self.entries.values()}):
-            line = [entry for entry in self.on_cluster(cluster).values() if not entry.admitted_at]
+            line = [entry for entry in self.on_cluster(cluster).values() if not entry.admitted_at and not entry.grows]
             found |= {entry.job_id: (position, entry) for position, entry in enumerate(line, 1)}
         return found

@@ -80,6 +80,7 @@ class Reason(OpenEnum):
     STORAGE_LIMIT = "StorageLimit"
     RUN_TIMEOUT = "RunTimeout"
     STALL_TIMEOUT = "StallTimeout"
+    PROGRESS_TIMEOUT = "ProgressTimeout"
     NCCL_TRANSPORT = "NcclTransport"
     NCCL_START_TIMEOUT = "NcclStartTimeout"
     NCCL_INTERFACE = "NcclInterface"
@@ -91,3 +92,6 @@ class Reason(OpenEnum):
     ALREADY_TRAINED = "AlreadyTrained"
     HIDDEN_CRASH = "HiddenCrash"
     EXIT_CODE = "ExitCode"
+
+
+HANGS = (Reason.STALL_TIMEOUT, Reason.PROGRESS_TIMEOUT)

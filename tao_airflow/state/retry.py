@@ -16,25 +16,28 @@ class Retry:
 
 
 def plan_retry(job: TaoJob, attempt: Attempt) -> Retry | None:
+    """Progress refills the budget. It also ends the job's own memory of nodes, which all jobs' list then keeps."""
     outcome = attempt.outcome
     if attempt.retries_blocked or outcome is None or outcome.err_class != "ERR_INFRA":
         return None
+    used, avoided = (0, []) if attempt.progressed else (attempt.retries_used, attempt.avoid_nodes)
     if outcome.reason == Reason.OOM_KILLED:
-        return _with_more_memory(job, attempt)
+        memory = _more_memory(job, used)
+        return Retry(memory, avoided, used + 1) if memory else None
     gave_way = outcome.reason == Reason.PREEMPTED or (job.queue and outcome.reason == Reason.EVICTED)
     if gave_way and not outcome.blames_node and job.may_run_again:
-        return Retry(job.memory, attempt.avoid_nodes, attempt.retries_used)
-    if not outcome.retriable or attempt.retries_used >= job.max_infra_retries:
+        return Retry(job.memory, avoided, used)
+    if not outcome.retriable or used >= job.max_infra_retries:
         return None
     blamed = [outcome.node] if outcome.blames_node and outcome.node else []
-    return Retry(job.memory, sorted({*attempt.avoid_nodes, *blamed}), attempt.retries_used + 1)
+    return Retry(job.memory, sorted({*avoided, *blamed}), used + 1)
 
 
-def _with_more_memory(job: TaoJob, attempt: Attempt) -> Retry | None:
+def _more_memory(job: TaoJob, retries_used: int) -> str | None:
     if not job.memory or not job.max_memory:
         return None
     now, most = parse_quantity(job.memory), parse_quantity(job.max_memory)
     # Setting max_memory asks for these retries, also where infra_retries defaults to none.
-    if now >= most or (job.infra_retries is not None and attempt.retries_used >= job.infra_retries):
+    if now >= most or (job.infra_retries is not None and retries_used >= job.infra_retries):
         return None
-    return Retry(format_bytes(min(2 * now, most)), attempt.avoid_nodes, attempt.retries_used + 1)
+    return format_bytes(min(2 * now, most))

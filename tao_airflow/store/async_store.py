@@ -47,7 +47,7 @@ class AsyncStore:
             loop = asyncio.get_running_loop()
             return await loop.run_in_executor(self._threads, contextvars.copy_context().run, blocking, *args)
 
-        return await retry_for(self._outage_timeout, once, when=_is_outage)
+        return await retry_for(self._outage_timeout, once, _is_outage, "A call to the store")
 
     async def identity(self) -> str:
         self._identity = self._identity or await self.call(lambda: self.blocking.identity)
@@ -73,6 +73,8 @@ class AsyncStore:
     update_progress = _in_thread(Store.update_progress)
     queue = _in_thread(Store.queue)
     update_queue = _in_thread(Store.update_queue)
+    blames = _in_thread(Store.blames)
+    update_blames = _in_thread(Store.update_blames)
     known_namespaces = _in_thread(Store.known_namespaces)
     add_known_namespace = _in_thread(Store.add_known_namespace)
     read_json = _in_thread(Store.read_json)

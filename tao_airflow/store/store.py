@@ -14,6 +14,7 @@ from tao_airflow.documents.nested import Json
 from tao_airflow.errors import DamagedFile, InvalidInput, NewerFormat
 from tao_airflow.job.clouds import S3, cloud_of
 from tao_airflow.state.attempt import FORMAT_VERSION, Attempt, ClusterRef, LogStream, Phase
+from tao_airflow.state.blame import Blames
 from tao_airflow.state.ids import check_id, is_id
 from tao_airflow.state.queue import GateQueue
 from tao_airflow.state.record import Record
@@ -26,7 +27,7 @@ from tao_airflow.store.s3 import S3Backend
 from tao_airflow.store.unknown_fields import with_unknown_fields
 
 T = TypeVar("T")
-_QUEUE_KEY = "queue.json"
+_QUEUE_KEY, _BLAMES_KEY = "queue.json", "nodes.json"
 
 
 class _Versioned(msgspec.Struct):
@@ -210,10 +211,27 @@ class Store:
 
     def _queue(self, data: bytes | None) -> GateQueue:
         """A damaged one reads as empty, and its jobs join again."""
+        return self._or_empty(_QUEUE_KEY, data, GateQueue)
+
+    def blames(self, now: float) -> Blames:
+        blames = self._or_empty(_BLAMES_KEY, self._backend.read(_BLAMES_KEY), Blames)
+        blames.drop_expired(now)
+        return blames
+
+    def update_blames(self, change: Callable[[Blames], object], now: float) -> Blames:
+        def rewrite(data: bytes | None) -> bytes:
+            blames = self._or_empty(_BLAMES_KEY, data, Blames)
+            blames.drop_expired(now)
+            change(blames)
+            return _encode(blames)
+
+        return self._or_empty(_BLAMES_KEY, self._backend.update(_BLAMES_KEY, rewrite), Blames)
+
+    def _or_empty(self, key: str, data: bytes | None, kind: type[T]) -> T:
         with suppress(DamagedFile):
             if data is not None:
-                return self._decode(_QUEUE_KEY, data, GateQueue)
-        return GateQueue()
+                return self._decode(key, data, kind)
+        return kind()
 
     def known_namespaces(self) -> list[tuple[ClusterRef, str]]:
         """Wherever a job has ever run."""

@@ -60,7 +60,10 @@ def _in_common_terms(point: Point, network: Network | None) -> Point:
 
 
 def merge_history(history: list[Point] | None, points: Iterable[Point]) -> list[Point]:
-    by_line = {point["line"]: point for point in (*(history or ()), *points)}
+    by_line = {point["line"]: point for point in history or ()}
+    for point in points:  # A line that is read again keeps the time at which it was printed.
+        known = by_line.get(point["line"], {})
+        by_line[point["line"]] = point | ({"at": known["at"]} if "at" in known else {})
     merged = [by_line[line] for line in sorted(by_line)]
     own, of_tao = split_own(merged)
     kept = [*(_shortened(of_tao) if len(of_tao) > MAX_POINTS else of_tao), *thinned(own, MAX_POINTS)]
@@ -115,7 +118,7 @@ def by_epoch(history: Iterable[Point]) -> list[Point]:
         if isinstance(point.get("epoch"), int):
             own = kpi if is_measured or message != _EPOCH_MESSAGE else {}
             same = current if current and current["epoch"] == point["epoch"] else {"kpi": {}}
-            counts = {key: point[key] for key in ("line", "epoch", "max_epoch", "step") if key in point}
+            counts = {key: point[key] for key in ("line", "at", "epoch", "max_epoch", "step") if key in point}
             current = epochs[point["epoch"]] = counts | {"kpi": same["kpi"] | validation | own}
             validation = {}
         elif point.get("status") == "STARTED":  # Before it are only a sanity check, or another attempt's lines.
@@ -142,7 +145,8 @@ def carried_over(history: list[Point]) -> list[Point]:
     own, of_tao = split_own(history)
     points = by_epoch(of_tao) or [point for point in of_tao if "step" in point and point.get("kpi")]
     points += [point for point in own if "kpi" in point]
-    return [point | {"line": number} for number, point in enumerate(points, -len(points))]
+    timeless = [{key: value for key, value in point.items() if key != "at"} for point in points]
+    return [point | {"line": number} for number, point in enumerate(timeless, -len(points))]
 
 
 def latest_values(history: Iterable[Point], earlier: Point | None = None) -> Point:

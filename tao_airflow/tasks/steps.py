@@ -31,6 +31,7 @@ from tao_airflow.reporting.status import checkpoint_of, summarise
 from tao_airflow.services import launching
 from tao_airflow.services.copying import fetch_results
 from tao_airflow.services.janitor import GcAction, Janitor
+from tao_airflow.services.outages import through_outages
 from tao_airflow.services.preflight import preflight, refuse_failures
 from tao_airflow.services.watching import refresh_job, stop_job, watch_job
 from tao_airflow.shipping import function
@@ -38,6 +39,8 @@ from tao_airflow.state.attempt import Attempt, Phase, TaskRef
 from tao_airflow.state.ids import check_id, is_id
 from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.reasons import Reason
+from tao_airflow.tao.goodput import describe_goodput
+from tao_airflow.tasks.callbacks import tell_lost_attempts
 from tao_airflow.tasks.execution import Execution
 from tao_airflow.tasks.saved_state import load_state, save_state
 from tao_airflow.triggers.task_state import ENDED, state_of, task_ref
@@ -271,13 +274,20 @@ class Steps(Execution):
         return attempt.id
 
     async def run_with_retries(self, job_id: str) -> str:
+        await through_outages(self.ctx, partial(self._watch_attempts, job_id), self.log, self._deadline)
+        return await self._finish(await self.ctx.store.latest_attempt(job_id))
+
+    async def _watch_attempts(self, job_id: str) -> None:
         while attempt := await launching.next_attempt(self.ctx, job_id, self.log):
             if attempt.id != self.job_id:
                 await self._set_job_id(attempt.id)
+            await tell_lost_attempts(self.ctx, attempt, self.task, self.context)
             if launching.is_unlaunched_retry(attempt):
                 await self.submit(attempt.id)
             await self.wait(WaitFor("end", attempt.id))
-        return await self._finish(await self.ctx.store.latest_attempt(job_id))
+        if (last := await self.ctx.store.latest_attempt(job_id)).id != self.job_id:
+            await self._set_job_id(last.id)
+        await tell_lost_attempts(self.ctx, last, self.task, self.context)
 
     async def returned_by(self, job_id: str) -> Any:
         """What the function of a complete job returned. If the log's end was lost, it is read from the results."""
@@ -323,11 +333,13 @@ class Steps(Execution):
         record, points = await self.ctx.store.record(attempt.id), await self.ctx.store.progress(attempt.id)
         status = summarise(record, attempt, points, self.ctx.now())
         products = {key: status[key] for key in ("results_dir", "metrics", "checkpoint", "gpu_hours")}
-        await self.push(**products, status=status)
+        await self.push(**products, goodput=status["goodput"], status=status)
         times = ", ".join(f"{seconds:g} s {name}" for name, seconds in status["seconds"].items())
         self.log(
             f"Job {attempt.id} is {status['state']}: {times}; {status['gpu_hours']:.3g} GPU-hours over all attempts."
         )
+        if status["goodput"] is not None:
+            self.log(f"Goodput: {describe_goodput(status['goodput_seconds'])}.")
         for warning in status["warnings"]:
             self.task.log.warning("%s", warning)
         if attempt.outcome and attempt.outcome.state == "COMPLETE" and attempt.outcome.suggestion:

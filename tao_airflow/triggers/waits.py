@@ -2,13 +2,15 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from tao_airflow.capacity import gate
 from tao_airflow.capacity.demand import Demand
 from tao_airflow.context import Context
 from tao_airflow.errors import NewerFormat
 from tao_airflow.services import launching
-from tao_airflow.services.watching import stop_job, watch_job
+from tao_airflow.services.outages import through_outages
+from tao_airflow.services.watching import stop_job
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
@@ -19,12 +21,16 @@ TIMED_OUT = canceled(Reason.EXECUTION_TIMEOUT, "Its task ran for longer than its
 _WAITS: dict[str, Callable[[Context, str, LogFn], Awaitable[object]]] = {
     "gate": launching.wait_at_gate,
     "preparation": launching.run_prerequisites,
-    "end": watch_job,
+    "end": launching.watch_and_retry,
 }
 
 
 async def wait(ctx: Context, wait_for: WaitFor, log: LogFn) -> None:
     """Returns when it has happened or the deadline has passed. The store, or the gate, then tells which."""
+    await through_outages(ctx, partial(_wait_once, ctx, wait_for, log), log, wait_for.deadline)
+
+
+async def _wait_once(ctx: Context, wait_for: WaitFor, log: LogFn) -> None:
     if wait_for.what == "capacity":
         cluster, demand = ClusterRef(*(wait_for.cluster or [])[:2]), Demand.from_stored(wait_for.demand or {})
         await gate.wait_for_capacity(ctx, cluster, demand, log, wait_for.deadline)

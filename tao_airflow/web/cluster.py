@@ -9,8 +9,9 @@ from fastapi import APIRouter, HTTPException, Query
 from tao_airflow.capacity import gate
 from tao_airflow.capacity.demand import Demand
 from tao_airflow.capacity.resources import footprint
-from tao_airflow.compat.api_server import deferred_tasks
+from tao_airflow.compat.api_server import add_audit_event, deferred_tasks
 from tao_airflow.errors import TaoError
+from tao_airflow.reporting import bad_nodes
 from tao_airflow.reporting.cluster_usage import gpus_by_node
 from tao_airflow.reporting.index import IndexEntry
 from tao_airflow.state.attempt import ClusterRef, TaskRef
@@ -49,8 +50,30 @@ async def show_cluster(
         "clusters": clusters,
         "waiting": sorted(waiting, key=lambda each: (each["position"] or 0, each["since"])),
         "others_waiting": sum(map(_is_waiting, entries)) + len(gated) - len(waiting),
+        "blamed": _blamed(await bad_nodes.list_blamed(service.ctx.store, service.ctx.now()), visible, visitor),
+        "may_forgive": visitor.is_admin,
         "gpu_hours": _hours_by_dag(visible, days, service.ctx.now()),
     }
+
+
+@router.post("/nodes/{node}/forgive")
+async def forgive_node(node: str, service: ServiceDep, visitor: VisitorDep) -> dict[str, Any]:
+    if not visitor.is_admin:
+        raise HTTPException(403, "Forgiving a node affects every DAG's jobs, so it takes an admin.")
+    await bad_nodes.forgive(service.ctx.store, node, service.ctx.now())
+    await asyncio.to_thread(add_audit_event, "forgive_tao_node", visitor.name, None, {"node": node})
+    return {"node": node}
+
+
+def _blamed(nodes: list[dict[str, Any]], visible: list[IndexEntry], visitor: Visitor) -> list[dict[str, Any]]:
+    """Of a job that the visitor may not see, only the reason is told."""
+    ids = {entry.id for entry in visible} if nodes else set()
+    hidden = {"job_id": None, "message": ""}
+    return [
+        node
+        | {"evidence": [why if visitor.is_admin or why["job_id"] in ids else why | hidden for why in node["evidence"]]}
+        for node in nodes
+    ]
 
 
 async def _cluster(

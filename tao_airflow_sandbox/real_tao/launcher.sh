@@ -5,7 +5,7 @@ if [ ! -e /opt/tao/.complete ]; then
     "Install it with \`tao-airflow sandbox install-tao\`, then run the job again." >&2
   exit 1
 fi
-export LD_LIBRARY_PATH=/opt/tao/lib PYTHONPATH="/opt/without-gpu${PYTHONPATH:+:$PYTHONPATH}"
+export LD_LIBRARY_PATH=/opt/tao/lib PYTHONPATH="${PYTHONPATH:+$PYTHONPATH:}/opt/without-gpu"
 case "${0##*/}" in
 python*) exec /opt/tao/bin/python "$@" ;;
 # The script's own first line names Python by its path on the host.

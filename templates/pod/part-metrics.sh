@@ -26,10 +26,19 @@ tao_relay_metrics() (
   echo "$((tao_bytes + $(wc -c <"$tao_batch"))) $((tao_number + $(wc -l <"$tao_batch")))" >"$tao_work/metrics-sent"
 )
 
+tao_keep_relaying_metrics() {
+  while sleep "$tao_pause" & wait $!; do
+    [ ! -e "$TAO_METRICS_FILE" ] || tao_relay_metrics
+    tao_pause=2
+  done
+}
+
 tao_start_metrics() {
   [ "${NODE_RANK:-0}" = 0 ] || { export TAO_METRICS_FILE="$tao_work/metrics.jsonl" && return; }
   echo 0 0 >"$tao_work/metrics-sent"
-  { trap 'kill $!; exit' TERM; tao_forked; while sleep 2 & wait $!; do [ ! -e "$TAO_METRICS_FILE" ] || tao_relay_metrics; done; } >/dev/null 2>&1 &
+  tao_pause=2
+  [ ! -s "$TAO_METRICS_FILE" ] || { tao_pause=0 && tao_send "resent m$(($(wc -l <"$TAO_METRICS_FILE")))"; }
+  { trap 'kill $!; exit' TERM; tao_forked; tao_keep_relaying_metrics; } >/dev/null 2>&1 &
   tao_await_fork
   tao_metrics_relay=$! tao_helpers="$tao_helpers $!"
 }

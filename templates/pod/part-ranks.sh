@@ -12,23 +12,28 @@ tao_resolves() {
   fi >/dev/null 2>&1
 }
 
+# One pause in the wait for $1. It fails when that has lasted for too long.
+tao_wait_for_peer() {
+  tao_spent=$(($(date +%s) - tao_began))
+  # While our own name resolves, DNS works, and the peer is only slow: it has no address until its image is pulled.
+  if [ $tao_spent -ge "$TAO_RUN_PEER_TIMEOUT" ] &&
+    { [ $tao_spent -ge 14400 ] || ! tao_resolves "$TAO_JOB_ID-$NODE_RANK.$TAO_JOB_ID"; }; then
+    tao_refuse PeerNotFound "the host $1 did not resolve within $tao_spent s"
+    return
+  fi
+  [ $tao_spent -lt 15 ] || [ -n "$tao_said" ] || { tao_said=1 && echo "tao: waiting for $1 to resolve"; }
+  tao_nap 0.3
+}
+
 tao_await_ranks() {
   tao_began=$(date +%s) tao_rank=0 tao_said=''
   while [ "$tao_rank" -lt "$NNODES" ] && [ -z "$tao_stopped" ]; do
     tao_peer=$TAO_JOB_ID-$tao_rank.$TAO_JOB_ID
     if [ -e "$tao_logs/.ended-$tao_rank" ] || tao_resolves "$tao_peer"; then
       tao_rank=$((tao_rank + 1))
-      continue
+    else
+      tao_wait_for_peer "$tao_peer" || return
     fi
-    tao_spent=$(($(date +%s) - tao_began))
-    # While our own name resolves, DNS works, and the peer is only slow: it has no address until its image is pulled.
-    if [ $tao_spent -ge "$TAO_RUN_PEER_TIMEOUT" ] &&
-      { [ $tao_spent -ge 14400 ] || ! tao_resolves "$TAO_JOB_ID-$NODE_RANK.$TAO_JOB_ID"; }; then
-      tao_refuse PeerNotFound "the host $tao_peer did not resolve within $tao_spent s"
-      return
-    fi
-    [ $tao_spent -lt 15 ] || [ -n "$tao_said" ] || { tao_said=1 && echo "tao: waiting for $tao_peer to resolve"; }
-    tao_nap 0.3
   done
   tao_began=$(date +%s)
 }

@@ -39,6 +39,7 @@ tao_start_status() {
   # The entries of the job's earlier attempts are sent again, since nobody may have been watching then.
   set -- "${tao_before_job:-$tao_earlier}"
   echo "$1 $1 $(tao_records | tao_sum_of_first "$1")" >"$tao_work/status-sent"
+  [ "$1" -ge "$tao_earlier" ] || tao_send "resent $tao_earlier"
   # A stop lets the relay finish what it is sending.
   { trap 'kill $!; exit' TERM; tao_forked; tao_keep_relaying; } >/dev/null 2>&1 &
   tao_await_fork

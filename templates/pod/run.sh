@@ -126,7 +126,7 @@ tao_run() {
   tao_lead='trap : HUP QUIT TERM USR1 USR2; export TAO_RUN_PARENT=$$; exec 6>&2 2>/dev/null; (PATH=$0; exec "$@" 2>&6 6>&-); exit'
   set -- /bin/sh -c "$tao_lead" "$tao_user_path" "$@"
   ! tao_has setsid || set -- setsid "$@"
-  true >"$tao_work/running"
+  true >"$tao_work/running" && true >"$tao_work/began"
   (tao_forked; exec "$@") 3>&- 4>&- 5<&- &
   tao_await_fork
   tao_child=$!
@@ -153,11 +153,13 @@ tao_report() {
   [ -z "$tao_relayed" ] || echo "relayed=$tao_relayed"
   [ "$(tao_oom_kills)" = "$tao_earlier_kills" ] || echo oom=1
   [ -z "$tao_sent_metrics" ] || echo metrics=1
+  tao_checkpoint=$(tao_newest_checkpoint)
   for tao_file in "${TAO_RUN_STATUS_FILE%/*}"/*_latest.pth "$TAO_RESULTS_ROOT"/*_latest.pth; do
     tao_relative=${tao_file#"$TAO_RESULTS_ROOT"/}
-    [ "$tao_relative" != "$tao_file" ] && [ -e "$tao_file" ] && echo "checkpoint=$tao_relative" && break
+    [ -z "$tao_checkpoint" ] && [ "$tao_relative" != "$tao_file" ] && [ -e "$tao_file" ] && tao_checkpoint=$tao_relative
   done
-  tao_newest_checkpoint | sed 's/^/checkpoint=/' # Of two, the later counts.
+  [ -z "$tao_checkpoint" ] || printf 'checkpoint=%s\n' "$tao_checkpoint"
+  [ -z "$tao_checkpoint" ] || [ ! "$TAO_RESULTS_ROOT/$tao_checkpoint" -nt "$tao_work/began" ] || echo saved=1
   for tao_file in "$tao_work/last-status" "$tao_work/last-metrics"; do
     [ -s "$tao_file" ] && printf 'status=%s\n' "$(head -c 2500 "$tao_file")" && break
   done
@@ -167,12 +169,15 @@ tao_report() {
 tao_mask() { cat; }
 tao_check_host() { :; }
 tao_unpack_code() { :; }
+tao_hook_stacks() { :; }
 tao_find_resume() { :; }
 tao_newest_checkpoint() { :; }
 tao_start_metrics() { :; }
 tao_stop_metrics() { :; }
 tao_await_ranks() { :; }
 tao_leave_ranks() { :; }
+tao_set_up_launcher() { :; }
+tao_end_launcher() { :; }
 tao_start_heartbeat() { :; }
 tao_start_status() { :; }
 tao_stop_status() { :; }
@@ -190,9 +195,10 @@ for tao_part in $TAO_RUN_PARTS; do . "$tao_config/part-$tao_part.sh"; done
 
 tao_code=1 tao_earlier_kills=$(tao_oom_kills)
 tao_start_log
-if [ -z "$tao_note" ] && tao_prepare && tao_check_host && tao_unpack_code && tao_find_resume && tao_await_ranks &&
-  [ -z "$tao_stopped" ]; then
+if [ -z "$tao_note" ] && tao_prepare && tao_check_host && tao_unpack_code && tao_set_up_launcher &&
+  tao_await_ranks && tao_find_resume && [ -z "$tao_stopped" ]; then
   tao_name_user
+  tao_hook_stacks
   tao_start_heartbeat
   tao_start_training
   tao_start_status
@@ -211,6 +217,7 @@ if [ -n "$tao_cut_short" ]; then
 elif [ "$tao_code" = 0 ] && tao_judge_script; then
   tao_judge_status && tao_judge_action || tao_code=1
 fi
+tao_end_launcher || tao_code=1
 [ -z "$TAO_RUN_EXIT_CODE_FILE" ] || echo "$tao_code" >"$TAO_RUN_EXIT_CODE_FILE"
 tao_finish_upload || [ "$tao_code" != 0 ] || tao_code=1
 [ "$tao_code" != 0 ] || tao_leave_ranks

@@ -6,9 +6,9 @@ import yaml
 
 from tao_airflow.capacity import gate
 from tao_airflow.engine.planning import plan_job
-from tao_airflow.engine.submission import too_old_for_ranks
+from tao_airflow.engine.submission import too_old_for
 from tao_airflow.errors import Refused
-from tao_airflow.job.model import parse_job
+from tao_airflow.job.model import TaoJob, parse_job
 from tao_airflow_sandbox import images
 from tests.support.tao import HELD, least_privileged_kubeconfig
 from tests.support.waiting import eventually
@@ -218,8 +218,12 @@ def test_with_no_gpu_node_the_gate_names_the_override_which_lets_the_job_wait_fo
 
 
 def test_several_nodes_are_refused_below_kubernetes_1_28():
-    assert "1.28" in too_old_for_ranks({"major": "1", "minor": "27+", "gitVersion": "v1.27.9-gke.100"})
-    assert not too_old_for_ranks({"major": "1", "minor": "28+", "gitVersion": "v1.28.4-eks-a737599"})
+    job = TaoJob(num_nodes=2)
+    assert "1.28" in too_old_for(job, {"major": "1", "minor": "27+", "gitVersion": "v1.27.9-gke.100"})
+    assert "1.31" in too_old_for(
+        TaoJob(num_nodes=2, min_nodes=1), {"major": "1", "minor": "30", "gitVersion": "v1.30.1"}
+    )
+    assert not too_old_for(job, {"major": "1", "minor": "28+", "gitVersion": "v1.28.4-eks-a737599"})
 
 
 @pytest.mark.parametrize("autoscaled", [False, True])

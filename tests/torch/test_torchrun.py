@@ -1,11 +1,15 @@
 """Real torchrun on two sandbox nodes, with PyTorch's CPU build and the gloo backend."""
 
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
-from tao_airflow_sandbox import binaries, images
+from tao_airflow.services import launching
+from tao_airflow_sandbox import binaries
+from tests.support.conda_jobs import on_two_nodes_with
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.timeout(900)
 TORCHRUN = (
@@ -21,17 +25,9 @@ exec {python} "$@"
 
 @pytest.fixture
 def job(tao):
-    prefix = str(binaries.prefix("torch"))
-    shutil.copy(Path(__file__).with_name("ddp.py"), tao.space.volume)
-    apart = {"labelSelector": {"matchLabels": {"tao-airflow/role": "job"}}, "topologyKey": "kubernetes.io/hostname"}
-    # Writable, so that Python keeps its bytecode: the package's own is stale, and compiling takes seconds.
-    overlay = {
-        "containers": [{"name": "tao", "volumeMounts": [{"name": "torch", "mountPath": prefix}]}],
-        "volumes": [{"name": "torch", "hostPath": {"path": prefix}}],
-        "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}},
-    }
-    env = {"PATH": f"/data/bin:{prefix}/bin:/usr/local/bin:/bin", "OMP_NUM_THREADS": "1"}
-    return {"image": images.TRAINER, "num_nodes": 2, "env_vars": env, "pod_overlay": {"spec": overlay}}
+    for script in ("ddp.py", "long_run.py"):
+        shutil.copy(Path(__file__).with_name(script), tao.space.volume)
+    return on_two_nodes_with("torch")
 
 
 def last_lines(tao, job_id):
@@ -82,4 +78,49 @@ def test_a_probe_that_always_hangs_fails_the_job_before_it_takes_its_gpus(tao, j
     assert status["message"].endswith("Tried: the job's own settings (hung); NCCL_P2P_DISABLE=1 (hung).")
     assert "NetworkPolicy" in status["suggestion"]
     assert "29500" in status["suggestion"]
+    tao.assert_clean()
+
+
+def test_an_elastic_job_starts_small_grows_outlives_a_node_and_names_the_rank_that_hangs(tao, job):
+    volume, on_second_node = tao.space.volume, {"kubernetes.io/hostname": "gpu-2"}
+
+    def trains_on(world, attempt_id):
+        """Returns once it has made a step with so many workers."""
+        steps = volume / "steps"
+        steps.write_text("")
+        eventually(lambda: f" {attempt_id} {world} " in steps.read_text(), 400, f"a step on {world} nodes")
+
+    holder = tao.launch("sleep 9000", gpu_count=8, node_selector=on_second_node, grace_period=0)
+    tao.wait_for_pods(holder, "Running")
+    fields = job | {"min_nodes": 1, "gpu_count": 8, "nccl_probe": False, "checkpoint": "last.pt"}
+    job_id = tao.launch("torchrun --nproc_per_node 1 /data/long_run.py /data", **fields)
+    watcher = tao.watch(job_id)
+    trains_on(1, job_id)
+    [first] = tao.pods(job_id)
+
+    tao.cli("cancel", holder)
+    trains_on(2, job_id)
+    waiter = tao.start(launching.launch, tao.open("sleep 9000", gpu_count=8, grace_period=0))
+    waiter.wait_for("Position 1 in the queue")
+    tao.evict(next(pod for pod in tao.pods(job_id) if pod["spec"]["nodeName"] == "gpu-2"))
+    trains_on(1, job_id)
+    tao.wait_for_pods(waiter.result().id, "Running")  # It had waited, so it gets the node first.
+    tao.cli("cancel", waiter.result().id)
+    trains_on(2, job_id)
+
+    (volume / "hang-1").touch()
+    eventually(lambda: not (volume / "hang-1").exists(), what="the second worker to hang")
+    stacks = eventually(lambda: (found := tao.json("stacks", job_id))["odd_rank"] and found, what="rank 0 to wait")
+    assert re.fullmatch(
+        r"Rank 1 \(worker 1\) differs from the rest, at /data/long_run.py:\d+ in hang.", stacks["summary"]
+    )
+    (volume / "finish").touch()
+
+    assert (watcher.result(300).id, watcher.result().outcome.state) == (job_id, "COMPLETE")
+    assert first["metadata"]["name"] in watcher.result().pods
+    assert "Rank 1 on gpu-2 was lost (EvictionByEvictionAPI). The job goes on." in watcher.log
+    assert len(watcher.result().streams) == 3
+    assert tao.logs(job_id).count("finished") == 2
+    assert 0 < tao.status(job_id)["goodput"] < 1
+    assert tao.json("queue") == []
     tao.assert_clean()

@@ -1,6 +1,6 @@
 import { useState } from "preact/hooks";
-import { address, usePolled } from "./api.js";
-import { NONE, count, duration, hours, shape } from "./format.js";
+import { address, request, usePolled } from "./api.js";
+import { NONE, count, duration, hours, moment, shape } from "./format.js";
 import { Card, Empty, JobLink, Pending, Problem, Table, TaskLinks, html } from "./parts.js";
 
 const MOST_CELLS = 16;
@@ -8,7 +8,8 @@ const PERIODS = [[1, "Last 24 hours"], [7, "Last 7 days"], [30, "Last 30 days"],
 
 export function ClusterPage() {
   const [days, setDays] = useState(30);
-  const { data, error } = usePolled(address("cluster", { days }), () => 4);
+  const [epoch, setEpoch] = useState(0);
+  const { data, error } = usePolled(address("cluster", { days }), () => 4, epoch);
   if (!data) return html`<${Pending} error=${error} />`;
   const period = html`<select aria-label="Period" value=${days} onChange=${(event) => setDays(event.target.value)}>
     ${PERIODS.map(([value, label]) => html`<option value=${value}>${label}</option>`)}
@@ -17,6 +18,7 @@ export function ClusterPage() {
     <h1 class="hidden">Cluster</h1>
     <${Problem} error=${error} stale />
     ${data.clusters.map((cluster) => html`<${Nodes} cluster=${cluster} named=${data.clusters.length > 1} />`)}
+    ${data.blamed.length > 0 && html`<${Blamed} nodes=${data.blamed} mayForgive=${data.may_forgive} done=${() => setEpoch(epoch + 1)} />`}
     <${Card} title="Waiting"><${Waiting} waiting=${data.waiting} others=${data.others_waiting} /><//>
     <${Card} title="GPU-hours by DAG" tools=${period}><${Hours} dags=${data.gpu_hours} /><//>
   `;
@@ -53,6 +55,23 @@ function Node({ node }) {
     <td class="number">${node.free ?? NONE}</td>
     <td class="wide"><ul class="holders">${node.holders.map(holder)}</ul></td>
   </tr>`;
+}
+
+function Blamed({ nodes, mayForgive, done }) {
+  const [error, setError] = useState();
+  const forgive = (node) => request(`nodes/${encodeURIComponent(node)}/forgive`, { method: "POST" }).then(done, setError);
+  const evidence = ({ job_id: id, reason, message, at }) =>
+    html`<p><strong>${reason}</strong> in ${id ? html`<${JobLink} id=${id} />` : "another DAG's job"} <time class="muted small">${moment(at)}</time> ${message}</p>`;
+  const row = (each) => html`<tr key=${each.cluster + each.node}>
+    <th scope="row">${each.node}</th>
+    <td>${each.avoided ? moment(each.until) : html`<span class="muted">Not avoided: too many nodes are blamed</span>`}</td>
+    <td class="wide">${each.evidence.map(evidence)}</td>
+    ${mayForgive && html`<td><button aria-label="Forgive ${each.node}" onClick=${() => forgive(each.node)}>Forgive</button></td>`}
+  </tr>`;
+  return html`<${Card} title="Blamed nodes">
+    <${Problem} error=${error} />
+    <${Table} label="Blamed nodes" columns=${["Node", "Avoided until", "Evidence", ...(mayForgive ? ["Action"] : [])]}>${nodes.map(row)}<//>
+  <//>`;
 }
 
 function Waiting({ waiting, others }) {

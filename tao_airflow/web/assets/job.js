@@ -68,8 +68,14 @@ function Figures({ job }) {
     Starting: duration(job.seconds?.starting),
     Running: duration(job.seconds?.running),
     [job.attempt > 1 ? "GPU-hours, with earlier attempts" : "GPU-hours"]: hours(job.gpu_hours),
+    Goodput: job.goodput != null && html`<${Goodput} job=${job} />`,
   };
   return html`<${Terms} kind="figures card" terms=${terms} />`;
+}
+
+function Goodput({ job }) {
+  const lost = Object.entries(job.goodput_seconds).filter(([part, seconds]) => part !== "training" && seconds >= 0.5);
+  return html`${(100 * job.goodput).toFixed(1)}% <span class="muted small">${lost.map(([part, seconds]) => `${duration(seconds)} ${part}`).join(", ")}</span>`;
 }
 
 function Timeline({ job }) {

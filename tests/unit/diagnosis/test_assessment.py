@@ -5,11 +5,12 @@ import pytest
 from msgspec.structs import replace
 
 from tao_airflow.diagnosis.assessment import expiry
-from tao_airflow.diagnosis.failure import Output, diagnose, diagnose_stall
+from tao_airflow.diagnosis.failure import Output, diagnose, diagnose_hang
 from tao_airflow.engine.planning import Plan
 from tao_airflow.pod.facts import facts_of
 from tao_airflow.state.attempt import ClusterRef, PodFacts
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.reasons import Reason
 from tao_airflow.state.retry import plan_retry
 from tao_airflow.tao.progress import describe_progress, gpu_seconds, latest_values, merge_history, point_of, time_spent
 from tests.support.snapshots import NOW, ended, event, job, judged, pod, running, tao_job
@@ -262,14 +263,15 @@ def test_a_timeout_quotes_the_error_before_the_silence_and_a_stall_is_retried_by
         [PodFacts("a", 0, exit_code=0), PodFacts("b", 1, "gpu-1")],
         "RuntimeError: uncorrectable ECC error detected",
     )
-    stalled = diagnose_stall(20, ranks, Output({"b": [ecc]}))
+    job = tao_job(stall_timeout=20)
+    stalled = diagnose_hang(job, Reason.STALL_TIMEOUT, ranks, Output({"b": [ecc]}), None, False)
     assert (stalled.reason, stalled.retriable, stalled.node, stalled.log_lines) == (
         "StallTimeout",
         True,
         "gpu-1",
         (ecc,),
     )
-    silent = diagnose_stall(20, ranks, Output({"b": ["step 7"]}))
+    silent = diagnose_hang(job, Reason.STALL_TIMEOUT, ranks, Output({"b": ["step 7"]}), None, False)
     assert (silent.retriable, silent.log_lines, "Rank 0 has ended" in silent.message) == (False, ("step 7",), True)
     late = PodFacts("b", 0, exit_code=143, reason="DeadlineExceeded")
     assert ecc in diagnose(tao_job(), [late], "", Output({"b": [ecc]})).message

@@ -1,0 +1,73 @@
+"""Ends an attempt that has fallen silent or no longer advances, and takes the stacks before any timeout."""
+
+import asyncio
+
+from tao_airflow.context import Context
+from tao_airflow.diagnosis.failure import diagnose_hang
+from tao_airflow.engine.finalize import output_of_ranks
+from tao_airflow.engine.observer import Observer
+from tao_airflow.engine.stacks import keep_stacks, running_pods
+from tao_airflow.logs.collector import LogCollector
+from tao_airflow.pod.facts import current_ranks
+from tao_airflow.retrying import monotonic
+from tao_airflow.state.attempt import Role
+from tao_airflow.state.reasons import Reason
+from tao_airflow.state.updates import LogFn
+
+# The kubelet enforces run_timeout, so the stacks are taken a little before it.
+_LEAD_SECONDS, _LEAD_SHARE = 30.0, 0.25
+
+
+class HangDetector:
+    def __init__(self, ctx: Context, observer: Observer, logs: LogCollector, log: LogFn) -> None:
+        self._ctx, self._observer, self._logs, self._log = ctx, observer, logs, log
+        self._running_since: float | None = None
+        self._is_run_timeout_handled = False
+
+    async def check(self) -> float | None:
+        """Returns the seconds after which to check again, if any."""
+        attempt, job = self._observer.attempt, self._observer.job
+        if attempt.wait or attempt.outcome:
+            self._running_since = None
+            return None
+        self._running_since = self._running_since or monotonic()
+        delays = [await self._before_run_timeout()]
+        for reason, limit, measure in (
+            (Reason.STALL_TIMEOUT, job.stall_timeout, self._logs.quiet_for),
+            (Reason.PROGRESS_TIMEOUT, job.progress_timeout, self._without_step_for),
+        ):
+            if limit:
+                seconds, is_certain = measure()
+                if seconds >= limit and is_certain:
+                    await self._end(reason, limit)
+                    return None
+                delays.append(max(limit - seconds, 1.0 if seconds >= limit else 0.01))
+        return min((delay for delay in delays if delay is not None), default=None)
+
+    def _without_step_for(self) -> tuple[float, bool]:
+        """A pod that joins or leaves an elastic job restarts its workers, and with them this clock."""
+        seconds, is_certain = self._logs.without_step_for()
+        pods = self._observer.attempt.pods.values()
+        changed_at = max((at for pod in pods for at in (pod.started_at, pod.deleted_at) if at), default=0)
+        return min(seconds, monotonic() - (self._running_since or 0), self._ctx.now() - changed_at), is_certain
+
+    async def _before_run_timeout(self) -> float | None:
+        attempt, limit = self._observer.attempt, self._observer.job.run_timeout
+        placed = [pod.placed_at for pod in running_pods(attempt) if pod.placed_at]
+        if not limit or not placed or attempt.role != Role.JOB or self._is_run_timeout_handled:
+            return None
+        if (left := min(placed) + limit - min(_LEAD_SECONDS, _LEAD_SHARE * limit) - self._ctx.now()) > 0:
+            return left
+        self._is_run_timeout_handled = True
+        await keep_stacks(self._ctx, attempt, self._log)
+        return None
+
+    async def _end(self, reason: Reason, limit: float) -> None:
+        ctx, attempt = self._ctx, self._observer.attempt
+        await self._logs.save()
+        ranks = current_ranks(attempt.pods)
+        output = await output_of_ranks(ctx, attempt, ranks, attempt.streams, self._log)
+        stacks = await keep_stacks(ctx, attempt, self._log)
+        has_steps = self._logs.has_seen_step or bool(attempt.reached)
+        outcome = await asyncio.to_thread(diagnose_hang, self._observer.job, reason, ranks, output, stacks, has_steps)
+        await self._observer.report(outcome)
