@@ -6,8 +6,8 @@ import random
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -21,7 +21,7 @@ from tests.support.airflow_api import Run
 
 _STOCK_POLL = 10.0
 # Tasks are forked from the scheduler, and so inherit what it has imported.
-_PRELOAD = """
+PRELOAD = """
 import sys
 
 if "scheduler" in sys.argv:
@@ -127,16 +127,24 @@ class Contest:
             raise RuntimeError(f"The task failed:\n{run.log()[-2000:]}")
 
 
-@asynccontextmanager
-async def _contest(rig: Rig, name: str, settings: str) -> AsyncIterator[Contest]:
+@contextmanager
+def whole_airflow(rig: Rig, name: str, settings: str, dag_ids: Sequence[str]) -> Iterator[LocalAirflow]:
     home = rig.folder / name
-    shutil.copytree(DAGS, home / "dags", ignore=shutil.ignore_patterns("slots.py"))
-    (home / "config").mkdir()
+    for folder in ("dags", "config"):
+        (home / folder).mkdir(parents=True)
+    for dag_id in dag_ids:
+        shutil.copy(DAGS / f"{dag_id}.py", home / "dags")
     (home / "config/airflow_local_settings.py").write_text(settings)
     environment = rig.environment | {"BENCH_KEY": "some-credential", "AIRFLOW__CORE__PARALLELISM": "2"}
     with LocalAirflow(home, home / "dags", environment) as airflow:
-        for dag_id in (OURS, STOCK, "empty"):
+        for dag_id in dag_ids:
             airflow.wait_for_dag(dag_id, f"{dag_id}.py")
+        yield airflow
+
+
+@asynccontextmanager
+async def _contest(rig: Rig, name: str, settings: str) -> AsyncIterator[Contest]:
+    with whole_airflow(rig, name, settings, (OURS, STOCK, "empty")) as airflow:
         contest = Contest(rig, airflow)
         for who in (OURS, STOCK):  # The first task of a kind warms the caches of Airflow's servers.
             await contest.start(who, gpu_count=0)
@@ -148,7 +156,7 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
     repeats = 2 if quick else 10
     async with rig_in(folder) as rig:
         rig.watch_pods()
-        async with _contest(rig, "preloaded", _PRELOAD) as contest:
+        async with _contest(rig, "preloaded", PRELOAD) as contest:
             say("starting and ending jobs")
             started = [(who, *await contest.start(who)) for _ in range(repeats) for who in (OURS, STOCK)]
             for number, (who, run, job, hold) in enumerate(started):

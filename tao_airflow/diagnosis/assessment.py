@@ -11,7 +11,7 @@ from tao_airflow.diagnosis.suspension import split_by_suspension, without_suspen
 from tao_airflow.diagnosis.waiting import why_waiting
 from tao_airflow.documents.nested import Json
 from tao_airflow.job.model import TaoJob
-from tao_airflow.pod.facts import condition, current_ranks, facts_of, is_on_lost_node, update_pod_facts
+from tao_airflow.pod.facts import condition, current_ranks, facts_of, is_on_lost_node, resumed_at, update_pod_facts
 from tao_airflow.settings import Settings
 from tao_airflow.state import labels
 from tao_airflow.state.attempt import Attempt, PodFacts
@@ -74,6 +74,8 @@ def assess(job: TaoJob, snapshot: JobSnapshot, pods: dict[str, PodFacts], *, aut
     if not manifest["spec"].get("suspend") and not manifest["spec"].get("backoffLimit"):
         if crashed or any(is_on_lost_node(pod) or _failed_in_place(pod) for pod in snapshot.pods):
             return diagnose(job, ranks, "")
+        if _has_lost_a_rank(job, manifest, ranks):
+            return diagnose(job, ranks, "")
         if any(_is_ending(facts_of(pod)) for pod in (*snapshot.pods, *snapshot.gone_pods)) and _all_ran(job, ranks):
             return None  # Only the Job controller knows whether this pod's end counts.
     return why_waiting(job, snapshot, autoscaled=autoscaled)
@@ -109,6 +111,14 @@ def _complete(ranks: list[PodFacts]) -> Outcome:
         f"The command exited 0. Warning: the work may not be done, since{where} {doubtful.detail.rstrip('.')}.",
         "Check the results. Start the script with `set -eo pipefail` to have any failure in it fail the job.",
     )
+
+
+def _has_lost_a_rank(job: TaoJob, manifest: Json, ranks: list[PodFacts]) -> bool:
+    """The Job would tell only after that pod's end, while its peers, which it may need in order to save, train on."""
+    if job.queue or resumed_at(manifest) or not _all_ran(job, ranks):
+        return False
+    may_yet_succeed = job.num_nodes == 1 or any(pod.exit_code == 0 for pod in ranks)
+    return any(pod.deleted_at and (pod.exit_code or not may_yet_succeed) for pod in ranks)
 
 
 def _failed_in_place(pod: Json) -> bool:

@@ -84,7 +84,11 @@ async def _diagnosed(ctx: Context, attempt: Attempt, streams: dict[str, LogStrea
     recovered = {each.pod: PodFacts(each.pod, each.rank) for each in streams.values()}
     ranks = current_ranks(recovered | attempt.pods)
     output = await output_of_ranks(ctx, attempt, ranks, streams, log)
-    return await asyncio.to_thread(diagnose, job_of(attempt), ranks, attempt.job_condition, output)
+    # A Job that was deleted at once has named no pod, and the times of all its pods may lie within one second.
+    first = next(
+        (pod.name for pod in ranks if pod.deleted_at and attempt.outcome and pod.rank == attempt.outcome.rank), ""
+    )
+    return await asyncio.to_thread(diagnose, job_of(attempt), ranks, attempt.job_condition or first, output)
 
 
 async def output_of_ranks(

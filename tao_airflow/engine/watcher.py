@@ -21,14 +21,16 @@ from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.client import ApiError
 from tao_airflow.kube.job_feed import Subscription
 from tao_airflow.logs.collector import LogCollector
-from tao_airflow.pod.facts import condition, is_finished, is_on_lost_node, is_working, parse_time
+from tao_airflow.pod.facts import condition, current_ranks, is_finished, is_on_lost_node, is_working, parse_time
 from tao_airflow.retrying import monotonic
 from tao_airflow.state.attempt import Attempt, Phase, Role
 from tao_airflow.state.outcome import Outcome, Wait
+from tao_airflow.state.reasons import Reason
 from tao_airflow.state.snapshot import JobSnapshot
 from tao_airflow.state.updates import LogFn
 
 _LOG_CONNECT_SECONDS = 10.0
+_DISRUPTIONS = (Reason.EVICTED, Reason.PREEMPTED, Reason.POD_DELETED)
 # A kubelet that is merely slow gets this long beyond the grace period before its pod is deleted by force.
 _LOST_NODE_MARGIN_SECONDS = 15.0
 
@@ -138,9 +140,10 @@ class _Watcher:
         assert attempt.outcome
         # A pod counts for the scheduler until a second after its container's end, which matters if another follows.
         last_to_run = attempt.outcome.state == "COMPLETE" and attempt.role != Role.NCCL_PROBE
-        ends_by_itself = attempt.outcome.state == "COMPLETE" or (
-            attempt.outcome.provisional and not self._job.is_elastic
-        )
+        is_failure, has_peers = attempt.outcome.provisional, self._job.num_nodes > 1
+        must_stop_peers = self._job.is_elastic or (has_peers and attempt.outcome.reason in _DISRUPTIONS)
+        ends_by_itself = attempt.outcome.state == "COMPLETE" or (is_failure and not must_stop_peers)
+        may_be_retried = attempt.role == Role.JOB and attempt.outcome.state == "ERROR" and self._job.may_run_again
         while True:
             snapshot = await self._snapshot(subscription)
             holding = [pod for pod in snapshot.pods if not is_finished(pod)]
@@ -149,12 +152,21 @@ class _Watcher:
                 if not await self._delete_job(snapshot):
                     return
                 deleted = True
+            # Its retry need not wait until the cluster has noticed. The gate holds that back for as long as it must.
+            if may_be_retried and snapshot.job and self._have_all_told_their_end():
+                return
             if deleted or not snapshot.job or "deletionTimestamp" in snapshot.job["metadata"]:
                 if not snapshot.job and not await self._delete_orphans(snapshot):
                     return
             elif not holding or (last_to_run and not any(map(is_working, holding))):
                 return
             await subscription.changed(await self._force_delete_lost_pods(snapshot))
+
+    def _have_all_told_their_end(self) -> bool:
+        """Why the kubelet itself has stopped a pod shows only later, with its phase."""
+        ranks = current_ranks(self._attempt.pods)
+        told = [pod for pod in ranks if pod.lines is not None and (pod.deleted_at or not pod.stopped)]
+        return len(told) == len(ranks) >= self._job.least_nodes and not (self._job.queue or self._job.is_elastic)
 
     async def _delete_job(self, snapshot: JobSnapshot) -> bool:
         """Whether it was deleted. Once the work has ended, a refusal is only the clean-up's concern."""

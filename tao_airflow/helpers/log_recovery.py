@@ -38,11 +38,16 @@ _MAX_READERS = 4
 _RCLONE = (*RCLONE, "--retries=1", "--low-level-retries=3")
 
 
+def has_gaps(attempt: Attempt, archive: ArchiveState) -> bool:
+    """That the pods' own copies could fill."""
+    is_short = any(pod_copy_path(attempt, each) and not each.whole for each in archive.streams.values())
+    return attempt.role == Role.JOB and (archive.unseen_pods or is_short)
+
+
 async def fill_gaps(ctx: Context, attempt: Attempt, archive: ArchiveState, log: LogFn) -> ArchiveState:
     """Does nothing where the archive is known to be whole."""
     streams, unseen = dict(archive.streams), archive.unseen_pods
-    has_gaps = any(pod_copy_path(attempt, each) and not each.whole for each in streams.values())
-    if attempt.role != Role.JOB or not (unseen or has_gaps):
+    if not has_gaps(attempt, archive):
         return archive
     log("The log archive may have gaps; reading the pods' own copies.")
     try:

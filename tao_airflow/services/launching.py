@@ -8,15 +8,12 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from tao_airflow.capacity.feed import capacity_feed
 from tao_airflow.context import Context
 from tao_airflow.engine import admitting
 from tao_airflow.engine.admitting import Passage
 from tao_airflow.engine.retries import open_retry
-from tao_airflow.engine.secret_values import has_values_anywhere
 from tao_airflow.engine.stopping import abort_on_refusal
 from tao_airflow.engine.submission import create_job, create_secret, find_lost_job, renew_secret
-from tao_airflow.errors import InvalidInput, Refused
 from tao_airflow.helpers.code_writer import needs_writing, write_code
 from tao_airflow.helpers.nccl_probe import probe_nccl
 from tao_airflow.helpers.staging import stage_inputs
@@ -30,7 +27,6 @@ from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn
 
 T = TypeVar("T")
-_OLD_PODS_SECONDS = 10.0
 
 
 async def ensure_secret(ctx: Context, job_id: str) -> Attempt:
@@ -148,27 +144,6 @@ async def next_attempt(ctx: Context, job_id: str, log: LogFn) -> Attempt | None:
         return None
     log(f"Starting attempt {new.number} ({new.id})" + (f" with memory {retry.memory}." if retry.memory else "."))
     return new
-
-
-async def watch_and_retry(ctx: Context, job_id: str, log: LogFn) -> None:
-    """Watches an attempt to its end, and submits the next at once. What is slow or not possible here is the task's."""
-    old = await watch_job(ctx, job_id, log)
-    job = job_of(old)
-    if not plan_retry(job, old) or not await asyncio.to_thread(has_values_anywhere, job, ctx.store.blocking):
-        return
-    with capacity_feed(ctx, old.cluster), suppress(Refused, InvalidInput):  # The task meets the same, and reports it.
-        new = await next_attempt(ctx, job_id, log)
-        is_ready = new and is_unlaunched_retry(new) and not is_unstaged(new) and not is_unprobed(new)
-        if new and is_ready and not (await _pass_gate_soon(ctx, new, log)).must_wait:
-            await submit(ctx, new.id, log)
-
-
-async def _pass_gate_soon(ctx: Context, attempt: Attempt, log: LogFn) -> Passage:
-    """The old pods count as holding their GPUs until a moment after their end."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_OLD_PODS_SECONDS):
-            return await pass_gate(ctx, attempt, log, wait=True)
-    return await pass_gate(ctx, await ctx.store.attempt(attempt.id), log, wait=False)
 
 
 def is_unlaunched_retry(attempt: Attempt) -> bool:

@@ -12,12 +12,12 @@ from tao_airflow.engine.stacks import keep_stacks
 from tao_airflow.engine.stopping import request_stop, save_stop
 from tao_airflow.engine.watcher import watch_to_end
 from tao_airflow.errors import StopNotRecorded, StoreUnavailable, TaoError
-from tao_airflow.helpers.log_recovery import fill_gaps, remove_readers
+from tao_airflow.helpers.log_recovery import fill_gaps, has_gaps, remove_readers
 from tao_airflow.helpers.runner import stop_helper
 from tao_airflow.pod.facts import is_working
 from tao_airflow.state.attempt import Attempt, Phase
 from tao_airflow.state.outcome import Outcome, canceled
-from tao_airflow.state.reasons import Reason
+from tao_airflow.state.reasons import HANGS, Reason
 from tao_airflow.state.retry import plan_retry
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, no_log
@@ -25,18 +25,37 @@ from tao_airflow.state.updates import LogFn, no_log
 _REFRESH_SECONDS, _STACKS_SECONDS = 5.0, 45.0
 
 
-async def watch_job(ctx: Context, job_id: str, log: LogFn = no_log, *, echo: bool = True) -> Attempt:
-    """Returns the attempt once it is over. `echo` also logs the job's output."""
+async def watch_job(
+    ctx: Context, job_id: str, log: LogFn = no_log, *, echo: bool = True, retry_first: bool = False
+) -> Attempt:
+    """Returns the attempt once it is over. `echo` also logs the job's output.
+
+    With `retry_first` the caller fills the gaps of a lost attempt's archive, which takes a pod, after its retry.
+    """
     attempt, drained = await watch_to_end(ctx, job_id, log, echo=echo)
     was_finalized = attempt.phase >= Phase.FINALIZED
     if not was_finalized:
-        archive = await fill_gaps(ctx, attempt, await check_archive(ctx, attempt, drained), log)
+        archive = await check_archive(ctx, attempt, drained)
+        if retry_first and _is_retried_whatever_its_log(attempt):
+            archive = archive._replace(copies_unread=has_gaps(attempt, archive))
+        else:
+            archive = await fill_gaps(ctx, attempt, archive, log)
         attempt = await finalize(ctx, attempt, archive, log)
     if attempt.phase < Phase.CLEANED_UP:
         await remove_readers(ctx, attempt)
     if not plan_retry(job_of(attempt), attempt):
         await leave_gate(ctx, attempt)
     return await clean_up(ctx, attempt, log, check_cluster=was_finalized)
+
+
+def _is_retried_whatever_its_log(attempt: Attempt) -> bool:
+    is_certain = attempt.outcome and attempt.outcome.reason in (
+        *HANGS,
+        Reason.EVICTED,
+        Reason.PREEMPTED,
+        Reason.NODE_LOST,
+    )
+    return bool(is_certain and plan_retry(job_of(attempt), attempt))
 
 
 async def stop_job(ctx: Context, job_id: str, outcome: Outcome, log: LogFn = no_log, *, echo: bool = False) -> Attempt:

@@ -40,7 +40,7 @@ from tao_airflow.state.ids import check_id, is_id
 from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.tao.goodput import describe_goodput
-from tao_airflow.tasks.callbacks import tell_lost_attempts
+from tao_airflow.tasks.callbacks import callbacks_of, tell_lost_attempts
 from tao_airflow.tasks.execution import Execution
 from tao_airflow.tasks.saved_state import load_state, save_state
 from tao_airflow.triggers.task_state import ENDED, state_of, task_ref
@@ -284,7 +284,8 @@ class Steps(Execution):
             await tell_lost_attempts(self.ctx, attempt, self.task, self.context)
             if launching.is_unlaunched_retry(attempt):
                 await self.submit(attempt.id)
-            await self.wait(WaitFor("end", attempt.id))
+            each_attempt = bool(callbacks_of(self.task)) or not self.policy.deferrable
+            await self.wait(WaitFor("end", attempt.id, each_attempt=each_attempt))
         if (last := await self.ctx.store.latest_attempt(job_id)).id != self.job_id:
             await self._set_job_id(last.id)
         await tell_lost_attempts(self.ctx, last, self.task, self.context)

@@ -18,6 +18,7 @@ class WaitFor:
     deadline: float | None = None
     owns_job: bool = False
     success_stops: bool = True  # False for a step whose success means that the job goes on.
+    each_attempt: bool = False  # The task is to resume after each retry, and not only at the job's end.
     receipt: str = ""  # A token that the trigger saves to acknowledge its start.
 
     @property

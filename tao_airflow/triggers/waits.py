@@ -10,6 +10,7 @@ from tao_airflow.context import Context
 from tao_airflow.errors import NewerFormat
 from tao_airflow.services import launching
 from tao_airflow.services.outages import through_outages
+from tao_airflow.services.recovering import watch_and_retry
 from tao_airflow.services.watching import stop_job
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.outcome import canceled
@@ -18,10 +19,10 @@ from tao_airflow.state.updates import LogFn
 from tao_airflow.triggers.wait_for import WaitFor
 
 TIMED_OUT = canceled(Reason.EXECUTION_TIMEOUT, "Its task ran for longer than its timeout.")
-_WAITS: dict[str, Callable[[Context, str, LogFn], Awaitable[object]]] = {
-    "gate": launching.wait_at_gate,
-    "preparation": launching.run_prerequisites,
-    "end": launching.watch_and_retry,
+_WAITS: dict[str, Callable[[Context, WaitFor, LogFn], Awaitable[object]]] = {
+    "gate": lambda ctx, it, log: launching.wait_at_gate(ctx, it.job_id, log),
+    "preparation": lambda ctx, it, log: launching.run_prerequisites(ctx, it.job_id, log),
+    "end": lambda ctx, it, log: watch_and_retry(ctx, it.job_id, log, each_attempt=it.each_attempt),
 }
 
 
@@ -42,7 +43,7 @@ async def _wait_once(ctx: Context, wait_for: WaitFor, log: LogFn) -> None:
     limit = asyncio.timeout(wait_for.deadline and wait_for.deadline - ctx.now())
     try:
         async with limit:
-            await _WAITS[wait_for.what](ctx, wait_for.job_id, log)
+            await _WAITS[wait_for.what](ctx, wait_for, log)
     except TimeoutError:
         if not limit.expired():
             raise

@@ -1,5 +1,7 @@
 import re
 import shutil
+import socketserver
+import threading
 from pathlib import Path
 
 import pytest
@@ -23,7 +25,22 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="package")
-def airflow(sandbox, tmp_path_factory):
+def statsd():
+    """The port of a StatsD server, and the lines that it has received."""
+    lines = []
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            lines.append(self.request[0].decode())
+
+    with socketserver.UDPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server.server_address[1], lines
+        server.shutdown()
+
+
+@pytest.fixture(scope="package")
+def airflow(sandbox, statsd, tmp_path_factory):
     """A real Airflow on the example DAGs and on those in `dags/` here. Jobs run in the sandbox's namespace `tao`."""
     from tao_airflow_sandbox.airflow_local import LocalAirflow
 
@@ -38,11 +55,16 @@ def airflow(sandbox, tmp_path_factory):
         "KUBECONFIG": str(least_privileged_kubeconfig(sandbox, "tao", home / "kubeconfig")),
         "AIRFLOW__TAO__STORE": str(home / "store"),
         "AIRFLOW__CORE__PARALLELISM": "16",
+        "AIRFLOW__METRICS__STATSD_ON": "True",
+        "AIRFLOW__METRICS__STATSD_HOST": "127.0.0.1",
+        "AIRFLOW__METRICS__STATSD_PORT": str(statsd[0]),
+        "AIRFLOW__METRICS__METRICS_ALLOW_LIST": "^tao",
     }
     with LocalAirflow(home, home / "dags", environment) as running:
         for path in (home / "dags").glob("*.py"):
             running.wait_until(lambda name=path.name: query(running, _PARSED, name, name), f"{path.name} to be parsed")
         running.kill("dag-processor")  # It would only use the CPU.
+        running.metrics = statsd[1]
         yield running
 
 

@@ -99,7 +99,7 @@ def test_a_job_deleted_before_the_task_resumes_is_still_a_success(dag_cases):
 
 @together
 def test_a_task_stopped_between_two_attempts_holds_nothing(dag_cases):
-    case = dag_cases.start("pausable_2", infra_retries=1, secrets=SECRETS)
+    case = dag_cases.start("pausable_2", infra_retries=1, secrets={"OF_THE_WORKER": "env:AIRFLOW_HOME"})
     job_id = case.training()
     case.pause_dag()
     dag_cases.evict(job_id)

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import socket
+import time
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,6 +14,7 @@ import yaml
 from playwright.sync_api import expect, sync_playwright
 
 from tao_airflow.state.attempt import ClusterRef, TaskRef
+from tao_airflow.state.blame import Blame
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.store.store import Store
 from tests.support.airflow_api import IS_AIRFLOW_3_2, Run, add_connection, trigger
@@ -232,6 +234,24 @@ def test_a_failed_job_is_explained_and_its_hostile_log_stays_text(page):
     page.get_by_role("menuitemradio", name="Dark Mode").click()
     expect(body).to_have_css("background-color", "rgb(22, 29, 45)")
     eventually(lambda: _columns_drawn(loss, [96, 165, 250]) > 200, what="the dark theme's curve")
+
+
+def test_a_blamed_node_is_shown_with_its_evidence_and_only_an_admin_forgives_it(airflow, api, page):
+    store, now = Store(str(airflow.home / "store")), time.time()
+    evidence = {"job_id": "failed", "reason": "GpuFault", "message": HOSTILE, "at": now, "until": now + 3600}
+    store.update_blames(lambda blames: blames.add(Blame(cluster=["other"], node="gpu-7", **evidence), None), now)
+    [hidden] = api["outsider"].get("cluster").json()["blamed"][0]["evidence"]
+    assert (hidden["reason"], hidden["job_id"], hidden["message"]) == ("GpuFault", None, "")
+    assert api["operator"].post("nodes/gpu-7/forgive").status_code == 403
+
+    page.goto("/tao/cluster")
+    expect(page.get_by_role("table", name="Blamed nodes")).to_contain_text(HOSTILE)
+    page.get_by_role("table", name="Blamed nodes").get_by_role("link", name="failed").click()
+    expect(page.locator(".figures")).to_contain_text(re.compile(r"Goodput\s*100.0%"))
+    page.go_back()
+    page.get_by_role("button", name="Forgive gpu-7").click()
+    expect(page.get_by_role("table", name="Blamed nodes")).to_have_count(0)
+    assert store.blames(now).blames == []
 
 
 def _columns_drawn(figure, colour):

@@ -55,8 +55,16 @@ def test_an_evicted_job_is_retried_and_later_tasks_get_the_last_attempt(dag_case
     assert dag_cases.store.record(last).retry_of == first
     assert [case.xcom(task_id) for task_id in ("receive", "train.archive", "train.cleanup")] == [last] * 3
     assert case.task("train.status")["try_number"] == 1
-    submitters = [path.name for path in case.log_files("train.status") if "Submitted Job" in path.read_text()]
-    assert submitters == ["attempt=1.log"]
+    [submitter] = [path.name for path in case.log_files("train.status") if "Submitted Job" in path.read_text()]
+    assert ".trigger." in submitter
+    assert case.log("train.status").count(f"Callback: {first} was lost to Evicted, and {last} follows.") == 1
+    assert "on_attempt_lost_callback failed" in case.log("train.status")
+    assert 0 < case.xcom("train.status", "goodput") < 1
+    sent = dag_cases.airflow.metrics
+    eventually(lambda: "airflow.tao.attempts.ended.COMPLETE.Completed.group_with_downstream:1|c" in sent)
+    assert "airflow.tao.attempts.ended.ERROR.Evicted.group_with_downstream:1|c" in sent
+    for name in ("goodput.group_with_downstream", "gpu_seconds.group_with_downstream", "gate.wait"):
+        eventually(lambda name=name: any(line.startswith(f"airflow.tao.{name}:") for line in sent))
 
     consumers = "select run_id from dag_run where dag_id = 'model_consumer'"
     ((run_id,),) = eventually(lambda: query(dag_cases.airflow, consumers), 180, "the asset's consumer", interval=1)

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -35,7 +36,7 @@ def hang():
         time.sleep(0.1)
 
 
-distributed.init_process_group("gloo")
+distributed.init_process_group("gloo", timeout=timedelta(seconds=int(os.environ.get("COLLECTIVE_TIMEOUT", 1800))))
 rank, world = distributed.get_rank(), distributed.get_world_size()
 model, step = torch.nn.Linear(4, 1), 0
 if checkpoint.exists():

@@ -71,6 +71,17 @@ def pause(context):
         time.sleep(0.5)
 
 
+def fail(context):
+    raise ConnectionError("The chat is down.")
+
+
+def tell(context):
+    lost = context["attempt"]
+    context["task"].log.info(
+        f"Callback: {lost['id']} was lost to {lost['reason']}, and {context['next_job_id']} follows."
+    )
+
+
 class ExecutesTwice(TaoJobOperator):
     def execute(self, context):
         with suppress(TaskDeferred):
@@ -127,7 +138,7 @@ with case("kubeconfig_by_path"):
 
 if wanted("group_with_downstream"):
     with case("group_with_downstream"):
-        receive(TaoJobTaskGroup("train", job=JOB, outlets=[MODEL]).job_id)
+        receive(TaoJobTaskGroup("train", job=JOB, outlets=[MODEL], on_attempt_lost_callback=[fail, tell]).job_id)
 
 with case("model_consumer", schedule=[MODEL]):
 

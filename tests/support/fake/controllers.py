@@ -23,6 +23,7 @@ class Controllers:
         self._api, api.controllers = api, self
         self._output = {}
         self._tasks = []
+        self.command_of = lambda pod: pod["spec"]["containers"][0]["args"][0]  # A test may vary it by pod or node.
         for name in ("gpu-1", "gpu-2"):
             api.add("nodes", builders.node(name, _GPUS_PER_NODE))
         api.add("namespaces", {"metadata": {"name": "tao"}})
@@ -134,7 +135,12 @@ class Controllers:
 
     def _node_for(self, pod):
         running = [each for each in self._api.objects["pods"].values() if not _is_finished(each)]
-        for node in self._api.objects["nodes"]:
+        affinity = pod["spec"].get("affinity", {}).get("nodeAffinity", {})
+        terms = affinity.get(builders.REQUIRED, {}).get("nodeSelectorTerms", ())
+        barred = {
+            each["values"][0] for term in terms for each in term.get("matchFields", ()) if each["operator"] == "NotIn"
+        }
+        for node in sorted(self._api.objects["nodes"].keys() - barred):
             if (
                 _gpus(pod) + sum(_gpus(each) for each in running if each["spec"].get("nodeName") == node)
                 <= _GPUS_PER_NODE
@@ -163,7 +169,7 @@ class Controllers:
     async def _run_container(self, pod):
         lines, started = self._output.setdefault(pod["metadata"]["uid"], []), self._time()
         self._set_state(pod, "Running", {"running": {"startedAt": started}})
-        command = pod["spec"]["containers"][0]["args"][0]
+        command = self.command_of(pod)
         trap = re.match(r"trap '(.*?)' TERM; ", command)
         code = await self._execute(command[trap.end() :] if trap else command, lines, lambda: _is_deleted(pod))
         if stopped := code is None:
