@@ -92,7 +92,7 @@ def _plain_job(who: str, name: str, **env: str) -> Json:
     container = overlay["containers"][0] | {
         "name": "base",
         "image": packages["image"],
-        "resources": {"limits": {"nvidia.com/gpu": GPUS_PER_NODE}},
+        "resources": {"limits": {"nvidia.com/gpu": str(GPUS_PER_NODE)}},
         "env": [own_name, {"name": "NODE_RANK", "valueFrom": rank}]
         + [{"name": name, "value": value} for name, value in variables.items()],
     }
@@ -144,9 +144,8 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
             metadata = {"name": who, "namespace": NAMESPACE}
             await rig.admin.create({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec})
         stock = _plain_job(STOCK, STOCK, COLLECTIVE_TIMEOUT=str(_HANG_SECONDS))
-        files = {"job": stock, "pod": {"apiVersion": "v1", "kind": "Pod", **stock["spec"]["template"]}}
-        for kind, manifest in files.items():
-            (folder / f"stock-{kind}.json").write_text(json.dumps(manifest))
+        pod_file = folder / "stock-pod.json"
+        pod_file.write_text(json.dumps({"apiVersion": "v1", "kind": "Pod", **stock["spec"]["template"]}))
         own = {"gpu_count": GPUS_PER_NODE, "checkpoint": "last.pt", "progress_timeout": _HANG_SECONDS}
         job = our_job(_TORCHRUN.format(who=OURS), **on_two_nodes_with("torch"), **own)
         with whole_airflow(rig, "airflow", PRELOAD, (OURS, "stock_retrying")) as airflow:
@@ -154,10 +153,9 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
             def trigger(dag_id: str, conf: Json) -> Callable[[], Run]:
                 return lambda: Run(airflow, dag_id, airflow.client.trigger(dag_id, conf).run_id)
 
+            theirs = await _by_airflow(rig, trigger("stock_retrying", {"pod": str(pod_file)}), STOCK, series)
             ours = await _by_airflow(rig, trigger(OURS, {"job": job}), OURS, series)
             floor = await _by_kubectl(rig, series)
-            paths = {kind: str(folder / f"stock-{kind}.json") for kind in files}
-            theirs = await _by_airflow(rig, trigger("stock_retrying", paths), STOCK, series)
         report = job_status(rig.store, rig.store.latest_attempt(rig.store.ids()[0]).id, time.time())
         say(f"our own report: {describe_goodput(report['goodput_seconds'])}")
     return _figures(faults, ours, floor, theirs)

@@ -10,7 +10,6 @@ with DAG("stock_retrying", render_template_as_native_obj=True):
         task_id="train",
         name="stock",
         namespace="tao",
-        job_template_file="{{ dag_run.conf['job'] }}",
         pod_template_file="{{ dag_run.conf['pod'] }}",
         completion_mode="Indexed",
         completions=2,

@@ -156,7 +156,7 @@ def _growth_key(attempt: Attempt) -> str:
 async def keep_place_for_retry(ctx: Context, attempt: Attempt) -> None:
     """Its GPUs come free before its retry can ask for them, and would go to a later job."""
     entry, demand = await _entry_of(ctx, attempt, await demand_of_attempt(ctx, attempt))
-    entry.reason = "Its pods are ending, and it keeps its place for a retry."
+    entry.reason = "Its pods are ending, and it keeps its place until the cause is known."
     entry.expires_at = ctx.now() + attempt.job_field("grace_period") + LEASE_SECONDS
 
     def join(queue: GateQueue, now: float) -> None:

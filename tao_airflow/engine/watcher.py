@@ -127,10 +127,11 @@ class _Watcher:
             await subscription.changed(min((delay for delay in delays if delay is not None), default=None))
 
     async def _keep_place(self, snapshot: JobSnapshot, finding: Outcome | Wait | None) -> None:
-        if self._has_kept_place or not admitting.uses_gate(self._attempt) or not self._job.may_run_again:
+        """Also for a job that is never retried: the next in line must not get its node before that can be blamed."""
+        if self._has_kept_place or not admitting.uses_gate(self._attempt):
             return
         is_disrupted = not self._job.is_elastic and any(condition(pod, "DisruptionTarget") for pod in snapshot.pods)
-        if is_disrupted or (isinstance(finding, Outcome) and finding.state == "ERROR"):
+        if (is_disrupted and self._job.may_run_again) or (isinstance(finding, Outcome) and finding.state == "ERROR"):
             self._has_kept_place = True
             await admitting.keep_place_for_retry(self._ctx, self._attempt)
 

@@ -120,7 +120,7 @@ def test_the_trigger_submits_retries_unless_that_takes_the_workers_variables(sec
 def test_a_retried_request_is_logged_once_with_its_cause(caplog):
     async def scenario(world):
         tries = count()
-        world.intercept = lambda method, path: failure(503, "etcd is down") if next(tries) < 5 else None
+        world.intercept = lambda _, path: failure(503, "etcd is down") if "quotas" in path and next(tries) < 4 else None
         await world.submit("echo done")
         await world.watch(*world.jobs_created())
 
