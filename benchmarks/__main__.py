@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.figures import Figure, table
 
-CASES = ("imports", "latency", "fleet", "takeover", "gate", "sharing", "shipping", "big_log", "recovery")
+CASES = ("imports", "latency", "fleet", "takeover", "gate", "sharing", "shipping", "big_log", "recovery", "sweep")
 FOLDER = Path(".bench").resolve()
 
 

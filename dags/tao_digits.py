@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from airflow.sdk import DAG, Param
+from airflow.sdk import DAG, Asset, Param
 
 from tao_airflow import TaoJobOperator, TaoPipelineTaskGroup
 
@@ -36,7 +36,8 @@ with DAG(
     tags=["tao"],
     doc_md=__doc__,
 ):
-    prepare = TaoJobOperator(task_id="prepare", job=script_job("digits_prepare.py", "/data/digits", action="prepare"))
+    fetching = script_job("digits_prepare.py", "/data/digits", action="prepare")
+    prepare = TaoJobOperator(task_id="prepare", job=fetching, outlets=[Asset("digits")])
     model = TaoPipelineTaskGroup(group_id="model", job=TRAINING, stages=["train", "evaluate", "export"])
     check = TaoJobOperator(
         task_id="check",

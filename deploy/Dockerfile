@@ -20,5 +20,5 @@ COPY --chown=airflow:0 tao_airflow /tmp/source/tao_airflow
 COPY --chown=airflow:0 tao_airflow_sandbox /tmp/source/tao_airflow_sandbox
 COPY --chown=airflow:0 templates /tmp/source/templates
 # Naming Airflow's version keeps pip from changing it.
-RUN pip install --no-cache-dir "apache-airflow==${AIRFLOW_VERSION}" "/tmp/source[s3]"
+RUN pip install --no-cache-dir "apache-airflow==${AIRFLOW_VERSION}" "/tmp/source[s3,sweep]"
 COPY --chown=airflow:0 deploy/prepare.py /opt/deploy/

@@ -21,7 +21,9 @@ _HOMES = {
     "TaoOpenRecordOperator": "operators.setup",
     "TaoPipelineTaskGroup": "groups.pipeline",
     "TaoPreflightOperator": "operators.setup",
+    "TaoPromoteOperator": "operators.promote",
     "TaoSubmitJobOperator": "operators.setup",
+    "TaoSweepOperator": "operators.sweep",
 }
 __all__ = list(_HOMES)
 
@@ -33,11 +35,13 @@ if TYPE_CHECKING:
     from tao_airflow.operators.form import TaoJobForm as TaoJobForm
     from tao_airflow.operators.janitor import TaoJanitorOperator as TaoJanitorOperator
     from tao_airflow.operators.job import TaoJobOperator as TaoJobOperator
+    from tao_airflow.operators.promote import TaoPromoteOperator as TaoPromoteOperator
     from tao_airflow.operators.setup import TaoCreateSecretOperator as TaoCreateSecretOperator
     from tao_airflow.operators.setup import TaoNcclProbeOperator as TaoNcclProbeOperator
     from tao_airflow.operators.setup import TaoOpenRecordOperator as TaoOpenRecordOperator
     from tao_airflow.operators.setup import TaoPreflightOperator as TaoPreflightOperator
     from tao_airflow.operators.setup import TaoSubmitJobOperator as TaoSubmitJobOperator
+    from tao_airflow.operators.sweep import TaoSweepOperator as TaoSweepOperator
     from tao_airflow.operators.teardown import TaoArchiveLogsOperator as TaoArchiveLogsOperator
     from tao_airflow.operators.teardown import TaoCancelJobOperator as TaoCancelJobOperator
     from tao_airflow.operators.teardown import TaoCleanupOperator as TaoCleanupOperator

@@ -5,7 +5,7 @@ from urllib.parse import urlencode, urlsplit
 
 from airflow.sdk import conf
 
-from tao_airflow.state.ids import is_id
+from tao_airflow.state.ids import is_id, is_sweep_id
 
 LINK_NAME = "TAO job"
 PREFIX = "/tao"
@@ -32,5 +32,5 @@ def framed_path(rest: str) -> str:
 def job_or_run_path(job_id: object, task: Any) -> str:
     """A task without a job leads to the jobs of its DAG run."""
     if is_id(job_id):
-        return framed_path(f"jobs/{job_id}")
+        return framed_path(f"{'sweeps' if is_sweep_id(job_id) else 'jobs'}/{job_id}")
     return framed_path("?" + urlencode({"dag_id": task.dag_id, "run_id": task.run_id}))

@@ -31,7 +31,9 @@ def get_provider_info() -> dict[str, Any]:
         "name": "NVIDIA TAO on Kubernetes",
         "description": "Run NVIDIA TAO and torchrun training as Kubernetes Jobs.",
         "integrations": [{"integration-name": _INTEGRATION, "tags": ["software"]}],
-        "operators": _modules("operators.job", "operators.setup", "operators.teardown", "operators.janitor"),
+        "operators": _modules(
+            *(f"operators.{name}" for name in ("job", "setup", "teardown", "janitor", "sweep", "promote"))
+        ),
         "sensors": _modules("sensors.capacity", "sensors.job"),
         "triggers": _modules("triggers.trigger"),
         "task-decorators": [{"name": "tao", "class-name": "tao_airflow.operators.function.tao_task"}],

@@ -154,3 +154,18 @@ def proxy(tao, tmp_path, monkeypatch):
     yield faulty
     tao.close()
     faulty.close()
+
+
+@pytest.fixture(scope="session")
+def mlflow_server(tmp_path_factory):
+    from tests.support.mlflow_server import MlflowServer
+
+    with MlflowServer(tmp_path_factory.mktemp("mlflow")) as server:
+        yield server.start()
+
+
+@pytest.fixture
+def mlflow(mlflow_server, monkeypatch):
+    """As the Connection mlflow_default."""
+    monkeypatch.setenv("AIRFLOW_CONN_MLFLOW_DEFAULT", mlflow_server.connection)
+    return mlflow_server

@@ -29,6 +29,7 @@ _COMMANDS = {
     "preflight": ("job_files", "Check the cluster, the permissions and a job."),
     "capacity": ("job_files", "Say whether a job fits now, later or never."),
     "submit": ("job_files", "Start a job, and print its id."),
+    "sweep": ("sweeps", "Search for a job's best values, and stop bad trials early."),
     "status": ("records", "Show a job's state, and why."),
     "list": ("records", "List the jobs, newest first."),
     "queue": ("records", "List the jobs that wait at the gate, in their order."),

@@ -23,7 +23,7 @@ from tao_airflow.state.checks import Check
 from tao_airflow.tao.spec.check import spec_warnings
 
 _FILE = click.Path(dir_okay=False, readable=False)
-_connection = click.option(
+connection_option = click.option(
     "--kubernetes-conn-id", "conn_id", default="kubernetes_default", help="A Connection; without one, the kubeconfig."
 )
 
@@ -49,7 +49,7 @@ def render(job_file: str, as_json: bool) -> None:
 
 @click.command(epilog="Example: tao-airflow preflight job.yaml")
 @click.argument("job_file", type=_FILE, required=False)
-@_connection
+@connection_option
 @as_json
 def preflight(job_file: str | None, conn_id: str, as_json: bool) -> None:
     """Check the cluster, the permissions and, given a job, all that it names."""
@@ -75,7 +75,7 @@ def preflight(job_file: str | None, conn_id: str, as_json: bool) -> None:
 
 @click.command(epilog="Example: tao-airflow capacity job.yaml --json")
 @click.argument("job_file", type=_FILE)
-@_connection
+@connection_option
 @as_json
 def capacity(job_file: str, conn_id: str, as_json: bool) -> None:
     """Say whether a job fits now, later or never. Exits 1 for never."""
@@ -95,7 +95,7 @@ def capacity(job_file: str, conn_id: str, as_json: bool) -> None:
 @click.command(epilog="Example: id=$(tao-airflow submit job.yaml)")
 @click.argument("job_file", type=_FILE)
 @click.option("--wait", is_flag=True, help="Watch the job, archive its logs and clean up. Ctrl-C detaches.")
-@_connection
+@connection_option
 @as_json
 def submit(job_file: str, wait: bool, conn_id: str, as_json: bool) -> None:
     """Take a job through every step up to its Job, and print its id.

@@ -7,12 +7,14 @@ import click
 from tao_airflow.cli.cluster_access import with_context
 from tao_airflow.cli.output import as_json, log, show, show_json, show_table, stdout
 from tao_airflow.cli.running import exact_option, job_id_argument
+from tao_airflow.cli.sweeps import cancel_sweep
 from tao_airflow.context import Context
 from tao_airflow.errors import InvalidInput, StopNotRecorded
 from tao_airflow.reporting.status import job_status
 from tao_airflow.services import results, submitting
 from tao_airflow.services.log_reading import read_logs
 from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.ids import is_sweep_id
 
 
 @click.command(epilog="Example: tao-airflow logs dino-train-3fa9c2 --rank 0 --tail 50 --follow")
@@ -47,7 +49,9 @@ def logs(job_id: str, rank: int | None, tail: int | None, follow: bool, exact: b
 @click.option("--kubernetes-conn-id", "conn_id", default=ClusterRef().conn_id, help="Likewise, its Connection.")
 @as_json
 def cancel(job_id: str, force: bool, namespace: str | None, conn_id: str, as_json: bool) -> None:
-    """Stop a job, save its logs and wait until its pods are gone. A finished job keeps its outcome."""
+    """Stop a job or a sweep, save the logs and wait until the pods are gone. A finished one keeps its outcome."""
+    if is_sweep_id(job_id):
+        cancel_sweep(job_id, force=force, as_json=as_json)
 
     async def stop(ctx: Context) -> dict[str, Any]:
         try:

@@ -11,6 +11,7 @@ from tao_airflow.reporting import bad_nodes
 from tao_airflow.reporting.listing import list_queue, list_statuses
 from tao_airflow.reporting.status import job_status
 from tao_airflow.state.attempt import Phase
+from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.record import State
 
 
@@ -20,7 +21,14 @@ from tao_airflow.state.record import State
 @exact_option
 @as_json
 def status(job_id: str, wait: bool, exact: bool, as_json: bool) -> None:
-    """Show a job's state, and why. If it has ended unwatched, this saves its outcome and logs."""
+    """Show a job's state, and why. If it has ended unwatched, this saves its outcome and logs.
+
+    For a sweep's id it shows the trials.
+    """
+    if is_sweep_id(job_id):
+        from tao_airflow.cli.sweeps import show_sweep  # noqa: PLC0415
+
+        show_sweep(job_id, wait=wait, as_json=as_json)
     with detaching([job_id] * wait):
         attempt = with_store(lambda store: store.find_attempt(job_id))  # Another tool's job has only a record.
         if attempt and attempt.retried_by and not exact:

@@ -15,18 +15,29 @@ from typing import Any, TypeVar, cast
 
 from tao_airflow.capacity.feed import capacity_feed
 from tao_airflow.capacity.fit import CapacityVerdict
-from tao_airflow.client.types import BlamedNode, CommandResult, Curves, Differences, JobStacks, JobStatus, QueuePlace
+from tao_airflow.client.types import (
+    BlamedNode,
+    CommandResult,
+    Curves,
+    Differences,
+    JobStacks,
+    JobStatus,
+    ModelVersion,
+    QueuePlace,
+    SweepResult,
+)
 from tao_airflow.configuration import read_settings
 from tao_airflow.context import Context, open_context
 from tao_airflow.engine.admitting import capacity_of
 from tao_airflow.engine.planning import Plan, default_target, plan_job
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.jobs import load_job
+from tao_airflow.loading.sweeps import load_sweep_from
 from tao_airflow.reporting import bad_nodes
-from tao_airflow.reporting.curves import curves
 from tao_airflow.reporting.differences import differences
 from tao_airflow.reporting.listing import list_queue, list_statuses
 from tao_airflow.reporting.status import job_status
+from tao_airflow.reporting.sweeps import sweep_status
 from tao_airflow.services import launching, results, submitting
 from tao_airflow.services.background import leave_in_background
 from tao_airflow.services.copying import fetch_results
@@ -41,6 +52,8 @@ from tao_airflow.state.attempt import Attempt, ClusterRef
 from tao_airflow.state.checks import Check
 from tao_airflow.state.record import State
 from tao_airflow.state.updates import StatusUpdate
+from tao_airflow.tao.curves import curves
+from tao_airflow.tracking.registry import holder_of
 
 T = TypeVar("T")
 JobSource = TaoJob | Mapping[str, Any] | str | os.PathLike[str]
@@ -158,6 +171,33 @@ class TaoClient:
     def diff(self, first_id: str, second_id: str) -> Differences:
         found = _call(lambda ctx: ctx.store.call(differences, ctx.store.blocking, first_id, second_id, time.time()))
         return cast(Differences, found)
+
+    def sweep(self, sweep: Mapping[str, Any] | str | os.PathLike[str], *, wait: bool = False) -> SweepResult:
+        """From a sweep's keys or file. Without `wait` it is left to a process in the background."""
+        loaded = load_sweep_from(sweep if isinstance(sweep, Mapping) else Path(sweep), read_settings().job_defaults)
+        sweep_id = _call(lambda ctx: submitting.open_checked_sweep(ctx, loaded, self._conn_id, self._log)).id
+        self._log(f"Opened sweep {sweep_id}.")
+        try:
+            return self.sweep_status(sweep_id, wait=wait)
+        finally:
+            _call(lambda ctx: leave_in_background(ctx, sweep_id))
+
+    def sweep_status(self, sweep_id: str, *, wait: bool = False) -> SweepResult:
+        if wait:
+            _call(lambda ctx: submitting.follow_sweep(ctx, sweep_id, self._log), patient=True)
+        return cast(
+            SweepResult, _call(lambda ctx: ctx.store.call(sweep_status, ctx.store.blocking, sweep_id, ctx.now()))
+        )
+
+    def cancel_sweep(self, sweep_id: str, *, force: bool = False) -> SweepResult:
+        _call(lambda ctx: submitting.cancel_sweep(ctx, sweep_id, "TaoClient", self._log, force=force), patient=True)
+        return self.sweep_status(sweep_id)
+
+    def model_version(
+        self, name: str, alias: str = "champion", *, mlflow_conn_id: str = "mlflow_default"
+    ) -> ModelVersion | None:
+        """The version of a model in MLflow's registry that holds the alias, if any does."""
+        return cast(ModelVersion | None, _call(lambda _: holder_of(mlflow_conn_id, name, alias)))
 
     def delete_results(self, job_id: str) -> None:
         """For good, and without asking."""

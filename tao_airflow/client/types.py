@@ -1,6 +1,6 @@
 """The types of what `TaoClient` returns. They are the documents that the command line prints with `--json`."""
 
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from tao_airflow.state.record import ErrClass, State
 
@@ -96,3 +96,41 @@ class BlamedNode(TypedDict):
     avoided: bool
     until: str
     evidence: list[dict[str, str]]
+
+
+class TrialResult(TypedDict):
+    number: int
+    job_id: str | None
+    state: Literal["RUNNING", "COMPLETE", "PRUNED", "ERROR"]
+    params: dict[str, Any]
+    value: float | None
+    checkpoint: str | None
+    gpu_hours: float
+    reason: str | None
+    message: str | None
+
+
+class SweepResult(TypedDict):
+    id: str
+    state: Literal["RUNNING", "COMPLETE", "ERROR", "CANCELED"]
+    reason: str | None
+    message: str
+    suggestion: str | None
+    metric: str
+    direction: Literal["maximize", "minimize"]
+    seed: int
+    task: dict[str, Any] | None
+    gpu_hours: float
+    best: TrialResult | None
+    trials: list[TrialResult]
+
+
+class ModelVersion(TypedDict):
+    """The last three are empty for a version that TaoPromoteOperator did not register."""
+
+    name: str
+    version: str
+    source: str
+    job_id: str | None
+    checkpoint: str | None
+    metrics: dict[str, float]

@@ -10,7 +10,7 @@ from tao_airflow.documents.validation import StrictModel
 from tao_airflow.job import values as field_types
 from tao_airflow.job.clouds import S3, Cloud, cloud_of, in_bucket, is_whole_bucket
 from tao_airflow.job.overlay import Mount, overlay_mounts
-from tao_airflow.job.parts import Queue, Reference, Toleration, Volume
+from tao_airflow.job.parts import Queue, Reference, Toleration, Tracking, Volume
 
 # With the spec, they must fit the 1 MiB of a ConfigMap.
 MAX_SUPPORTING_BYTES = 512 * 1024
@@ -67,6 +67,7 @@ class JobFields(StrictModel):
     tao_version: field_types.TaoVersion | None = None
     checkpoint: field_types.CheckpointChoice | None = None
     log_metrics: dict[field_types.ShortLine, field_types.MetricPattern] = Field(default_factory=dict)
+    tracking: Tracking | None = None
 
     gpu_count: Annotated[int, field_types.whole(0, 1024)] = 1
     num_nodes: Annotated[int, field_types.whole(1, 100_000)] = 1
@@ -199,6 +200,16 @@ class JobFields(StrictModel):
             return None
         holders = [mount for mount in self.mounts if field_types.is_within(field_types.normal_path(path), mount.path)]
         return max(reversed(holders), key=lambda mount: len(mount.path), default=None)
+
+    def location_of(self, path: str) -> str:
+        """A path in the pod as a URI that means the same outside it, such as pvc://claim/results/model.pth."""
+        if "://" in path:
+            return path
+        if not (volume := self.volume_of(path)):
+            return f"pod://{path}"
+        place = f"nfs://{volume.nfs.server}{volume.nfs.path.rstrip('/')}" if volume.nfs else f"pvc://{volume.claim}"
+        rest = field_types.normal_path(path).removeprefix(volume.mount_path).lstrip("/")
+        return "/".join(filter(None, (place, volume.sub_path, rest)))
 
     def volume_of(self, path: str) -> Volume | None:
         """The entry of `volumes` that holds a path in the pod."""

@@ -13,7 +13,7 @@ from tao_airflow.job.checks import errors_between_fields
 from tao_airflow.job.command import infer_names
 from tao_airflow.job.fields import JobFields
 from tao_airflow.job.overlay import overlay_errors
-from tao_airflow.job.parts import Queue
+from tao_airflow.job.parts import Queue, Tracking
 
 
 class TaoJob(JobFields):
@@ -69,7 +69,9 @@ def _read_collection(key: str, text: str) -> Any:
 
 
 def _is_collection(annotation: Any) -> bool:
-    return any(get_origin(one) in (dict, list) or one is Queue for one in (annotation, *get_args(annotation)))
+    return any(
+        get_origin(one) in (dict, list) or one in (Queue, Tracking) for one in (annotation, *get_args(annotation))
+    )
 
 
 def _validate(job: TaoJob, given: Mapping[str, Any], *, draft: bool) -> None:

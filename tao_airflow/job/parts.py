@@ -11,9 +11,11 @@ from tao_airflow.job.values import (
     Flag,
     LabelKey,
     LabelValue,
+    Line,
     ObjectName,
     PodPath,
     RelativePath,
+    ShortLine,
     matching,
     overlap,
     whole,
@@ -102,6 +104,11 @@ class Queue(StrictModel):
     @property
     def title(self) -> str:
         return f"Kueue queue {self.kueue}" if self.kueue else f"Volcano queue {self.volcano}"
+
+
+class Tracking(StrictModel):
+    mlflow: Line = "mlflow_default"
+    experiment: ShortLine = "Default"
 
 
 class Toleration(StrictModel):

@@ -94,6 +94,10 @@ def load_draft(
     return job.to_dict()
 
 
+def read_file(path: Path) -> bytes:
+    return _Files(Path.cwd(), None).read(str(path))
+
+
 @dataclass(frozen=True)
 class _Files:
     base: Path
@@ -153,14 +157,14 @@ def _open(source: Any, files: _Files, *, draft: bool) -> tuple[dict[str, Any], _
         if not name or "\n" in name:
             raise InvalidInput("The job is text, but neither a file's path nor a JSON object. Give one of these.")
         path = files.locate(name)
-        source = parse_document(files.read(name), str(path), keep_text=_is_kept_as_typed)
+        source = parse_document(files.read(name), str(path), keep_text=is_kept_as_typed)
         # Editors find a schema by the first key; the second is a place for YAML anchors.
         source = {key: value for key, value in source.items() if not str(key).startswith(("$schema", "x-"))}
         files = _Files(path.parent, files.folders)
     return tidy_fields(source, draft=draft), files
 
 
-def _is_kept_as_typed(at: Location) -> bool:
+def is_kept_as_typed(at: Location) -> bool:
     """A job's fields know their own types, so YAML is not left to guess: `1.10`, `0600` and `on` stay as they are."""
     if at[:1] == ("pod_overlay",):
         return bool(_TEXT_IN_A_POD & set(at[-2:-1])) or (at[-3:-2] == ("env",) and at[-1] == "value")

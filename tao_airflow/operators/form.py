@@ -86,7 +86,8 @@ class TaoJobForm:
         params[DRY_RUN] = Param(False, _DRY_RUN_HELP, type="boolean", title="Dry run")
         for key, title, most in (("gpu_count", "GPUs per node", form.max_gpus), ("num_nodes", "Nodes", form.max_nodes)):
             if most:
-                limits: dict[str, Any] = {"type": ["null", "integer"], "minimum": 1, "maximum": most}
+                # Airflow's number box silently turns 99 into a `maximum` that it can see. Its server checks these too.
+                limits: dict[str, Any] = {"type": ["null", "integer"], "allOf": [{"minimum": 1, "maximum": most}]}
                 params[key] = Param(None, f"1 to {most}. {_KEEP}", title=title, section="Resources", **limits)
         for key in form.spec_keys:
             # The task checks the type. Airflow would refuse "12" for an integer, or show a box of six lines for both.

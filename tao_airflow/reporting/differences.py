@@ -32,6 +32,11 @@ def differences(store: Store, first_id: str, second_id: str, now: float) -> dict
     }
 
 
+def settings_of(job: TaoJob) -> dict[str, Any]:
+    """Every single value of the job and its spec, by its path."""
+    return _leaves(_fields(job) | {"spec": job.spec})
+
+
 def _fields(job: TaoJob) -> dict[str, Any]:
     elsewhere = ("spec", "code", "supporting_files")
     return {name: to_plain(getattr(job, name)) for name in TaoJob.model_fields if name not in elsewhere}

@@ -18,9 +18,11 @@ from tao_airflow.retrying import monotonic
 from tao_airflow.state.attempt import ClusterRef, Phase, Role, TaskRef
 from tao_airflow.state.record import State
 from tao_airflow.store.store import Store, is_about_one_file
+from tao_airflow.tao.curves import main_metric
+from tao_airflow.tao.invocation import network_of
 from tao_airflow.tao.progress import gpu_seconds
 
-_INDEX_FILE = "index/jobs-2"  # Another shape of IndexEntry takes another name, so that two releases can share a store.
+_INDEX_FILE = "index/jobs-3"  # Another shape of IndexEntry takes another name, so that two releases can share a store.
 _READERS = 3  # For each of the two tasks, which leaves some of the store's threads to requests.
 _SAVE_INTERVAL_SECONDS = 60.0
 
@@ -47,6 +49,8 @@ class IndexEntry(msgspec.Struct, array_like=True):
     name: str | None = None
     tags: dict[str, str] = {}
     step: int | None = None
+    metric: str | None = None
+    value: float | None = None
     final: bool = False
     # These three are kept only until the entry is final.
     message: str = ""
@@ -77,6 +81,8 @@ def entry_of(store: Store, job_id: str, now: float) -> IndexEntry | None:
     counts = {key: value for key, value in (summary["progress"] or {}).items() if isinstance(value, int)}
     entry.epoch, entry.max_epoch = counts.get("epoch"), counts.get("max_epoch")
     entry.name, entry.tags, entry.step = summary["name"], summary["tags"], counts.get("step")
+    entry.metric = main_metric(network_of(attempt.job), summary["metrics"])
+    entry.value = summary["metrics"].get(entry.metric)
     entry.gpu_hours = round((gpu_seconds(attempt, now) - attempt.earlier_gpu_seconds) / 3600, 6)
     entry.running_seconds, entry.ended_at = summary["seconds"]["running"], attempt.ended_at
     entry.num_nodes, entry.gpu_count, entry.attempt = summary["num_nodes"], summary["gpu_count"], attempt.number

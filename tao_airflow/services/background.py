@@ -1,4 +1,4 @@
-"""Waits at the gate for jobs whose command has returned. One process serves all that have the same settings."""
+"""Goes on where a command has returned. One process waits at the gate for all jobs that have the same settings."""
 
 import asyncio
 import fcntl
@@ -15,8 +15,9 @@ import click
 from tao_airflow.context import Context, open_context
 from tao_airflow.errors import RetryableError, TaoError, Unavailable
 from tao_airflow.services import launching
+from tao_airflow.services.sweeping import run_sweep
 from tao_airflow.state.attempt import Attempt
-from tao_airflow.state.ids import is_id
+from tao_airflow.state.ids import is_id, is_sweep_id
 from tao_airflow.state.updates import no_log
 
 _POLL_SECONDS = 0.25
@@ -26,6 +27,10 @@ _SETTINGS = ("AIRFLOW", "TAO_", "KUBE", "AWS_", "AZURE_", "GOOGLE_")
 
 async def leave_in_background(ctx: Context, job_id: str) -> bool:
     """False if the job is not at the gate. Its Secret is made here, where its variables are."""
+    if is_sweep_id(job_id):
+        if is_left := not (sweep := await ctx.store.sweep(job_id)).origin and not sweep.outcome:
+            await asyncio.to_thread(_hand_over, job_id)
+        return is_left
     if not (attempt := await ctx.store.latest_attempt(job_id)).is_at_gate or attempt.origin:
         return False
     await launching.ensure_secret(ctx, attempt.id)
@@ -36,6 +41,8 @@ async def leave_in_background(ctx: Context, job_id: str) -> bool:
 
 def _hand_over(job_id: str) -> None:
     settings = sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
+    if is_sweep_id(job_id):  # It makes Secrets from this process's variables, and so shares no process.
+        settings.append(("sweep", job_id))
     digest = hashlib.sha256(repr((sys.executable, settings)).encode()).hexdigest()[:16]
     folder = Path(click.get_app_dir("tao-airflow"), "waiting", digest)
     try:
@@ -71,7 +78,7 @@ def _ids_in(folder: Path) -> set[str]:
 async def _serve(folder: Path) -> None:
     async def launch(job_id: str) -> None:
         try:
-            await launching.launch(ctx, job_id, no_log)
+            await (run_sweep if is_sweep_id(job_id) else launching.launch)(ctx, job_id, no_log)
         except RetryableError:
             await asyncio.sleep(_RETRY_SECONDS)
             return

@@ -22,6 +22,7 @@ from tao_airflow.errors import MissingConnection, StoreUnavailable, TaoError, Un
 from tao_airflow.helpers.runner import remove_helper
 from tao_airflow.kube.client import ApiError
 from tao_airflow.services.launching import launch_unless_blocked
+from tao_airflow.services.sweeping import stop_sweep
 from tao_airflow.services.watching import refresh_job, stop_job, watch_job
 from tao_airflow.state import labels
 from tao_airflow.state.attempt import Attempt, ClusterRef, Phase, Role, TaskRef
@@ -31,6 +32,8 @@ from tao_airflow.state.queue import GateQueue
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.updates import no_log
 from tao_airflow.store.store import Store
+from tao_airflow.tracking.contents import contents_of
+from tao_airflow.tracking.runs import track
 
 # The state of a task that has ended, else None. Only a process inside Airflow can tell.
 TaskEnd = Callable[[TaskRef], Awaitable[str | None]]
@@ -65,13 +68,47 @@ class Janitor:
 
     async def sweep(self) -> list[GcAction]:
         with closing(self._contact):
-            active = await self._ctx.store.active_ids()
-            actions = await asyncio.gather(*(_guarded(job_id, partial(self._sweep_job, job_id)) for job_id in active))
+            store = self._ctx.store
+            actions = [
+                await _guarded(sweep_id, partial(self._end_abandoned, sweep_id))
+                for sweep_id in await store.call(store.blocking.active_sweep_ids)
+            ]
+            active = await store.active_ids()
+            actions += await asyncio.gather(*(_guarded(job_id, partial(self._sweep_job, job_id)) for job_id in active))
             for state in ("PENDING", "RUNNING"):
                 metrics.gauge("jobs", self._states[state], state=state)
             actions.append(await _guarded("places.json", self._sweep_namespaces))
             actions.append(await _guarded("code", partial(self._ctx.store.call, self._sweep_code)))
+            actions.append(await _guarded("MLflow", self._catch_up_mlflow))
         return [action for group in actions for action in group]
+
+    async def _end_abandoned(self, sweep_id: str) -> list[GcAction]:
+        sweep = await self._ctx.store.sweep(sweep_id)
+        stop = sweep.stop or sweep.outcome
+        if not stop and sweep.owner and self._task_end and (state := await self._task_end(sweep.owner)):
+            stop = canceled(Reason.ABANDONED, _has_ended(sweep.owner, state))
+        if stop and not self._dry_run:
+            if sweep.running and (error := await self._contact.error(sweep.cluster)):
+                raise error
+            await stop_sweep(self._ctx, sweep_id, stop)
+        return [GcAction(sweep_id, "stop", stop.message)] if stop and not sweep.outcome else []
+
+    async def _catch_up_mlflow(self) -> list[GcAction]:
+        """An MLflow that is down is no failure, and is asked only once."""
+        ctx, actions = self._ctx, []
+        down: set[str] = set()
+        for either_id in await ctx.store.call(ctx.store.blocking.untracked_ids):
+            found = None
+            try:
+                found = await ctx.store.call(contents_of, ctx.store.blocking, either_id, ctx.now())
+                if found and found.ended and found.tracking.mlflow not in down:
+                    if not self._dry_run:
+                        await track(ctx, either_id)
+                    actions.append(GcAction(either_id, "track", "MLflow had not learnt of its end."))
+            except TaoError as error:
+                down |= {found.tracking.mlflow} if found and isinstance(error, Unavailable) else set()
+                actions.append(GcAction(either_id, "skip", str(error)))
+        return actions
 
     async def _sweep_job(self, job_id: str) -> list[GcAction]:
         ctx = self._ctx
@@ -140,7 +177,7 @@ class Janitor:
         if attempt.outcome:
             return ""
         if attempt.owner and self._task_end and (state := await self._task_end(attempt.owner)):
-            return f"Its task {attempt.owner.dag_id}.{attempt.owner.task_id} has ended as {state}."
+            return _has_ended(attempt.owner, state)
         if not attempt.job_uid and age > self._unsubmitted_after and not await self._is_preparing(attempt):
             found = await self._ctx.clusters[attempt.cluster].get("Job", attempt.namespace, attempt.id)
             return "" if found else f"It was opened {age / 3600:.1f} hours ago and never submitted."
@@ -166,9 +203,13 @@ class Janitor:
 
     def _sweep_code(self) -> list[GcAction]:
         store = self._ctx.store.blocking
-        unused = store.code.unused(store.has_attempt)
+
+        def exists(user: str) -> bool:
+            return store.has_attempt(user) or store.has_sweep(user)
+
+        unused = store.code.unused(exists)
         for sha256 in () if self._dry_run else unused:
-            store.code.remove(sha256, store.has_attempt)
+            store.code.remove(sha256, exists)
         return [GcAction(f"code {sha256[:12]}", "delete", "No job in the store has it.") for sha256 in unused]
 
     async def _sweep_namespaces(self) -> list[GcAction]:
@@ -220,6 +261,10 @@ class Janitor:
             return f"Job {job_id} was closed without it."
         late = attempt.job_uid in (None, metadata["uid"]) and not attempt.submitted_at
         return "It was created after its job was stopped." if late else ""
+
+
+def _has_ended(task: TaskRef, state: str) -> str:
+    return f"Its task {task.dag_id}.{task.task_id} has ended as {state}."
 
 
 async def _guarded(subject: str, work: Callable[[], Awaitable[list[GcAction]]]) -> list[GcAction]:

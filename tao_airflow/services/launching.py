@@ -25,6 +25,7 @@ from tao_airflow.state.reasons import Reason
 from tao_airflow.state.retry import plan_retry
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn
+from tao_airflow.tracking.runs import track_briefly
 
 T = TypeVar("T")
 
@@ -156,6 +157,7 @@ async def run_with_retries(ctx: Context, job_id: str, log: LogFn) -> Attempt:
         if is_unlaunched_retry(attempt):
             await launch(ctx, attempt.id, log)
         await watch_job(ctx, attempt.id, log)
+    await track_briefly(ctx, job_id, log)
     return await ctx.store.latest_attempt(job_id)
 
 

@@ -1,32 +1,51 @@
-"""Starting, following and cancelling a job outside a DAG, for the command line and for `TaoClient`."""
+"""Starting, following and cancelling a job or a sweep outside a DAG, for the command line and for `TaoClient`."""
 
+import asyncio
 import uuid
 from contextlib import suppress
+from functools import partial
 
 from tao_airflow.context import Context
 from tao_airflow.engine.contact import is_cluster_gone, is_silence
-from tao_airflow.engine.opening import force_hint, open_attempt
-from tao_airflow.engine.planning import Plan, default_target
+from tao_airflow.engine.opening import force_hint, open_attempt, refuse_never
+from tao_airflow.engine.planning import Plan, default_target, plan_job
 from tao_airflow.engine.records import record_lost_contact
 from tao_airflow.engine.stopping import request_stop
 from tao_airflow.errors import DamagedFile, Refused, RetryableError, Unavailable, WrongCluster
-from tao_airflow.services import launching
+from tao_airflow.loading.sweeps import LoadedSweep
+from tao_airflow.services import launching, sweeping
 from tao_airflow.services.background import leave_in_background
+from tao_airflow.services.outages import through_outages
 from tao_airflow.services.preflight import preflight, refuse_failures
+from tao_airflow.services.trial_runner import optuna_search
 from tao_airflow.services.watching import close_by_force, refresh_job, stop_job
 from tao_airflow.state.attempt import Attempt, ClusterRef, Phase
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
+from tao_airflow.state.sweep import Sweep
 from tao_airflow.state.updates import LogFn
+from tao_airflow.tracking.runs import track_briefly
 
 
 async def open_checked(ctx: Context, plan: Plan, log: LogFn) -> Attempt:
-    began, checks = ctx.now(), await preflight(ctx, plan.cluster, plan.namespace, plan)
+    began = ctx.now()
+    await _check(ctx, plan, log)
+    return await open_attempt(ctx, plan, uuid.uuid4().hex, requested_at=began, after_preflight=True)
+
+
+async def open_checked_sweep(ctx: Context, loaded: LoadedSweep, conn_id: str, log: LogFn) -> Sweep:
+    await optuna_search()
+    await _check(ctx, plan := await plan_job(ctx, loaded.job, conn_id), log)
+    await refuse_never(ctx, plan)
+    return await sweeping.open_sweep(ctx, plan, loaded.search, uuid.uuid4().hex)
+
+
+async def _check(ctx: Context, plan: Plan, log: LogFn) -> None:
+    checks = await preflight(ctx, plan.cluster, plan.namespace, plan)
     for check in checks:
         if check.status in ("warning", "unchecked"):
             log(f"Preflight {check}")
     refuse_failures(checks)
-    return await open_attempt(ctx, plan, uuid.uuid4().hex, requested_at=began, after_preflight=True)
 
 
 async def start(ctx: Context, attempt: Attempt, log: LogFn, *, wait: bool) -> Attempt:
@@ -79,4 +98,21 @@ async def cancel(
             log(f"Stopping {attempt.id}. It has {attempt.job_field('grace_period')} s to save a checkpoint.")
     cluster, usual = (attempt.cluster, attempt.namespace) if attempt else await default_target(ctx, conn_id)
     await request_stop(ctx, job_id, outcome, (cluster, namespace or usual))
-    return await stop_job(ctx, job_id, outcome, log)
+    stopped = await stop_job(ctx, job_id, outcome, log)
+    await track_briefly(ctx, job_id, log)
+    return stopped
+
+
+async def follow_sweep(ctx: Context, sweep_id: str, log: LogFn) -> None:
+    """Returns at its end. Only its task has the credentials of a DAG's sweep, so that is only waited for."""
+    while (sweep := await ctx.store.sweep(sweep_id)).origin and not sweep.outcome:  # noqa: ASYNC110
+        await asyncio.sleep(2)
+    await through_outages(ctx, partial(sweeping.run_sweep, ctx, sweep_id, log), log, None)
+
+
+async def cancel_sweep(ctx: Context, sweep_id: str, who: str, log: LogFn, *, force: bool) -> Sweep:
+    outcome = canceled(Reason.CANCELED, f"The sweep was cancelled from {who}.")
+    sweep = await ctx.store.update_sweep(sweep_id, Sweep.request_stop, outcome)
+    job_ids = [trial.job_id for trial in sweep.running if trial.job_id]
+    await asyncio.gather(*(cancel(ctx, job_id, who, log, force=force) for job_id in job_ids))
+    return await sweeping.run_sweep(ctx, sweep_id, log)

@@ -21,6 +21,7 @@ from tao_airflow.state.reasons import HANGS, Reason
 from tao_airflow.state.retry import plan_retry
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, no_log
+from tao_airflow.tracking.runs import tracking_meanwhile
 
 _REFRESH_SECONDS, _STACKS_SECONDS = 5.0, 45.0
 
@@ -32,7 +33,8 @@ async def watch_job(
 
     With `retry_first` the caller fills the gaps of a lost attempt's archive, which takes a pod, after its retry.
     """
-    attempt, drained = await watch_to_end(ctx, job_id, log, echo=echo)
+    with tracking_meanwhile(ctx, await ctx.store.attempt(job_id), log):
+        attempt, drained = await watch_to_end(ctx, job_id, log, echo=echo)
     was_finalized = attempt.phase >= Phase.FINALIZED
     if not was_finalized:
         archive = await check_archive(ctx, attempt, drained)

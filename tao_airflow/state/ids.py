@@ -10,6 +10,7 @@ from tao_airflow.errors import InvalidInput
 MAX_STEM_CHARS = 37
 # NVIDIA's tools make ids with capitals, dots and underscores; their records must stay readable.
 _ANY_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}")
+_SWEEP_PREFIX = "sweep."  # No id of our jobs has a dot.
 
 
 def derive_id(name: str, key: str, collisions: int = 0) -> str:
@@ -20,6 +21,14 @@ def derive_id(name: str, key: str, collisions: int = 0) -> str:
         stem = f"job-{stem}"
     digest = hashlib.sha256(f"{key}/{collisions}".encode()).hexdigest()
     return f"{stem[:MAX_STEM_CHARS].rstrip('-')}-{digest[:6]}"
+
+
+def derive_sweep_id(name: str, key: str, collisions: int = 0) -> str:
+    return _SWEEP_PREFIX + derive_id(name, key, collisions)
+
+
+def is_sweep_id(value: object) -> bool:
+    return is_id(value) and str(value).startswith(_SWEEP_PREFIX)
 
 
 def is_id(value: object) -> bool:

@@ -49,6 +49,8 @@ class Reason(OpenEnum):
     EXECUTION_TIMEOUT = "ExecutionTimeout"
     ABANDONED = "Abandoned"
     DONE = "Done"
+    PRUNED = "Pruned"
+    BUDGET_SPENT = "BudgetSpent"
     CLUSTER_GONE = "ClusterGone"
     VANISHED = "Vanished"
 
@@ -92,6 +94,11 @@ class Reason(OpenEnum):
     ALREADY_TRAINED = "AlreadyTrained"
     HIDDEN_CRASH = "HiddenCrash"
     EXIT_CODE = "ExitCode"
+
+    # Failures of a trial or a sweep
+    DIVERGED = "Diverged"
+    NO_METRIC = "NoMetric"
+    TRIALS_FAILED = "TrialsFailed"
 
 
 HANGS = (Reason.STALL_TIMEOUT, Reason.PROGRESS_TIMEOUT)

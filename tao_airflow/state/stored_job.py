@@ -10,7 +10,7 @@ from tao_airflow.documents.formats import parse_literal
 from tao_airflow.documents.nested import to_plain
 from tao_airflow.job.command import infer_names
 from tao_airflow.job.model import TaoJob, fit_for_json
-from tao_airflow.job.parts import Nfs, Queue, Volume
+from tao_airflow.job.parts import Nfs, Queue, Tracking, Volume
 from tao_airflow.state.attempt import FORMAT_1_DEFAULTS, Attempt
 
 
@@ -35,6 +35,8 @@ def read_stored_job(stored: Mapping[str, Any]) -> TaoJob:
         fields["spec"] = parse_literal(fields["spec"], "spec")
     if "queue" in fields:
         fields["queue"] = Queue.model_construct(**fields["queue"])
+    if "tracking" in fields:
+        fields["tracking"] = Tracking.model_construct(**fields["tracking"])
     fields["volumes"] = [
         Volume.model_construct(
             **volume | {"nfs": Nfs.model_construct(**volume["nfs"])} if volume.get("nfs") else volume

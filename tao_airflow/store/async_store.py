@@ -11,6 +11,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from tao_airflow.errors import Unavailable
 from tao_airflow.retrying import retry_for
 from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.sweep import Sweep
 from tao_airflow.store.store import Store, is_about_one_file
 
 T = TypeVar("T")
@@ -59,6 +60,13 @@ class AsyncStore:
         """As in `update_attempt(job_id, Attempt.end, outcome)`."""
         return await self.call(self.blocking.update_attempt, job_id, lambda attempt: change(attempt, *args, **kwargs))
 
+    async def update_sweep(
+        self, sweep_id: str, change: Callable[Concatenate[Sweep, P], object], *args: P.args, **kwargs: P.kwargs
+    ) -> Sweep:
+        return await self.call(self.blocking.update_sweep, sweep_id, lambda sweep: change(sweep, *args, **kwargs))
+
+    open_sweep = _in_thread(Store.open_sweep)
+    sweep = _in_thread(Store.sweep)
     open = _in_thread(Store.open)
     record = _in_thread(Store.record)
     repair_record = _in_thread(Store.repair_record)

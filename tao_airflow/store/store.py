@@ -15,9 +15,10 @@ from tao_airflow.errors import DamagedFile, InvalidInput, NewerFormat
 from tao_airflow.job.clouds import S3, cloud_of
 from tao_airflow.state.attempt import FORMAT_VERSION, Attempt, ClusterRef, LogStream, Phase
 from tao_airflow.state.blame import Blames
-from tao_airflow.state.ids import check_id, is_id
+from tao_airflow.state.ids import check_id, is_id, is_sweep_id
 from tao_airflow.state.queue import GateQueue
 from tao_airflow.state.record import Record
+from tao_airflow.state.sweep import Sweep
 from tao_airflow.store.archive import Archive
 from tao_airflow.store.backend import Backend
 from tao_airflow.store.code import CodeStore
@@ -94,6 +95,8 @@ class Store:
             return None
         if saved.phase < Phase.CLEANED_UP:
             self._backend.create(f"active/{attempt.id}", b"")
+            if record and saved.number == 1 and saved.job.get("tracking"):
+                self._backend.create(f"untracked/{attempt.id}", b"")
         if record:
             self._backend.create(_record_key(attempt.id), _encode(record))
         return saved
@@ -140,6 +143,45 @@ class Store:
     def active_ids(self) -> list[str]:
         """The attempts that are not cleaned up, found without reading every record."""
         return list(filter(is_id, self._backend.names("active")))
+
+    def open_sweep(self, sweep: Sweep) -> Sweep | None:
+        """Returns the sweep saved under its id with the same key, or None if the id is another's."""
+        self._backend.create(_sweep_key(sweep.id), msgspec.json.encode(sweep))
+        if (saved := self.sweep(sweep.id)).key != sweep.key:
+            return None
+        for folder in () if saved.outcome else ("active-sweeps", *["untracked"] * ("tracking" in saved.job)):
+            self._backend.create(f"{folder}/{sweep.id}", b"")
+        return saved
+
+    def sweep(self, sweep_id: str) -> Sweep:
+        return self._decode(_sweep_key(sweep_id), self._backend.read(_sweep_key(sweep_id)), Sweep, sweep_id)
+
+    def has_sweep(self, sweep_id: str) -> bool:
+        return is_id(sweep_id) and self._backend.read(_sweep_key(sweep_id)) is not None
+
+    def update_sweep(self, sweep_id: str, change: Callable[[Sweep], object]) -> Sweep:
+        sweep = self._update(_sweep_key(sweep_id), Sweep, change, sweep_id, msgspec.json.encode)
+        if sweep.outcome:
+            self._backend.delete(f"active-sweeps/{sweep_id}")
+        return sweep
+
+    def sweep_ids(self) -> list[str]:
+        return list(
+            filter(
+                is_sweep_id,
+                (name.removesuffix(".json") for name in self._backend.names("sweeps") if name.endswith(".json")),
+            )
+        )
+
+    def active_sweep_ids(self) -> list[str]:
+        return list(filter(is_sweep_id, self._backend.names("active-sweeps")))
+
+    def untracked_ids(self) -> list[str]:
+        """The jobs and sweeps whose end MLflow has yet to learn of."""
+        return list(filter(is_id, self._backend.names("untracked")))
+
+    def mark_tracked(self, either_id: str) -> None:
+        self._backend.delete(f"untracked/{check_id(either_id)}")
 
     def archive(self, job_id: str, stream: LogStream) -> Archive:
         return Archive(self._backend, check_id(job_id), stream)
@@ -289,19 +331,27 @@ class Store:
         data = msgspec.json.encode(_JsonFile(value=value))
         self._backend.update(f"{name}.json", lambda _: data)
 
-    def _update(self, key: str, kind: type[T], change: Callable[[T], object], job_id: str) -> T:
+    def _update(
+        self,
+        key: str,
+        kind: type[T],
+        change: Callable[[T], object],
+        job_id: str,
+        encode: Callable[[object], bytes] | None = None,
+    ) -> T:
         def rewrite(data: bytes | None) -> bytes:
             value = self._decode(key, data, kind, job_id)
             before = msgspec.to_builtins(value)
             change(value)
-            return _encode(with_unknown_fields(msgspec.json.decode(data or b""), before, msgspec.to_builtins(value)))
+            changed = with_unknown_fields(msgspec.json.decode(data or b""), before, msgspec.to_builtins(value))
+            return (encode or _encode)(changed)
 
         return self._decode(key, self._backend.update(key, rewrite), kind, job_id)
 
     def _decode(self, key: str, data: bytes | None, kind: type[T], job_id: str = "") -> T:
         if data is None:
             raise InvalidInput(
-                f"There is no job {job_id} in the store at {self.location}. "
+                f"There is no {'sweep' if kind is Sweep else 'job'} {job_id} in the store at {self.location}. "
                 "Check the id with `tao-airflow list`, and that [tao] store is the same wherever jobs are handled."
             )
         try:
@@ -324,6 +374,10 @@ def _record_key(job_id: str) -> str:
 
 def _attempt_key(job_id: str) -> str:
     return f"runs/{check_id(job_id)}/run.json"
+
+
+def _sweep_key(sweep_id: str) -> str:
+    return f"sweeps/{check_id(sweep_id)}.json"
 
 
 def _encode(value: object) -> bytes:

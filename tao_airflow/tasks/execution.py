@@ -18,7 +18,8 @@ from airflow.sdk.exceptions import AirflowException, AirflowFailException, Airfl
 from tao_airflow.compat.task_runner import after_deferral
 from tao_airflow.context import Context, open_context
 from tao_airflow.errors import Refused, RetryableError, TaoError, Unavailable
-from tao_airflow.services.watching import stop_job
+from tao_airflow.services.sweeping import stop_job_or_sweep
+from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.updates import StatusUpdate
 from tao_airflow.tasks.hand_off import stop_in_subprocess, wait_for_trigger_start
@@ -59,8 +60,8 @@ class Execution:
         self.task.log.info("%s", line)
 
     async def push(self, **values: Any) -> None:
-        if "job_id" in values and SAVED_LINK in self.task.operator_extra_links:
-            self.linked_id = values["job_id"]
+        if (linked_id := values.get("id") or values.get("job_id")) and SAVED_LINK in self.task.operator_extra_links:
+            self.linked_id = self.linked_id if is_sweep_id(self.linked_id) else linked_id
             values[SAVED_LINK.xcom_key] = SAVED_LINK.get_link(self.task, ti_key=self.context["ti"])
         for key, value in values.items() if self.task.do_xcom_push else ():
             await asyncio.to_thread(self.context["ti"].xcom_push, key, value)
@@ -165,12 +166,12 @@ class Execution:
     async def _stop(self, outcome: Outcome) -> NoReturn:
         if self._owns_job:
             await stop_in_subprocess(self.ctx, self.job_id, outcome, self.log)
-            await stop_job(self.ctx, self.job_id, outcome, self.log, echo=True)
+            await stop_job_or_sweep(self.ctx, self.job_id, outcome, self.log, echo=True)
         raise Refused(outcome.message)
 
     async def _time_out(self) -> NoReturn:
         message = f"The task ran for longer than its timeout of {self.policy.timeout:g} s."
         if self._owns_job:
-            await stop_job(self.ctx, self.job_id, TIMED_OUT, self.log, echo=True)
+            await stop_job_or_sweep(self.ctx, self.job_id, TIMED_OUT, self.log, echo=True)
             raise Refused(f"{message} Job {self.job_id} was stopped, and its logs were saved.")
         raise Refused(message)

@@ -15,9 +15,11 @@ from tao_airflow.context import Context, open_context
 from tao_airflow.engine.stopping import request_stop
 from tao_airflow.errors import StopNotRecorded
 from tao_airflow.retrying import monotonic
-from tao_airflow.services.watching import stop_job
-from tao_airflow.state.attempt import Attempt, Phase, TaskRef
+from tao_airflow.services.sweeping import stop_job_or_sweep
+from tao_airflow.state.attempt import ClusterRef, Phase, TaskRef
+from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.sweep import Sweep
 from tao_airflow.state.updates import LogFn
 from tao_airflow.store.store import Store
 from tao_airflow.triggers.task_state import state_of, stop_for
@@ -32,8 +34,12 @@ async def stop_in_subprocess(ctx: Context, job_id: str, outcome: Outcome, log: L
     So a detached process makes the same stop. If that dies too, the janitor finishes it.
     """
     log(f"{outcome.message} Stopping job {job_id}.")
+    if is_sweep_id(job_id):
+        sweep = await ctx.store.update_sweep(job_id, Sweep.request_stop, outcome)
+        await asyncio.to_thread(_spawn, job_id, sweep.cluster, outcome, ctx.store.blocking)
+        return
     if (attempt := await ctx.store.latest_attempt(job_id)).phase < Phase.CLEANED_UP:
-        await asyncio.to_thread(_spawn, attempt, outcome, ctx.store.blocking)
+        await asyncio.to_thread(_spawn, attempt.id, attempt.cluster, outcome, ctx.store.blocking)
     with suppress(StopNotRecorded):  # That process goes on trying.
         await request_stop(ctx, job_id, outcome)
 
@@ -59,20 +65,20 @@ async def _poll_until_acknowledged(wait_for: WaitFor, task: TaskRef, log: LogFn)
             await asyncio.sleep(_POLL_SECONDS)
 
 
-def _spawn(attempt: Attempt, outcome: Outcome, store: Store) -> None:
+def _spawn(job_id: str, cluster: ClusterRef, outcome: Outcome, store: Store) -> None:
     environment = environment_outside_task()
-    for conn_id in filter(None, (attempt.cluster.conn_id, store.conn_id)):
+    for conn_id in filter(None, (cluster.conn_id, store.conn_id)):
         with suppress(AirflowException, AirflowRuntimeError):
             if connection := find_connection(conn_id):
                 environment[f"AIRFLOW_CONN_{conn_id.upper()}"] = connection.as_json()
     quiet = subprocess.DEVNULL
-    command = [sys.executable, "-P", "-m", __name__, attempt.id, msgspec.json.encode(outcome).decode()]
+    command = [sys.executable, "-P", "-m", __name__, job_id, msgspec.json.encode(outcome).decode()]
     subprocess.Popen(command, env=environment, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True)
 
 
 async def _finish_stop(job_id: str, outcome: str) -> None:
     async with open_context("worker") as ctx:
-        await stop_job(ctx, job_id, msgspec.json.decode(outcome, type=Outcome))
+        await stop_job_or_sweep(ctx, job_id, msgspec.json.decode(outcome, type=Outcome))
 
 
 if __name__ == "__main__":

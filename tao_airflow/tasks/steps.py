@@ -33,16 +33,20 @@ from tao_airflow.services.copying import fetch_results
 from tao_airflow.services.janitor import GcAction, Janitor
 from tao_airflow.services.outages import through_outages
 from tao_airflow.services.preflight import preflight, refuse_failures
+from tao_airflow.services.sweeping import start_what_fits
 from tao_airflow.services.watching import refresh_job, stop_job, watch_job
 from tao_airflow.shipping import function
 from tao_airflow.state.attempt import Attempt, Phase, TaskRef
 from tao_airflow.state.ids import check_id, is_id
 from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.reasons import Reason
+from tao_airflow.state.sweep import Sweep
 from tao_airflow.tao.goodput import describe_goodput
 from tao_airflow.tasks.callbacks import callbacks_of, tell_lost_attempts
 from tao_airflow.tasks.execution import Execution
 from tao_airflow.tasks.saved_state import load_state, save_state
+from tao_airflow.tracking import registry
+from tao_airflow.tracking.runs import track_briefly
 from tao_airflow.triggers.task_state import ENDED, state_of, task_ref
 from tao_airflow.triggers.wait_for import WaitFor
 
@@ -178,21 +182,18 @@ class Steps(Execution):
                 return None
             self.job_id = first.id
         outcome = (await self.ctx.store.latest_attempt(first.id)).outcome if first.retried_by else first.outcome
-        if self._is_of_this_try(state) and not (outcome and outcome.reason == Reason.TASK_CLEARED):
+        if self.is_of_this_try(state) and not (outcome and outcome.reason == Reason.TASK_CLEARED):
             await self._set_job_id(first.id)
             return first.id
         self.log(f"The task was cleared. Making sure that its earlier job {first.id} has ended.")
         await stop_job(self.ctx, first.id, canceled(Reason.TASK_CLEARED, f"Task {self.task.task_id} was cleared."))
         self.job_id = ""
-        await self._save_task_state(key=str(self.context["ti"].id))
+        await self.save_task_state(key=str(self.context["ti"].id))
         return None
 
     async def open_record(self, plan: Plan, owner: str | None, requested_at: float, *, after_preflight: bool) -> str:
         """`owner` is the id of the task whose end is to end the job."""
-        instance, state = self.context["ti"], await load_state(self.ctx.store, self.context)
-        # The key fixes the id, so it is saved before anything is made under that id.
-        key = state["key"] if self._is_of_this_try(state) else str(instance.id)
-        await self._save_task_state(key=key)
+        instance, key = self.context["ti"], await self.saved_key()
         origin, owner_ref = task_ref(instance), task_ref(instance, owner) if owner else None
         async with self._recording_refusal(plan, Reason.NOT_SUBMITTED), self.finding_job:
             attempt = await open_attempt(
@@ -205,10 +206,17 @@ class Steps(Execution):
                 after_preflight=after_preflight,
             )
             self.job_id = attempt.id
-        await self._save_task_state(key=key, id=attempt.id)
+        await self.save_task_state(key=key, id=attempt.id)
         await self._set_job_id(attempt.id)
         self.log(f"Opened the record of job {attempt.id}.")
         return attempt.id
+
+    async def saved_key(self) -> str:
+        """The key fixes the id, so it is saved before anything is made under that id."""
+        state = await load_state(self.ctx.store, self.context)
+        key: str = state["key"] if self.is_of_this_try(state) else str(self.context["ti"].id)
+        await self.save_task_state(key=key)
+        return key
 
     async def take_over_record(self, plan: Plan, gate_task_id: str) -> str | None:
         """The record that the gate before this task has opened, unless it is another job's or an earlier run's."""
@@ -222,7 +230,7 @@ class Steps(Execution):
             why = f"Task {self.task.task_id} was given another job than task {gate_task_id}, and opened its own record."
             await stop_job(self.ctx, attempt.id, canceled(Reason.DONE, why))
             return None
-        await self._save_task_state(key=attempt.key, id=attempt.id)
+        await self.save_task_state(key=attempt.key, id=attempt.id)
         attempt = await self.ctx.store.update_attempt(attempt.id, Attempt.set_origin, task_ref(self.context["ti"]))
         await admitting.renew_reservation(self.ctx, attempt)
         await self._set_job_id(attempt.id)
@@ -275,6 +283,7 @@ class Steps(Execution):
 
     async def run_with_retries(self, job_id: str) -> str:
         await through_outages(self.ctx, partial(self._watch_attempts, job_id), self.log, self._deadline)
+        await track_briefly(self.ctx, job_id, self.log)
         return await self._finish(await self.ctx.store.latest_attempt(job_id))
 
     async def _watch_attempts(self, job_id: str) -> None:
@@ -289,6 +298,19 @@ class Steps(Execution):
         if (last := await self.ctx.store.latest_attempt(job_id)).id != self.job_id:
             await self._set_job_id(last.id)
         await tell_lost_attempts(self.ctx, last, self.task, self.context)
+
+    async def run_trials(self, sweep_id: str) -> Sweep:
+        start = partial(start_what_fits, self.ctx, sweep_id, self.log)
+        while not (sweep := await self.ctx.store.sweep(sweep_id)).outcome:
+            if not sweep.trials:
+                await self.stop_if_task_stopped()
+            await through_outages(self.ctx, start, self.log, self._deadline)
+            await self.wait(WaitFor("sweep", sweep_id))
+        return sweep
+
+    async def promote(self, job_id: str, conn_id: str, **wishes: Any) -> dict[str, Any]:
+        model = await registry.candidate_of(self.ctx, job_id, conn_id, **wishes)
+        return await registry.promote(self.ctx, conn_id, model, self.log)
 
     async def returned_by(self, job_id: str) -> Any:
         """What the function of a complete job returned. If the log's end was lost, it is read from the results."""
@@ -364,9 +386,9 @@ class Steps(Execution):
         self.job_id = job_id
         await self.push(job_id=job_id)
 
-    def _is_of_this_try(self, state: dict[str, Any]) -> bool:
+    def is_of_this_try(self, state: dict[str, Any]) -> bool:
         """Or of one that it retries. Only a clear raises max_tries."""
         return bool(state) and state["max_tries"] == self.context["ti"].max_tries
 
-    async def _save_task_state(self, **fields: str) -> None:
+    async def save_task_state(self, **fields: str) -> None:
         await save_state(self.ctx.store, self.context, {"max_tries": self.context["ti"].max_tries, **fields})

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,17 +17,23 @@ from tao_airflow.job.model import TaoJob
 from tao_airflow.logs.collector import save_progress
 from tao_airflow.logs.follower import returned_file
 from tao_airflow.pod.manifests import lint_manifest
+from tao_airflow.reporting.sweeps import result_of
 from tao_airflow.services.janitor import GcAction
+from tao_airflow.services.trial_runner import optuna_search
 from tao_airflow.shipping.archive import pack
 from tao_airflow.state.attempt import Attempt, ClusterRef, PodFacts
 from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.stored_job import job_of
+from tao_airflow.state.sweep import Sweep, Trial
+from tao_airflow.sweeps import rules
+from tao_airflow.sweeps.trials import trial_job
 from tao_airflow.tao.checkpoints import is_pattern
 from tao_airflow.tao.networks.catalog import TRAINING_ACTIONS
 from tao_airflow.tao.own_metrics import own_point
 from tao_airflow.tasks.steps import Steps
 from tao_airflow.testing.outcomes import Completes, Ending, Fails
+from tao_airflow.tracking.registry import candidate_of
 from tao_airflow.triggers.task_state import task_ref
 
 
@@ -76,6 +83,25 @@ class StepsWithoutCluster(Steps):
         if not attempt.outcome:
             attempt = await self._end_as_chosen(attempt)
         return await self._finish(attempt)
+
+    async def run_trials(self, sweep_id: str) -> Sweep:
+        ctx, search = self.ctx, await optuna_search()
+        while rules.wants_more(sweep := await ctx.store.sweep(sweep_id)):
+            trial = Trial(len(sweep.trials), search.suggest(sweep.search, sweep.trials), ctx.now())
+            plan = Plan(trial_job(sweep, trial), sweep.cluster, sweep.namespace, sweep.code)
+            attempt = await reserve_id(ctx, partial(plan.first_attempt, f"{sweep.key}/{trial.number}"))
+            trial.job_id = (await self._end_as_chosen(attempt)).id
+            await ctx.store.update_sweep(
+                sweep_id, Sweep.add_trial, result_of(ctx.store.blocking, sweep, trial, ctx.now())
+            )
+        return await ctx.store.update_sweep(sweep_id, Sweep.end, rules.outcome_of(sweep), len(sweep.trials), ctx.now())
+
+    async def promote(self, job_id: str, conn_id: str, **wishes: Any) -> dict[str, Any]:
+        """The registry is empty, unless the task is given the holder's metrics."""
+        model = await candidate_of(self.ctx, job_id, conn_id, **wishes)
+        to_beat = model.holder_metrics[model.metric] if model.holder_metrics else None
+        values = {"value": model.metrics[model.metric], "holder_value": to_beat}
+        return {"name": model.name, "version": "1", "promoted": to_beat is None or model.beats(to_beat), **values}
 
     async def archive(self, attempt: Attempt) -> str:
         return attempt.id

@@ -11,7 +11,7 @@ from typing import Any
 from tao_airflow.context import Context, open_context
 from tao_airflow.errors import MissingConnection, NewerFormat, RetryableError, TaoError, WrongCluster
 from tao_airflow.retrying import monotonic
-from tao_airflow.services.watching import stop_job
+from tao_airflow.services.sweeping import stop_job_or_sweep
 from tao_airflow.sharing import SharedObjects
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.updates import LogFn
@@ -80,6 +80,6 @@ async def stop_with_task(wait_for: WaitFor, instance: Any, write: Callable[[str]
 async def _stop(job_id: str, outcome: Outcome) -> None:
     try:
         async with shared_context() as ctx:
-            await stop_job(ctx, job_id, outcome)
+            await stop_job_or_sweep(ctx, job_id, outcome)
     except TaoError as error:
         logging.getLogger(__name__).error("Job %s is left to the janitor: %s", job_id, error)

@@ -11,8 +11,8 @@ TRIGGER_CLASSPATH = "tao_airflow.triggers.trigger.TaoTrigger"
 class WaitFor:
     """It is stored in clear, so it holds ids and shapes only."""
 
-    what: Literal["capacity", "gate", "preparation", "end"]  # A wait for capacity has no record, and no place in line.
-    job_id: str = ""
+    what: Literal["capacity", "gate", "preparation", "end", "sweep"]
+    job_id: str = ""  # Or a sweep's. A wait for capacity has no record, and no place in line.
     cluster: list[str] | None = None
     demand: dict[str, Any] | None = None
     deadline: float | None = None

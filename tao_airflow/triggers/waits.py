@@ -11,7 +11,7 @@ from tao_airflow.errors import NewerFormat
 from tao_airflow.services import launching
 from tao_airflow.services.outages import through_outages
 from tao_airflow.services.recovering import watch_and_retry
-from tao_airflow.services.watching import stop_job
+from tao_airflow.services.sweeping import run_sweep, stop_job_or_sweep
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
@@ -23,6 +23,7 @@ _WAITS: dict[str, Callable[[Context, WaitFor, LogFn], Awaitable[object]]] = {
     "gate": lambda ctx, it, log: launching.wait_at_gate(ctx, it.job_id, log),
     "preparation": lambda ctx, it, log: launching.run_prerequisites(ctx, it.job_id, log),
     "end": lambda ctx, it, log: watch_and_retry(ctx, it.job_id, log, each_attempt=it.each_attempt),
+    "sweep": lambda ctx, it, log: run_sweep(ctx, it.job_id, log, is_elsewhere=True),
 }
 
 
@@ -48,4 +49,4 @@ async def _wait_once(ctx: Context, wait_for: WaitFor, log: LogFn) -> None:
         if not limit.expired():
             raise
         if wait_for.owns_job:
-            await stop_job(ctx, wait_for.job_id, TIMED_OUT, log, echo=True)
+            await stop_job_or_sweep(ctx, wait_for.job_id, TIMED_OUT, log, echo=True)

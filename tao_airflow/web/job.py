@@ -15,15 +15,17 @@ from tao_airflow.engine.submission import manifests_of
 from tao_airflow.errors import InvalidInput, PermanentError, StopNotRecorded, TaoError, Unavailable
 from tao_airflow.pod.facts import current_ranks
 from tao_airflow.pod.templates import as_yaml
-from tao_airflow.reporting.curves import curves
 from tao_airflow.reporting.status import place_in_queue, summarise
+from tao_airflow.reporting.timeline import timeline
 from tao_airflow.services.watching import close_by_force, stop_job
 from tao_airflow.state.attempt import Attempt, Phase, TaskRef
 from tao_airflow.state.ids import is_id
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.record import TERMINAL, Record
+from tao_airflow.state.stored_job import job_of
 from tao_airflow.store.store import Store
+from tao_airflow.tao.curves import curves
 from tao_airflow.web.access import VisitorDep
 from tao_airflow.web.job_list import task_of
 from tao_airflow.web.service import ServiceDep
@@ -47,7 +49,7 @@ class Job:
         return self.attempt
 
 
-async def _visible_job(job_id: str, service: ServiceDep, visitor: VisitorDep) -> Job:
+async def visible_job(job_id: str, service: ServiceDep, visitor: VisitorDep) -> Job:
     """A job that the visitor may not see is answered like one that does not exist."""
     absent = HTTPException(404, "There is no such job, or you may not read its DAG. Check the id in the list of jobs.")
     if not is_id(job_id):
@@ -65,7 +67,7 @@ async def _visible_job(job_id: str, service: ServiceDep, visitor: VisitorDep) ->
     return job
 
 
-JobDep = Annotated[Job, Depends(_visible_job)]
+JobDep = Annotated[Job, Depends(visible_job)]
 
 
 @router.get("")
@@ -92,8 +94,14 @@ async def show_job(job: JobDep, service: ServiceDep, visitor: VisitorDep) -> dic
         if attempt
         else [],
         "attempts": [
-            {"id": each.id, "state": each.state, "transitions": to_builtins(each.transitions)} for each in attempts
+            {
+                "id": each.record.id,
+                "state": each.record.state,
+                "transitions": to_builtins(timeline(each.record, each.attempt)),
+            }
+            for each in attempts
         ],
+        "results_location": attempt and job_of(attempt).location_of(attempt.results_dir),
         "curves": curves(points),
         "settled": attempt.is_over if attempt else job.record.terminal_state is not None,
         "may_read_logs": bool(attempt) and may_read_logs,
@@ -130,13 +138,13 @@ def _task(attempt: Attempt | None) -> TaskRef | None:
     return (attempt.owner or attempt.origin) if attempt else None
 
 
-def _attempts(store: Store, job: Job) -> list[Record]:
-    """The records of all attempts, first to last."""
-    records, first, last = [job.record], job.attempt, job.attempt
+def _attempts(store: Store, job: Job) -> list[Job]:
+    """First to last."""
+    attempts, first, last = [job], job.attempt, job.attempt
     with suppress(PermanentError):  # Somebody has deleted old records, or one is damaged.
         while first and first.retry_of and (first := store.find_attempt(first.retry_of)):
-            records.insert(0, store.record(first.id))
+            attempts.insert(0, Job(store.record(first.id), first))
     with suppress(PermanentError):
         while last and last.retried_by and (last := store.find_attempt(last.retried_by)):
-            records.append(store.record(last.id))
-    return records
+            attempts.append(Job(store.record(last.id), last))
+    return attempts

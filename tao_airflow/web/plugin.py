@@ -32,7 +32,8 @@ class TaoJobLink(BaseOperatorLink):
     def get_link(self, operator: BaseOperator, *, ti_key: "TaskInstanceKey") -> str:
         from tao_airflow.compat.api_server import read_xcom  # noqa: PLC0415
 
-        job_id = read_xcom(operator, ti_key, "job_id")
+        job_id = read_xcom(operator, ti_key, "id") if operator.task_type == "TaoSweepOperator" else None
+        job_id = job_id or read_xcom(operator, ti_key, "job_id")
         if not is_id(job_id) and operator.task_type in _OTHER_VIEWS:
             return framed_path(_OTHER_VIEWS[operator.task_type])
         return job_or_run_path(job_id, ti_key)

@@ -27,6 +27,7 @@ class Service:
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()
+        self.ended_sweeps: dict[str, dict[str, Any]] = {}  # Their lines in the list, which never change.
 
     @cached_property
     def ctx(self) -> Context:

@@ -35,6 +35,10 @@ WORKLOAD = """cd {results_dir}; echo "$TAO_JOB_ID" >>starts
 for n in $(seq $LINES); do echo "line $n"; echo $n >>"printed-$TAO_JOB_ID"; sleep 0.1; done
 echo "$TAO_JOB_ID" >>ends
 """
+TRIALS = 2 + JOBS // 5
+TRIAL = """echo "$RATE $TAO_JOB_ID" >>/data/trials
+for n in $(seq 8); do echo "{\\"step\\": $n, \\"loss\\": $RATE}" >>"$TAO_METRICS_FILE"; sleep 1; done
+"""
 # Each with whether the job is then complete.
 ENDINGS = {
     "exit 0": True,
@@ -69,7 +73,7 @@ class Injector:
 
     def kill_worker(self):
         tasks = self._airflow.client.call("GET", f"{self._run.path}/taskInstances", state="running")["task_instances"]
-        pids = [task["pid"] for task in tasks if task["pid"] and task["task_id"] in ("deferred", "blocking")]
+        pids = [task["pid"] for task in tasks if task["pid"] and task["task_id"] in ("deferred", "blocking", "sweep")]
         ours = [process for process in self._airflow.processes("scheduler") if process.pid in pids]
         with suppress(psutil.NoSuchProcess, IndexError):
             self._dice.choice(ours).kill()
@@ -163,6 +167,20 @@ def account(tao, jobs, task_states, evicted):
     return faults, {"attempts": len(runs), "waits at the gate": gated, "archives with a marked gap": marked}
 
 
+def lost_or_repeated_trials(tao, task_state):
+    [sweep] = map(tao.store.sweep, tao.store.sweep_ids())
+    starts = [tuple(line.split()) for line in (tao.space.volume / "trials").read_text().splitlines()]
+    attempts = [run for run in map(tao.store.attempt, tao.store.ids()) if run.job.get("parent_job") == sweep.id]
+    firsts = sorted(int(run.job["tags"]["trial"]) for run in attempts if run.number == 1)
+    # A trial whose metrics were damaged on purpose has none.
+    failed = [
+        trial for trial in sweep.trials if trial.state not in ("COMPLETE", "PRUNED") and trial.reason != "NoMetric"
+    ]
+    unrun = [trial for trial in sweep.trials if (json.dumps(trial.params["RATE"]), trial.job_id) not in starts]
+    is_sound = task_state == "success" and firsts == list(range(TRIALS)) and len(starts) == len(set(starts))
+    return [*failed, *(trial for trial in unrun if trial.state == "COMPLETE"), *[(task_state, starts)] * (not is_sound)]
+
+
 @pytest.fixture
 def store(tao, tmp_path):
     with small_disk(tmp_path / "store") as folder:
@@ -183,6 +201,11 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
         command = WORKLOAD + list(ENDINGS)[number % len(ENDINGS)]
         jobs[task, len(conf[task])] = job = tao.job(command, env_vars=env, ttl_seconds_after_finished=0, **fields)
         conf[task].append(job)
+
+    conf |= {
+        "trials": TRIALS,
+        "sweep": tao.job(TRIAL, secrets=fields["secrets"], infra_retries=10, ttl_seconds_after_finished=0),
+    }
 
     def misbehave(request):
         if time.monotonic() < injector.refuses_until and request.method == "DELETE" and "/secrets/" in request.path:
@@ -218,6 +241,7 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
             most_gpus = max(most_gpus, gpus_asked(tao))
             time.sleep(dice.uniform(1, 4))  # The pace of the injector.
         task_states = {key: run.task(*key)["state"] for key in jobs}
+        sweeps_state = run.task("sweep")["state"]
 
     proxy.decide = lambda request: None
     # The janitor gets only the clean-ups that were refused.
@@ -226,8 +250,13 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
     with suppress(AssertionError):  # Deleted objects take a moment to go. What stays is counted below.
         tao.assert_clean()
     faults, totals = account(tao, jobs, task_states, injector.evicted)
+    faults["lost or repeated trials"] = lost_or_repeated_trials(tao, sweeps_state)
     counts = {kind: len(found) for kind, found in faults.items()}
-    print(json.dumps({"seed": SEED, "jobs": JOBS, **totals, **injector.counts, **injected, **counts}, indent=2))
+    print(
+        json.dumps(
+            {"seed": SEED, "jobs": JOBS, "trials": TRIALS, **totals, **injector.counts, **injected, **counts}, indent=2
+        )
+    )
     assert {kind: found for kind, found in faults.items() if found} == {}
     assert most_gpus <= 16, "Two jobs were admitted for the same GPUs."
     assert totals["waits at the gate"]

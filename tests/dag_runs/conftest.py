@@ -11,7 +11,7 @@ from tests.support.preload import preload
 from tests.support.tao import least_privileged_kubeconfig
 
 _HERE = Path(__file__).parent
-_SHARING = ("test_exactly_once.py", "test_examples.py", "test_stops.py", "test_tasks.py")
+_SHARING = ("test_exactly_once.py", "test_examples.py", "test_stops.py", "test_sweeps.py", "test_tasks.py")
 _PARSED = "select 1 from dag where relative_fileloc = ? union select 1 from import_error where filename = ?"
 
 

@@ -21,6 +21,7 @@ from tests.support.airflow_api import IS_AIRFLOW_3_2, Run, add_connection, trigg
 from tests.support.preload import preload
 from tests.support.sandbox import Space
 from tests.support.stored_jobs import add_job
+from tests.support.sweeps import add_sweep
 from tests.support.tao import least_privileged_kubeconfig
 from tests.support.waiting import eventually
 
@@ -72,6 +73,7 @@ def _add_past_jobs(store):
     add_job(store, "retried", dag_id=DAG, nodes=2, number=2, retry_of="failed", earlier_gpu_seconds=4 * 3600)
     add_job(store, "from-terminal", dag_id=None)
     add_job(store, "from-elsewhere", origin=TaskRef("http://other.invalid", DAG, "run", "task"), gpus=0)
+    add_sweep(store, "sweep.large", 1000, dag_id=DAG, choice=HOSTILE)
     for number in range(30):
         add_job(store, f"past-{number:02}", dag_id="deleted_dag", ago=100 + number)
 
@@ -118,7 +120,15 @@ def page(airflow, api, browser):
 
 
 def test_every_route_needs_a_login(airflow, api):
-    paths = ["jobs", "cluster", *(f"jobs/failed{route}" for route in ROUTES), "../assets/main.js"]
+    paths = [
+        "jobs",
+        "cluster",
+        "sweeps",
+        "sweeps/sweep.large",
+        "compare?jobs=failed",
+        *(f"jobs/failed{route}" for route in ROUTES),
+        "../assets/main.js",
+    ]
     assert {api["nobody"].get(path).status_code for path in paths} == {401}
     assert {api["admin"].get(path).status_code for path in paths} == {200}
     assert api["nobody"].post("jobs/failed/cancel").status_code == 401
@@ -186,7 +196,7 @@ def test_the_list_is_filtered_searched_and_paged_by_keyboard(page):
     frame.get_by_role("button", name="Clear the filters").press("Enter")
     frame.get_by_role("button", name="Error").press("Space")
     expect(jobs).to_have_text(["failed"])
-    for _ in ("Canceled", "failed"):
+    for _ in ("Canceled", "its box", "failed"):
         page.keyboard.press("Tab")
     expect(frame.get_by_role("link", name="failed")).to_be_focused()
     with page.expect_response("**/tao/api/jobs?*"):
@@ -197,6 +207,51 @@ def test_the_list_is_filtered_searched_and_paged_by_keyboard(page):
         expect(page).to_have_url(re.compile("/plugin/tao-jobs/tao/jobs/failed$"))
     page.evaluate("history.back()")
     expect(jobs).to_have_text(["failed"])
+
+
+def test_a_sweep_of_a_thousand_trials_is_sorted_paged_and_stays_text(page, api):
+    assert api["outsider"].get("sweeps").json() == {"sweeps": []}
+    assert api["outsider"].get("sweeps/sweep.large").status_code == 404
+    assert api["viewer"].post("sweeps/sweep.large/cancel").status_code == 403
+    page.goto("/tao/sweeps")
+    page.get_by_role("link", name="sweep.large").click()
+    rows = page.get_by_role("table", name="Trials").locator("tbody tr")
+    expect(rows).to_have_count(25)
+    expect(rows.first.locator("th, td")).to_have_text(
+        ["7", "trial-7 Best", "Complete", "0.02665", "0.07", HOSTILE, "3.00"]
+    )
+    expect(page.get_by_role("figure", name="val_loss").locator("canvas")).to_be_visible()
+    for _ in ("ascending", "descending"):
+        page.get_by_role("button", name="lr", exact=True).click()
+    page.get_by_role("button", name="Next").click()
+    page.reload()
+    expect(rows.first).to_contain_text("trial-974")
+    expect(page.get_by_text("26–50 of 1,000 trials")).to_be_visible()  # noqa: RUF001
+    assert page.title() != "1"
+
+
+def test_ticked_jobs_are_compared_and_the_address_keeps_the_view(page, api):
+    assert api["viewer"].get("compare?jobs=failed,from-terminal").status_code == 404
+    page.goto("/plugin/tao-jobs/tao/")
+    frame = page.frame_locator("iframe")
+    frame.get_by_label("Compare from-elsewhere").check()
+    frame.get_by_role("button", name="Error").click()
+    frame.get_by_label("Compare failed").check()
+    if not IS_AIRFLOW_3_2:
+        expect(page).to_have_url(re.compile("state=ERROR.*failed"))
+        page.reload()
+    row = frame.get_by_role("table", name="Jobs").locator("tbody tr")
+    expect(row).to_contain_text([re.compile(r"failed.*scheduled__1.*val_mAP 0\.15", re.S)])
+    frame.get_by_role("link", name="Compare 2 jobs").click()
+    heads = frame.get_by_role("columnheader")
+    expect(heads).to_have_text(["Job", "State", "val_mAP", "gpu_count", "num_nodes", "GPU-hours"])
+    frame.get_by_label("Metric").select_option("train_loss")
+    expect(frame.get_by_role("figure", name="train_loss").locator("canvas")).to_be_visible()
+
+
+def test_the_form_refuses_too_many_gpus_with_the_limit(page):
+    assert _fill_form(page, {"gpu_count": "99"}).status == 400
+    expect(page.get_by_text("99 is greater than the maximum of 8").first).to_be_visible()
 
 
 def test_a_failed_job_is_explained_and_its_hostile_log_stays_text(page):
@@ -396,11 +451,15 @@ def test_a_job_whose_cluster_is_gone_is_not_shown_running_and_is_closed_by_force
     assert "stranded" not in store.active_ids()
 
 
-def _submit_form(airflow, page, typed):
+def _fill_form(page, typed):
+    """Returns the answer to its button."""
     page.goto(f"/dags/{DAG}")
     page.get_by_role("button", name="Trigger").first.click()
     dialog = page.get_by_role("dialog")
-    for section, keys in (("Resources", ["gpu_count", "num_nodes"]), ("Spec", [key for key in typed if "." in key])):
+    for section, keys in (
+        ("Resources", [key for key in typed if "." not in key]),
+        ("Spec", [key for key in typed if "." in key]),
+    ):
         dialog.get_by_role("button", name=section).click()
         for key in keys:
             dialog.locator(f'input[name="element_{key}"]').fill(typed[key])
@@ -409,5 +468,9 @@ def _submit_form(airflow, page, typed):
         lambda response: response.request.method == "POST" and "/dagRuns" in response.url
     ) as sent:
         dialog.get_by_role("button", name="Trigger").click()
-    assert sent.value.ok, sent.value.text()
-    return Run(airflow, DAG, sent.value.json()["dag_run_id"])
+    return sent.value
+
+
+def _submit_form(airflow, page, typed):
+    assert (answer := _fill_form(page, typed)).ok, answer.text()
+    return Run(airflow, DAG, answer.json()["dag_run_id"])

@@ -4,8 +4,9 @@ import json
 import signal
 
 import psutil
+import yaml
 
-from tao_airflow.reporting.curves import curves
+from tao_airflow.tao.curves import curves
 from tao_airflow_sandbox import images
 from tests.support import tao_data
 from tests.support.waiting import eventually
@@ -73,3 +74,19 @@ def test_a_spec_mistake_is_refused_or_else_explained(real_tao, tao):
     status = tao.status(tao.watch(submitted.stdout.strip()).result(PATIENCE).id)
     assert (status["reason"], status["attempt"]) == ("SpecError", 1)
     assert status["message"].endswith("Key 'lrr' not in 'OptimConfig' full_key: train.optim.lrr")
+
+
+def test_a_sweep_finds_its_metric_and_hands_on_the_best_checkpoint(real_tao, tao):
+    spec = tao_data.write("classification_pyt", tao.space.volume / "set", "/data/set")
+    job = tao.job("classification_pyt train -e {config_path}", image=images.TAO, spec=spec)
+    space = {"spec": {"train.optim.lr": {"low": 1e-5, "high": 1e-2, "log": True}}}
+    (file := tao.folder / "sweep.json").write_text(json.dumps({"job": job, "space": space, "trials": 2}))
+    result = tao.json("sweep", str(file), "--wait")
+
+    assert (result["metric"], result["direction"]) == ("val_acc_1", "maximize")
+    assert result["best"]["value"] == max(trial["value"] for trial in result["trials"])
+    for trial in result["trials"]:
+        checkpoint = tao.space.volume / trial["checkpoint"].removeprefix("/data/")
+        used = yaml.safe_load(checkpoint.with_name("experiment.yaml").read_text())
+        assert (trial["state"], float(used["train"]["optim"]["lr"])) == ("COMPLETE", trial["params"]["train.optim.lr"])
+        assert checkpoint.exists()

@@ -35,7 +35,7 @@ class ServerProcess:
                 stdout=log,
                 stderr=log,
             )
-        eventually(self._is_up, what=f"{type(self).__name__} to answer")
+        eventually(self._is_up, 300, what=f"{type(self).__name__} to answer")
         return self
 
     def stop(self):

@@ -28,27 +28,52 @@ export function Curves({ curves, ended }) {
   </div>`;
 }
 
-function Chart({ title, names, curves }) {
+/** Draws into `holder`, and anew when the theme or `shape` changes. */
+function usePlot(makeOptions, data, shape) {
   const holder = useRef();
   const plot = useRef();
   const [theme, setTheme] = useState(document.documentElement.dataset.theme);
-  const [pointed, setPointed] = useState(null);
-  const data = [curves.x, ...names.map((name) => curves.series[name])];
-
   useEffect(() => {
     const follow = () => setTheme(document.documentElement.dataset.theme);
     addEventListener("themechange", follow);
     return () => removeEventListener("themechange", follow);
   }, []);
   useEffect(() => {
-    const chart = (plot.current = new uPlot(options(names, holder.current.clientWidth, setPointed), data, holder.current));
-    const sizes = new ResizeObserver(([{ contentRect }]) => chart.setSize({ width: contentRect.width, height: HEIGHT }));
+    const chart = (plot.current = new uPlot(makeOptions(holder.current.clientWidth), data, holder.current));
+    const sizes = new ResizeObserver(([{ contentRect }]) => chart.setSize({ width: contentRect.width, height: chart.height }));
     sizes.observe(holder.current);
     return () => {
       sizes.disconnect();
       chart.destroy();
     };
-  }, [theme, names.join("\n")]);
+  }, [theme, shape]);
+  return [holder, plot];
+}
+
+/** One metric of many jobs. The line that is `pointed` at by its name stands out. */
+export function Overlay({ title, axis, lines, pointed }) {
+  const [near, setNear] = useState(null);
+  const [at, setAt] = useState(null);
+  const data = uPlot.join(lines.map(({ points }) => [points.map(([x]) => x), points.map(([, y]) => y)]));
+  function makeOptions(width) {
+    const plain = options(lines, width, setAt);
+    lines.forEach(({ bold, points }, index) => Object.assign(plain.series[index + 1], { width: bold ? 3.5 : 1.25, points: { show: points.length < 2 } }));
+    const hooks = { ...plain.hooks, setSeries: [(_, index) => setNear(index)] };
+    return { ...plain, height: 260, hooks, focus: { alpha: 0.2 }, cursor: { y: false, focus: { prox: 20 }, points: { show: false } } };
+  }
+  const [holder, plot] = usePlot(makeOptions, data, JSON.stringify(lines));
+  useEffect(() => plot.current.setSeries(lines.findIndex(({ name }) => name === pointed) + 1 || null, { focus: true }), [pointed]);
+  const read = lines[near - 1] && `${lines[near - 1].name}${data[near][at] == null ? "" : `: ${metric(data[near][at])}`}`;
+  return html`<div class="charts"><figure aria-label=${title}>
+    <figcaption><h3>${title}</h3><span class="muted small">${read} ${capitalised(axis)} ${data[0][at]}</span></figcaption>
+    <div ref=${holder}></div>
+  </figure></div>`;
+}
+
+function Chart({ title, names, curves }) {
+  const [pointed, setPointed] = useState(null);
+  const data = [curves.x, ...names.map((name) => curves.series[name])];
+  const [holder, plot] = usePlot((width) => options(names, width, setPointed), data, names.join("\n"));
   useEffect(() => {
     const { data: [x], scales } = plot.current;
     const zoomed = scales.x.min != null && (scales.x.min > x[0] || scales.x.max < x.at(-1));

@@ -1,9 +1,10 @@
-import { useEffect, useRef, useState } from "preact/hooks";
-import { request, usePolled } from "./api.js";
+import { useEffect, useState } from "preact/hooks";
+import { address, usePolled } from "./api.js";
+import { Cancel } from "./cancel.js";
 import { Curves } from "./curves.js";
 import { duration, hours, moment, shape } from "./format.js";
 import { Logs } from "./logs.js";
-import { Badge, Card, Empty, JobLink, Pending, Problem, Progress, TaskLinks, html } from "./parts.js";
+import { Badge, Card, Empty, JobLink, Pending, Problem, Progress, SweepLink, TaskLinks, html } from "./parts.js";
 
 const CAUSES = { ERR_INFRA: "Infrastructure", ERR_PROGRAM: "The job's own" };
 
@@ -20,7 +21,7 @@ export function JobPage({ id }) {
       <h1>${job.id}</h1>
       <span role="status"><${Badge} state=${job.state} /></span>
       <${TaskLinks} task=${job.task} />
-      ${(job.may_cancel || job.may_force) && html`<${Cancel} id=${job.id} force=${job.may_force} done=${() => setEpoch(epoch + 1)} />`}
+      ${(job.may_cancel || job.may_force) && html`<${CancelJob} id=${job.id} force=${job.may_force} done=${() => setEpoch(epoch + 1)} />`}
     </div>
     <${Problem} error=${error} stale />
     <${Diagnosis} job=${job} />
@@ -100,13 +101,14 @@ function Details({ job }) {
     Tags: Object.entries(job.tags).map(([key, value]) => `${key}=${value}`).join(", "),
     Code: job.code && `sha256 ${job.code.sha256}${job.code.git_commit ? `, git commit ${job.code.git_commit}${job.code.git_dirty ? " with changes" : ""}` : ""}`,
     Results: job.results_dir,
+    "On the volume": /^(pvc|nfs):/.test(job.results_location) && job.results_location,
     Checkpoint: job.checkpoint,
     Image: job.image,
     Command: Array.isArray(job.command) ? JSON.stringify(job.command) : job.command,
     "Kubernetes Job": job.backend_ref,
     Nodes: job.pods.filter((pod) => pod.node).map((pod) => `rank ${pod.rank} on ${pod.node}`).join(", "),
     "DAG run": job.task?.run_id,
-    "Parent job": job.parent_job && html`<${JobLink} id=${job.parent_job} />`,
+    "Parent job": job.parent_job && html`<${Parent} name=${job.parent_job} task=${job.task} />`,
   };
   return html`<${Terms} kind="details" terms=${terms} />`;
 }
@@ -120,31 +122,17 @@ function Manifest({ id }) {
   </details>`;
 }
 
-function Cancel({ id, force, done }) {
-  const dialog = useRef();
-  const [{ busy, error }, setState] = useState({});
-  async function cancel() {
-    setState({ busy: true });
-    try {
-      await request(`jobs/${id}/cancel${force ? "?force=true" : ""}`, { method: "POST" });
-      dialog.current?.close();
-      done();
-    } catch (failure) {
-      setState({ error: failure });
-    }
-  }
-  return html`
-    <button class="danger away" onClick=${() => dialog.current.showModal()}>${force ? "Close by force" : "Cancel job"}</button>
-    <dialog ref=${dialog} aria-labelledby="question">
-      <h2 id="question">Cancel ${id}?</h2>
-      ${force
-        ? html`<p>Its cluster cannot be reached, so only its record is closed. Do this if the cluster is gone for good. If it comes back, the job runs on until the janitor deletes it.</p>`
-        : html`<p>The trainer gets its grace period to save a checkpoint. Logs and results are kept, and the task that watches the job fails.</p>`}
-      <${Problem} error=${error} />
-      <div class="toolbar">
-        <button class="away" autofocus onClick=${() => dialog.current.close()}>Keep it running</button>
-        <button class="danger solid" disabled=${busy} onClick=${cancel}>Yes, cancel it</button>
-      </div>
-    </dialog>
-  `;
+/** A job may name anything as its parent. Mapped trials name their DAG run. */
+function Parent({ name, task }) {
+  if (task && name === `${task.dag_id}/${task.run_id}`) return html`<a href=${address("./", { dag_id: task.dag_id, run_id: task.run_id })}>${name}</a>`;
+  if (!/^[A-Za-z0-9][\w.-]*$/.test(name)) return name;
+  return html`<${name.startsWith("sweep.") ? SweepLink : JobLink} id=${name} />`;
+}
+
+function CancelJob({ id, force, done }) {
+  return html`<${Cancel} id=${id} path="jobs/${id}/cancel${force ? "?force=true" : ""}" label=${force ? "Close by force" : "Cancel job"} done=${done}>
+    ${force
+      ? "Its cluster cannot be reached, so only its record is closed. Do this if the cluster is gone for good. If it comes back, the job runs on until the janitor deletes it."
+      : "The trainer gets its grace period to save a checkpoint. Logs and results are kept, and the task that watches the job fails."}
+  <//>`;
 }

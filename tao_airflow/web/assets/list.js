@@ -1,18 +1,18 @@
-import { useEffect, useState } from "preact/hooks";
-import { address, usePolled } from "./api.js";
-import { capitalised, count, duration, hours, moment, shape } from "./format.js";
-import { Badge, Empty, JobLink, Pending, Problem, Progress, Table, TaskLinks, html } from "./parts.js";
+import { address, useAddressState, usePolled } from "./api.js";
+import { NONE, capitalised, count, duration, hours, metric, moment, shape } from "./format.js";
+import { Badge, Empty, JobLink, Paging, Pending, Problem, Progress, Table, TaskLinks, html } from "./parts.js";
 
 const PAGE = 25;
 const STATES = ["RUNNING", "PENDING", "COMPLETE", "ERROR", "CANCELED", "UNKNOWN"];
-const COLUMNS = ["Job", "State", "DAG / task", "Shape", "Progress", "Submitted", "#Duration", "#GPU-hours"];
+const COLUMNS = ["Job", "State", "DAG / task", "Shape", "Progress", "#Metric", "Submitted", "#Duration", "#GPU-hours"];
 const NO_FILTER = { q: "", state: "", dag_id: "", run_id: "", name: "", tag: "", offset: "" };
 
 export function ListPage() {
-  const [filter, setFilter] = useState({ ...NO_FILTER, ...Object.fromEntries(new URLSearchParams(location.search)) });
-  const change = (fields) => setFilter((old) => ({ ...old, offset: "", ...fields }));
+  const [{ ticked, ...filter }, set] = useAddressState({ ...NO_FILTER, ticked: "" });
+  const change = (fields) => set({ offset: "", ...fields });
   const { data, error } = usePolled(address("jobs", { ...filter, limit: PAGE }), (list) => (list.up_to_date ? 3 : 1));
-  useEffect(() => history.replaceState(null, "", address(location.pathname, filter)), [filter]);
+  const ids = ticked.split(",").filter(Boolean);
+  const ticks = { has: (id) => ids.includes(id), flip: (id) => set({ ticked: (ids.includes(id) ? ids.filter((each) => each !== id) : [...ids, id]).join() }) };
 
   const dags = [...new Set([...(data?.dag_ids ?? []), filter.dag_id])].filter(Boolean);
   return html`
@@ -27,8 +27,10 @@ export function ListPage() {
       <${States} counts=${data?.states ?? {}} chosen=${filter.state} choose=${(state) => change({ state })} />
       ${filter.run_id && html`<button onClick=${() => change({ run_id: "" })} title="Show all runs">Run ${filter.run_id} ×</button>`}
       ${["name", "tag"].map((key) => filter[key] && html`<button key=${key} onClick=${() => change({ [key]: "" })} title="Show all">${filter[key]} ×</button>`)}
+      ${ids.length > 0 && html`<a class="button away" href=${address("compare", { jobs: ticked })}>Compare ${count(ids.length, "job")}</a>
+        <button onClick=${() => set({ ticked: "" })}>Untick all</button>`}
     </div>
-    ${data ? html`<${Problem} error=${error} stale /><${Jobs} list=${data} filter=${filter} change=${change} />` : html`<${Pending} error=${error} />`}
+    ${data ? html`<${Problem} error=${error} stale /><${Jobs} list=${data} filter=${filter} change=${change} ticks=${ticks} />` : html`<${Pending} error=${error} />`}
   `;
 }
 
@@ -44,19 +46,14 @@ function States({ counts, chosen, choose }) {
   </div>`;
 }
 
-function Jobs({ list, filter, change }) {
+function Jobs({ list, filter, change, ticks }) {
   if (!list.jobs.length) return html`<${Nothing} list=${list} filter=${filter} change=${change} />`;
-  const offset = Number(filter.offset);
-  // Not `disabled`, which would drop the keyboard's focus on the last page.
-  const turn = (label, to, possible) =>
-    html`<button aria-disabled=${!possible} onClick=${() => possible && change({ offset: to || "" })}>${label}</button>`;
+  const rows = list.jobs.map((job) => html`<${Row} key=${job.id} job=${job} change=${change} ticks=${ticks} />`);
   return html`
-    <div class="card"><${Table} label="Jobs" columns=${COLUMNS}>${list.jobs.map((job) => html`<${Row} key=${job.id} job=${job} change=${change} />`)}<//></div>
-    <div class="toolbar paging">
-      <span class="muted" role="status">${offset + 1}–${offset + list.jobs.length} of ${count(list.total, "job")}</span>
+    <div class="card"><${Table} label="Jobs" columns=${COLUMNS}>${rows}<//></div>
+    <${Paging} offset=${Number(filter.offset)} shown=${rows.length} size=${PAGE} total=${list.total} noun="job" turn=${(offset) => change({ offset })}>
       ${!list.up_to_date && html`<span class="muted">Reading the store…</span>`}
-      ${turn("Previous", Math.max(offset - PAGE, 0), offset > 0)} ${turn("Next", offset + PAGE, offset + PAGE < list.total)}
-    </div>
+    <//>
   `;
 }
 
@@ -73,15 +70,19 @@ function Nothing({ list, filter, change }) {
   <//>`;
 }
 
-function Row({ job, change }) {
+function Row({ job, change, ticks }) {
   const labels = [...(job.name ? [["name", job.name]] : []), ...Object.entries(job.tags).map(([key, value]) => ["tag", `${key}=${value}`])];
   const label = ([key, text]) => html` <button class="tag" title="Show only these" onClick=${() => change({ [key]: text })}>${text}</button>`;
   return html`<tr>
-    <th scope="row"><${JobLink} id=${job.id} />${job.attempt > 1 && html` <span class="tag">attempt ${job.attempt}</span>`}${labels.map(label)}</th>
+    <th scope="row"><input type="checkbox" aria-label="Compare ${job.id}" disabled=${job.attempt == null} checked=${ticks.has(job.id)} onChange=${() => ticks.flip(job.id)} /><${JobLink} id=${job.id} />${job.attempt > 1 && html` <span class="tag">attempt ${job.attempt}</span>`}${labels.length > 0 && html`<div class="labels">${labels.map(label)}</div>`}</th>
     <td><${Badge} state=${job.state} />${job.state !== "COMPLETE" && job.reason !== "Canceled" && html` <span class="muted small">${job.reason}${job.position && `, position ${job.position}`}</span>`}</td>
-    <td><${TaskLinks} task=${job.task} /></td>
+    <td>
+      <${TaskLinks} task=${job.task} />
+      ${job.task && html`<div><button class="tag" title="Show only this DAG run" onClick=${() => change({ dag_id: job.task.dag_id, run_id: job.task.run_id })}>${job.task.run_id}</button></div>`}
+    </td>
     <td>${shape(job)}</td>
     <td><${Progress} epoch=${job.epoch} last=${job.max_epoch} step=${job.step} state=${job.state} /></td>
+    <td class="number">${job.metric ? html`<span class="muted small name">${job.metric}</span> ${metric(job.value)}` : NONE}</td>
     <td>${moment(job.submitted_at)}</td>
     <td class="number">${duration(job.running_seconds || null)}</td>
     <td class="number">${hours(job.gpu_hours)}</td>

@@ -4,6 +4,7 @@ import { ClusterPage } from "./cluster.js";
 import { JobPage } from "./job.js";
 import { ListPage } from "./list.js";
 import { AIRFLOW, BASE, html } from "./parts.js";
+import { ComparePage, SweepPage, SweepsPage } from "./sweeps.js";
 
 const [view, id] = location.pathname.slice(BASE.length).split("/");
 
@@ -12,15 +13,15 @@ function Tab({ href, current, children }) {
 }
 
 function App() {
+  const Page = { jobs: JobPage, cluster: ClusterPage, compare: ComparePage, sweeps: id ? SweepPage : SweepsPage }[view] ?? ListPage;
   return html`
     <nav class="tabs" aria-label="TAO">
-      <${Tab} href="./" current=${view !== "cluster"}>Jobs<//>
+      <${Tab} href="./" current=${view !== "cluster" && view !== "sweeps"}>Jobs<//>
+      <${Tab} href="sweeps" current=${view === "sweeps"}>Sweeps<//>
       <${Tab} href="cluster" current=${view === "cluster"}>Cluster<//>
       ${!window.frameElement && html`<a class="away" href=${AIRFLOW}>Airflow</a>`}
     </nav>
-    <main>
-      ${view === "jobs" ? html`<${JobPage} id=${id} />` : view === "cluster" ? html`<${ClusterPage} />` : html`<${ListPage} />`}
-    </main>
+    <main><${Page} id=${id} /></main>
   `;
 }
 

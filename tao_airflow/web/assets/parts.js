@@ -1,7 +1,7 @@
 // What the views share. Values reach the document only through `html`, which never takes them for markup.
 import htm from "htm";
 import { h } from "preact";
-import { NONE, capitalised } from "./format.js";
+import { NONE, capitalised, count } from "./format.js";
 
 export const html = htm.bind(h);
 export const BASE = new URL(document.baseURI).pathname;
@@ -13,6 +13,10 @@ export function Badge({ state }) {
 
 export function JobLink({ id }) {
   return html`<a href="jobs/${encodeURIComponent(id)}">${id}</a>`;
+}
+
+export function SweepLink({ id }) {
+  return html`<a href="sweeps/${encodeURIComponent(id)}">${id}</a>`;
 }
 
 /** The frame may not navigate Airflow, so it hands the address to Airflow's router. */
@@ -81,5 +85,14 @@ export function Table({ label, columns, children }) {
       <thead><tr>${heads}</tr></thead>
       <tbody>${children}</tbody>
     </table>
+  </div>`;
+}
+
+export function Paging({ offset, shown, size, total, noun, turn, children }) {
+  // Not `disabled`, which would drop the keyboard's focus on the last page.
+  const button = (label, to, possible) => html`<button aria-disabled=${!possible} onClick=${() => possible && turn(to || "")}>${label}</button>`;
+  return html`<div class="toolbar paging">
+    <span class="muted" role="status">${offset + 1}–${offset + shown} of ${count(total, noun)}</span>
+    ${children} ${button("Previous", Math.max(offset - size, 0), offset > 0)} ${button("Next", offset + size, offset + size < total)}
   </div>`;
 }

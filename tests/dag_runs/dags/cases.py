@@ -19,6 +19,7 @@ from tao_airflow import (
     TaoJobTaskGroup,
     TaoOpenRecordOperator,
     TaoSubmitJobOperator,
+    TaoSweepOperator,
 )
 
 JOB = "{{ dag_run.conf.job }}"
@@ -147,6 +148,11 @@ with case("model_consumer", schedule=[MODEL]):
         return [event.extra for event in triggering_asset_events[MODEL]]
 
     announce()
+
+with case("sweep"):
+    widths = {"env_vars": {"WIDTH": {"choices": [1, 2, 3]}}}
+    goal = {"metric": "score", "direction": "maximize"}
+    receive(TaoSweepOperator(task_id="train", job=JOB, space=widths, trials=5, parallel=2, **goal).output["checkpoint"])
 
 with case("cancel"):
     TaoCancelJobOperator(task_id="cancel", job_id="{{ dag_run.conf.job_id }}")

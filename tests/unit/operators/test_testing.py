@@ -11,7 +11,7 @@ import pytest
 from airflow.sdk import DAG, task, task_group
 from airflow.sdk.definitions._internal.contextmanager import DagContext
 
-from tao_airflow import TaoJobOperator, TaoJobTaskGroup, TaoPipelineTaskGroup
+from tao_airflow import TaoClient, TaoJobOperator, TaoJobTaskGroup, TaoPipelineTaskGroup
 from tao_airflow.errors import InvalidInput
 from tao_airflow.testing import Completes, Fails, run_dag
 
@@ -125,3 +125,23 @@ def test_a_subclass_keeps_its_link_to_the_page():
         "TAO job",
         f"/plugin/tao-jobs/tao/jobs/{run.xcom('train')}",
     )
+
+
+@pytest.mark.parametrize(("champions", "state"), [(None, "success"), (0.5, "success"), (0.9, "skipped")])
+def test_the_best_trial_is_exported_and_promoted_if_it_beats_the_champion(monkeypatch, champions, state):
+    def trained(job):
+        return Completes(metrics={"val_acc_1": job.spec["train"]["optim"]["lr"]})
+
+    monkeypatch.setattr(TaoClient, "model_version", lambda *_: champions and {"checkpoint": "/data/old.pth"})
+    outcomes = {"sweep": trained, "winner": Completes(metrics={"val_acc_1": 0.9})}
+    outcomes["champion"] = Completes(metrics={"val_acc_1": champions or 0})
+    run = run_dag(example("tao_best_model", monkeypatch), outcomes, conf={"trials": 3})
+    assert (run.errors, run.states["promote"], len(run.jobs["sweep"])) == ({}, state, 3)
+    best, evaluated = run.xcom("sweep", "best"), run.jobs["winner.evaluate"][0].spec
+    assert best["value"] == max(job.spec["train"]["optim"]["lr"] for job in run.jobs["sweep"])
+    assert (evaluated["evaluate"]["checkpoint"], evaluated["train"]["optim"]["lr"]) == (
+        best["checkpoint"],
+        best["value"],
+    )
+    if state == "success":
+        assert (run.xcom("promote")["promoted"], run.xcom("promote")["holder_value"]) == (True, champions)

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tao_airflow.reporting.curves import curves
 from tao_airflow.tao.checkpoints import SavedFiles, choose
+from tao_airflow.tao.curves import curves
 from tao_airflow.tao.networks.catalog import find_network
 from tao_airflow.tao.progress import MAX_POINTS, by_epoch, carried_over, latest_values, merge_history, points_of
 

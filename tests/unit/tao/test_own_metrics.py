@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tao_airflow.reporting.curves import curves
 from tao_airflow.reporting.status import job_status
+from tao_airflow.tao.curves import curves
 from tao_airflow.tao.own_metrics import OutputMetrics
 from tao_airflow.tao.progress import MAX_POINTS, carried_over, latest_values, merge_history, points_of
 from tests.support.fake.world import simulated

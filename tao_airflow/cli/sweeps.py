@@ -1,0 +1,72 @@
+"""`sweep`, and what `status` and `cancel` do with a sweep's id."""
+
+import time
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+from tao_airflow.cli.cluster_access import in_background_if_interrupted, with_context
+from tao_airflow.cli.job_files import connection_option
+from tao_airflow.cli.output import as_json, detaching, log, show, show_json, show_table
+from tao_airflow.cli.running import with_store
+from tao_airflow.configuration import read_settings
+from tao_airflow.loading.sweeps import load_sweep_from
+from tao_airflow.reporting.sweeps import sweep_status
+from tao_airflow.services import submitting
+from tao_airflow.services.background import leave_in_background
+
+
+@click.command(epilog="Example: tao-airflow sweep sweep.yaml --wait")
+@click.argument("sweep_file", metavar="FILE", type=click.Path(dir_okay=False, readable=False, path_type=Path))
+@click.option("--wait", is_flag=True, help="Run it here, and show its trials at the end. Ctrl-C detaches.")
+@connection_option
+@as_json
+def sweep(sweep_file: Path, wait: bool, conn_id: str, as_json: bool) -> None:
+    """Search over a job's spec values and variables, and print the sweep's id.
+
+    Without --wait it is left to a process in the background. `status` and `cancel` take its id.
+    """
+    loaded = load_sweep_from(sweep_file, read_settings().job_defaults)
+    sweep_id = with_context(lambda ctx: submitting.open_checked_sweep(ctx, loaded, conn_id, log)).id
+    (log if as_json else show)(sweep_id)
+    if not wait:
+        with_context(lambda ctx: leave_in_background(ctx, sweep_id))
+    if wait or as_json:
+        show_sweep(sweep_id, wait=wait, as_json=as_json)
+
+
+def show_sweep(sweep_id: str, *, wait: bool, as_json: bool) -> NoReturn:
+    if wait:
+        with detaching([sweep_id]), in_background_if_interrupted([sweep_id]):
+            with_context(lambda ctx: submitting.follow_sweep(ctx, sweep_id, log), patient=True)
+    result = with_store(lambda store: store.call(sweep_status, store.blocking, sweep_id, time.time()))
+    if as_json:
+        show_json(result)
+    else:
+        _show_trials(result)
+    click.get_current_context().exit(int(wait and result["state"] != "COMPLETE"))
+
+
+def cancel_sweep(sweep_id: str, *, force: bool, as_json: bool) -> NoReturn:
+    with_context(lambda ctx: submitting.cancel_sweep(ctx, sweep_id, "the command line", log, force=force), patient=True)
+    show_sweep(sweep_id, wait=False, as_json=as_json)
+
+
+def _show_trials(result: dict[str, Any]) -> None:
+    rows = [
+        [
+            f"{trial['number']}{' *' * (trial == result['best'])}",
+            trial["job_id"] or "",
+            trial["state"],
+            "" if trial["value"] is None else f"{trial['value']:.6g}",
+            " ".join(f"{key}={value}" for key, value in trial["params"].items()),
+        ]
+        for trial in result["trials"]
+    ]
+    show_table(["TRIAL", "JOB", "STATE", result["metric"], "VALUES"], rows)
+    show(f"{result['state']} after {result['gpu_hours']:.3g} GPU-hours. {result['message']}")
+    if result["suggestion"]:
+        show(f"Fix: {result['suggestion']}")
+    if result["best"] and result["best"]["checkpoint"]:
+        show(f"Its checkpoint is {result['best']['checkpoint']}")

@@ -1,0 +1,47 @@
+"""Jobs side by side, in the form of a sweep's trials."""
+
+import math
+from typing import Any
+
+from tao_airflow.reporting.differences import settings_of
+from tao_airflow.reporting.status import summarise
+from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.stored_job import job_of
+from tao_airflow.store.store import Store
+from tao_airflow.tao.curves import curve_of, main_metric, shortened
+from tao_airflow.tao.invocation import network_of
+from tao_airflow.tao.networks.catalog import is_better_when_lower
+
+_CURVE_POINTS = 400
+
+
+def compare(store: Store, attempts: list[Attempt], metric: str, now: float) -> dict[str, Any]:
+    """Blocks on the store. Each row's `params` are the settings in which some of the jobs differ."""
+    histories = [store.progress(attempt.id) for attempt in attempts]
+    pairs = list(zip(attempts, histories, strict=True))
+    statuses = [summarise(store.record(attempt.id), attempt, history, now) for attempt, history in pairs]
+    names = sorted({name for status in statuses for name in status["metrics"]})
+    metric = metric or main_metric(network_of(attempts[0].job), names) or ""
+    settings = [settings_of(job_of(each)) | {"code": each.code and each.code.sha256[:12]} for each in attempts]
+    keys = [key for key in sorted(set().union(*settings)) if len({repr(each.get(key)) for each in settings}) > 1]
+    rows = []
+    for status, history, own in zip(statuses, histories, settings, strict=True):
+        axis, curve = curve_of(history, metric)
+        row = {name: status[name] for name in ("state", "reason", "gpu_hours")} | {"job_id": status["id"]}
+        row |= {"params": {key: _shown(own.get(key)) for key in keys}, "value": status["metrics"].get(metric)}
+        rows.append(row | {"axis": axis, "curve": shortened(curve, _CURVE_POINTS)})
+    is_lower = is_better_when_lower(metric)
+    ranked = [row for row in rows if row["state"] == "COMPLETE" and row["value"] is not None]
+    return {
+        "metric": metric,
+        "metrics": names,
+        "direction": "minimize" if is_lower else "maximize",
+        "keys": keys,
+        "best": (min if is_lower else max)(ranked, key=lambda row: row["value"], default=None),
+        "trials": rows,
+    }
+
+
+def _shown(value: Any) -> Any:
+    """JSON has no infinity."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

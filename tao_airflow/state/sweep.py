@@ -1,0 +1,101 @@
+"""What is stored of a sweep: what to search, and every trial so far. Times are seconds since the epoch."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from tao_airflow.state.attempt import FORMAT_VERSION, ClusterRef, Code, TaskRef
+from tao_airflow.state.outcome import Outcome
+
+Direction = Literal["maximize", "minimize"]
+TrialState = Literal["RUNNING", "COMPLETE", "PRUNED", "ERROR"]
+Curve = list[tuple[int, float]]  # The metric by step or epoch.
+
+
+class Dimension(Struct, frozen=True, omit_defaults=True):
+    """One value that is varied. It has `choices`, or else a range, which is of whole numbers if its bounds are."""
+
+    part: Literal["spec", "env_vars"]
+    key: str
+    choices: list[Any] = []
+    low: int | float = 0
+    high: int | float = 0
+    log: bool = False
+    step: int | float | None = None
+
+
+class Search(Struct, frozen=True):
+    space: list[Dimension]
+    metric: str
+    direction: Direction
+    trials: int
+    parallel: int
+    max_gpu_hours: float | None
+    early_stop: bool
+    seed: int
+
+
+class Trial(Struct, omit_defaults=True):
+    """It is saved before its job is opened, and its number fixes that job's id."""
+
+    number: int
+    params: dict[str, Any]
+    asked_at: float
+    job_id: str | None = None  # Its first attempt, and its last once it has ended.
+    state: TrialState = "RUNNING"
+    reason: str = ""
+    message: str = ""
+    value: float | None = None
+    checkpoint: str | None = None
+    gpu_hours: float = 0.0
+    axis: str = ""
+    curve: Curve = []
+
+
+class Sweep(Struct, kw_only=True):
+    """Change it only through its methods, in `update_sweep`. They are safe to repeat, and in a race."""
+
+    format_version: int = FORMAT_VERSION
+    id: str
+    key: str  # The request that the id was derived from.
+    search: Search
+    job: dict[str, Any]  # As an attempt stores it.
+    namespace: str
+    cluster: ClusterRef
+    code: Code | None = None
+    inputs_ready: bool = False
+    origin: TaskRef | None = None
+    owner: TaskRef | None = None
+    opened_at: float
+    trials: list[Trial] = []
+    stop: Outcome | None = None  # Why its trials are to be stopped, and no more started.
+    outcome: Outcome | None = None
+    ended_at: float | None = None
+
+    @property
+    def running(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.state == "RUNNING"]
+
+    def add_trial(self, trial: Trial) -> None:
+        if trial.number == len(self.trials) and not self.stop and not self.outcome:
+            self.trials.append(trial)
+
+    def set_job_id(self, number: int, job_id: str) -> None:
+        self.trials[number].job_id = self.trials[number].job_id or job_id
+
+    def end_trial(self, ended: Trial) -> None:
+        """One that has got a job meanwhile does not end without it."""
+        saved = self.trials[ended.number]
+        if saved.state == "RUNNING" and (ended.job_id or not saved.job_id):
+            self.trials[ended.number] = ended
+
+    def mark_staged(self, job_changes: dict[str, Any]) -> None:
+        if not self.inputs_ready:
+            self.job, self.inputs_ready = self.job | job_changes, True
+
+    def request_stop(self, outcome: Outcome) -> None:
+        self.stop = self.stop or outcome
+
+    def end(self, outcome: Outcome, trials_seen: int, now: float) -> None:
+        if not self.outcome and len(self.trials) == trials_seen:
+            self.outcome, self.ended_at = outcome, now

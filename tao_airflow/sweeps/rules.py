@@ -1,0 +1,85 @@
+"""Whether a sweep starts another trial, which is its best, and how it ends."""
+
+import math
+import re
+
+from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.reasons import Reason
+from tao_airflow.state.sweep import Dimension, Sweep, Trial
+
+# A space may well be half bad, so more failures are borne once a trial has shown that the job can run.
+_ALIKE_FAILURES_AT_FIRST, _ALIKE_FAILURES = 4, 8
+
+
+def planned_trials(sweep: Sweep) -> int:
+    """Fewer than were asked for where the space has no more points."""
+    return int(min(sweep.search.trials, math.prod(map(_size, sweep.search.space))))
+
+
+def _size(dimension: Dimension) -> float:
+    if dimension.choices or dimension.low == dimension.high:
+        return len(dimension.choices) or 1
+    step = dimension.step or (1 if isinstance(dimension.low, int) else None)
+    return math.floor((dimension.high - dimension.low) / step + 1e-9) + 1 if step else math.inf
+
+
+def wants_more(sweep: Sweep) -> bool:
+    spent, budget = sum(trial.gpu_hours for trial in sweep.trials), sweep.search.max_gpu_hours or math.inf
+    has_room = len(sweep.trials) < planned_trials(sweep) and spent < budget
+    return has_room and not (sweep.stop or sweep.outcome or alike_failures(sweep))
+
+
+def alike_failures(sweep: Sweep) -> list[Trial]:
+    """The first run of trials that failed in the same way, if it is long enough to end the sweep."""
+    run: list[Trial] = []
+    limit = _ALIKE_FAILURES_AT_FIRST
+    for trial in sweep.trials:
+        if trial.state != "ERROR":
+            run, limit = [], _ALIKE_FAILURES
+        else:
+            run = [*run, trial] if run and _failure(run[0]) == _failure(trial) else [trial]
+        if len(run) == limit:
+            return run
+    return []
+
+
+def _failure(trial: Trial) -> tuple[str, str]:
+    return trial.reason, re.sub(r"[0-9][-+.0-9e]*", "", trial.message.replace(trial.job_id or "\0", ""))
+
+
+def best_of(sweep: Sweep) -> Trial | None:
+    """Of equally good ones, the first."""
+    sign = -1 if sweep.search.direction == "maximize" else 1
+    complete = [trial for trial in sweep.trials if trial.state == "COMPLETE"]
+    return min(complete, key=lambda trial: sign * (trial.value or 0), default=None)
+
+
+def outcome_of(sweep: Sweep) -> Outcome:
+    """For one that runs no trial, and wants no more."""
+    best, stop = best_of(sweep), sweep.stop
+    if stop and stop.reason != Reason.BUDGET_SPENT:
+        return stop
+    if run := alike_failures(sweep):
+        message = f"Trials {run[0].number} to {run[-1].number} all failed in the same way. {_told(run[-1])}"
+        return Outcome("ERROR", Reason.TRIALS_FAILED, message, "Correct the job, or narrow the space.", "ERR_PROGRAM")
+    if best:
+        found = f"Trial {best.number} of {len(sweep.trials)} is the best, with {sweep.search.metric} {best.value:.6g}."
+        return Outcome("COMPLETE", Reason.COMPLETED, f"{found} {stop.message}" if stop else found)
+    if stop:
+        fix = "Raise max_gpu_hours, or lower parallel."
+        return Outcome("ERROR", stop.reason, f"No trial was complete. {stop.message}", fix, "ERR_PROGRAM")
+    message = f"No trial was complete. {_told(sweep.trials[-1])}"
+    return Outcome("ERROR", Reason.TRIALS_FAILED, message, "Correct the job, or narrow the space.", "ERR_PROGRAM")
+
+
+def _told(trial: Trial) -> str:
+    return f"The last was job {trial.job_id}. {trial.reason}: {trial.message}"
+
+
+def seconds_within_budget(sweep: Sweep, gpu_hours: float, gpus: int) -> float:
+    """How long `gpus` may run on before they must be told to stop, which takes up to their grace period."""
+    if not (budget := sweep.search.max_gpu_hours):
+        return math.inf
+    for_stopping = min(gpus * (sweep.job["grace_period"] + 10), budget * 3600 / 10)
+    left = (budget - gpu_hours) * 3600 - for_stopping
+    return left / gpus if gpus else (math.inf if left > 0 else 0)

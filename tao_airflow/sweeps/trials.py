@@ -1,0 +1,60 @@
+"""A trial's job, and what that job's state makes of the trial."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from tao_airflow.documents.pointers import steps, with_value
+from tao_airflow.job.model import TaoJob
+from tao_airflow.loading.sweeps import overrides_of
+from tao_airflow.state.reasons import Reason
+from tao_airflow.state.stored_job import read_stored_job
+from tao_airflow.state.sweep import Sweep, Trial
+from tao_airflow.tao.curves import curve_of, shortened
+from tao_airflow.tao.progress import Point, diverged_in, latest_values
+
+
+def trial_job(sweep: Sweep, trial: Trial) -> TaoJob:
+    job, overrides = read_stored_job(sweep.job), overrides_of(sweep.search.space, trial.params)
+    spec = job.spec
+    for pointer, value in overrides["spec_values"].items():
+        spec = with_value(spec, steps(pointer), value)
+    own = {"spec": spec, "env_vars": job.env_vars | overrides["env_vars"], "parent_job": sweep.id}
+    return job.model_copy(update=own | {"tags": job.tags | {"sweep": sweep.id, "trial": str(trial.number)}})
+
+
+def has_diverged(history: list[Point], metric: str) -> bool:
+    """A score alone can be NaN for an epoch, and a loss for a step."""
+    latest = latest_values(history)
+    return metric in latest.get("not_finite", ()) and bool(diverged_in(latest))
+
+
+def so_far(trial: Trial, status: dict[str, Any], history: list[Point], metric: str) -> Trial:
+    axis, curve = curve_of(history, metric)
+    value = curve[-1][1] if curve else None
+    return replace(
+        trial, job_id=status["id"], gpu_hours=status["gpu_hours"], axis=axis, curve=shortened(curve), value=value
+    )
+
+
+def ended(trial: Trial, status: dict[str, Any], history: list[Point], metric: str) -> Trial:
+    """A complete trial's value is that of the checkpoint that it hands on."""
+    trial = replace(so_far(trial, status, history, metric), reason=status["reason"], message=status["message"][:500])
+    if status["state"] == "CANCELED" and status["reason"] != Reason.DIVERGED:
+        return replace(trial, state="PRUNED")
+    if status["state"] != "COMPLETE":
+        return replace(trial, state="ERROR", value=None)
+    latest, value = latest_values(history), status["metrics"].get(metric)
+    if value is None and (
+        lost := diverged_in(latest) or [name for name in latest.get("not_finite", ()) if name == metric]
+    ):
+        message = f"{', '.join(lost)} ended on NaN or infinity."
+        return replace(trial, state="ERROR", value=None, reason=str(Reason.DIVERGED), message=message)
+    if (value := latest.get("kpi", {}).get(metric) if value is None else value) is None:
+        message = f"The job reported no {metric}, only {', '.join(latest.get('kpi', ())) or 'its exit code'}."
+        return replace(trial, state="ERROR", value=None, reason=str(Reason.NO_METRIC), message=message[:500])
+    return replace(trial, state="COMPLETE", value=value, checkpoint=status["checkpoint"], reason="", message="")
+
+
+def describe(trial: Trial) -> str:
+    return f"Trial {trial.number} ({', '.join(f'{key}={value}' for key, value in trial.params.items())})"

@@ -1,0 +1,1 @@
+"""Jobs and sweeps as MLflow runs, and their models in its registry."""

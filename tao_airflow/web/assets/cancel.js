@@ -1,0 +1,31 @@
+import { useRef, useState } from "preact/hooks";
+import { request } from "./api.js";
+import { Problem, html } from "./parts.js";
+
+/** `children` say what will happen. */
+export function Cancel({ id, path, label, done, children }) {
+  const dialog = useRef();
+  const [{ busy, error }, setState] = useState({});
+  async function cancel() {
+    setState({ busy: true });
+    try {
+      await request(path, { method: "POST" });
+      dialog.current?.close();
+      done();
+    } catch (failure) {
+      setState({ error: failure });
+    }
+  }
+  return html`
+    <button class="danger away" onClick=${() => dialog.current.showModal()}>${label}</button>
+    <dialog ref=${dialog} aria-labelledby="question">
+      <h2 id="question">Cancel ${id}?</h2>
+      <p>${children}</p>
+      <${Problem} error=${error} />
+      <div class="toolbar">
+        <button class="away" autofocus onClick=${() => dialog.current.close()}>Keep it running</button>
+        <button class="danger solid" disabled=${busy} onClick=${cancel}>Yes, cancel it</button>
+      </div>
+    </dialog>
+  `;
+}

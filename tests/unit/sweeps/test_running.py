@@ -1,0 +1,196 @@
+"""Sweeps on the fake cluster, where a trial takes five virtual minutes."""
+
+import asyncio
+import random
+from collections import Counter
+
+import pytest
+
+from tao_airflow.services import sweeping
+from tao_airflow.services.janitor import Janitor
+from tao_airflow.state.attempt import TaskRef
+from tao_airflow.state.outcome import canceled
+from tao_airflow.state.reasons import Reason
+from tao_airflow.sweeps.rules import best_of
+from tests.support.fake.process import Faults
+from tests.support.fake.world import simulate, simulated
+from tests.support.sweeps import open_sweep, run_sweep, training
+
+STOP = canceled(Reason.CANCELED, "By the test.")
+
+
+def states(sweep):
+    return Counter(trial.state for trial in sweep.trials)
+
+
+async def most_at_once(world):
+    attempts = [await world.admin.store.attempt(job_id) for job_id in world.jobs_created()]
+    spans = [(pod.created_at, pod.ended_at) for attempt in attempts for pod in attempt.pods.values()]
+    return max(sum(start <= at < end for start, end in spans) for at, _ in spans)
+
+
+async def until_running(world, count):
+    async def running():
+        return sum(pod["status"]["phase"] == "Running" for pod in world.api.objects["pods"].values()) == count
+
+    await world.until(running)
+
+
+@simulated
+async def test_bad_trials_are_pruned_and_the_best_is_complete(world):
+    sweep = await run_sweep(world, await open_sweep(world, trials=12, parallel=3))
+    assert (sweep.outcome.state, len(sweep.trials), await most_at_once(world)) == ("COMPLETE", 12, 3)
+    assert states(sweep).keys() == {"COMPLETE", "PRUNED"}
+    best, pruned = best_of(sweep), [trial for trial in sweep.trials if trial.state == "PRUNED"]
+    assert best == min(sweep.trials, key=lambda trial: abs(trial.params["RATE"] - 0.3))
+    assert best.value == pytest.approx(abs(best.params["RATE"] - 0.3) + 0.1)
+    assert all(trial.gpu_hours < best.gpu_hours * 0.85 for trial in pruned)
+    record = await world.admin.store.record(pruned[0].job_id)
+    assert (record.state, record.parent_job, pruned[0].reason) == ("CANCELED", sweep.id, "Pruned")
+    assert world.jobs_created() == [trial.job_id for trial in sweep.trials]
+    assert not any("step=" in line for line in world.lines)
+
+
+@simulated
+async def test_without_early_stop_every_trial_runs_to_its_end_in_the_order_of_the_gate(world):
+    sweep_id = await open_sweep(world, job={"gpu_count": 8}, trials=6, parallel=4, early_stop=False)
+    sweep = await run_sweep(world, sweep_id)
+    assert (states(sweep), await most_at_once(world)) == ({"COMPLETE": 6}, 2)
+    assert world.jobs_created() == [trial.job_id for trial in sweep.trials]
+
+
+@simulated
+async def test_failed_and_diverged_trials_do_not_end_it_and_never_win(world):
+    commands = {
+        1: "exit 3",
+        2: training(lambda step: "nan" if step > 1 else 0.001),
+        3: "echo step=1 loss=0.001; echo step=2 loss=nan",
+        4: "echo nothing",
+        5: training(lambda step: 5),
+    }
+    space = {"env_vars": {"RATE": {"choices": list(commands)}}}
+    sweep = await run_sweep(world, await open_sweep(world, commands.get, space=space, trials=20))
+    found = {trial.params["RATE"]: (trial.state, trial.reason, trial.value) for trial in sweep.trials}
+    assert len(sweep.trials) == 5
+    assert found == {
+        1: ("ERROR", "ExitCode", None),
+        2: ("ERROR", "Diverged", None),
+        3: ("ERROR", "Diverged", None),
+        4: ("ERROR", "NoMetric", None),
+        5: ("COMPLETE", "", 5),
+    }
+    assert sweep.outcome.state == "COMPLETE"
+    assert next(trial for trial in sweep.trials if trial.params["RATE"] == 2).gpu_hours * 3600 < 100
+
+
+@pytest.mark.parametrize(("command", "told"), [("exit 3", "ExitCode"), ("echo no metric", "reported no loss")])
+def test_trials_that_all_fail_alike_end_it(command, told):
+    async def scenario(world):
+        sweep = await run_sweep(world, await open_sweep(world, lambda rate: command, trials=50))
+        assert (sweep.outcome.state, sweep.outcome.reason, states(sweep)) == ("ERROR", "TrialsFailed", {"ERROR": 4})
+        assert told in sweep.outcome.message
+
+    simulate(scenario)
+
+
+@pytest.mark.parametrize("parallel", [1, 3])
+def test_the_gpu_hours_hold(parallel):
+    async def scenario(world):
+        keys = {"trials": 100, "parallel": parallel, "max_gpu_hours": 1.5, "early_stop": False}
+        sweep = await run_sweep(world, await open_sweep(world, job={"gpu_count": 4}, **keys))
+        assert 1.3 < sum(trial.gpu_hours for trial in sweep.trials) <= 1.5
+        assert (sweep.outcome.state, sweep.trials[-1].reason) == ("COMPLETE", "BudgetSpent")
+
+    simulate(scenario)
+
+
+@simulated
+async def test_an_evicted_trial_is_retried_and_stays_one_trial(world):
+    sweep_id = await open_sweep(world, job={"infra_retries": 1}, trials=1)
+    running = asyncio.create_task(run_sweep(world, sweep_id))
+    await until_running(world, 1)
+    await world.evict(next(iter(world.api.objects["pods"].values())))
+    [trial] = (await running).trials
+    assert (trial.state, trial.job_id) == ("COMPLETE", world.jobs_created()[1])
+
+
+@pytest.mark.parametrize("is_watched", [True, False])
+def test_a_stop_ends_the_running_and_the_waiting_trials(is_watched):
+    async def scenario(world):
+        sweep_id = await open_sweep(world, job={"gpu_count": 8}, trials=9, parallel=3)
+        running = asyncio.create_task(run_sweep(world, sweep_id))
+        await until_running(world, 2)
+        await world.until(world.waiting)
+        if not is_watched:
+            running.cancel()
+        sweep = await world.run(lambda ctx: sweeping.stop_sweep(ctx, sweep_id, STOP))
+        await asyncio.wait([running])
+        assert (sweep.outcome, states(sweep), len(world.jobs_created())) == (STOP, {"PRUNED": 3}, 2)
+        assert await world.admin.store.active_ids() == await world.waiting() == []
+
+    simulate(scenario)
+
+
+@simulated
+async def test_the_janitor_stops_a_sweep_whose_task_has_ended(world):
+    sweep_id, task = await open_sweep(world, trials=9, parallel=2), TaskRef("", "dag", "run", "sweep")
+    await world.admin.store.update_sweep(sweep_id, lambda sweep: setattr(sweep, "owner", task))
+    await world.run(lambda ctx: sweeping.start_what_fits(ctx, sweep_id, world.log))
+    for state, expected in ((None, None), ("failed", "Abandoned")):
+        janitor = Janitor(
+            world.admin, dry_run=False, unsubmitted_after=60, task_end=lambda _, s=state: asyncio.sleep(0, s)
+        )
+        await janitor.sweep()
+        sweep = await world.admin.store.sweep(sweep_id)
+        assert (sweep.outcome and sweep.outcome.reason) == expected
+    assert states(sweep) == {"PRUNED": 2}
+
+
+@simulated
+async def test_a_trigger_leaves_all_that_needs_the_workers_variables_to_its_task(world):
+    sweep_id = await open_sweep(world, job={"gpu_count": 8, "infra_retries": 1}, trials=5, parallel=3)
+    while not (await world.run(lambda ctx: sweeping.start_what_fits(ctx, sweep_id, world.log))).outcome:
+        if len(before := list(world.api.created)) < 12 and world.api.objects["pods"]:
+            await world.evict(next(iter(world.api.objects["pods"].values())))
+        await world.run(lambda ctx: sweeping.run_sweep(ctx, sweep_id, world.log, is_elsewhere=True))
+        assert {plural for plural, _ in world.api.created[len(before) :]} <= {"pods"}
+    assert len((await world.admin.store.sweep(sweep_id)).trials) == 5
+
+
+@simulated
+async def test_a_damaged_trial_is_stopped_and_the_others_go_on(world):
+    sweep_id = await open_sweep(world, trials=3, parallel=2, early_stop=False)
+    first, _ = (await world.run(lambda ctx: sweeping.start_what_fits(ctx, sweep_id, world.log))).trials
+    key = f"runs/{first.job_id}/run.json"
+    whole, world.files[key] = world.files[key], b"damaged"
+    sweep = await run_sweep(world, sweep_id)
+    assert [trial.state for trial in sweep.trials] == ["ERROR", "COMPLETE", "COMPLETE"]
+    world.files[key] = whole
+    assert (await world.watch(first.job_id)).outcome.reason == "Abandoned"
+
+
+@simulated
+async def test_two_processes_at_once_run_each_trial_once(world):
+    sweep_id = await open_sweep(world, trials=8, parallel=2)
+    sweep, same = await asyncio.gather(run_sweep(world, sweep_id), run_sweep(world, sweep_id))
+    assert (sweep, await most_at_once(world)) == (same, 2)
+    assert world.jobs_created() == [trial.job_id for trial in sweep.trials]
+
+
+@pytest.mark.parametrize("kind", ["kill", "lost reply"])
+def test_no_trial_is_lost_or_run_twice_wherever_a_fault_strikes(kind):
+    async def scenario(world):
+        def command_of(rate):
+            started.append(rate)
+            return training(lambda step: rate + 1 / step, steps=4, seconds=2)
+
+        started = []
+        sweep = await run_sweep(world, await open_sweep(world, command_of, trials=3, parallel=2))
+        assert sorted(started) == sorted(trial.params["RATE"] for trial in sweep.trials)
+        assert (len(started), sweep.outcome.state, states(sweep)["ERROR"]) == (3, "COMPLETE", 0)
+        assert sorted(await world.admin.store.ids()) == sorted(world.jobs_created())
+
+    calls = simulate(scenario).faults.calls
+    own = [at for at, call in enumerate(calls) if "sweeps/" in call and not call.startswith("read")]
+    for at in {*own, *random.Random(kind).sample(range(len(calls)), 25)}:
+        simulate(scenario, Faults(kind, at))
