@@ -24,7 +24,7 @@ def compare(store: Store, attempts: list[Attempt], metric: str, now: float) -> d
     metric = metric or main_metric(network_of(attempts[0].job), names) or ""
     settings = [settings_of(job_of(each)) | {"code": each.code and each.code.sha256[:12]} for each in attempts]
     keys = [key for key in sorted(set().union(*settings)) if len({repr(each.get(key)) for each in settings}) > 1]
-    rows = []
+    rows: list[dict[str, Any]] = []
     for status, history, own in zip(statuses, histories, settings, strict=True):
         axis, curve = curve_of(history, metric)
         row = {name: status[name] for name in ("state", "reason", "gpu_hours")} | {"job_id": status["id"]}

@@ -29,7 +29,7 @@ async def _find_previous(steps: Steps) -> str | None:
     async with steps.finding_job:
         if not (state := await load_state(steps.ctx.store, steps.context)).get("id"):
             return None
-        steps.job_id = state["id"]
+        steps.job_id = str(state["id"])
     stop = (await steps.ctx.store.sweep(steps.job_id)).stop
     if steps.is_of_this_try(state) and not (stop and stop.reason == Reason.TASK_CLEARED):
         return steps.job_id

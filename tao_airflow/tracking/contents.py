@@ -54,7 +54,7 @@ def _of_job(store: Store, job_id: str, now: float) -> RunContents | None:
         for x, value in zip(drawn["x"], values, strict=True)
         if value is not None
     ]
-    params = {name: getattr(job, name) for name in ("image", "gpu_count", "num_nodes")}
+    params: dict[str, Any] = {name: getattr(job, name) for name in ("image", "gpu_count", "num_nodes")}
     params["command"] = job.command if isinstance(job.command, str) else json.dumps(job.command)
     params |= {
         pointer_of(("spec", *at)): leaf for at, leaf in walk(job.spec or {}) if not isinstance(leaf, dict | list)
@@ -64,7 +64,7 @@ def _of_job(store: Store, job_id: str, now: float) -> RunContents | None:
     own |= {"job_id": last.id, "results": job.location_of(last.results_dir), "code": last.code and last.code.sha256}
     own |= {"checkpoint": status["checkpoint"] and job.location_of(status["checkpoint"])}
     own |= {name: value for name, value in (status["task"] or {}).items() if name.endswith("_id")}
-    tags = {key: value for key, value in job.tags.items() if not key.startswith("mlflow.")}
+    tags: dict[str, Any] = {key: value for key, value in job.tags.items() if not key.startswith("mlflow.")}
     tags |= {f"tao.{name}": value for name, value in own.items()}
     tags["mlflow.source.git.commit"] = last.code and last.code.git_commit
     is_over = last.outcome and last.finalized and not plan_retry(job, last)

@@ -93,7 +93,8 @@ async def _holder(mlflow: Mlflow, name: str, alias: str) -> dict[str, Any] | Non
     if not (version := next((each["version"] for each in aliases if each["alias"] == alias), None)):
         return None
     described: Json = (await mlflow.find("model-versions/get", name=name, version=version) or {})["model_version"]
-    tags, metrics = by_key(described.get("tags")), {}
+    tags = by_key(described.get("tags"))
+    metrics: dict[str, float] = {}
     for key, text in tags.items():
         with suppress(ValueError):
             metrics |= {key.removeprefix(_METRIC_TAG): float(text)} if key.startswith(_METRIC_TAG) else {}
@@ -120,7 +121,7 @@ def _value_of(holder: dict[str, Any], model: Candidate) -> float:
     tag = valid_name(f"{_METRIC_TAG}{model.metric}")
     if (value := holder["metrics"].get(tag.removeprefix(_METRIC_TAG))) is None:
         raise Refused(
-            f"Version {holder['version']} of {model.name} holds @{model.alias}, and its {model.metric} is not known, so "
-            f"the alias stays. Give this task `holder_metrics`, or that version the tag {tag}."
+            f"Version {holder['version']} of {model.name} holds @{model.alias}, and its {model.metric} is not known, "
+            f"so the alias stays. Give this task `holder_metrics`, or that version the tag {tag}."
         )
     return float(value)

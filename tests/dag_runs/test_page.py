@@ -472,5 +472,6 @@ def _fill_form(page, typed):
 
 
 def _submit_form(airflow, page, typed):
-    assert (answer := _fill_form(page, typed)).ok, answer.text()
+    answer = _fill_form(page, typed)
+    assert answer.ok, answer.text()
     return Run(airflow, DAG, answer.json()["dag_run_id"])

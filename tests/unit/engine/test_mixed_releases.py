@@ -33,7 +33,10 @@ def edit(world, key, change):
 @pytest.mark.parametrize("kind", ["capacity", "preparation", "end"])
 def test_a_released_trigger_is_rebuilt_whole_also_with_a_new_argument(kind):
     row = json.loads((SAMPLES / f"{kind}.json").read_text())
-    assert released_trigger(kind, **NEW).serialize() == (row["classpath"], {"each_attempt": False} | row["kwargs"] | NEW)
+    assert released_trigger(kind, **NEW).serialize() == (
+        row["classpath"],
+        {"each_attempt": False} | row["kwargs"] | NEW,
+    )
 
 
 @simulated

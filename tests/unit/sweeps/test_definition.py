@@ -101,7 +101,8 @@ def test_suggestions_keep_to_the_space_repeat_by_seed_and_cover_a_small_one():
     space = [Dimension("spec", "sizes", [[1, 2], {"a": 1}]), Dimension("env_vars", "P", low=0.1, high=0.35, step=0.1)]
     search, trials = Search(space, "loss", "minimize", 6, 1, None, True, 5), []
     for number in range(6):
-        assert (params := suggest(search, trials)) == suggest(search, trials)
+        params = suggest(search, trials)
+        assert params == suggest(search, trials)
         trials.append(Trial(number, params, 0, state="COMPLETE", value=params["P"]))
     found = {repr(overrides_of(space, trial.params)) for trial in trials}
     points = [(sizes, text) for sizes in space[0].choices for text in ("0.1", "0.2", "0.3")]
