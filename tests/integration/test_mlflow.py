@@ -10,7 +10,7 @@ from tao_airflow import TaoClient
 from tao_airflow.configuration import read_settings
 from tao_airflow.context import open_context
 from tao_airflow.errors import Refused, Unavailable
-from tao_airflow.state.attempt import Attempt, Code, PodFacts
+from tao_airflow.state.attempt import Code, PodFacts
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.store.store import Store
 from tao_airflow.tracking import registry, runs
@@ -70,7 +70,7 @@ def test_attempts_are_one_run_that_has_every_value_once(mlflow, store):
     assert mlflow.runs(ODD)[first]["status"] == "RUNNING"
 
     second = start(store, "b", ODD, job=job, code=Code("c0de", 1, "abc123"), number=2, first_attempt=first)
-    store.update_attempt(first, Attempt.link_retry, second)
+    store.update_attempt(first, lambda attempt: attempt.link_retry(second))
     report(store, second, range(1190, 1210), loss=1.0)
     end(store, second)
     (store.folder / "tracking" / f"{first}.json").unlink()  # As if its maker had died before saving its id.

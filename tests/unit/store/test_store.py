@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 from click.testing import CliRunner
 
@@ -21,6 +22,13 @@ REQUIRED |= {"results_dir", "storage_tier", "submitted_at", "transitions", "term
 def test_an_id_cannot_name_another_file(tmp_path, job_id):
     with pytest.raises(InvalidInput, match="is not a job id"):
         Store(str(tmp_path)).record(job_id)
+
+
+def test_stored_blames_open_whole(tmp_path):
+    shutil.copy(SAMPLES / "nodes-1.json", tmp_path / "nodes.json")
+    blames = Store(str(tmp_path)).blames(1790000001)
+    assert msgspec.to_builtins(blames) == json.loads((SAMPLES / "nodes-1.json").read_text())
+    assert blames.avoided(["6f1c"]) == ["gpu-7"]
 
 
 def test_a_record_has_exactly_nvidias_fields(tmp_path):

@@ -1,8 +1,10 @@
 """Sweeps on the fake cluster, where a trial takes five virtual minutes."""
 
 import asyncio
+import json
 import random
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -167,6 +169,16 @@ async def test_a_damaged_trial_is_stopped_and_the_others_go_on(world):
     assert [trial.state for trial in sweep.trials] == ["ERROR", "COMPLETE", "COMPLETE"]
     world.files[key] = whole
     assert (await world.watch(first.job_id)).outcome.reason == "Abandoned"
+
+
+@simulated
+async def test_a_stored_sweep_goes_on_and_keeps_its_trials(world):
+    stored = json.loads((Path(__file__).parents[2] / "samples/sweep-1.json").read_text())
+    world.files[key := f"sweeps/{stored['id']}.json"] = json.dumps(stored).encode()
+    world.controllers.command_of = lambda pod: training(lambda step: 0.1, steps=4)
+    assert best_of(await run_sweep(world, stored["id"])).number == 2
+    ended = json.loads(world.files[key])
+    assert (ended["search"], ended["job"], ended["trials"][:2]) == (stored["search"], stored["job"], stored["trials"])
 
 
 @simulated
