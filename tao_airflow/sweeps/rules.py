@@ -63,7 +63,7 @@ def outcome_of(sweep: Sweep) -> Outcome:
         message = f"Trials {run[0].number} to {run[-1].number} all failed in the same way. {_told(run[-1])}"
         return Outcome("ERROR", Reason.TRIALS_FAILED, message, "Correct the job, or narrow the space.", "ERR_PROGRAM")
     if best:
-        found = f"Trial {best.number} of {len(sweep.trials)} is the best, with {sweep.search.metric} {best.value:.6g}."
+        found = f"Trial {best.number} is the best of {len(sweep.trials)}, with {sweep.search.metric} {best.value:.6g}."
         return Outcome("COMPLETE", Reason.COMPLETED, f"{found} {stop.message}" if stop else found)
     if stop:
         fix = "Raise max_gpu_hours, or lower parallel."

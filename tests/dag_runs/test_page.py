@@ -4,6 +4,8 @@ import json
 import re
 import shutil
 import socket
+import subprocess
+import sys
 import time
 from pathlib import Path
 from urllib.parse import quote
@@ -17,6 +19,7 @@ from tao_airflow.state.attempt import ClusterRef, TaskRef
 from tao_airflow.state.blame import Blame
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.store.store import Store
+from tao_airflow_sandbox import images
 from tests.support.airflow_api import IS_AIRFLOW_3_2, Run, add_connection, trigger
 from tests.support.preload import preload
 from tests.support.sandbox import Space
@@ -424,6 +427,32 @@ def test_a_job_from_the_form_is_watched_live_and_cancelled(airflow, api, page, n
     expect(page).to_have_url(re.compile("/tasks/train.status$"))
     expect(page.locator("iframe")).to_have_count(0)
     run.wait_for_task("train.status", "failed", timeout=PATIENCE)
+
+
+def start_sweep(airflow, job, **keys):
+    job |= {"volumes": [{"claim": "tao-data", "mount_path": "/data"}], "results_root": "/data/results"}
+    (file := airflow.home / "sweep.json").write_text(json.dumps({"job": job, **keys}))
+    command = [Path(sys.executable).with_name("tao-airflow"), "sweep", file]
+    environment = airflow.environment | {"XDG_CONFIG_HOME": str(airflow.home / "config")}
+    return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+
+
+def test_a_sweep_is_watched_live_reached_from_its_trial_and_cancelled(airflow, page, namespace):
+    command = """echo "{\\"step\\": 1, \\"loss\\": $RATE}" >>"$TAO_METRICS_FILE"; sleep 900"""
+    space = {"env_vars": {"RATE": {"choices": [0.25]}}}
+    sweep_id = start_sweep(airflow, {"image": images.BUSYBOX, "command": command}, space=space, metric="loss", trials=1)
+    page.goto(f"/tao/sweeps/{sweep_id}")
+    row = page.get_by_role("table", name="Trials").locator("tbody tr")
+    expect(row).to_contain_text(re.compile(r"Running\s*0\.250*\s*0\.25"))
+    row.get_by_role("link").click()
+    expect(page.get_by_text("pvc://tao-data/results/")).to_be_visible()
+    expect(page.get_by_label("Timeline")).to_contain_text("Running")
+    page.get_by_role("link", name=sweep_id).click()
+    page.get_by_role("button", name="Cancel sweep").click()
+    page.get_by_role("button", name="Yes, cancel it").click()
+    expect(page.locator(".title .badge")).to_have_text("Canceled")
+    expect(page.get_by_label("Summary")).to_contain_text("admin cancelled the sweep")
+    assert not namespace.get("jobs", selector="tao-airflow/role=job")
 
 
 def test_a_job_whose_cluster_is_gone_is_not_shown_running_and_is_closed_by_force(airflow, api, page):

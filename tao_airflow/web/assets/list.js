@@ -72,7 +72,7 @@ function Nothing({ list, filter, change }) {
 
 function Row({ job, change, ticks }) {
   const labels = [...(job.name ? [["name", job.name]] : []), ...Object.entries(job.tags).map(([key, value]) => ["tag", `${key}=${value}`])];
-  const label = ([key, text]) => html` <button class="tag" title="Show only these" onClick=${() => change({ [key]: text })}>${text}</button>`;
+  const label = ([key, text]) => html` <button class="tag" title="Show only ${text}" onClick=${() => change({ [key]: text })}>${text}</button>`;
   return html`<tr>
     <th scope="row"><input type="checkbox" aria-label="Compare ${job.id}" disabled=${job.attempt == null} checked=${ticks.has(job.id)} onChange=${() => ticks.flip(job.id)} /><${JobLink} id=${job.id} />${job.attempt > 1 && html` <span class="tag">attempt ${job.attempt}</span>`}${labels.length > 0 && html`<div class="labels">${labels.map(label)}</div>`}</th>
     <td><${Badge} state=${job.state} />${job.state !== "COMPLETE" && job.reason !== "Canceled" && html` <span class="muted small">${job.reason}${job.position && `, position ${job.position}`}</span>`}</td>
