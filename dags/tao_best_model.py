@@ -11,11 +11,11 @@ JOB, MODEL, METRIC = "jobs/digits.yaml", "digits", "val_acc_1"
 SPACE = {"spec": {"train.optim.lr": {"low": 1e-4, "high": 1e-2, "log": True}}}
 
 
-@task
-def champions_checkpoint() -> str:
+@task(multiple_outputs=True)
+def find_champion() -> dict[str, Any]:
     if not (champion := TaoClient().model_version(MODEL, "champion")) or not champion["checkpoint"]:
         raise AirflowSkipException("There is no champion to evaluate yet.")
-    return champion["checkpoint"]
+    return dict(champion)
 
 
 @task(trigger_rule="none_failed", multiple_outputs=True)
@@ -31,7 +31,10 @@ with DAG(
         task_id="sweep", job=JOB, space=SPACE, metric=METRIC, trials="{{ params.trials }}", parallel=2,
         overrides={"tracking": {"experiment": MODEL}},
     )  # fmt: skip
-    champion = TaoPipelineTaskGroup("champion", job=JOB, stages=["evaluate"], from_checkpoint=champions_checkpoint())
+    found = find_champion()
+    champion = TaoPipelineTaskGroup(
+        "champion", job=JOB, overrides=found["overrides"], from_checkpoint=found["checkpoint"], stages=["evaluate"],
+    )  # fmt: skip
     bar = to_beat(champion.metrics)
     winner = TaoPipelineTaskGroup(
         "winner", job=JOB, overrides=sweep.output["overrides"], from_checkpoint=sweep.output["checkpoint"],

@@ -66,6 +66,8 @@ def _show_trials(result: dict[str, Any]) -> None:
     ]
     show_table(["TRIAL", "JOB", "STATE", result["metric"], "VALUES"], rows)
     show(f"{result['state']} after {result['gpu_hours']:.3g} GPU-hours. {result['message']}")
+    if result["state"] == "RUNNING" and not result["task"]:
+        show(f"If it does not advance, its process is gone. `tao-airflow status {result['id']} --wait` goes on.")
     if result["suggestion"]:
         show(f"Fix: {result['suggestion']}")
     if result["best"] and result["best"]["checkpoint"]:

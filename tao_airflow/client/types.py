@@ -126,7 +126,7 @@ class SweepResult(TypedDict):
 
 
 class ModelVersion(TypedDict):
-    """The last three are empty for a version that TaoPromoteOperator did not register."""
+    """The last four are empty for a version that TaoPromoteOperator did not register."""
 
     name: str
     version: str
@@ -134,3 +134,4 @@ class ModelVersion(TypedDict):
     job_id: str | None
     checkpoint: str | None
     metrics: dict[str, float]
+    overrides: dict[str, Any]

@@ -186,6 +186,14 @@ def _read_overrides(overrides: Any, *, draft: bool) -> dict[str, Any]:
     }
 
 
+def joined_overrides(below: Any, above: dict[str, Any]) -> dict[str, Any]:
+    """One set of overrides that does what the two do in turn."""
+    lower = _read_overrides(below, draft=False)
+    if isinstance(values := lower.get("spec_values"), str):
+        lower["spec_values"] = parse_literal(values, "spec_values")
+    return lower | {key: lower.get(key, {}) | values for key, values in above.items()}
+
+
 def _without_none(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
@@ -201,11 +209,11 @@ def _layer(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
             below[one] = {name: value for name, value in below[one].items() if name not in above[other]}
     merged: dict[str, Any] = deep_merge(below, above)
     if "spec" in below and "spec" in above:
-        merged["spec"] = deep_merge(below["spec"], above["spec"], _typed_like)
+        merged["spec"] = deep_merge(below["spec"], above["spec"], typed_like)
     return merged
 
 
-def _typed_like(below: Any, above: Any) -> Any:
+def typed_like(below: Any, above: Any) -> Any:
     """Jinja renders every value as text. A spec has no schema here, but the value being replaced tells the type."""
     if not isinstance(below, int | float) or not isinstance(above, str) or not _NUMBER_OR_TRUTH.fullmatch(above):
         return above
@@ -228,7 +236,7 @@ def _overridden(
         raise InvalidInput("spec_values must map paths in the spec to values, as in {'train.num_epochs': 12}.")
     for pointer, value in values.items():
         spec, at = fields.get("spec"), steps(pointer)
-        fields["spec"] = with_value(spec, at, _typed_like(get_at(spec, at), value))
+        fields["spec"] = with_value(spec, at, typed_like(get_at(spec, at), value))
     return fields
 
 
@@ -241,5 +249,5 @@ def _with_spec_file(fields: dict[str, Any], files: _Files, *, draft: bool = Fals
         lint({"spec": from_file}, fields.get("allow_literals"))
         return fields
     return {key: value for key, value in fields.items() if key != "spec_file"} | {
-        "spec": deep_merge(from_file, spec, _typed_like)
+        "spec": deep_merge(from_file, spec, typed_like)
     }

@@ -19,10 +19,10 @@ from tao_airflow.documents.validation import StrictModel, nearest_key, raise_if_
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job import values as field_types
 from tao_airflow.job.model import TaoJob
-from tao_airflow.loading.jobs import is_kept_as_typed, load_job, read_file
+from tao_airflow.loading.jobs import is_kept_as_typed, load_job, read_file, typed_like
 from tao_airflow.state.sweep import Dimension, Direction, Search
+from tao_airflow.tao.directions import direction_of
 from tao_airflow.tao.invocation import invocation_of
-from tao_airflow.tao.networks.catalog import is_better_when_lower
 from tao_airflow.tao.threshold import metric_matches
 
 MAX_TRIALS, _MAX_DIMENSIONS, _MAX_CHOICES = 5000, 64, 256
@@ -181,7 +181,10 @@ def _unknown_spec_keys(job: TaoJob, space: _Space) -> Iterator[str]:
 
 def _dimension(job: TaoJob, part: Literal["spec", "env_vars"], key: str, given: _Distribution) -> Dimension:
     if given.choices is not None:
-        choices = [_as_number_if_same(each) for each in given.choices] if part == "env_vars" else given.choices
+        choices = [
+            typed_like(get_at(job.spec, steps(key)), each) if part == "spec" else _as_number_if_same(each)
+            for each in given.choices
+        ]
         if any(isinstance(each, float) and not math.isfinite(each) for _, each in walk(choices)):
             raise InvalidInput(f"The sweep is not valid: space.{part}.{key} has NaN or infinity. Give finite numbers.")
         return Dimension(part, key, list({repr(each): each for each in choices}.values()))
@@ -216,8 +219,8 @@ def _goal(job: TaoJob, fields: SweepFields) -> tuple[str, Direction]:
     is_listed = any(metric_matches(metric, pattern) for pattern in (*reported, *ranked_by, *job.log_metrics))
     if reported and not is_listed:
         raise InvalidInput(f"The sweep is not valid: metric is {metric}, but the job reports {', '.join(reported)}.")
-    if not fields.direction and not (ranked_by and is_listed) and "loss" not in metric.lower():
+    if not (direction := fields.direction or direction_of(metric, invocation.network if invocation else None)):
         raise InvalidInput(
             f"The sweep is not valid: direction is missing. Say whether to maximize or minimize {metric}."
         )
-    return metric, fields.direction or ("minimize" if is_better_when_lower(metric) else "maximize")
+    return metric, direction

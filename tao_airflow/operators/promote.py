@@ -7,7 +7,7 @@ from tao_airflow.documents.nested import is_unresolved
 from tao_airflow.errors import InvalidInput
 from tao_airflow.operators.base import JobIdOperator
 from tao_airflow.state.ids import check_id
-from tao_airflow.tao.networks.catalog import is_better_when_lower
+from tao_airflow.tao.directions import direction_of
 
 if TYPE_CHECKING:
     from tao_airflow.tasks.steps import Steps
@@ -21,7 +21,7 @@ class TaoPromoteOperator(JobIdOperator):
     :param job_id: The job that trained the model.
     :param name: The registered model. It is made if there is none.
     :param metric: What the two are compared by. A tie leaves the alias where it is.
-    :param direction: `maximize` or `minimize`. By default a loss or an error is minimized, and all else maximized.
+    :param direction: `maximize` or `minimize`. It is known for usual names, such as a loss or an accuracy.
     :param source: The model's file, such as a pipeline's `onnx_file`. By default the job's checkpoint.
     :param metrics: The model's metrics, such as a pipeline's. By default the job's.
     :param holder_metrics: The holder's metrics on the same data. By default those with which it was registered.
@@ -52,13 +52,16 @@ class TaoPromoteOperator(JobIdOperator):
         self.mlflow_conn_id = mlflow_conn_id
         # An XCom can turn out to be None, and the job's own must not then take its place.
         self._given = [key for key in ("source", "metrics") if getattr(self, key) is not None]
-        if isinstance(direction, str) and not is_unresolved(direction):
+        if metric and isinstance(metric, str) and not any(map(is_unresolved, (metric, direction))):
             self._maximizes()
 
     def _maximizes(self) -> bool:
-        if (direction := str(self.direction or "").strip().lower()) not in ("maximize", "minimize", ""):
-            raise InvalidInput(f"Task {self.task_id}: direction must be maximize or minimize.")
-        return direction == "maximize" if direction else not is_better_when_lower(self.metric)
+        direction = str(self.direction or "").strip().lower() or direction_of(str(self.metric))
+        if direction not in ("maximize", "minimize"):
+            raise InvalidInput(
+                f"Task {self.task_id}: direction must say whether to maximize or minimize {self.metric}."
+            )
+        return direction == "maximize"
 
     async def _run(self, steps: "Steps") -> dict[str, Any]:
         if absent := [

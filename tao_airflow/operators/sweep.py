@@ -29,10 +29,10 @@ class TaoSweepOperator(JobSpecOperator):
     :param early_stop: Stop a trial whose metric is behind the better trials'.
     :param seed: For the sampler. By default a random one.
     :param deferrable: Wait in the triggerer, and hold no worker slot.
-    :param cancel_on_kill: Stop every trial when the task is stopped, cleared or timed out.
     """
 
     template_fields = (*JobSpecOperator.template_fields, *_SEARCH_KEYS)  # type: ignore[assignment]
+    cancel_on_kill = True
     _job_runs = False
 
     def __init__(
@@ -47,14 +47,12 @@ class TaoSweepOperator(JobSpecOperator):
         early_stop: Any = True,
         seed: Any = None,
         deferrable: bool | None = None,
-        cancel_on_kill: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.space, self.trials, self.metric, self.direction = space, trials, metric, direction
         self.parallel, self.max_gpu_hours, self.early_stop, self.seed = parallel, max_gpu_hours, early_stop, seed
         self.deferrable = default_deferrable() if deferrable is None else deferrable
-        self.cancel_on_kill = cancel_on_kill
         self._resolve_absent_results_to_none()
         if not is_being_unmapped(self):
             try:
@@ -72,4 +70,4 @@ class TaoSweepOperator(JobSpecOperator):
         def load() -> Any:
             return load_sweep(self._fields(draft=False), self._load(steps.context))
 
-        return await run_sweep_task(steps, load, self.kubernetes_conn_id)
+        return await run_sweep_task(steps, load, self._overrides_in(steps.context), self.kubernetes_conn_id)

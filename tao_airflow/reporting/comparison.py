@@ -9,8 +9,8 @@ from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.store.store import Store
 from tao_airflow.tao.curves import curve_of, main_metric, shortened
+from tao_airflow.tao.directions import direction_of
 from tao_airflow.tao.invocation import network_of
-from tao_airflow.tao.networks.catalog import is_better_when_lower
 
 _CURVE_POINTS = 400
 
@@ -30,14 +30,14 @@ def compare(store: Store, attempts: list[Attempt], metric: str, now: float) -> d
         row = {name: status[name] for name in ("state", "reason", "gpu_hours")} | {"job_id": status["id"]}
         row |= {"params": {key: _shown(own.get(key)) for key in keys}, "value": status["metrics"].get(metric)}
         rows.append(row | {"axis": axis, "curve": shortened(curve, _CURVE_POINTS)})
-    is_lower = is_better_when_lower(metric)
-    ranked = [row for row in rows if row["state"] == "COMPLETE" and row["value"] is not None]
+    direction = direction_of(metric, network_of(attempts[0].job))
+    ranked = [row for row in rows if direction and row["state"] == "COMPLETE" and row["value"] is not None]
     return {
         "metric": metric,
         "metrics": names,
-        "direction": "minimize" if is_lower else "maximize",
+        "direction": direction,
         "keys": keys,
-        "best": (min if is_lower else max)(ranked, key=lambda row: row["value"], default=None),
+        "best": (min if direction == "minimize" else max)(ranked, key=lambda row: row["value"], default=None),
         "trials": rows,
     }
 

@@ -85,8 +85,8 @@ class Janitor:
     async def _end_abandoned(self, sweep_id: str) -> list[GcAction]:
         sweep = await self._ctx.store.sweep(sweep_id)
         stop = sweep.stop or sweep.outcome
-        if not stop and sweep.owner and self._task_end and (state := await self._task_end(sweep.owner)):
-            stop = canceled(Reason.ABANDONED, _has_ended(sweep.owner, state))
+        if not stop and sweep.origin and self._task_end and (state := await self._task_end(sweep.origin)):
+            stop = canceled(Reason.ABANDONED, _has_ended(sweep.origin, state))
         if stop and not self._dry_run:
             if sweep.running and (error := await self._contact.error(sweep.cluster)):
                 raise error

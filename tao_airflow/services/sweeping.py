@@ -20,9 +20,7 @@ from tao_airflow.state.updates import LogFn, no_log
 from tao_airflow.tracking.runs import track_briefly
 
 
-async def open_sweep(
-    ctx: Context, plan: Plan, search: Search, key: str, origin: TaskRef | None = None, owner: TaskRef | None = None
-) -> Sweep:
+async def open_sweep(ctx: Context, plan: Plan, search: Search, key: str, origin: TaskRef | None = None) -> Sweep:
     """The same `key` opens the same sweep. All its trials run the code as it is now."""
     packed = await asyncio.to_thread(pack, plan.job.code, plan.job.allow_literals) if plan.job.code else None
     collisions = 0
@@ -36,7 +34,6 @@ async def open_sweep(
             cluster=plan.cluster,
             code=packed and packed.code,
             origin=origin,
-            owner=owner,
             opened_at=ctx.now(),
         )
         if packed:  # Before the sweep, whose trials anyone may then start, and after, in case the janitor came between.

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
+from tao_airflow.engine.observer import observe_once
 from tao_airflow.engine.opening import open_attempt
 from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.stopping import request_stop
@@ -27,7 +28,7 @@ from tao_airflow.state.updates import LogFn, StatusUpdate
 from tao_airflow.sweeps import rules
 from tao_airflow.sweeps.trials import describe, has_diverged, trial_job
 from tao_airflow.tao.curves import curve_of
-from tao_airflow.tracking.runs import track_briefly
+from tao_airflow.tracking.runs import catch_up, track_briefly
 
 _STAGED_FIELDS = ("spec", "inputs", "optional_inputs")
 _MAX_POLL_SECONDS = 15.0
@@ -54,6 +55,9 @@ class TrialRunner:
         self._changed = asyncio.Event()
 
     async def run(self) -> None:
+        if "tracking" in self.sweep.job:  # The runner before this one may have ended as it was telling MLflow.
+            ended = [trial.job_id for trial in self.sweep.trials if trial.job_id and trial.state != "RUNNING"]
+            self._start(catch_up(self._ctx, ended))
         try:
             while not self.sweep.outcome:
                 self._changed.clear()
@@ -111,6 +115,15 @@ class TrialRunner:
         return rules.wants_more(self.sweep) and len(self.sweep.running) < self.sweep.search.parallel
 
     async def _seconds_within_budget(self) -> float:
+        if (seconds := await self._seconds_as_stored()) > 0 or self.sweep.stop:
+            return seconds
+        # A pod that ended while nobody watched is counted up to now, until it is seen again.
+        for job_id in filter(None, (trial.job_id for trial in self.sweep.running)):
+            with suppress(DamagedFile):
+                await observe_once(self._ctx, await self._ctx.store.latest_attempt(job_id))
+        return await self._seconds_as_stored()
+
+    async def _seconds_as_stored(self) -> float:
         sweep, store = self.sweep, self._ctx.store
         if not sweep.search.max_gpu_hours or not (sweep.running or rules.wants_more(sweep)):
             return math.inf
@@ -182,7 +195,7 @@ class TrialRunner:
         if not self._may_submit:
             raise NeedsItsTask
         plan = Plan(trial_job(sweep, trial), sweep.cluster, sweep.namespace, sweep.code)
-        whose: dict[str, Any] = {"origin": sweep.origin, "owner": sweep.owner, "requested_at": trial.asked_at}
+        whose: dict[str, Any] = {"origin": sweep.origin, "owner": sweep.origin, "requested_at": trial.asked_at}
         try:
             attempt = await open_attempt(self._ctx, plan, f"{sweep.key}/{trial.number}", **whose, after_preflight=True)
         except (Refused, InvalidInput) as error:

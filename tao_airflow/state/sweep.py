@@ -64,8 +64,7 @@ class Sweep(Struct, kw_only=True):
     cluster: ClusterRef
     code: Code | None = None
     inputs_ready: bool = False
-    origin: TaskRef | None = None
-    owner: TaskRef | None = None
+    origin: TaskRef | None = None  # It ends with that task, since no other process could submit its trials.
     opened_at: float
     trials: list[Trial] = []
     stop: Outcome | None = None  # Why its trials are to be stopped, and no more started.

@@ -6,9 +6,11 @@ import re
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.sweep import Dimension, Sweep, Trial
+from tao_airflow.sweeps.trials import reports_only_other_metrics
 
 # A space may well be half bad, so more failures are borne once a trial has shown that the job can run.
 _ALIKE_FAILURES_AT_FIRST, _ALIKE_FAILURES = 4, 8
+_FIX = "Correct the job or the metric, or narrow the space."
 
 
 def planned_trials(sweep: Sweep) -> int:
@@ -30,15 +32,17 @@ def wants_more(sweep: Sweep) -> bool:
 
 
 def alike_failures(sweep: Sweep) -> list[Trial]:
-    """The first run of trials that failed in the same way, if it is long enough to end the sweep."""
+    """The first run of trials that failed in the same way, if it is long enough to start no more."""
     run: list[Trial] = []
-    limit = _ALIKE_FAILURES_AT_FIRST
+    has_worked = any(trial.state in ("COMPLETE", "PRUNED") for trial in sweep.trials)
     for trial in sweep.trials:
         if trial.state != "ERROR":
-            run, limit = [], _ALIKE_FAILURES
+            run = []
+        elif not has_worked and reports_only_other_metrics(trial):  # Each further one would cost a whole training.
+            return [trial]
         else:
             run = [*run, trial] if run and _failure(run[0]) == _failure(trial) else [trial]
-        if len(run) == limit:
+        if len(run) == (_ALIKE_FAILURES if has_worked else _ALIKE_FAILURES_AT_FIRST):
             return run
     return []
 
@@ -59,17 +63,21 @@ def outcome_of(sweep: Sweep) -> Outcome:
     best, stop = best_of(sweep), sweep.stop
     if stop and stop.reason != Reason.BUDGET_SPENT:
         return stop
-    if run := alike_failures(sweep):
-        message = f"Trials {run[0].number} to {run[-1].number} all failed in the same way. {_told(run[-1])}"
-        return Outcome("ERROR", Reason.TRIALS_FAILED, message, "Correct the job, or narrow the space.", "ERR_PROGRAM")
+    run = alike_failures(sweep)
+    failed = ""
+    if run:
+        which = f"Trials {run[0].number} to {run[-1].number} all failed in the same way." if run[1:] else ""
+        failed = f"{which or 'No more trials were started.'} {_told(run[-1])}"
     if best:
         found = f"Trial {best.number} is the best of {len(sweep.trials)}, with {sweep.search.metric} {best.value:.6g}."
-        return Outcome("COMPLETE", Reason.COMPLETED, f"{found} {stop.message}" if stop else found)
+        return Outcome("COMPLETE", Reason.COMPLETED, f"{found} {stop.message if stop else failed}".strip())
+    if run:
+        return Outcome("ERROR", Reason.TRIALS_FAILED, failed, _FIX, "ERR_PROGRAM")
     if stop:
         fix = "Raise max_gpu_hours, or lower parallel."
         return Outcome("ERROR", stop.reason, f"No trial was complete. {stop.message}", fix, "ERR_PROGRAM")
     message = f"No trial was complete. {_told(sweep.trials[-1])}"
-    return Outcome("ERROR", Reason.TRIALS_FAILED, message, "Correct the job, or narrow the space.", "ERR_PROGRAM")
+    return Outcome("ERROR", Reason.TRIALS_FAILED, message, _FIX, "ERR_PROGRAM")
 
 
 def _told(trial: Trial) -> str:
@@ -80,6 +88,6 @@ def seconds_within_budget(sweep: Sweep, gpu_hours: float, gpus: int) -> float:
     """How long `gpus` may run on before they must be told to stop, which takes up to their grace period."""
     if not (budget := sweep.search.max_gpu_hours):
         return math.inf
-    for_stopping = min(gpus * (sweep.job["grace_period"] + 10), budget * 3600 / 10)
+    for_stopping = min(gpus * (sweep.job["grace_period"] + 10), budget * 3600 / 2)
     left = (budget - gpu_hours) * 3600 - for_stopping
     return left / gpus if gpus else (math.inf if left > 0 else 0)

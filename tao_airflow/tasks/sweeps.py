@@ -6,6 +6,7 @@ from typing import Any
 from airflow.sdk import Asset
 
 from tao_airflow.errors import Refused
+from tao_airflow.loading.jobs import joined_overrides
 from tao_airflow.loading.sweeps import LoadedSweep, overrides_of
 from tao_airflow.reporting.status import job_status
 from tao_airflow.reporting.sweeps import summarise_sweep
@@ -19,10 +20,10 @@ from tao_airflow.tasks.steps import Steps
 from tao_airflow.triggers.task_state import task_ref
 
 
-async def run_sweep_task(steps: Steps, load: Callable[[], LoadedSweep], conn_id: str) -> dict[str, Any]:
+async def run_sweep_task(steps: Steps, load: Callable[[], LoadedSweep], overrides: Any, conn_id: str) -> dict[str, Any]:
     sweep_id = await _find_previous(steps) or await _open(steps, load(), conn_id)
     await steps.push(id=sweep_id)
-    return await _finish(steps, await steps.run_trials(sweep_id))
+    return await _finish(steps, await steps.run_trials(sweep_id), overrides)
 
 
 async def _find_previous(steps: Steps) -> str | None:
@@ -45,21 +46,22 @@ async def _open(steps: Steps, loaded: LoadedSweep, conn_id: str) -> str:
     plan, task = await steps.plan(loaded.job, conn_id), task_ref(steps.context["ti"])
     with steps.sharing_view(plan):
         await steps.preflight(plan)
-    key, owner = await steps.saved_key(), task if steps.policy.cancel_on_kill else None
+    key = await steps.saved_key()
     async with steps.finding_job:
-        steps.job_id = (await open_sweep(steps.ctx, plan, loaded.search, key, task, owner)).id
+        steps.job_id = (await open_sweep(steps.ctx, plan, loaded.search, key, task)).id
     await steps.save_task_state(key=key, id=steps.job_id)
     steps.log(f"Opened sweep {steps.job_id}, with seed {loaded.search.seed}.")
     return steps.job_id
 
 
-async def _finish(steps: Steps, sweep: Sweep) -> dict[str, Any]:
+async def _finish(steps: Steps, sweep: Sweep, overrides: Any) -> dict[str, Any]:
     result, store = summarise_sweep(sweep, sweep.trials), steps.ctx.store
     model: dict[str, Any] = {}
     if best := result["best"]:
         status = await store.call(job_status, store.blocking, best["job_id"], steps.ctx.now())
         model = {key: status[key] for key in ("checkpoint", "metrics", "results_dir")}
-        model |= {"job_id": best["job_id"], "overrides": overrides_of(sweep.search.space, best["params"])}
+        varied = overrides_of(sweep.search.space, best["params"])
+        model |= {"job_id": best["job_id"], "overrides": joined_overrides(overrides, varied)}
     await steps.push(**model, **{key: result[key] for key in ("gpu_hours", "best", "trials")})
     if result["state"] != "COMPLETE":
         raise Refused(f"Sweep {sweep.id}: {sweep.outcome}")

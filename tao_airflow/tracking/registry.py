@@ -1,6 +1,7 @@
 """Registers a model in MLflow, and moves an alias to it if it beats the version that holds the alias."""
 
 import hashlib
+import json
 import math
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,7 +11,10 @@ from typing import Any
 from tao_airflow.context import Context
 from tao_airflow.documents.nested import Json
 from tao_airflow.errors import InvalidInput, Refused
+from tao_airflow.job.model import TaoJob
+from tao_airflow.loading.sweeps import overrides_of
 from tao_airflow.reporting.status import job_status
+from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn
 from tao_airflow.tracking.mlflow import Mlflow, by_key, connect, pairs, valid_name
@@ -31,6 +35,7 @@ class Candidate:
     metrics: dict[str, float]
     holder_metrics: dict[str, float] | None
     has_run: bool
+    overrides: dict[str, Any]  # What a sweep varied, without which the checkpoint may not load.
 
     def beats(self, value: float) -> bool:
         own = self.metrics[self.metric]
@@ -54,8 +59,16 @@ async def candidate_of(
         metrics=_with(goal["metric"], status["metrics"] if metrics is None else metrics, "The model"),
         holder_metrics=_with(goal["metric"], holder_metrics, "holder_metrics") if holder_metrics else None,
         has_run=bool(job.tracking and job.tracking.mlflow == conn_id),
+        overrides=await _varied_in(ctx, job),
         **goal,
     )
+
+
+async def _varied_in(ctx: Context, job: TaoJob) -> dict[str, Any]:
+    if not is_sweep_id(job.parent_job) or not (number := job.tags.get("trial", "")).isdecimal():
+        return {}
+    sweep = await ctx.store.sweep(str(job.parent_job))
+    return overrides_of(sweep.search.space, sweep.trials[int(number)].params)
 
 
 def _with(metric: str, metrics: Any, whose: str) -> dict[str, float]:
@@ -99,6 +112,9 @@ async def _holder(mlflow: Mlflow, name: str, alias: str) -> dict[str, Any] | Non
         with suppress(ValueError):
             metrics |= {key.removeprefix(_METRIC_TAG): float(text)} if key.startswith(_METRIC_TAG) else {}
     own = {"job_id": tags.get("tao.job_id"), "checkpoint": tags.get("tao.checkpoint"), "metrics": metrics}
+    own["overrides"] = {}
+    with suppress(ValueError):
+        own["overrides"] = json.loads(tags.get("tao.overrides", "{}"))
     return {"name": name, "version": str(version), "source": described.get("source"), **own}
 
 
@@ -109,6 +125,7 @@ async def _register(ctx: Context, mlflow: Mlflow, model: Candidate) -> str:
     if versions := [int(each["version"]) for each in found.get("model_versions", ())]:
         return str(min(versions))
     tags = {"tao.key": key, "tao.job_id": model.job_id, "tao.checkpoint": model.checkpoint}
+    tags["tao.overrides"] = json.dumps(model.overrides)
     tags |= {f"{_METRIC_TAG}{name}": repr(value) for name, value in model.metrics.items()}
     run = {"run_id": run_id} if model.has_run and (run_id := await track(ctx, model.job_id)) else {}
     made = await mlflow.post("model-versions/create", name=model.name, source=model.source, tags=pairs(tags), **run)

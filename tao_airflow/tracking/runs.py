@@ -37,6 +37,14 @@ async def track_briefly(ctx: Context, either_id: str, log: LogFn) -> None:
         log(f"Warning: MLflow is not up to date on {either_id}. The janitor, or `tao-airflow gc`, catches up. {why}")
 
 
+async def catch_up(ctx: Context, job_ids: list[str]) -> None:
+    """For ended jobs. It gives up at the first fault."""
+    untracked = set(await ctx.store.call(ctx.store.blocking.untracked_ids))
+    for job_id in job_ids:
+        if job_id in untracked and await _try_tracking(ctx, job_id, _AT_THE_END_SECONDS):
+            return
+
+
 @contextlib.contextmanager
 def tracking_meanwhile(ctx: Context, attempt: Attempt, log: LogFn) -> Iterator[None]:
     async def keep_up() -> None:

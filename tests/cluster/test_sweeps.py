@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tao_airflow import TaoClient
+from tao_airflow.tracking import registry
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("mlflow")
@@ -49,6 +51,14 @@ def test_a_sweep_stages_once_prunes_from_live_metrics_and_is_tracked(tao, minio,
     found = {name: (run["status"], run["tags"]["mlflow.parentRunId"]) for name, run in runs.items()}
     expected = {trial["job_id"]: ("KILLED", parent["run_id"]) for trial in pruned}
     assert found == expected | {best["job_id"]: ("FINISHED", parent["run_id"])}
+
+    async def promote(ctx):
+        goal = {"name": "swept", "alias": "champion", "metric": "loss", "maximizes": False}
+        model = await registry.candidate_of(ctx, best["job_id"], "mlflow_default", None, None, None, **goal)
+        await registry.promote(ctx, "mlflow_default", model, print)
+
+    tao.run(promote)
+    assert TaoClient().model_version("swept")["overrides"]["env_vars"] == {"RATE": str(best["params"]["RATE"])}
 
 
 def test_a_sweep_runs_in_the_background_without_mlflow_until_it_is_cancelled(tao, refusing_endpoint, monkeypatch):

@@ -43,4 +43,4 @@ def test_new_data_ends_in_a_champion_which_only_a_better_model_replaces(real_tao
         assert holder["version"] == ("2" if winner > champion else "1")
         assert (sandbox.volume / holder["source"].removeprefix("pvc://tao-data/")).suffix == ".onnx"
         assert (sandbox.volume / holder["source"].removeprefix("pvc://tao-data/")).exists()
-        assert len(mlflow.runs("digits")) == 5
+        assert sum("mlflow.parentRunId" in run["tags"] for run in mlflow.runs("digits").values()) == 3

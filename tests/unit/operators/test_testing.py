@@ -132,7 +132,8 @@ def test_the_best_trial_is_exported_and_promoted_if_it_beats_the_champion(monkey
     def trained(job):
         return Completes(metrics={"val_acc_1": job.spec["train"]["optim"]["lr"]})
 
-    monkeypatch.setattr(TaoClient, "model_version", lambda *_: champions and {"checkpoint": "/data/old.pth"})
+    holder = {"checkpoint": "/data/old.pth", "overrides": {"spec_values": {"train.optim.lr": 0.5}}}
+    monkeypatch.setattr(TaoClient, "model_version", lambda *_: champions and holder)
     outcomes = {"sweep": trained, "winner": Completes(metrics={"val_acc_1": 0.9})}
     outcomes["champion"] = Completes(metrics={"val_acc_1": champions or 0})
     run = run_dag(example("tao_best_model", monkeypatch), outcomes, conf={"trials": 3})
@@ -143,5 +144,8 @@ def test_the_best_trial_is_exported_and_promoted_if_it_beats_the_champion(monkey
         best["checkpoint"],
         best["value"],
     )
+    assert run.jobs["winner.evaluate"][0].tracking.experiment == "digits"  # From the sweep's own overrides.
+    if champions:
+        assert run.jobs["champion.evaluate"][0].spec["train"]["optim"]["lr"] == 0.5
     if state == "success":
         assert (run.xcom("promote")["promoted"], run.xcom("promote")["holder_value"]) == (True, champions)

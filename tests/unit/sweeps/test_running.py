@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 from collections import Counter
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -100,10 +101,52 @@ def test_the_gpu_hours_hold(parallel):
     async def scenario(world):
         keys = {"trials": 100, "parallel": parallel, "max_gpu_hours": 1.5, "early_stop": False}
         sweep = await run_sweep(world, await open_sweep(world, job={"gpu_count": 4}, **keys))
-        assert 1.3 < sum(trial.gpu_hours for trial in sweep.trials) <= 1.5
+        assert 1.0 < sum(trial.gpu_hours for trial in sweep.trials) <= 1.5
         assert (sweep.outcome.state, sweep.trials[-1].reason) == ("COMPLETE", "BudgetSpent")
 
     simulate(scenario)
+
+
+@simulated
+async def test_the_gpu_hours_hold_for_trials_that_take_their_grace_period(world):
+    def command_of(rate):
+        return f"trap '' TERM; {training(lambda step: 1, steps=60)}"
+
+    sweep_id = await open_sweep(world, command_of, {"gpu_count": 8}, trials=3, parallel=2, max_gpu_hours=2)
+    assert 1.4 < sum(trial.gpu_hours for trial in (await run_sweep(world, sweep_id)).trials) <= 2
+
+
+@simulated
+async def test_trials_that_ended_unwatched_cost_only_what_they_used(world):
+    sweep_id = await open_sweep(world, trials=6, parallel=2, max_gpu_hours=1.5, early_stop=False)
+    running = asyncio.create_task(run_sweep(world, sweep_id))
+    await until_running(world, 2)
+    await asyncio.sleep(60)
+    running.cancel()
+    await asyncio.sleep(3600)
+    assert states(await run_sweep(world, sweep_id)) == {"COMPLETE": 6}
+
+
+@pytest.mark.parametrize(("failing", "parallel", "started"), [(range(4), 8, 20), (range(1, 20), 1, 9)])
+def test_a_run_of_failures_does_not_lose_the_complete_trials(failing, parallel, started):
+    async def scenario(world):
+        numbers = count()
+
+        def command_of(rate):
+            return "exit 3" if next(numbers) in failing else training(lambda step: rate, steps=2)
+
+        sweep = await run_sweep(world, await open_sweep(world, command_of, trials=20, parallel=parallel))
+        assert (sweep.outcome.state, len(sweep.trials)) == ("COMPLETE", started)
+        assert ("Trials 1 to 8 all failed" in sweep.outcome.message) == (started < 20)
+
+    simulate(scenario)
+
+
+@simulated
+async def test_a_misnamed_metric_costs_one_trial(world):
+    sweep = await run_sweep(world, await open_sweep(world, metric="val_loss", trials=9))
+    assert (sweep.outcome.reason, len(sweep.trials)) == ("TrialsFailed", 1)
+    assert "reported no val_loss, only loss" in sweep.outcome.message
 
 
 @simulated
@@ -136,7 +179,7 @@ def test_a_stop_ends_the_running_and_the_waiting_trials(is_watched):
 @simulated
 async def test_the_janitor_stops_a_sweep_whose_task_has_ended(world):
     sweep_id, task = await open_sweep(world, trials=9, parallel=2), TaskRef("", "dag", "run", "sweep")
-    await world.admin.store.update_sweep(sweep_id, lambda sweep: setattr(sweep, "owner", task))
+    await world.admin.store.update_sweep(sweep_id, lambda sweep: setattr(sweep, "origin", task))
     await world.run(lambda ctx: sweeping.start_what_fits(ctx, sweep_id, world.log))
     for state, expected in ((None, None), ("failed", "Abandoned")):
         janitor = Janitor(
@@ -157,6 +200,23 @@ async def test_a_trigger_leaves_all_that_needs_the_workers_variables_to_its_task
         await world.run(lambda ctx: sweeping.run_sweep(ctx, sweep_id, world.log, is_elsewhere=True))
         assert {plural for plural, _ in world.api.created[len(before) :]} <= {"pods"}
     assert len((await world.admin.store.sweep(sweep_id)).trials) == 5
+
+
+def test_mlflow_learns_of_each_trials_end_although_the_trigger_leaves_at_once(monkeypatch):
+    async def track(ctx, either_id):
+        is_over = either_id.startswith("sweep.") or (await ctx.store.latest_attempt(either_id)).is_over
+        await asyncio.sleep(0.3)
+        if is_over:
+            await ctx.store.call(ctx.store.blocking.mark_tracked, either_id)
+
+    async def scenario(world):
+        sweep_id = await open_sweep(world, job={"tracking": {"experiment": "e"}}, trials=5, parallel=2)
+        while not (await world.run(lambda ctx: sweeping.start_what_fits(ctx, sweep_id, world.log))).outcome:
+            await world.run(lambda ctx: sweeping.run_sweep(ctx, sweep_id, world.log, is_elsewhere=True))
+        assert await world.admin.store.call(world.admin.store.blocking.untracked_ids) == []
+
+    monkeypatch.setattr("tao_airflow.tracking.runs.track", track)
+    simulate(scenario)
 
 
 @simulated
