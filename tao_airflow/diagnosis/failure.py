@@ -34,6 +34,11 @@ class Output(NamedTuple):
     def explain(self, pod: PodFacts) -> Explanation | None:
         return explain(self.tails.get(pod.name, ()), None if pod.deleted_at else pod.exit_code, self.rules)
 
+    def shows_passing_fault(self, pod: PodFacts) -> bool:
+        """Of the pod's own, and not one that follows from losing a peer."""
+        rule = found.rule if (found := self.explain(pod)) else None
+        return bool(rule and not rule.follows_peer and (rule.retriable or rule.reason in _WORDLESS_DEATHS))
+
     def last_lines(self, pod: PodFacts) -> tuple[str, ...]:
         return tuple(without_footers(self.tails.get(pod.name, ()))[-_SHOWN_LINES:])
 

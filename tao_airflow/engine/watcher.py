@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from tao_airflow.context import Context
 from tao_airflow.diagnosis.assessment import expiry, failure_of
 from tao_airflow.engine import admitting
+from tao_airflow.engine.finalize import output_of_ranks
 from tao_airflow.engine.gang import GangPlacement
 from tao_airflow.engine.hangs import HangDetector
 from tao_airflow.engine.observer import Observer, queue_kind
@@ -22,14 +23,15 @@ from tao_airflow.kube.client import ApiError
 from tao_airflow.kube.job_feed import Subscription
 from tao_airflow.logs.collector import LogCollector
 from tao_airflow.pod.facts import condition, current_ranks, is_finished, is_on_lost_node, is_working, parse_time
+from tao_airflow.pod.launchers import has_mpi_peers
 from tao_airflow.retrying import monotonic
 from tao_airflow.state.attempt import Attempt, Phase, Role
 from tao_airflow.state.outcome import Outcome, Wait
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.snapshot import JobSnapshot
-from tao_airflow.state.updates import LogFn
+from tao_airflow.state.updates import LogFn, no_log
 
-_LOG_CONNECT_SECONDS = 10.0
+_LOG_CONNECT_SECONDS, _LAST_LINES_SECONDS = 10.0, 1.0
 _DISRUPTIONS = (Reason.EVICTED, Reason.PREEMPTED, Reason.POD_DELETED)
 # A kubelet that is merely slow gets this long beyond the grace period before its pod is deleted by force.
 _LOST_NODE_MARGIN_SECONDS = 15.0
@@ -143,8 +145,10 @@ class _Watcher:
         last_to_run = attempt.outcome.state == "COMPLETE" and attempt.role != Role.NCCL_PROBE
         is_failure, has_peers = attempt.outcome.provisional, self._job.num_nodes > 1
         must_stop_peers = self._job.is_elastic or (has_peers and attempt.outcome.reason in _DISRUPTIONS)
-        ends_by_itself = attempt.outcome.state == "COMPLETE" or (is_failure and not must_stop_peers)
         may_be_retried = attempt.role == Role.JOB and attempt.outcome.state == "ERROR" and self._job.may_run_again
+        if is_failure and has_peers and may_be_retried and not must_stop_peers:
+            must_stop_peers = await self._has_failed_by_itself()
+        ends_by_itself = attempt.outcome.state == "COMPLETE" or (is_failure and not must_stop_peers)
         while True:
             snapshot = await self._snapshot(subscription)
             holding = [pod for pod in snapshot.pods if not is_finished(pod)]
@@ -162,6 +166,16 @@ class _Watcher:
             elif not holding or (last_to_run and not any(map(is_working, holding))):
                 return
             await subscription.changed(await self._force_delete_lost_pods(snapshot))
+
+    async def _has_failed_by_itself(self) -> bool:
+        """Whether a rank has, of a fault that may pass. Stopping its peers early then hides no cause."""
+        attempt, ranks = self._attempt, current_ranks(self._attempt.pods)
+        ended = [pod for pod in ranks if pod.exit_code and not pod.deleted_at]
+        if self._job.queue or has_mpi_peers(self._job) or not 0 < len(ended) < len(ranks):
+            return False
+        await self._logs.wait_until_read({pod.name for pod in ended}, _LAST_LINES_SECONDS)
+        output = await output_of_ranks(self._ctx, attempt, ended, attempt.streams, no_log)
+        return await asyncio.to_thread(any, map(output.shows_passing_fault, ended))
 
     def _have_all_told_their_end(self) -> bool:
         """Why the kubelet itself has stopped a pod shows only later, with its phase."""

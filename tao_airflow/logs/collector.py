@@ -81,6 +81,11 @@ class LogCollector:
                 for follower in list(self.followers.values()):
                     await follower.connected.wait()
 
+    async def wait_until_read(self, pods: set[str], seconds: float) -> None:
+        """For pods that have ended."""
+        if tasks := [follower.task for follower in self.followers.values() if follower.stream.pod in pods]:
+            await asyncio.wait(tasks, timeout=seconds)
+
     async def drain(self, pods: dict[str, PodFacts]) -> set[str]:
         """Waits for every stream to end. Returns the names of those that were read to their end."""
         for follower in self.followers.values():

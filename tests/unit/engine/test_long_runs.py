@@ -53,6 +53,27 @@ async def test_only_faults_in_a_row_without_progress_end_a_job(world):
     assert (last.number, last.outcome.reason, last.reached) == (9, "StorageFault", {"step": [7]})
 
 
+@pytest.mark.parametrize(
+    ("error", "reason", "is_at_once"),
+    [
+        (ECC, "GpuFault", True),
+        ("exit 139", "Crash", True),
+        ("echo RuntimeError: Connection reset by peer; exit 1", "NcclTransport", False),
+        ("echo The others have left; exit 1", "ExitCode", False),
+    ],
+)
+def test_peers_are_stopped_at_once_unless_the_rank_that_failed_may_only_have_lost_them(error, reason, is_at_once):
+    async def scenario(world):
+        in_turn(world, f"sleep 9; {error}", "sleep 900", "echo done", "echo done")
+        job_id = await world.submit("train", num_nodes=2, infra_retries=1, nccl_probe=False)
+        await world.watch(job_id)
+        first = await world.admin.store.attempt(job_id)
+        assert bool(first.job_condition) != is_at_once  # The Job controller sets it, and then stops them.
+        assert (first.outcome.reason, first.outcome.rank) == (reason, 0)
+
+    simulate(scenario)
+
+
 @simulated
 async def test_a_job_that_prints_but_does_not_advance_is_retried_and_its_time_is_accounted_for(world):
     chatter = "; ".join(["sleep 20; echo step 10 is still loading"] * 100)
