@@ -85,9 +85,7 @@ async def _diagnosed(ctx: Context, attempt: Attempt, streams: dict[str, LogStrea
     ranks = current_ranks(recovered | attempt.pods)
     output = await output_of_ranks(ctx, attempt, ranks, streams, log)
     # A Job that was deleted at once has named no pod, and the times of all its pods may lie within one second.
-    first = next(
-        (pod.name for pod in ranks if pod.deleted_at and attempt.outcome and pod.rank == attempt.outcome.rank), ""
-    )
+    first = next((pod.name for pod in ranks if attempt.outcome and pod.rank == attempt.outcome.rank), "")
     return await asyncio.to_thread(diagnose, job_of(attempt), ranks, attempt.job_condition or first, output)
 
 

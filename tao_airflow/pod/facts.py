@@ -135,11 +135,12 @@ def merge_pod_facts(old: PodFacts | None, new: PodFacts) -> PodFacts:
     if old is None:
         return new
     newer = old if old.exit_code is not None and new.exit_code is None else new
+    had_failed = old.exit_code and not old.stopped  # Then a later deletion was not the cause.
     return replace(
         newer,
         started_at=old.started_at or new.started_at,
         ended_at=newer.ended_at or old.ended_at,
-        deleted_at=old.deleted_at or new.deleted_at,
+        deleted_at=old.deleted_at or (None if had_failed else new.deleted_at),
         disruption=old.disruption or new.disruption,
         left=old.left or new.left,
     )
