@@ -8,6 +8,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import Any
 
+import airflow.sdk.observability.stats  # noqa: F401  (here, in a thread, and not with the first metric)
+
 from tao_airflow.context import Context, open_context
 from tao_airflow.errors import MissingConnection, NewerFormat, RetryableError, TaoError, WrongCluster
 from tao_airflow.retrying import monotonic

@@ -51,7 +51,7 @@ def test_mapped_tasks_each_get_a_job_and_their_xcom_is_not_rendered(dag_cases, d
 @together
 @pytest.mark.parametrize("where", ["before open_attempt", "after open_attempt", "before submit", "after submit"])
 def test_a_worker_killed_on_its_way_to_the_submit_is_made_up_for(dag_cases, where):
-    case = dag_cases.start("operator_deferred", secrets=SECRETS, conf={"interrupt": f"kill {where}"})
+    case = dag_cases.start("operator_deferred", secrets=SECRETS, conf={"interrupt": f"kill {where}"}, counts_tries=True)
     case.finish()
 
     job_id = case.assert_trained_once()

@@ -55,8 +55,8 @@ def test_an_evicted_job_is_retried_and_later_tasks_get_the_last_attempt(dag_case
     assert dag_cases.store.record(last).retry_of == first
     assert [case.xcom(task_id) for task_id in ("receive", "train.archive", "train.cleanup")] == [last] * 3
     assert case.task("train.status")["try_number"] == 1
-    [submitter] = [path.name for path in case.log_files("train.status") if "Submitted Job" in path.read_text()]
-    assert ".trigger." in submitter
+    [workers_log] = [path for path in case.log_files("train.status") if ".trigger." not in path.name]
+    assert "Submitted Job" not in workers_log.read_text()
     assert case.log("train.status").count(f"Callback: {first} was lost to Evicted, and {last} follows.") == 1
     assert "on_attempt_lost_callback failed" in case.log("train.status")
     assert 0 < case.xcom("train.status", "goodput") < 1
