@@ -52,12 +52,12 @@ def test_a_sweep_stages_once_prunes_from_live_metrics_and_is_tracked(tao, minio,
     expected = {trial["job_id"]: ("KILLED", parent["run_id"]) for trial in pruned}
     assert found == expected | {best["job_id"]: ("FINISHED", parent["run_id"])}
 
-    async def promote(ctx):
+    async def promote(ctx, log):
         goal = {"name": "swept", "alias": "champion", "metric": "loss", "maximizes": False}
         model = await registry.candidate_of(ctx, best["job_id"], "mlflow_default", None, None, None, **goal)
-        await registry.promote(ctx, "mlflow_default", model, print)
+        await registry.promote(ctx, "mlflow_default", model, log)
 
-    tao.run(promote)
+    tao.start(promote).result()
     assert TaoClient().model_version("swept")["overrides"]["env_vars"] == {"RATE": str(best["params"]["RATE"])}
 
 
