@@ -12,7 +12,7 @@ DEMO := $(BIN)/python -m tao_airflow_sandbox.demo
 SHARED_VARIABLES := $(BIN)/shellcheck --norc --shell sh --include SC2034,SC2154 -
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 
-.PHONY: help setup system demo demo-quick up down test test-unit test-oldest test-torch test-networks chaos bench lint lock lock-oldest lock-tao networks can-run-sandbox
+.PHONY: help setup system demo demo-quick up down test test-extended test-unit test-oldest test-torch test-networks chaos bench lint lock lock-oldest lock-tao networks can-run-sandbox
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -39,8 +39,11 @@ up: can-run-sandbox system ## Leave the sandbox and Airflow running, with the UI
 down: can-run-sandbox $(INSTALLED) ## Stop what `make up` started
 	@$(DEMO) down
 
-test: setup ## Run all tests
-	$(BIN)/pytest $(PYTEST_ARGS)
+test: setup ## Run the tests
+	$(BIN)/pytest -m 'not extended' $(PYTEST_ARGS)
+
+test-extended: setup ## Run the slow further cases that `make test` leaves out
+	$(BIN)/pytest -m extended $(PYTEST_ARGS)
 
 test-unit: $(INSTALLED) ## Run the tests that need no root, cluster or network
 	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/unit

@@ -65,7 +65,8 @@ def test_a_folder_runs_on_two_nodes_resumes_after_a_lost_pod_and_can_be_run_agai
     status = tao.status(watcher.result().id)
     assert (status["state"], status["attempt"], status["metrics"]) == ("COMPLETE", 2, {"loss": 0.5})
     assert (job_id[:8], status["checkpoint"]) == ("counter-", f"/data/results/{job_id}/step-4.pt")
-    assert tao.logs(job_id).count("first") == tao.logs(job_id).count("step-2.pt") == 2
+    assert tao.logs(job_id).count("first") == tao.logs(job_id).count("TAO_RESUME_FROM") == 2
+    assert "step-2.pt" in tao.logs(job_id, "--rank", "0")  # These ranks do not wait for each other.
     assert status.keys() == JobStatus.__annotations__.keys()
 
     longer = tao.json("rerun", job_id, "--resume", "--set", "env_vars.STEPS=6", "--set=num_nodes=1", "--wait")

@@ -20,7 +20,9 @@ together = pytest.mark.together
 
 
 @together
-@pytest.mark.parametrize("form", ["group_deferred", "operator_deferred", "no_retries"])
+@pytest.mark.parametrize(
+    "form", ["group_deferred", pytest.param("operator_deferred", marks=pytest.mark.extended), "no_retries"]
+)
 def test_clearing_a_finished_task_trains_again(dag_cases, form):
     case = dag_cases.start(form, counts_tries=form == "no_retries")
     case.finish()
@@ -60,7 +62,7 @@ def test_a_worker_killed_on_its_way_to_the_submit_is_made_up_for(dag_cases, wher
 
 
 @together
-@pytest.mark.parametrize("form", ["group_blocking", "operator_blocking"])
+@pytest.mark.parametrize("form", [pytest.param("group_blocking", marks=pytest.mark.extended), "operator_blocking"])
 def test_a_watching_worker_may_be_terminated_and_killed(dag_cases, form):
     case = dag_cases.start(form)
     case.training()

@@ -160,6 +160,7 @@ def test_the_demo_says_why_it_falls_back_to_the_stand_in(airflow, sandbox, tmp_p
     assert re.search(r"Last log lines:\n  \S", done.stdout)
 
 
+@pytest.mark.extended
 def test_a_classifier_is_exported_again_after_a_clear_and_by_another_pipeline(airflow, sandbox, store):
     add_variable(airflow, "pipeline_key", "a-key-for-the-model")
     folder = uuid.uuid4().hex + "{{ 6 * 7 }}"

@@ -8,6 +8,7 @@ from tests.support.dag_cases import SECRETS
 
 pytestmark = [pytest.mark.together, pytest.mark.timeout(1800)]
 FORMS = ["group_deferred", "group_blocking", "operator_deferred", "operator_blocking"]
+MAIN_FORMS = [pytest.param(form, marks=pytest.mark.extended if form == "group_blocking" else ()) for form in FORMS]
 MODES = ["deferred", "blocking"]
 
 
@@ -25,7 +26,7 @@ ACTIONS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", MAIN_FORMS)
 def test_a_clear_stops_the_old_job_before_the_new_one_starts(dag_cases, form):
     case = dag_cases.start(form, secrets=SECRETS)
     old = case.training()
@@ -39,7 +40,7 @@ def test_a_clear_stops_the_old_job_before_the_new_one_starts(dag_cases, form):
     assert case.events() == [f"start {old}", f"stop {old}", f"start {new}"]
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", MAIN_FORMS)
 def test_execution_timeout_stops_the_job_and_is_not_retried(dag_cases, form):
     case = dag_cases.start(f"{form}_timeout", secrets=SECRETS)
 
@@ -50,8 +51,14 @@ def test_execution_timeout_stops_the_job_and_is_not_retried(dag_cases, form):
     assert [event.split()[0] for event in case.events()] in ([], ["start", "stop"])
 
 
-@pytest.mark.parametrize("action", ACTIONS)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("form", "action"),
+    [  # Each form and each action is in `make test` once.
+        pytest.param(form, action, marks=() if row == column else pytest.mark.extended)
+        for row, form in enumerate(FORMS)
+        for column, action in enumerate(ACTIONS)
+    ],
+)
 def test_a_stop_saves_the_logs_and_removes_everything(dag_cases, form, action):
     stop, run_state = ACTIONS[action]
     ranks = 2 if action == "mark_failed" else 1

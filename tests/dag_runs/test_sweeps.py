@@ -9,7 +9,11 @@ pytestmark = [pytest.mark.together, pytest.mark.timeout(1800)]
 SCORES = 'echo "{\\"score\\": $WIDTH}" >>"$TAO_METRICS_FILE"; touch "$TAO_RESULTS_ROOT/model.pt"'
 
 
-@pytest.mark.parametrize("secrets", [SECRETS, {"KEY": "env:PATH"}], ids=["Connection", "worker's variable"])
+@pytest.mark.parametrize(
+    "secrets",
+    [pytest.param(SECRETS, marks=pytest.mark.extended), {"KEY": "env:PATH"}],
+    ids=["Connection", "worker's variable"],
+)
 def test_the_best_trial_reaches_the_next_task(dag_cases, secrets):
     case = dag_cases.start("sweep", SCORES, checkpoint="model.pt", secrets=secrets)
     assert case.wait() == "success", case.log()[-3000:]

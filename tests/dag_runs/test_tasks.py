@@ -75,6 +75,7 @@ def test_an_evicted_job_is_retried_and_later_tasks_get_the_last_attempt(dag_case
     assert event["metrics"] == case.xcom("train.status", "metrics") == {"mAP": 0.5}
 
 
+@pytest.mark.extended
 def test_airflow_dags_test_runs_the_training_dag(dag_cases):
     with tempfile.TemporaryDirectory() as folder:
         home = Path(folder)

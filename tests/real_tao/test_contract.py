@@ -106,6 +106,7 @@ def trainers(real_tao, tmp_path):
         trainer.kill()
 
 
+@pytest.mark.extended
 def test_success_with_intervals_and_then_a_resume(trainers):
     both = trainers("classification_pyt")
     intervals = ("train.checkpoint_interval=2", "train.validation_interval=2")
@@ -134,6 +135,7 @@ def test_a_crash_in_the_first_step(trainers):
     assert (real["exit code"], real["latest"]) == (1, "model_epoch_000_step_00000.pth")
 
 
+@pytest.mark.extended
 def test_sigterm_to_the_trainer(trainers):
     def terminated(trainer):
         trainer.start(
