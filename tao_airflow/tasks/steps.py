@@ -33,11 +33,11 @@ from tao_airflow.services.copying import fetch_results
 from tao_airflow.services.janitor import GcAction, Janitor
 from tao_airflow.services.outages import through_outages
 from tao_airflow.services.preflight import preflight, refuse_failures
-from tao_airflow.services.sweeping import start_what_fits
+from tao_airflow.services.sweeping import start_what_fits, stop_job_or_sweep
 from tao_airflow.services.watching import refresh_job, stop_job, watch_job
 from tao_airflow.shipping import function
 from tao_airflow.state.attempt import Attempt, Phase, TaskRef
-from tao_airflow.state.ids import check_id, is_id
+from tao_airflow.state.ids import check_id, is_id, is_sweep_id
 from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.sweep import Sweep
@@ -182,14 +182,22 @@ class Steps(Execution):
                 return None
             self.job_id = first.id
         outcome = (await self.ctx.store.latest_attempt(first.id)).outcome if first.retried_by else first.outcome
-        if self.is_of_this_try(state) and not (outcome and outcome.reason == Reason.TASK_CLEARED):
-            await self._set_job_id(first.id)
-            return first.id
-        self.log(f"The task was cleared. Making sure that its earlier job {first.id} has ended.")
-        await stop_job(self.ctx, first.id, canceled(Reason.TASK_CLEARED, f"Task {self.task.task_id} was cleared."))
+        if await self.stop_if_cleared(state, outcome):
+            return None
+        await self._set_job_id(first.id)
+        return first.id
+
+    async def stop_if_cleared(self, state: dict[str, Any], outcome: Outcome | None) -> bool:
+        """Whether the job or sweep that it has found, which may have that outcome, is from before a clear."""
+        if self._is_of_this_try(state) and not (outcome and outcome.reason == Reason.TASK_CLEARED):
+            return False
+        kind = "sweep" if is_sweep_id(self.job_id) else "job"
+        self.log(f"The task was cleared. Making sure that its earlier {kind} {self.job_id} has ended.")
+        cleared = canceled(Reason.TASK_CLEARED, f"Task {self.task.task_id} was cleared.")
+        await stop_job_or_sweep(self.ctx, self.job_id, cleared)
         self.job_id = ""
         await self.save_task_state(key=str(self.context["ti"].id))
-        return None
+        return True
 
     async def open_record(self, plan: Plan, owner: str | None, requested_at: float, *, after_preflight: bool) -> str:
         """`owner` is the id of the task whose end is to end the job."""
@@ -214,7 +222,7 @@ class Steps(Execution):
     async def saved_key(self) -> str:
         """The key fixes the id, so it is saved before anything is made under that id."""
         state = await load_state(self.ctx.store, self.context)
-        key: str = state["key"] if self.is_of_this_try(state) else str(self.context["ti"].id)
+        key: str = state["key"] if self._is_of_this_try(state) else str(self.context["ti"].id)
         await self.save_task_state(key=key)
         return key
 
@@ -386,7 +394,7 @@ class Steps(Execution):
         self.job_id = job_id
         await self.push(job_id=job_id)
 
-    def is_of_this_try(self, state: dict[str, Any]) -> bool:
+    def _is_of_this_try(self, state: dict[str, Any]) -> bool:
         """Or of one that it retries. Only a clear raises max_tries."""
         return bool(state) and state["max_tries"] == self.context["ti"].max_tries
 

@@ -10,10 +10,8 @@ from tao_airflow.loading.jobs import joined_overrides
 from tao_airflow.loading.sweeps import LoadedSweep, overrides_of
 from tao_airflow.reporting.status import job_status
 from tao_airflow.reporting.sweeps import summarise_sweep
-from tao_airflow.services.sweeping import open_sweep, stop_sweep
+from tao_airflow.services.sweeping import open_sweep
 from tao_airflow.services.trial_runner import optuna_search
-from tao_airflow.state.outcome import canceled
-from tao_airflow.state.reasons import Reason
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.tasks.saved_state import load_state
 from tao_airflow.tasks.steps import Steps
@@ -32,13 +30,7 @@ async def _find_previous(steps: Steps) -> str | None:
             return None
         steps.job_id = str(state["id"])
     stop = (await steps.ctx.store.sweep(steps.job_id)).stop
-    if steps.is_of_this_try(state) and not (stop and stop.reason == Reason.TASK_CLEARED):
-        return steps.job_id
-    steps.log(f"The task was cleared. Making sure that its earlier sweep {steps.job_id} has ended.")
-    await stop_sweep(steps.ctx, steps.job_id, canceled(Reason.TASK_CLEARED, f"Task {steps.task.task_id} was cleared."))
-    steps.job_id = ""
-    await steps.save_task_state(key=str(steps.context["ti"].id))
-    return None
+    return None if await steps.stop_if_cleared(state, stop) else steps.job_id
 
 
 async def _open(steps: Steps, loaded: LoadedSweep, conn_id: str) -> str:
