@@ -4,7 +4,7 @@ import time
 
 from benchmarks.rig import Rig, our_job, until
 from benchmarks.triggerer import Triggerer, our_trigger
-from tao_airflow.documents.nested import Json
+from tao_airflow.job.documents.nested import Json
 from tao_airflow_sandbox.objects import NAMESPACE
 
 _ABSENT_SECRET = {"name": "tao", "envFrom": [{"secretRef": {"name": "absent"}}]}

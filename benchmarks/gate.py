@@ -11,12 +11,12 @@ from typing import NamedTuple
 from benchmarks.figures import Figure
 from benchmarks.rig import KUBECTL, OURS, Rig, many, our_job, plain_job, rig_in, say, timed
 from benchmarks.triggerer import our_trigger, triggerer_in
-from tao_airflow.capacity import gate
-from tao_airflow.capacity.demand import Demand
 from tao_airflow.context import open_context
-from tao_airflow.documents.nested import Json
 from tao_airflow.engine.planning import Plan
+from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.model import parse_job
+from tao_airflow.scheduling.capacity import gate
+from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow_sandbox import objects
 from tao_airflow_sandbox.objects import GPUS_PER_NODE, NAMESPACE

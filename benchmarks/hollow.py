@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from aiohttp import web
 
 from benchmarks.rig import Rig, many, seconds, until
-from tao_airflow.documents.nested import Json
+from tao_airflow.job.documents.nested import Json
 from tao_airflow_sandbox import linux, objects
 from tao_airflow_sandbox.isolation import GATEWAY
 from tao_airflow_sandbox.objects import NAMESPACE

@@ -26,7 +26,7 @@ import sys
 
 if "scheduler" in sys.argv:
     import airflow.providers.cncf.kubernetes.operators.job, airflow.sdk.definitions.decorators
-    import tao_airflow.operators.job, tao_airflow.tasks.steps
+    import tao_airflow.operators.job, tao_airflow.operators.steps.steps
 """
 
 

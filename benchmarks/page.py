@@ -13,7 +13,7 @@ from pathlib import Path
 
 import httpx
 
-from tao_airflow.documents.nested import Json
+from tao_airflow.job.documents.nested import Json
 from tao_airflow.store.store import Store
 from tao_airflow_sandbox.airflow_local import LocalAirflow
 from tests.support.minio import Minio

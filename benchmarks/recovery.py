@@ -12,10 +12,10 @@ from statistics import mean
 from benchmarks.figures import Figure
 from benchmarks.latency import PRELOAD, whole_airflow
 from benchmarks.rig import KUBECTL, OURS, STOCK, Rig, our_job, plain_job, rig_in, say, timed, until
-from tao_airflow.documents.nested import Json
+from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.overlay_merge import merge_overlay
 from tao_airflow.reporting.status import job_status
-from tao_airflow.tao.goodput import describe_goodput
+from tao_airflow.training.goodput import describe_goodput
 from tao_airflow_sandbox.objects import GPUS_PER_NODE, NAMESPACE
 from tests.support.airflow_api import Run
 from tests.support.conda_jobs import on_two_nodes_with

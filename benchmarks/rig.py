@@ -15,10 +15,10 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from tao_airflow.context import open_context
-from tao_airflow.documents.nested import Json
 from tao_airflow.engine import submission
 from tao_airflow.engine.opening import reserve_id
 from tao_airflow.engine.planning import Plan
+from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.model import parse_job
 from tao_airflow.kube.informer import Informer
 from tao_airflow.state.attempt import Attempt, ClusterRef

@@ -11,9 +11,9 @@ from benchmarks.figures import Figure
 from benchmarks.rig import OURS, Rig, our_job, plain_job, rig_in, say, until
 from benchmarks.simulation import GPU, SIZES, Job, Simulation, share_in_use, workload
 from benchmarks.triggerer import DAGS
-from tao_airflow.admission.schedule import Admitted, Blocked
-from tao_airflow.documents.nested import Json
+from tao_airflow.job.documents.nested import Json
 from tao_airflow.kube.informer import Informer
+from tao_airflow.scheduling.admission.schedule import Admitted, Blocked
 from tao_airflow_sandbox.airflow_local import LocalAirflow
 from tao_airflow_sandbox.objects import GPUS_PER_NODE, NAMESPACE
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from tao_airflow.admission.schedule import Admitted, Blocked, Holder, Need, Pool, Shape, Waiter, schedule
+from tao_airflow.scheduling.admission.schedule import Admitted, Blocked, Holder, Need, Pool, Shape, Waiter, schedule
 
 GPU, GPUS_PER_NODE = "nvidia.com/gpu", 8
 # GPUs, and how often a job has that many.

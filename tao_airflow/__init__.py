@@ -16,10 +16,10 @@ _HOMES = {
     "TaoJobForm": "operators.form",
     "TaoJobOperator": "operators.job",
     "TaoJobSensor": "sensors.job",
-    "TaoJobTaskGroup": "groups.job",
+    "TaoJobTaskGroup": "task_groups.job",
     "TaoNcclProbeOperator": "operators.setup",
     "TaoOpenRecordOperator": "operators.setup",
-    "TaoPipelineTaskGroup": "groups.pipeline",
+    "TaoPipelineTaskGroup": "task_groups.pipeline",
     "TaoPreflightOperator": "operators.setup",
     "TaoPromoteOperator": "operators.promote",
     "TaoSubmitJobOperator": "operators.setup",
@@ -29,8 +29,6 @@ __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
     from tao_airflow.client.client import TaoClient as TaoClient
-    from tao_airflow.groups.job import TaoJobTaskGroup as TaoJobTaskGroup
-    from tao_airflow.groups.pipeline import TaoPipelineTaskGroup as TaoPipelineTaskGroup
     from tao_airflow.job.model import TaoJob as TaoJob
     from tao_airflow.operators.form import TaoJobForm as TaoJobForm
     from tao_airflow.operators.janitor import TaoJanitorOperator as TaoJanitorOperator
@@ -47,6 +45,8 @@ if TYPE_CHECKING:
     from tao_airflow.operators.teardown import TaoCleanupOperator as TaoCleanupOperator
     from tao_airflow.sensors.capacity import TaoCapacitySensor as TaoCapacitySensor
     from tao_airflow.sensors.job import TaoJobSensor as TaoJobSensor
+    from tao_airflow.task_groups.job import TaoJobTaskGroup as TaoJobTaskGroup
+    from tao_airflow.task_groups.pipeline import TaoPipelineTaskGroup as TaoPipelineTaskGroup
 
 
 def __getattr__(name: str) -> Any:

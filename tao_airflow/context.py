@@ -13,7 +13,7 @@ from tao_airflow.kube.client import Client
 from tao_airflow.kube.job_feed import JobFeed
 from tao_airflow.kube.pool import ClusterPool
 from tao_airflow.settings import Settings
-from tao_airflow.sharing import SharedObjects
+from tao_airflow.shared_objects import SharedObjects
 from tao_airflow.state import labels
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.record import Source

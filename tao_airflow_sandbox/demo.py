@@ -15,7 +15,7 @@ import click
 
 from tao_airflow.errors import Refused, TaoError
 from tao_airflow.store.store import Store
-from tao_airflow.tao.progress import describe_progress, latest_values
+from tao_airflow.training.progress import describe_progress, latest_values
 from tao_airflow_sandbox import component_supervisor, launch
 from tao_airflow_sandbox.airflow_client import FINAL_RUN_STATES, DagRun
 from tao_airflow_sandbox.airflow_local import LocalAirflow

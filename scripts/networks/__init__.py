@@ -1,1 +1,1 @@
-"""Generates `tao_airflow/tao/networks/data/` from NVIDIA's wheels: `make networks`."""
+"""Generates `tao_airflow/training/tao/networks/data/` from NVIDIA's wheels: `make networks`."""

@@ -7,8 +7,8 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from tao_airflow.tao.networks.catalog import DATA
-from tao_airflow.tao.networks.versions import VERSIONS
+from tao_airflow.training.tao.networks.catalog import DATA
+from tao_airflow.training.tao.networks.versions import VERSIONS
 from tao_airflow_sandbox.cache import cached
 from tao_airflow_sandbox.real_tao import environment
 

@@ -62,7 +62,7 @@ def skip_package_imports(module: str, roots: list[Path]) -> None:
 
 
 def type_of(hint: Any, node: Any = None) -> Any:
-    """As `tao_airflow.tao.networks.schema` reads it. `node` is the field's default, whose class may be a subclass."""
+    """As the provider's `networks/schema.py` reads it. `node` is the field's default, which may be of a subclass."""
     members = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
     optional = "?" * (type(None) in members)
     hint, *others = [member for member in members if member is not type(None)]

@@ -9,7 +9,7 @@ from tao_airflow.cli.output import as_json, log, show, show_json, show_table
 from tao_airflow.configuration import read_settings
 from tao_airflow.kube.permissions import rbac_manifests
 from tao_airflow.pod.templates import as_yaml
-from tao_airflow.services.janitor import Janitor
+from tao_airflow.supervisor.janitor import Janitor
 
 
 @click.command(epilog="Example: tao-airflow gc --dry-run")

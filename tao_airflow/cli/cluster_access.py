@@ -6,16 +6,17 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-from tao_airflow.capacity.feed import capacity_feed
 from tao_airflow.cli.output import detaching, live_progress, log, show, show_end
 from tao_airflow.cli.running import run_async
 from tao_airflow.context import Context, open_context
+from tao_airflow.engine import launching
 from tao_airflow.engine.planning import Plan
 from tao_airflow.reporting.status import job_status
-from tao_airflow.services import launching, submitting
-from tao_airflow.services.background import leave_in_background
+from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.settings import INTERACTIVE_OUTAGE_SECONDS
 from tao_airflow.state.attempt import Attempt
+from tao_airflow.supervisor import submitting
+from tao_airflow.supervisor.background import leave_in_background
 
 T = TypeVar("T")
 

@@ -12,12 +12,12 @@ from tao_airflow.cli.output import as_json, log, show, show_json, show_table
 from tao_airflow.cli.running import exact_option, job_id_argument, with_store
 from tao_airflow.cli.terminal import local_streams
 from tao_airflow.context import Context
+from tao_airflow.engine.inspection.copying import fetch_results
+from tao_airflow.engine.inspection.shell import in_working_directory, pod_for_shell, run_command
+from tao_airflow.engine.inspection.stacks import stacks_of
+from tao_airflow.engine.rerunning import plan_rerun
 from tao_airflow.errors import InvalidInput
 from tao_airflow.reporting.differences import differences
-from tao_airflow.services.copying import fetch_results
-from tao_airflow.services.rerunning import plan_rerun
-from tao_airflow.services.shell import in_working_directory, pod_for_shell, run_command
-from tao_airflow.services.stacks import stacks_of
 
 
 @click.command(epilog="Example: tao-airflow rerun dino-train-3fa9c2 --set spec.train.num_epochs=24 --resume")

@@ -7,10 +7,10 @@ import click
 
 from tao_airflow.cli.output import as_json, show_json, show_table
 from tao_airflow.configuration import read_settings
-from tao_airflow.diagnosis.log_causes import explain
-from tao_airflow.diagnosis.log_rules import load_rules
+from tao_airflow.engine.diagnosis.log_causes import explain
+from tao_airflow.engine.diagnosis.log_rules import load_rules
+from tao_airflow.engine.logs.display import readable_lines
 from tao_airflow.errors import Refused
-from tao_airflow.logs.display import readable_lines
 
 
 @click.command(epilog="Example: tao-airflow diagnose train.log --rules rules.yaml")

@@ -6,21 +6,21 @@ from pathlib import Path
 
 import click
 
-from tao_airflow.capacity.fit import CapacityVerdict
 from tao_airflow.cli.cluster_access import submit_plan, with_context
 from tao_airflow.cli.output import as_json, log, show, show_json, show_table
 from tao_airflow.configuration import read_settings
 from tao_airflow.context import Context
 from tao_airflow.engine.admitting import capacity_of
 from tao_airflow.engine.planning import Plan, default_target, plan_job
+from tao_airflow.engine.preflight import checks as checking
 from tao_airflow.errors import Unavailable
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.jobs import load_job
 from tao_airflow.pod.templates import as_yaml
-from tao_airflow.services import preflight as checking
+from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.checks import Check
-from tao_airflow.tao.spec.check import spec_warnings
+from tao_airflow.training.tao.spec.check import spec_warnings
 
 _FILE = click.Path(dir_okay=False, readable=False)
 connection_option = click.option(

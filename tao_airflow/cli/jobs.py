@@ -9,12 +9,13 @@ from tao_airflow.cli.output import as_json, log, show, show_json, show_table, st
 from tao_airflow.cli.running import exact_option, job_id_argument
 from tao_airflow.cli.sweeps import cancel_sweep
 from tao_airflow.context import Context
+from tao_airflow.engine import results
+from tao_airflow.engine.inspection.log_reading import read_logs
 from tao_airflow.errors import InvalidInput, StopNotRecorded
 from tao_airflow.reporting.status import job_status
-from tao_airflow.services import results, submitting
-from tao_airflow.services.log_reading import read_logs
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.ids import is_sweep_id
+from tao_airflow.supervisor import submitting
 
 
 @click.command(epilog="Example: tao-airflow logs dino-train-3fa9c2 --rank 0 --tail 50 --follow")

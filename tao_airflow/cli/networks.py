@@ -7,18 +7,18 @@ from typing import Any
 import click
 
 from tao_airflow.cli.output import as_json, show, show_json, show_table
-from tao_airflow.documents.nested import pointer_of
-from tao_airflow.documents.validation import meant_key
 from tao_airflow.errors import InvalidInput
-from tao_airflow.tao.networks.catalog import (
+from tao_airflow.job.documents.nested import pointer_of
+from tao_airflow.job.documents.validation import meant_key
+from tao_airflow.training.tao.networks.catalog import (
     TRAINING_ACTIONS,
     Network,
     find_network,
     is_better_when_lower,
     network_names,
 )
-from tao_airflow.tao.networks.versions import VERSIONS, Release, release_of
-from tao_airflow.tao.pipeline.order import stages_of
+from tao_airflow.training.tao.networks.versions import VERSIONS, Release, release_of
+from tao_airflow.training.tao.pipeline.order import stages_of
 
 
 @click.command(epilog="Example: tao-airflow networks dino | grep optim")

@@ -14,8 +14,8 @@ from rich.text import Text
 
 from tao_airflow.state.attempt import Code
 from tao_airflow.state.updates import LogFn, StatusUpdate
-from tao_airflow.tao.goodput import describe_goodput
-from tao_airflow.tao.progress import describe_progress
+from tao_airflow.training.goodput import describe_goodput
+from tao_airflow.training.progress import describe_progress
 
 _COLOURS = {
     **dict.fromkeys(("COMPLETE", "passed", "now"), "green"),

@@ -12,9 +12,9 @@ from tao_airflow.cli.output import as_json, detaching, log, show, show_json, sho
 from tao_airflow.cli.running import with_store
 from tao_airflow.configuration import read_settings
 from tao_airflow.loading.sweeps import load_sweep_from
-from tao_airflow.reporting.sweeps import sweep_status
-from tao_airflow.services import submitting
-from tao_airflow.services.background import leave_in_background
+from tao_airflow.supervisor import submitting
+from tao_airflow.supervisor.background import leave_in_background
+from tao_airflow.sweeps.status import sweep_status
 
 
 @click.command(epilog="Example: tao-airflow sweep sweep.yaml --wait")

@@ -13,8 +13,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from tao_airflow.capacity.feed import capacity_feed
-from tao_airflow.capacity.fit import CapacityVerdict
 from tao_airflow.client.types import (
     BlamedNode,
     CommandResult,
@@ -28,32 +26,35 @@ from tao_airflow.client.types import (
 )
 from tao_airflow.configuration import read_settings
 from tao_airflow.context import Context, open_context
+from tao_airflow.engine import launching, results
 from tao_airflow.engine.admitting import capacity_of
+from tao_airflow.engine.inspection.copying import fetch_results
+from tao_airflow.engine.inspection.log_reading import read_logs
+from tao_airflow.engine.inspection.shell import run_command
+from tao_airflow.engine.inspection.stacks import stacks_of
 from tao_airflow.engine.planning import Plan, default_target, plan_job
+from tao_airflow.engine.preflight.checks import preflight
+from tao_airflow.engine.rerunning import plan_rerun
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.jobs import load_job
 from tao_airflow.loading.sweeps import load_sweep_from
 from tao_airflow.reporting import bad_nodes
 from tao_airflow.reporting.differences import differences
 from tao_airflow.reporting.listing import list_queue, list_statuses
+from tao_airflow.reporting.mlflow.registry import holder_of
 from tao_airflow.reporting.status import job_status
-from tao_airflow.reporting.sweeps import sweep_status
-from tao_airflow.services import launching, results, submitting
-from tao_airflow.services.background import leave_in_background
-from tao_airflow.services.copying import fetch_results
-from tao_airflow.services.janitor import GcAction, Janitor
-from tao_airflow.services.log_reading import read_logs
-from tao_airflow.services.preflight import preflight
-from tao_airflow.services.rerunning import plan_rerun
-from tao_airflow.services.shell import run_command
-from tao_airflow.services.stacks import stacks_of
+from tao_airflow.scheduling.capacity.feed import capacity_feed
+from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.settings import INTERACTIVE_OUTAGE_SECONDS
 from tao_airflow.state.attempt import Attempt, ClusterRef
 from tao_airflow.state.checks import Check
 from tao_airflow.state.record import State
 from tao_airflow.state.updates import StatusUpdate
-from tao_airflow.tao.curves import curves
-from tao_airflow.tracking.registry import holder_of
+from tao_airflow.supervisor import submitting
+from tao_airflow.supervisor.background import leave_in_background
+from tao_airflow.supervisor.janitor import GcAction, Janitor
+from tao_airflow.sweeps.status import sweep_status
+from tao_airflow.training.curves import curves
 
 T = TypeVar("T")
 JobSource = TaoJob | Mapping[str, Any] | str | os.PathLike[str]

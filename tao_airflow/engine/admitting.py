@@ -6,20 +6,20 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import asdict, replace
 from typing import NamedTuple
 
-from tao_airflow.admission.gate import Standing, forecast, standings
-from tao_airflow.capacity import gate
-from tao_airflow.capacity.demand import Demand
-from tao_airflow.capacity.fit import CapacityVerdict
 from tao_airflow.compat import metrics
 from tao_airflow.context import Context
-from tao_airflow.diagnosis.assessment import queue_timeout
-from tao_airflow.documents.nested import Json
 from tao_airflow.engine.bad_nodes import avoid_blamed_nodes, with_blamed_nodes
+from tao_airflow.engine.diagnosis.assessment import queue_timeout
 from tao_airflow.engine.opening import cluster_fingerprint, left_to_queue
 from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.records import record_transition
 from tao_airflow.engine.submission import demand_of_attempt
 from tao_airflow.errors import TaoError
+from tao_airflow.job.documents.nested import Json
+from tao_airflow.scheduling.admission.gate import Standing, forecast, standings
+from tao_airflow.scheduling.capacity import gate
+from tao_airflow.scheduling.capacity.demand import Demand
+from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.queue import LEASE_SECONDS, GateQueue, QueueEntry, demand_key

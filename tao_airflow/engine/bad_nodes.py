@@ -4,13 +4,13 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from tao_airflow.capacity import gate
-from tao_airflow.capacity.demand import Demand
-from tao_airflow.capacity.feed import capacity_feed
 from tao_airflow.context import Context
 from tao_airflow.engine.submission import demand_of_attempt
 from tao_airflow.errors import TaoError
 from tao_airflow.job.credential_lint import scrub
+from tao_airflow.scheduling.capacity import gate
+from tao_airflow.scheduling.capacity.demand import Demand
+from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.blame import Blame, Blames, blamed_node, follows_job
 from tao_airflow.state.record import timestamp

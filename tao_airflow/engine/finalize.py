@@ -6,24 +6,24 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
-from tao_airflow.diagnosis.failure import Output, after_progress, diagnose
-from tao_airflow.diagnosis.log_rules import load_rules
-from tao_airflow.diagnosis.stacks import LOG_PREFIX
 from tao_airflow.engine.bad_nodes import record_blame
+from tao_airflow.engine.diagnosis.failure import Output, after_progress, diagnose
+from tao_airflow.engine.diagnosis.log_rules import load_rules
+from tao_airflow.engine.diagnosis.stacks import LOG_PREFIX
+from tao_airflow.engine.logs.collector import save_progress
+from tao_airflow.engine.logs.display import readable_lines
+from tao_airflow.engine.logs.follower import pod_copy_path
 from tao_airflow.engine.metrics import count_end
 from tao_airflow.errors import InvalidInput, PermanentError
 from tao_airflow.job.containers import MAIN_CONTAINER
-from tao_airflow.logs.collector import save_progress
-from tao_airflow.logs.display import readable_lines
-from tao_airflow.logs.follower import pod_copy_path
 from tao_airflow.pod.facts import current_ranks
 from tao_airflow.state.attempt import ArchiveState, Attempt, LogStream, PodFacts, Role
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, no_log
-from tao_airflow.tao.goodput import has_progressed
-from tao_airflow.tao.invocation import network_of
-from tao_airflow.tao.progress import points_of
+from tao_airflow.training.goodput import has_progressed
+from tao_airflow.training.progress import points_of
+from tao_airflow.training.tao.invocation import network_of
 
 _TAIL_LINES, _TAIL_BYTES = 300, 512 << 10
 

@@ -4,14 +4,14 @@ import asyncio
 import random
 from collections.abc import Callable
 
-from tao_airflow.capacity import gate
-from tao_airflow.capacity.feed import capacity_feed
 from tao_airflow.context import Context
-from tao_airflow.diagnosis.assessment import gang_release_time
 from tao_airflow.engine import admitting
+from tao_airflow.engine.diagnosis.assessment import gang_release_time
 from tao_airflow.engine.submission import demand_of_attempt
 from tao_airflow.job.model import TaoJob
 from tao_airflow.pod.facts import is_finished
+from tao_airflow.scheduling.capacity import gate
+from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.state import labels
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.reasons import Reason

@@ -3,11 +3,11 @@
 import asyncio
 
 from tao_airflow.context import Context
-from tao_airflow.diagnosis.failure import diagnose_hang
+from tao_airflow.engine.diagnosis.failure import diagnose_hang
 from tao_airflow.engine.finalize import output_of_ranks
+from tao_airflow.engine.logs.collector import LogCollector
 from tao_airflow.engine.observer import Observer
 from tao_airflow.engine.stacks import keep_stacks, running_pods
-from tao_airflow.logs.collector import LogCollector
 from tao_airflow.pod.facts import current_ranks
 from tao_airflow.retrying import monotonic
 from tao_airflow.state.attempt import Role

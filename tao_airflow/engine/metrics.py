@@ -2,8 +2,8 @@
 
 from tao_airflow.compat import metrics
 from tao_airflow.state.attempt import Attempt
-from tao_airflow.tao.goodput import goodput, goodput_seconds
-from tao_airflow.tao.progress import Point, gpu_seconds, time_spent
+from tao_airflow.training.goodput import goodput, goodput_seconds
+from tao_airflow.training.progress import Point, gpu_seconds, time_spent
 
 
 def count_end(attempt: Attempt, history: list[Point], now: float) -> None:

@@ -6,16 +6,16 @@ from contextlib import suppress
 
 from tao_airflow.compat import metrics
 from tao_airflow.context import Context
-from tao_airflow.diagnosis.assessment import decide, failure_of
-from tao_airflow.diagnosis.elastic import with_departures
-from tao_airflow.diagnosis.suspension import has_run_unseen, unseen_seconds
+from tao_airflow.engine.diagnosis.assessment import decide, failure_of
+from tao_airflow.engine.diagnosis.elastic import with_departures
+from tao_airflow.engine.diagnosis.suspension import has_run_unseen, unseen_seconds
+from tao_airflow.engine.logs.collector import streams_in
 from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.records import record_transition
 from tao_airflow.engine.submission import find_lost_job
 from tao_airflow.errors import PermanentError
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.parts import Queue
-from tao_airflow.logs.collector import streams_in
 from tao_airflow.pod.facts import current_ranks, kueue_queue_of, merge_pod_facts, update_pod_facts
 from tao_airflow.state.attempt import Attempt, Phase, Role, ended_ranks
 from tao_airflow.state.outcome import Outcome, Wait

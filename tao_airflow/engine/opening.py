@@ -7,15 +7,15 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from tao_airflow.capacity import gate
-from tao_airflow.capacity.fit import CapacityVerdict
 from tao_airflow.context import Context
 from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.records import new_record, record_transition
 from tao_airflow.errors import WrongCluster
 from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.client import ApiError
-from tao_airflow.shipping.archive import pack
+from tao_airflow.loading.shipping.archive import pack
+from tao_airflow.scheduling.capacity import gate
+from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.state.attempt import Attempt, ClusterRef, Role, TaskRef
 from tao_airflow.state.outcome import Outcome
 

@@ -9,17 +9,17 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from tao_airflow.capacity.demand import Demand, demand_of
-from tao_airflow.capacity.node_versions import MinimumVersions, minimums_for
 from tao_airflow.context import Context
-from tao_airflow.documents.nested import Json
 from tao_airflow.errors import InvalidInput, Unavailable
+from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.parts import Queue
 from tao_airflow.kube.client import ApiError
 from tao_airflow.pod.facts import kueue_queue_of
 from tao_airflow.pod.launchers import has_mpi_peers
 from tao_airflow.pod.manifests import Manifests, render_manifests
+from tao_airflow.scheduling.capacity.demand import Demand, demand_of
+from tao_airflow.scheduling.capacity.node_versions import MinimumVersions, minimums_for
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import Attempt, ClusterRef, Code
 from tao_airflow.state.ids import derive_id, secret_name

@@ -2,18 +2,18 @@
 
 from msgspec.structs import replace
 
-from tao_airflow.capacity import gate
 from tao_airflow.context import Context
+from tao_airflow.engine.logs.collector import save_progress
 from tao_airflow.engine.opening import reserve_id
 from tao_airflow.engine.submission import demand_of_attempt
-from tao_airflow.logs.collector import save_progress
+from tao_airflow.scheduling.capacity import gate
 from tao_airflow.settings import NCCL_WORKAROUND_SECONDS
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.ids import derive_id
 from tao_airflow.state.retry import Retry
 from tao_airflow.state.stored_job import job_of
-from tao_airflow.tao.goodput import furthest, goodput_seconds
-from tao_airflow.tao.progress import carried_over, gpu_seconds
+from tao_airflow.training.goodput import furthest, goodput_seconds
+from tao_airflow.training.progress import carried_over, gpu_seconds
 
 
 async def open_retry(ctx: Context, old: Attempt, retry: Retry) -> Attempt:

@@ -5,16 +5,16 @@ import os
 from typing import Any
 
 from tao_airflow.compat.connections import find_connection, find_variable, missing_connection
-from tao_airflow.documents.pointers import get_at
 from tao_airflow.errors import InvalidInput, MissingSecretValue, Refused, TaoError
 from tao_airflow.job.clouds import AZURE, CLOUDS, GCS, S3, Cloud, cloud_of
+from tao_airflow.job.documents.pointers import get_at
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.overlay import main_container_entries
 from tao_airflow.job.parts import parse_secret_ref
 from tao_airflow.pod.launchers import MPI_TOKEN, has_mpi_peers
 from tao_airflow.state.attempt import Attempt
-from tao_airflow.storage.connections import secret_parts, variables_of
 from tao_airflow.store.store import Store
+from tao_airflow.transfers.connections import secret_parts, variables_of
 
 _KEY_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 # Where to look for those, in order. A key works only with the secret and token of its own row.

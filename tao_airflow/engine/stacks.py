@@ -6,7 +6,7 @@ from contextlib import suppress
 import msgspec
 
 from tao_airflow.context import Context
-from tao_airflow.diagnosis.stacks import LOG_PREFIX, Process, Stacks, compare, read_processes
+from tao_airflow.engine.diagnosis.stacks import LOG_PREFIX, Process, Stacks, compare, read_processes
 from tao_airflow.errors import TaoError
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.kube.exec import Streams, run_in_pod
@@ -14,7 +14,7 @@ from tao_airflow.pod.facts import current_ranks
 from tao_airflow.pod.templates import script
 from tao_airflow.state.attempt import Attempt, PodFacts
 from tao_airflow.state.updates import LogFn
-from tao_airflow.storage.transfers import WORK
+from tao_airflow.transfers.instructions import WORK
 
 _POD_SECONDS, _MAX_CONCURRENT_PODS = 30.0, 32
 _MAX_LOGGED_LINES = 200

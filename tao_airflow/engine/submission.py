@@ -8,14 +8,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from tao_airflow.capacity.demand import Demand, demand_of
 from tao_airflow.context import Context
-from tao_airflow.documents.nested import Json
 from tao_airflow.engine.planning import minimum_versions
 from tao_airflow.engine.records import record_transition
 from tao_airflow.engine.secret_values import access_key_digest, masked_variables, secret_values, values_for_reading
 from tao_airflow.errors import InvalidInput, MissingSecretValue, Refused
 from tao_airflow.job.clouds import cloud_of
+from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.client import ApiError
 from tao_airflow.kube.versions import kubernetes_version
@@ -24,6 +23,7 @@ from tao_airflow.pod.facts import kueue_queue_of
 from tao_airflow.pod.manifests import Manifests, labels_of, lint_manifest, render_manifests
 from tao_airflow.pod.platforms import OPENSHIFT_USER_IDS, off_gpu_nodes, without_fallback_user
 from tao_airflow.retrying import retry_for
+from tao_airflow.scheduling.capacity.demand import Demand, demand_of
 from tao_airflow.state import labels
 from tao_airflow.state.attempt import Attempt, Phase, Role
 from tao_airflow.state.ids import secret_name

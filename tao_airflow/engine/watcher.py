@@ -7,11 +7,12 @@ import asyncio
 from contextlib import closing, suppress
 
 from tao_airflow.context import Context
-from tao_airflow.diagnosis.assessment import expiry, failure_of
 from tao_airflow.engine import admitting
+from tao_airflow.engine.diagnosis.assessment import expiry, failure_of
 from tao_airflow.engine.finalize import output_of_ranks
 from tao_airflow.engine.gang import GangPlacement
 from tao_airflow.engine.hangs import HangDetector
+from tao_airflow.engine.logs.collector import LogCollector
 from tao_airflow.engine.observer import Observer, queue_kind
 from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.records import record_lost_contact
@@ -21,7 +22,6 @@ from tao_airflow.errors import Refused, Unavailable
 from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.client import ApiError
 from tao_airflow.kube.job_feed import Subscription
-from tao_airflow.logs.collector import LogCollector
 from tao_airflow.pod.facts import condition, current_ranks, is_finished, is_on_lost_node, is_working, parse_time
 from tao_airflow.pod.launchers import has_mpi_peers
 from tao_airflow.retrying import monotonic

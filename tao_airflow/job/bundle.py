@@ -8,12 +8,12 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from tao_airflow.documents.nested import holds_unresolved, is_unresolved, pointer_of
-from tao_airflow.documents.pointers import get_at, steps, with_value
-from tao_airflow.documents.validation import raise_if_errors, unknown_key, validate_into
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.bundle_schema import Bundle, DeclaredInput, DeclaredOutput, SupportingFile
 from tao_airflow.job.containers import MAIN_CONTAINER
+from tao_airflow.job.documents.nested import holds_unresolved, is_unresolved, pointer_of
+from tao_airflow.job.documents.pointers import get_at, steps, with_value
+from tao_airflow.job.documents.validation import raise_if_errors, unknown_key, validate_into
 from tao_airflow.job.model import TaoJob, tidy_fields
 
 _MARKERS = {"mode", "declared_inputs", "declared_outputs", "compute_shape", "execution"}

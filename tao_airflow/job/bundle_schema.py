@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tao_airflow.documents.validation import StrictModel
 from tao_airflow.job import values as field_types
+from tao_airflow.job.documents.validation import StrictModel
 
 Shape = Annotated[Literal["file", "folder"], field_types.Choice]
 

@@ -4,8 +4,6 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from tao_airflow.documents.nested import MAX_DEPTH, Location, is_unresolved, pointer_of
-from tao_airflow.documents.validation import StrictModel
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.credential_patterns import (
     credential_spans,
@@ -15,6 +13,8 @@ from tao_airflow.job.credential_patterns import (
     is_sensitive_name,
     line_of,
 )
+from tao_airflow.job.documents.nested import MAX_DEPTH, Location, is_unresolved, pointer_of
+from tao_airflow.job.documents.validation import StrictModel
 from tao_airflow.job.parts import find_secret_ref
 
 REDACTED = "<redacted>"

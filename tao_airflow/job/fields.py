@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from tao_airflow.documents.nested import pointer_of
-from tao_airflow.documents.validation import StrictModel
 from tao_airflow.job import values as field_types
 from tao_airflow.job.clouds import S3, Cloud, cloud_of, in_bucket, is_whole_bucket
+from tao_airflow.job.documents.nested import pointer_of
+from tao_airflow.job.documents.validation import StrictModel
 from tao_airflow.job.overlay import Mount, overlay_mounts
 from tao_airflow.job.parts import Queue, Reference, Toleration, Tracking, Volume
 

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, get_args, get_origin
 
-from tao_airflow.documents.formats import parse_literal
-from tao_airflow.documents.nested import holds_unresolved, is_unresolved, pointer_of, to_plain, walk
-from tao_airflow.documents.validation import meant_key, raise_if_errors, validate_into
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.checks import errors_between_fields
 from tao_airflow.job.command import infer_names
+from tao_airflow.job.documents.formats import parse_literal
+from tao_airflow.job.documents.nested import holds_unresolved, is_unresolved, pointer_of, to_plain, walk
+from tao_airflow.job.documents.validation import meant_key, raise_if_errors, validate_into
 from tao_airflow.job.fields import JobFields
 from tao_airflow.job.overlay import overlay_errors
 from tao_airflow.job.parts import Queue, Tracking

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tao_airflow.documents.nested import is_unresolved, pointer_of, walk
-from tao_airflow.documents.validation import unknown_key
 from tao_airflow.job.containers import MAIN_CONTAINER
+from tao_airflow.job.documents.nested import is_unresolved, pointer_of, walk
+from tao_airflow.job.documents.validation import unknown_key
 from tao_airflow.job.parts import OWN_FOLDERS, Volume
 from tao_airflow.job.values import normal_path, overlap
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
-from tao_airflow.documents.validation import StrictModel
 from tao_airflow.errors import InvalidInput
+from tao_airflow.job.documents.validation import StrictModel
 from tao_airflow.job.values import (
     Flag,
     LabelKey,

@@ -14,8 +14,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
-from tao_airflow.documents.pointers import POINTER
 from tao_airflow.job.clouds import AZURE, cloud_of, in_bucket
+from tao_airflow.job.documents.pointers import POINTER
 
 ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz")
 

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 from urllib.parse import quote
 
-from tao_airflow.documents.nested import Json
+from tao_airflow.job.documents.nested import Json
 from tao_airflow.kube.client import ApiError, Client
 
 _RESOURCES = {

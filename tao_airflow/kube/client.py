@@ -11,8 +11,8 @@ import aiohttp
 import msgspec
 
 from tao_airflow.compat import metrics
-from tao_airflow.documents.nested import Json
 from tao_airflow.errors import Refused, TaoError, Unavailable
+from tao_airflow.job.documents.nested import Json
 from tao_airflow.kube.credentials import Credentials, DaemonThreads
 from tao_airflow.kube.exec_plugin import PluginFailed
 from tao_airflow.kube.proxy import HOW_TO_BYPASS, without_password

@@ -11,8 +11,8 @@ from datetime import UTC, datetime, timedelta
 
 import msgspec
 
-from tao_airflow.documents.nested import Json
 from tao_airflow.errors import Unavailable
+from tao_airflow.job.documents.nested import Json
 from tao_airflow.kube.kubeconfig import KubeContext
 
 TIMEOUT_SECONDS = 15.0

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from tao_airflow.documents.nested import Json
 from tao_airflow.errors import Unavailable
+from tao_airflow.job.documents.nested import Json
 from tao_airflow.kube.api import Api, plural
 from tao_airflow.kube.client import ApiError
 from tao_airflow.retrying import log_retry, monotonic

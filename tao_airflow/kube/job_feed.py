@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from tao_airflow.documents.nested import Json
 from tao_airflow.errors import Unavailable
+from tao_airflow.job.documents.nested import Json
 from tao_airflow.kube.api import Api
 from tao_airflow.kube.client import ApiError
 from tao_airflow.kube.informer import Informer

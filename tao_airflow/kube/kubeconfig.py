@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import yaml
 
-from tao_airflow.documents.nested import Json
+from tao_airflow.job.documents.nested import Json
 
 _FILE_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 _BEFORE_PLUGIN = ("auth-provider", "token", "tokenFile")

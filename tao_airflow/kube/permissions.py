@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tao_airflow.documents.nested import Json
+from tao_airflow.job.documents.nested import Json
 
 
 @dataclass(frozen=True)

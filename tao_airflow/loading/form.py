@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tao_airflow.documents.formats import parse_value
-from tao_airflow.documents.nested import pointer_of, to_plain, walk
-from tao_airflow.documents.pointers import MISSING, steps
-from tao_airflow.documents.validation import raise_if_errors, unknown_key
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.credential_lint import find_credentials
+from tao_airflow.job.documents.formats import parse_value
+from tao_airflow.job.documents.nested import pointer_of, to_plain, walk
+from tao_airflow.job.documents.pointers import MISSING, steps
+from tao_airflow.job.documents.validation import raise_if_errors, unknown_key
 from tao_airflow.job.values import is_within, read_pod_path, read_uri, read_whole, read_word
 
 _OWN_KEYS = ("job", "image", "gpu_count", "num_nodes")

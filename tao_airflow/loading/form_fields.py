@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tao_airflow.documents.pointers import get_at, steps, with_value
-from tao_airflow.documents.validation import raise_if_errors
+from tao_airflow.job.documents.pointers import get_at, steps, with_value
+from tao_airflow.job.documents.validation import raise_if_errors
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.form import FormFields
-from tao_airflow.tao.spec.check import check_spec
-from tao_airflow.tao.spec.fields import SpecField, shown
+from tao_airflow.training.tao.spec.check import check_spec
+from tao_airflow.training.tao.spec.fields import SpecField, shown
 
 _TYPED_LATER = "{{ typed }}"
 

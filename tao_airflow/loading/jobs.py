@@ -8,8 +8,11 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from tao_airflow.documents.formats import MAX_BYTES, parse_document, parse_literal, parse_value
-from tao_airflow.documents.nested import (
+from tao_airflow.errors import InvalidInput
+from tao_airflow.job.bundle import bundle_to_fields, is_bundle
+from tao_airflow.job.credential_lint import lint, scrub
+from tao_airflow.job.documents.formats import MAX_BYTES, parse_document, parse_literal, parse_value
+from tao_airflow.job.documents.nested import (
     Location,
     deep_merge,
     holds_unresolved,
@@ -17,13 +20,10 @@ from tao_airflow.documents.nested import (
     pointer_of,
     to_plain,
 )
-from tao_airflow.documents.pointers import get_at, steps, with_value
-from tao_airflow.documents.validation import raise_if_errors
-from tao_airflow.errors import InvalidInput
-from tao_airflow.job.bundle import bundle_to_fields, is_bundle
-from tao_airflow.job.credential_lint import lint, scrub
+from tao_airflow.job.documents.pointers import get_at, steps, with_value
+from tao_airflow.job.documents.validation import raise_if_errors
 from tao_airflow.job.model import TaoJob, parse_draft, parse_job, tidy_fields
-from tao_airflow.tao.spec.check import check_spec, dotted_keys
+from tao_airflow.training.tao.spec.check import check_spec, dotted_keys
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 _NUMBER_OR_TRUTH = re.compile(r"\s*+(?:-?(?:0|[1-9][0-9]{0,30})(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?|[Tt]rue|[Ff]alse)\s*")

@@ -6,19 +6,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tao_airflow.documents.nested import holds_unresolved, is_unresolved
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.bundle import is_bundle
 from tao_airflow.job.clouds import in_bucket
+from tao_airflow.job.documents.nested import holds_unresolved, is_unresolved
 from tao_airflow.job.model import TaoJob, parse_draft, parse_job
 from tao_airflow.job.values import read_pod_path, read_uri
 from tao_airflow.loading.jobs import load_draft, load_job
-from tao_airflow.tao.invocation import invocation_of
-from tao_airflow.tao.pipeline.inputs import without_unread_inputs
-from tao_airflow.tao.pipeline.order import ENGINE_STAGE, TRAINING_STAGES, USUAL_STAGES, check_stage_overrides, stages_of
-from tao_airflow.tao.pipeline.stages import Files, Stages, check_deploy_image, check_single_file
-from tao_airflow.tao.pipeline.wiring import read_wiring
-from tao_airflow.tao.threshold import read_threshold
+from tao_airflow.training.tao.invocation import invocation_of
+from tao_airflow.training.tao.pipeline.inputs import without_unread_inputs
+from tao_airflow.training.tao.pipeline.order import (
+    ENGINE_STAGE,
+    TRAINING_STAGES,
+    USUAL_STAGES,
+    check_stage_overrides,
+    stages_of,
+)
+from tao_airflow.training.tao.pipeline.stages import Files, Stages, check_deploy_image, check_single_file
+from tao_airflow.training.tao.pipeline.wiring import read_wiring
+from tao_airflow.training.threshold import read_threshold
 
 # What a stage's spec does not depend on may be unresolved, and is left out while a DAG is parsed.
 _DECISIVE = ("image", "command", "spec", "spec_file", "tao_version")

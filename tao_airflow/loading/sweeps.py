@@ -12,18 +12,18 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tao_airflow.documents.formats import parse_document, parse_literal
-from tao_airflow.documents.nested import Location, is_unresolved, pointer_of, to_plain, walk
-from tao_airflow.documents.pointers import get_at, steps
-from tao_airflow.documents.validation import StrictModel, nearest_key, raise_if_errors, validate_into
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job import values as field_types
+from tao_airflow.job.documents.formats import parse_document, parse_literal
+from tao_airflow.job.documents.nested import Location, is_unresolved, pointer_of, to_plain, walk
+from tao_airflow.job.documents.pointers import get_at, steps
+from tao_airflow.job.documents.validation import StrictModel, nearest_key, raise_if_errors, validate_into
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.jobs import is_kept_as_typed, load_job, read_file, typed_like
 from tao_airflow.state.sweep import Dimension, Direction, Search
-from tao_airflow.tao.directions import direction_of
-from tao_airflow.tao.invocation import invocation_of
-from tao_airflow.tao.threshold import metric_matches
+from tao_airflow.training.directions import direction_of
+from tao_airflow.training.tao.invocation import invocation_of
+from tao_airflow.training.threshold import metric_matches
 
 MAX_TRIALS, _MAX_DIMENSIONS, _MAX_CHOICES = 5000, 64, 256
 

@@ -10,19 +10,19 @@ from airflow.sdk import BaseOperator, Context
 
 from tao_airflow.compat.operators import bundle_path, is_being_unmapped, with_defaults
 from tao_airflow.configuration import airflow_option, read_settings
-from tao_airflow.documents.nested import is_unresolved
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.credential_lint import find_credentials, scrub
+from tao_airflow.job.documents.nested import is_unresolved
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.jobs import load_draft, load_job
+from tao_airflow.operators.steps.link import SAVED_LINK
 from tao_airflow.state.ids import check_id
-from tao_airflow.tasks.link import SAVED_LINK
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 
     from tao_airflow.engine.planning import Plan
-    from tao_airflow.tasks.steps import Steps
+    from tao_airflow.operators.steps.steps import Steps
 
 Callbacks = Callable[[Any], object] | Sequence[Callable[[Any], object]] | None
 _RETRIES, _RETRY_DELAY = 2, timedelta(seconds=10)
@@ -82,8 +82,8 @@ class TaoTask(BaseOperator):
         self, context: Context, event: dict[str, Any] | None = None, began: float | None = None
     ) -> Any:
         # Loaded here, so that parsing a DAG loads no Kubernetes client.
-        from tao_airflow.tasks.execution import WaitPolicy  # noqa: PLC0415
-        from tao_airflow.tasks.steps import Steps  # noqa: PLC0415
+        from tao_airflow.operators.steps.execution import WaitPolicy  # noqa: PLC0415
+        from tao_airflow.operators.steps.steps import Steps  # noqa: PLC0415
 
         self._restore_multiple_outputs()
         policy = WaitPolicy(self.deferrable, self.cancel_on_kill, self._success_stops, self._time_limit())

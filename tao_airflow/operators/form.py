@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from airflow.sdk import Param, SkipMixin, XComArg
 from airflow.sdk.exceptions import AirflowFailException
 
-from tao_airflow.documents.nested import to_plain
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.bundle import is_bundle
 from tao_airflow.job.credential_lint import lint
+from tao_airflow.job.documents.nested import to_plain
 from tao_airflow.job.model import TaoJob, fit_for_json, parse_draft
 from tao_airflow.loading.form import DRY_RUN, FormFields, read_form
 from tao_airflow.loading.form_fields import check_types, check_unchanged, describe_fields
@@ -22,7 +22,7 @@ from tao_airflow.operators.base import JobSpecOperator
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from tao_airflow.tasks.steps import Steps
+    from tao_airflow.operators.steps.steps import Steps
 
 _KEEP = "Leave it empty to keep the job's own value."
 _DRY_RUN_HELP = "Submit nothing. The first task then checks the job, and shows whether it fits and its manifests."

@@ -9,14 +9,14 @@ from airflow.sdk import Context
 from airflow.sdk.bases.decorator import DecoratedOperator
 
 from tao_airflow.compat.decorators import task_decorator
-from tao_airflow.documents.nested import deep_merge
 from tao_airflow.errors import InvalidInput
+from tao_airflow.job.documents.nested import deep_merge
 from tao_airflow.job.model import TaoJob
 from tao_airflow.operators.base import RETRY_DEFAULTS
 from tao_airflow.operators.job import TaoJobOperator
 
 if TYPE_CHECKING:
-    from tao_airflow.tasks.steps import Steps
+    from tao_airflow.operators.steps.steps import Steps
 
 
 class TaoFunctionOperator(DecoratedOperator, TaoJobOperator):
@@ -35,8 +35,8 @@ class TaoFunctionOperator(DecoratedOperator, TaoJobOperator):
 
     def _overrides_in(self, context: Context) -> Any:
         # Loaded here, so that parsing a DAG stays cheap.
+        from tao_airflow.loading.shipping.function import job_fields  # noqa: PLC0415
         from tao_airflow.pod.templates import script  # noqa: PLC0415
-        from tao_airflow.shipping.function import job_fields  # noqa: PLC0415
 
         overrides = super()._overrides_in(context)
         args, kwargs = (self._unredacted.get(name, getattr(self, name)) for name in ("op_args", "op_kwargs"))

@@ -7,7 +7,7 @@ from tao_airflow.errors import Refused
 from tao_airflow.operators.base import TaoTask
 
 if TYPE_CHECKING:
-    from tao_airflow.tasks.steps import Steps
+    from tao_airflow.operators.steps.steps import Steps
 
 
 class TaoJanitorOperator(TaoTask):

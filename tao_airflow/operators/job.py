@@ -6,7 +6,7 @@ from tao_airflow.configuration import default_deferrable
 from tao_airflow.operators.base import Callbacks, JobSpecOperator
 
 if TYPE_CHECKING:
-    from tao_airflow.tasks.steps import Steps
+    from tao_airflow.operators.steps.steps import Steps
 
 
 class TaoJobOperator(JobSpecOperator):

@@ -8,18 +8,18 @@ from airflow.sdk import Asset, Context
 from airflow.sdk.exceptions import AirflowSkipException
 
 from tao_airflow.compat.operators import bundle_path
-from tao_airflow.documents.nested import holds_unresolved, is_unresolved
 from tao_airflow.errors import Refused
+from tao_airflow.job.documents.nested import holds_unresolved, is_unresolved
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.pipelines import Pipeline
 from tao_airflow.operators.job import TaoJobOperator
-from tao_airflow.tao.pipeline.order import ENGINE_STAGE, TRAINING_STAGES
-from tao_airflow.tao.pipeline.stages import product
-from tao_airflow.tao.pipeline.wiring import read_wiring
-from tao_airflow.tao.threshold import read_threshold
+from tao_airflow.training.tao.pipeline.order import ENGINE_STAGE, TRAINING_STAGES
+from tao_airflow.training.tao.pipeline.stages import product
+from tao_airflow.training.tao.pipeline.wiring import read_wiring
+from tao_airflow.training.threshold import read_threshold
 
 if TYPE_CHECKING:
-    from tao_airflow.tasks.steps import Steps
+    from tao_airflow.operators.steps.steps import Steps
 
 
 class StageOperator(TaoJobOperator):

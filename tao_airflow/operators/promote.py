@@ -2,15 +2,15 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tao_airflow.documents.formats import parse_literal
-from tao_airflow.documents.nested import is_unresolved
 from tao_airflow.errors import InvalidInput
+from tao_airflow.job.documents.formats import parse_literal
+from tao_airflow.job.documents.nested import is_unresolved
 from tao_airflow.operators.base import JobIdOperator
 from tao_airflow.state.ids import check_id
-from tao_airflow.tao.directions import direction_of
+from tao_airflow.training.directions import direction_of
 
 if TYPE_CHECKING:
-    from tao_airflow.tasks.steps import Steps
+    from tao_airflow.operators.steps.steps import Steps
 
 
 class TaoPromoteOperator(JobIdOperator):

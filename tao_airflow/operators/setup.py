@@ -7,7 +7,7 @@ from tao_airflow.operators.base import JobIdOperator, JobSpecOperator
 
 if TYPE_CHECKING:
     from tao_airflow.engine.planning import Plan
-    from tao_airflow.tasks.steps import Steps
+    from tao_airflow.operators.steps.steps import Steps
 
 
 class TaoPreflightOperator(JobSpecOperator):

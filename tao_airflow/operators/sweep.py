@@ -9,7 +9,7 @@ from tao_airflow.loading.sweeps import SweepFields, check_fields, load_sweep
 from tao_airflow.operators.base import JobSpecOperator
 
 if TYPE_CHECKING:
-    from tao_airflow.tasks.steps import Steps
+    from tao_airflow.operators.steps.steps import Steps
 
 _SEARCH_KEYS = ("space", "metric", "direction", "trials", "parallel", "max_gpu_hours", "early_stop", "seed")
 
@@ -65,7 +65,7 @@ class TaoSweepOperator(JobSpecOperator):
         return check_fields({"job": self.job, **given}, draft=draft)
 
     async def _run(self, steps: "Steps") -> dict[str, Any]:
-        from tao_airflow.tasks.sweeps import run_sweep_task  # noqa: PLC0415
+        from tao_airflow.operators.steps.sweeps import run_sweep_task  # noqa: PLC0415
 
         def load() -> Any:
             return load_sweep(self._fields(draft=False), self._load(steps.context))

@@ -6,7 +6,7 @@ from tao_airflow.operators.base import JobIdOperator
 from tao_airflow.state.reasons import Reason
 
 if TYPE_CHECKING:
-    from tao_airflow.tasks.steps import Steps
+    from tao_airflow.operators.steps.steps import Steps
 
 
 class TaoArchiveLogsOperator(JobIdOperator):

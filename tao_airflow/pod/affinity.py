@@ -1,6 +1,6 @@
 """Additions to a pod's node affinity. Each is an overlay for its spec, and keeps what the spec already asks."""
 
-from tao_airflow.documents.nested import Json
+from tao_airflow.job.documents.nested import Json
 
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"

@@ -3,7 +3,7 @@
 import base64
 import math
 
-from tao_airflow.documents.nested import Json
+from tao_airflow.job.documents.nested import Json
 from tao_airflow.state.attempt import Attempt, Code
 
 PARTS_FOLDER = "/tao/code"

@@ -8,8 +8,8 @@ from tao_airflow.errors import InvalidInput
 from tao_airflow.job.command import find_tao_call
 from tao_airflow.job.model import TaoJob
 from tao_airflow.pod.launchers import has_mpi_peers, on_first_pod
-from tao_airflow.storage.transfers import CONFIG, WORK
-from tao_airflow.tao.spec.prepare import substitute
+from tao_airflow.training.tao.spec.prepare import substitute
+from tao_airflow.transfers.instructions import CONFIG, WORK
 
 _EXIT_TRAP = re.compile(r"\btrap\s+(?:'[^']*'|\"[^\"]*\"|\S+)(?: +\w+)*? +(?:EXIT|exit|0)\b")
 _SHELL_SYNTAX = re.compile(r"[|;\n]|(?<![&>])&(?![&>])")

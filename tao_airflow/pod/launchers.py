@@ -1,7 +1,7 @@
 """What a pod needs so that torchrun is elastic, or so that mpirun reaches the other pods."""
 
 from tao_airflow.job.model import TaoJob
-from tao_airflow.storage.transfers import WORK
+from tao_airflow.transfers.instructions import WORK
 
 MPI_TOKEN = "TAO_RUN_MPI_TOKEN"
 _MPI = f"{WORK}/mpi"

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tao_airflow.capacity.node_versions import MinimumVersions
-from tao_airflow.documents.nested import Json
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.job.credential_lint import lint
+from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.overlay_merge import merge_overlay
 from tao_airflow.pod import code
@@ -14,11 +13,12 @@ from tao_airflow.pod.affinity import avoiding, packing
 from tao_airflow.pod.platforms import SAFE_TO_EVICT
 from tao_airflow.pod.setup import needs_fetching, set_up_pod
 from tao_airflow.pod.templates import manifest
+from tao_airflow.scheduling.capacity.node_versions import MinimumVersions
 from tao_airflow.settings import Settings
 from tao_airflow.state import labels
 from tao_airflow.state.attempt import Attempt, Role
-from tao_airflow.storage.containers import with_fetch
-from tao_airflow.storage.transfers import WORK, check_inputs, fetch_command, scratch_inputs
+from tao_airflow.transfers.containers import with_fetch
+from tao_airflow.transfers.instructions import WORK, check_inputs, fetch_command, scratch_inputs
 
 _NO_SCALE_DOWN = {SAFE_TO_EVICT: "false", "karpenter.sh/do-not-disrupt": "true"}
 # A service mesh's proxy breaks the ranks' rendezvous.

@@ -3,10 +3,10 @@
 import copy
 import re
 
-from tao_airflow.documents.nested import Json
 from tao_airflow.job.containers import MAIN_CONTAINER
+from tao_airflow.job.documents.nested import Json
 from tao_airflow.pod.affinity import PREFERRED, REQUIRED, node_affinity
-from tao_airflow.storage.containers import NOBODY_UID
+from tao_airflow.transfers.containers import NOBODY_UID
 
 OPENSHIFT_USER_IDS = "openshift.io/sa.scc.uid-range"
 SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"

@@ -4,20 +4,20 @@ import posixpath
 import shlex
 from dataclasses import dataclass, field
 
-from tao_airflow.capacity.node_versions import MinimumVersions
-from tao_airflow.documents.formats import dump_document
 from tao_airflow.job.clouds import in_bucket
+from tao_airflow.job.documents.formats import dump_document
 from tao_airflow.job.model import TaoJob
 from tao_airflow.pod.code import path_in_results, travels_in_config_maps
 from tao_airflow.pod.command import full_command, may_hide_a_crash, on_term
 from tao_airflow.pod.launchers import RENDEZVOUS_CONF, mpi_port, torchrun_variables
 from tao_airflow.pod.templates import script
+from tao_airflow.scheduling.capacity.node_versions import MinimumVersions
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import Attempt, Role
-from tao_airflow.storage.transfers import CONFIG, WORK, exclusions, scratch_inputs
-from tao_airflow.tao.checkpoints import is_pattern
-from tao_airflow.tao.in_pod import action_variables, listed_patterns, resuming
-from tao_airflow.tao.spec.prepare import prepare_spec, status_path, substitute
+from tao_airflow.training.tao.checkpoints import is_pattern
+from tao_airflow.training.tao.in_pod import action_variables, listed_patterns, resuming
+from tao_airflow.training.tao.spec.prepare import prepare_spec, status_path, substitute
+from tao_airflow.transfers.instructions import CONFIG, WORK, exclusions, scratch_inputs
 
 _FETCH_FILES = ("rclone.sh", "hubs.sh", "sources.sh", "fetch.sh")
 _HELPER_FILES = {

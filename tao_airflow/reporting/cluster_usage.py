@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from tao_airflow.capacity.demand import Demand
-from tao_airflow.capacity.feed import capacity_feed
-from tao_airflow.capacity.view import ClusterView
 from tao_airflow.context import Context
-from tao_airflow.documents.nested import Json
+from tao_airflow.job.documents.nested import Json
+from tao_airflow.scheduling.capacity.demand import Demand
+from tao_airflow.scheduling.capacity.feed import capacity_feed
+from tao_airflow.scheduling.capacity.view import ClusterView
 from tao_airflow.state.attempt import ClusterRef
 
 

@@ -8,9 +8,9 @@ from tao_airflow.reporting.status import summarise
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.store.store import Store
-from tao_airflow.tao.curves import curve_of, main_metric, shortened
-from tao_airflow.tao.directions import direction_of
-from tao_airflow.tao.invocation import network_of
+from tao_airflow.training.curves import curve_of, main_metric, shortened
+from tao_airflow.training.directions import direction_of
+from tao_airflow.training.tao.invocation import network_of
 
 _CURVE_POINTS = 400
 

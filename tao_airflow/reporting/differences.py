@@ -5,14 +5,14 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
-from tao_airflow.documents.nested import pointer_of, to_plain, walk
+from tao_airflow.job.documents.nested import pointer_of, to_plain, walk
 from tao_airflow.job.model import TaoJob
+from tao_airflow.loading.shipping.archive import files_in
 from tao_airflow.reporting.status import job_status
-from tao_airflow.shipping.archive import files_in
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.store.store import Store
-from tao_airflow.tao.own_metrics import storable
+from tao_airflow.training.own_metrics import storable
 
 _MAX_DIFFED_BYTES = 256 << 10
 _Files = dict[str, tuple[int, bytes]]

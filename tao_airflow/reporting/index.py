@@ -18,9 +18,9 @@ from tao_airflow.retrying import monotonic
 from tao_airflow.state.attempt import ClusterRef, Phase, Role, TaskRef
 from tao_airflow.state.record import State
 from tao_airflow.store.store import Store, is_about_one_file
-from tao_airflow.tao.curves import main_metric
-from tao_airflow.tao.invocation import network_of
-from tao_airflow.tao.progress import gpu_seconds
+from tao_airflow.training.curves import main_metric
+from tao_airflow.training.progress import gpu_seconds
+from tao_airflow.training.tao.invocation import network_of
 
 _INDEX_FILE = "index/jobs-3"  # Another shape of IndexEntry takes another name, so that two releases can share a store.
 _READERS = 3  # For each of the two tasks, which leaves some of the store's threads to requests.

@@ -8,7 +8,7 @@ from tao_airflow.operators.setup import TaoOpenRecordOperator
 from tao_airflow.sensors.base import TaoSensor
 
 if TYPE_CHECKING:
-    from tao_airflow.tasks.steps import Steps
+    from tao_airflow.operators.steps.steps import Steps
 
 
 class TaoCapacitySensor(JobSpecOperator, TaoSensor):

@@ -6,7 +6,7 @@ from tao_airflow.operators.base import Callbacks, JobIdOperator
 from tao_airflow.sensors.base import TaoSensor
 
 if TYPE_CHECKING:
-    from tao_airflow.tasks.steps import Steps
+    from tao_airflow.operators.steps.steps import Steps
 
 
 class TaoJobSensor(JobIdOperator, TaoSensor):

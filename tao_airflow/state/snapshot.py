@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tao_airflow.documents.nested import Json
+from tao_airflow.job.documents.nested import Json
 
 # How long a Workload ran in its earlier admissions. The second spelling is that of Kueue's v1beta1.
 PAST_SECONDS = ("accumulatedPastExecutionTimeSeconds", "accumulatedPastExexcutionTimeSeconds")

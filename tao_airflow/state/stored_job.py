@@ -6,9 +6,9 @@ So a later release can tighten a check or change a default, and an older one can
 from collections.abc import Mapping
 from typing import Any
 
-from tao_airflow.documents.formats import parse_literal
-from tao_airflow.documents.nested import to_plain
 from tao_airflow.job.command import infer_names
+from tao_airflow.job.documents.formats import parse_literal
+from tao_airflow.job.documents.nested import to_plain
 from tao_airflow.job.model import TaoJob, fit_for_json
 from tao_airflow.job.parts import Nfs, Queue, Tracking, Volume
 from tao_airflow.state.attempt import FORMAT_1_DEFAULTS, Attempt

@@ -75,6 +75,13 @@ class Sweep(Struct, kw_only=True):
     def running(self) -> list[Trial]:
         return [trial for trial in self.trials if trial.state == "RUNNING"]
 
+    @property
+    def best(self) -> Trial | None:
+        """Of equally good ones, the first."""
+        sign = -1 if self.search.direction == "maximize" else 1
+        complete = [trial for trial in self.trials if trial.state == "COMPLETE"]
+        return min(complete, key=lambda trial: sign * (trial.value or 0), default=None)
+
     def add_trial(self, trial: Trial) -> None:
         if trial.number == len(self.trials) and not self.stop and not self.outcome:
             self.trials.append(trial)

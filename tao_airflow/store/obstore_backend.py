@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.clouds import GCS
-from tao_airflow.storage.connections import variables_of
 from tao_airflow.store.bucket import BucketBackend, StoredObject
+from tao_airflow.transfers.connections import variables_of
 
 T = TypeVar("T")
 

@@ -10,9 +10,9 @@ from urllib.parse import unquote, urlsplit
 
 import msgspec
 
-from tao_airflow.documents.nested import Json
 from tao_airflow.errors import DamagedFile, InvalidInput, NewerFormat
 from tao_airflow.job.clouds import S3, cloud_of
+from tao_airflow.job.documents.nested import Json
 from tao_airflow.state.attempt import FORMAT_VERSION, Attempt, ClusterRef, LogStream, Phase
 from tao_airflow.state.blame import Blames
 from tao_airflow.state.ids import check_id, is_id, is_sweep_id

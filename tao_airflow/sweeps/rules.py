@@ -51,16 +51,9 @@ def _failure(trial: Trial) -> tuple[str, str]:
     return trial.reason, re.sub(r"[0-9][-+.0-9e]*", "", trial.message.replace(trial.job_id or "\0", ""))
 
 
-def best_of(sweep: Sweep) -> Trial | None:
-    """Of equally good ones, the first."""
-    sign = -1 if sweep.search.direction == "maximize" else 1
-    complete = [trial for trial in sweep.trials if trial.state == "COMPLETE"]
-    return min(complete, key=lambda trial: sign * (trial.value or 0), default=None)
-
-
 def outcome_of(sweep: Sweep) -> Outcome:
     """For one that runs no trial, and wants no more."""
-    best, stop = best_of(sweep), sweep.stop
+    best, stop = sweep.best, sweep.stop
     if stop and stop.reason != Reason.BUDGET_SPENT:
         return stop
     run = alike_failures(sweep)

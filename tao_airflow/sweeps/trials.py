@@ -4,14 +4,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tao_airflow.documents.pointers import steps, with_value
+from tao_airflow.job.documents.pointers import steps, with_value
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.sweeps import overrides_of
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.stored_job import read_stored_job
 from tao_airflow.state.sweep import Sweep, Trial
-from tao_airflow.tao.curves import curve_of, shortened
-from tao_airflow.tao.progress import Point, diverged_in, latest_values
+from tao_airflow.training.curves import curve_of, shortened
+from tao_airflow.training.progress import Point, diverged_in, latest_values
 
 _NOTHING = "its exit code"
 

@@ -22,7 +22,7 @@ from tao_airflow.compat.operators import mapped_group_id
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.model import TaoJob
 from tao_airflow.operators.base import TaoTask
-from tao_airflow.tasks import steps
+from tao_airflow.operators.steps import steps
 from tao_airflow.testing.outcomes import ChosenEnding, Completes, Ending, Fails
 from tao_airflow.testing.steps import StepsWithoutCluster
 from tao_airflow.testing.trigger_rules import state_without_running

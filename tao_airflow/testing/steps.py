@@ -10,30 +10,30 @@ from typing import Any
 from msgspec.structs import replace
 
 from tao_airflow.engine.cleanup import close_record
+from tao_airflow.engine.logs.collector import save_progress
+from tao_airflow.engine.logs.follower import returned_file
 from tao_airflow.engine.opening import reserve_id
 from tao_airflow.engine.planning import Plan
 from tao_airflow.job.command import find_tao_call
 from tao_airflow.job.model import TaoJob
-from tao_airflow.logs.collector import save_progress
-from tao_airflow.logs.follower import returned_file
+from tao_airflow.loading.shipping.archive import pack
+from tao_airflow.operators.steps.steps import Steps
 from tao_airflow.pod.manifests import lint_manifest
-from tao_airflow.reporting.sweeps import result_of
-from tao_airflow.services.janitor import GcAction
-from tao_airflow.services.trial_runner import optuna_search
-from tao_airflow.shipping.archive import pack
+from tao_airflow.reporting.mlflow.registry import candidate_of
 from tao_airflow.state.attempt import Attempt, ClusterRef, PodFacts
 from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.sweep import Sweep, Trial
+from tao_airflow.supervisor.janitor import GcAction
+from tao_airflow.supervisor.trial_runner import optuna_search
 from tao_airflow.sweeps import rules
+from tao_airflow.sweeps.status import result_of
 from tao_airflow.sweeps.trials import trial_job
-from tao_airflow.tao.checkpoints import is_pattern
-from tao_airflow.tao.networks.catalog import TRAINING_ACTIONS
-from tao_airflow.tao.own_metrics import own_point
-from tao_airflow.tasks.steps import Steps
 from tao_airflow.testing.outcomes import Completes, Ending, Fails
-from tao_airflow.tracking.registry import candidate_of
+from tao_airflow.training.own_metrics import own_point
+from tao_airflow.training.tao.checkpoints import is_pattern
+from tao_airflow.training.tao.networks.catalog import TRAINING_ACTIONS
 from tao_airflow.triggers.task_state import task_ref
 
 

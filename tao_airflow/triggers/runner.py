@@ -13,10 +13,10 @@ import airflow.sdk.observability.stats  # noqa: F401  (here, in a thread, and no
 from tao_airflow.context import Context, open_context
 from tao_airflow.errors import MissingConnection, NewerFormat, RetryableError, TaoError, WrongCluster
 from tao_airflow.retrying import monotonic
-from tao_airflow.services.sweeping import stop_job_or_sweep
-from tao_airflow.sharing import SharedObjects
+from tao_airflow.shared_objects import SharedObjects
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.updates import LogFn
+from tao_airflow.supervisor.sweeping import stop_job_or_sweep
 from tao_airflow.triggers.task_log import TaskLog
 from tao_airflow.triggers.task_state import task_ref, why_stopped
 from tao_airflow.triggers.wait_for import WaitFor

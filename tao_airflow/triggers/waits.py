@@ -4,18 +4,18 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from tao_airflow.capacity import gate
-from tao_airflow.capacity.demand import Demand
 from tao_airflow.context import Context
+from tao_airflow.engine import launching
 from tao_airflow.errors import NewerFormat
-from tao_airflow.services import launching
-from tao_airflow.services.outages import through_outages
-from tao_airflow.services.recovering import watch_and_retry
-from tao_airflow.services.sweeping import run_sweep, stop_job_or_sweep
+from tao_airflow.scheduling.capacity import gate
+from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.updates import LogFn
+from tao_airflow.supervisor.outages import through_outages
+from tao_airflow.supervisor.recovering import watch_and_retry
+from tao_airflow.supervisor.sweeping import run_sweep, stop_job_or_sweep
 from tao_airflow.triggers.wait_for import WaitFor
 
 TIMED_OUT = canceled(Reason.EXECUTION_TIMEOUT, "Its task ran for longer than its timeout.")

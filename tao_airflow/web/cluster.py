@@ -6,14 +6,14 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException, Query
 
-from tao_airflow.capacity import gate
-from tao_airflow.capacity.demand import Demand
-from tao_airflow.capacity.resources import footprint
 from tao_airflow.compat.api_server import add_audit_event, deferred_tasks
 from tao_airflow.errors import TaoError
 from tao_airflow.reporting import bad_nodes
 from tao_airflow.reporting.cluster_usage import gpus_by_node
 from tao_airflow.reporting.index import IndexEntry
+from tao_airflow.scheduling.capacity import gate
+from tao_airflow.scheduling.capacity.demand import Demand
+from tao_airflow.scheduling.capacity.resources import footprint
 from tao_airflow.state.attempt import ClusterRef, TaskRef
 from tao_airflow.state.queue import Waiting
 from tao_airflow.state.reasons import Reason

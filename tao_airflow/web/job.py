@@ -12,12 +12,12 @@ from tao_airflow.compat.api_server import add_audit_event
 from tao_airflow.engine.contact import is_cluster_gone
 from tao_airflow.engine.stopping import request_stop
 from tao_airflow.engine.submission import manifests_of
+from tao_airflow.engine.watching import close_by_force, stop_job
 from tao_airflow.errors import InvalidInput, PermanentError, StopNotRecorded, TaoError, Unavailable
 from tao_airflow.pod.facts import current_ranks
 from tao_airflow.pod.templates import as_yaml
 from tao_airflow.reporting.status import place_in_queue, summarise
 from tao_airflow.reporting.timeline import timeline
-from tao_airflow.services.watching import close_by_force, stop_job
 from tao_airflow.state.attempt import Attempt, Phase, TaskRef
 from tao_airflow.state.ids import is_id
 from tao_airflow.state.outcome import canceled
@@ -25,7 +25,7 @@ from tao_airflow.state.reasons import Reason
 from tao_airflow.state.record import TERMINAL, Record
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.store.store import Store
-from tao_airflow.tao.curves import curves
+from tao_airflow.training.curves import curves
 from tao_airflow.web.access import VisitorDep
 from tao_airflow.web.job_list import task_of
 from tao_airflow.web.service import ServiceDep

@@ -8,8 +8,8 @@ import msgspec
 from fastapi import APIRouter, Depends, HTTPException, Query
 from fastapi.responses import StreamingResponse
 
+from tao_airflow.engine.logs.viewer import MAX_MATCHES, LogView
 from tao_airflow.errors import TaoError
-from tao_airflow.logs.viewer import MAX_MATCHES, LogView
 from tao_airflow.web.access import VisitorDep
 from tao_airflow.web.job import JobDep
 from tao_airflow.web.service import ServiceDep

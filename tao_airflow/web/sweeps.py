@@ -9,11 +9,11 @@ from fastapi import APIRouter, Depends, HTTPException, Query
 from tao_airflow.compat.api_server import add_audit_event
 from tao_airflow.errors import InvalidInput, PermanentError
 from tao_airflow.reporting.comparison import compare
-from tao_airflow.reporting.sweeps import look_at, summarise_sweep
-from tao_airflow.services.sweeping import stop_sweep
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.sweep import Sweep
+from tao_airflow.supervisor.sweeping import stop_sweep
+from tao_airflow.sweeps.status import look_at, summarise_sweep
 from tao_airflow.web.access import VisitorDep
 from tao_airflow.web.job import visible_job
 from tao_airflow.web.job_list import task_of

@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 
+from tao_airflow.engine import launching
+from tao_airflow.engine.watching import watch_job
 from tao_airflow.errors import Unavailable
 from tao_airflow.kube.client import ApiError
-from tao_airflow.services import launching
-from tao_airflow.services.watching import watch_job
 from tao_airflow.state.attempt import ClusterRef
 from tests.support.fault_proxy import Fault
 from tests.support.tao import HELD

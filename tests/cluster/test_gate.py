@@ -2,7 +2,7 @@
 
 import signal
 
-from tao_airflow.services import launching
+from tao_airflow.engine import launching
 from tests.support.builders import priority_class, quota
 from tests.support.tao import HELD
 from tests.support.waiting import eventually

@@ -15,9 +15,9 @@ from datetime import UTC, datetime
 import pytest
 import urllib3
 
-from tao_airflow.capacity.demand import demand_of
-from tao_airflow.capacity.fit import check_fit
-from tao_airflow.capacity.view import ClusterView, slim_node, slim_pod
+from tao_airflow.scheduling.capacity.demand import demand_of
+from tao_airflow.scheduling.capacity.fit import check_fit
+from tao_airflow.scheduling.capacity.view import ClusterView, slim_node, slim_pod
 from tests.support import builders as build
 from tests.support.random_clusters import CASE_LABEL, priority_classes, random_case
 from tests.support.waiting import eventually

@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from tao_airflow.services import launching
+from tao_airflow.engine import launching
 from tao_airflow_sandbox import images
 from tests.support.tao import HELD
 from tests.support.waiting import eventually

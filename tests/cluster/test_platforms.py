@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from tao_airflow.engine import launching
 from tao_airflow.pod.platforms import OPENSHIFT_USER_IDS
-from tao_airflow.services import launching
 from tao_airflow_sandbox import images
 from tao_airflow_sandbox.binaries import KUBERNETES_MINOR
 from tests.support.hubs import Hubs

@@ -2,11 +2,11 @@ import json
 
 import pytest
 
+from tao_airflow.engine import launching
 from tao_airflow.engine.submission import manifests_of
 from tao_airflow.errors import Refused
-from tao_airflow.services import launching
-from tao_airflow.services.janitor import Janitor
 from tao_airflow.state.attempt import Phase
+from tao_airflow.supervisor.janitor import Janitor
 from tao_airflow_sandbox import images
 from tests.support.tao import HELD
 from tests.support.waiting import eventually

@@ -8,8 +8,8 @@ import zipfile
 
 import pytest
 
+from tao_airflow.engine import launching
 from tao_airflow.pod.templates import script
-from tao_airflow.services import launching
 from tao_airflow.state.stored_job import job_of
 from tao_airflow_sandbox import binaries, images
 from tests.support.hubs import COMMIT, Hubs

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tao_airflow import TaoClient
-from tao_airflow.tracking import registry
+from tao_airflow.reporting.mlflow import registry
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("mlflow")

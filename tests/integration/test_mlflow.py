@@ -10,11 +10,11 @@ from tao_airflow import TaoClient
 from tao_airflow.configuration import read_settings
 from tao_airflow.context import open_context
 from tao_airflow.errors import Refused, Unavailable
+from tao_airflow.reporting.mlflow import registry, runs
+from tao_airflow.reporting.mlflow.api import address_of
 from tao_airflow.state.attempt import Code, PodFacts
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.store.store import Store
-from tao_airflow.tracking import registry, runs
-from tao_airflow.tracking.mlflow import address_of
 from tests.support.stored_jobs import mark, opened
 
 pytestmark = pytest.mark.xdist_group("mlflow")

@@ -2,10 +2,10 @@
 
 import pytest
 
+from tao_airflow.engine.preflight import store as store_check
+from tao_airflow.engine.preflight.checks import refuse_failures
+from tao_airflow.engine.preflight.store import check_store
 from tao_airflow.errors import Refused, RetryableError
-from tao_airflow.services import store_check
-from tao_airflow.services.preflight import refuse_failures
-from tao_airflow.services.store_check import check_store
 from tao_airflow.settings import Settings
 from tao_airflow.store.store import Store
 from tests.support.sandbox import skip_unless_privileged

@@ -1,6 +1,6 @@
 """Seeded specs and command-line arguments near a network's valid ones, of which about half are mistakes."""
 
-from tao_airflow.documents.pointers import with_value
+from tao_airflow.job.documents.pointers import with_value
 
 VALUES = [
     *(0, 3, -1, 2.5, 4.0, 1e-4, True, False, None),

@@ -6,18 +6,18 @@ import random
 import subprocess
 from pathlib import Path
 
-from tao_airflow.documents.yaml_format import dump_yaml
 from tao_airflow.errors import InvalidInput
+from tao_airflow.job.documents.yaml_format import dump_yaml
 from tao_airflow.job.model import parse_job
 from tao_airflow.loading.jobs import load_job
 from tao_airflow.loading.pipelines import Pipeline
-from tao_airflow.tao.in_pod import resuming
-from tao_airflow.tao.invocation import invocation_of
-from tao_airflow.tao.networks.catalog import find_network, network_names
-from tao_airflow.tao.networks.versions import Release
-from tao_airflow.tao.pipeline.order import ENGINE_STAGE, stages_of
-from tao_airflow.tao.spec.check import reviewed
-from tao_airflow.tao.spec.prepare import prepare_spec
+from tao_airflow.training.tao.in_pod import resuming
+from tao_airflow.training.tao.invocation import invocation_of
+from tao_airflow.training.tao.networks.catalog import find_network, network_names
+from tao_airflow.training.tao.networks.versions import Release
+from tao_airflow.training.tao.pipeline.order import ENGINE_STAGE, stages_of
+from tao_airflow.training.tao.spec.check import reviewed
+from tao_airflow.training.tao.spec.prepare import prepare_spec
 from tao_airflow_sandbox.real_tao import environment
 from tests.real_tao.mutations import mutation
 

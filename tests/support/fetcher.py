@@ -5,7 +5,7 @@ import subprocess
 
 from tao_airflow.job.model import parse_job
 from tao_airflow.pod.templates import script
-from tao_airflow.storage.transfers import fetch_command, staging_command
+from tao_airflow.transfers.instructions import fetch_command, staging_command
 from tao_airflow_sandbox import binaries
 
 ODD = """it's "a" [*].$HOME \\ é😀 #?%20+.txt"""

@@ -8,15 +8,15 @@ import subprocess
 import psutil
 from msgspec.structs import replace
 
+from tao_airflow.engine.logs.parser import LogParser
 from tao_airflow.engine.planning import Plan
 from tao_airflow.job.model import parse_job
-from tao_airflow.logs.parser import LogParser
 from tao_airflow.pod.setup import set_up_pod
 from tao_airflow.pod.templates import script
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.log_cursor import Cursor
-from tao_airflow.tao.progress import points_of
+from tao_airflow.training.progress import points_of
 from tests.support.waiting import eventually
 
 SHELLS = ("dash", "busybox")

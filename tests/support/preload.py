@@ -9,7 +9,7 @@ if {{"scheduler", "worker"}} & set(sys.argv):
         importlib.import_module(module)
 """
 OTHERS = ["airflow.sdk.definitions.decorators", "airflow.sdk.execution_time.supervisor", "aiohttp", "kubernetes.config"]
-OURS = ["tao_airflow.groups.job", "tao_airflow.tasks.steps"]
+OURS = ["tao_airflow.task_groups.job", "tao_airflow.operators.steps.steps"]
 
 
 def preload(home, modules=(*OTHERS, *OURS)):

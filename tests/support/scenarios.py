@@ -3,16 +3,16 @@
 import asyncio
 from contextlib import nullcontext
 
+from tao_airflow.engine import launching
 from tao_airflow.engine.opening import open_attempt
 from tao_airflow.engine.planning import plan_job
+from tao_airflow.engine.watching import stop_job
 from tao_airflow.job.model import parse_job
-from tao_airflow.services import launching
-from tao_airflow.services.janitor import Janitor
-from tao_airflow.services.watching import stop_job
 from tao_airflow.state import labels
 from tao_airflow.state.attempt import ClusterRef, Phase
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
+from tao_airflow.supervisor.janitor import Janitor
 
 SAVES_ON_STOP = "trap 'echo saving; sleep 1; echo saved; exit 1' TERM; "
 

@@ -1,6 +1,6 @@
 """Builds what the cluster would show of a Job, stating only what differs."""
 
-from tao_airflow.diagnosis.assessment import assess
+from tao_airflow.engine.diagnosis.assessment import assess
 from tao_airflow.job.model import parse_job
 from tao_airflow.pod.facts import update_pod_facts
 from tao_airflow.state import labels

@@ -4,10 +4,10 @@ import math
 
 from tao_airflow.engine.planning import plan_job
 from tao_airflow.loading.sweeps import check_fields, load_sweep
-from tao_airflow.services import sweeping
 from tao_airflow.state.attempt import ClusterRef, TaskRef
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.sweep import Dimension, Search, Sweep, Trial
+from tao_airflow.supervisor import sweeping
 
 LOG_METRICS = {"step": r"step=(\d+)", "loss": r"loss=(\S+)"}
 

@@ -15,11 +15,11 @@ from click.testing import CliRunner
 from tao_airflow.cli import main
 from tao_airflow.configuration import read_settings
 from tao_airflow.context import open_context
+from tao_airflow.engine import launching
 from tao_airflow.engine.opening import open_attempt
 from tao_airflow.engine.planning import plan_job
 from tao_airflow.job.model import parse_job
 from tao_airflow.kube.permissions import rbac_manifests
-from tao_airflow.services import launching
 from tao_airflow.store.store import Store
 from tao_airflow_sandbox import images, objects
 from tests.support.waiting import eventually

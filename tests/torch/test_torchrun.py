@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tao_airflow.services import launching
+from tao_airflow.engine import launching
 from tao_airflow_sandbox import binaries
 from tests.support.conda_jobs import on_two_nodes_with
 from tests.support.waiting import eventually

@@ -9,7 +9,7 @@ import yaml
 from airflow.sdk import DAG, Asset, task, task_group
 
 import tao_airflow
-from tao_airflow.diagnosis.log_rules import built_in_rules, load_rules
+from tao_airflow.engine.diagnosis.log_rules import built_in_rules, load_rules
 from tao_airflow.loading.jobs import load_job
 from tao_airflow.loading.sweeps import load_sweep_from
 from tao_airflow_sandbox import images

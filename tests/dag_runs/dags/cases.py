@@ -38,8 +38,8 @@ def interrupt(context):
         return
     import asyncio
 
-    from tao_airflow.services import launching
-    from tao_airflow.tasks import steps
+    from tao_airflow.engine import launching
+    from tao_airflow.operators.steps import steps
 
     how, when, name = where.split()
     module = launching if name == "submit" else steps

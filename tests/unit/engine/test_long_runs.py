@@ -7,10 +7,10 @@ from itertools import count
 
 import pytest
 
+from tao_airflow.engine import launching
+from tao_airflow.engine.watching import close_by_force
 from tao_airflow.reporting import bad_nodes
 from tao_airflow.reporting.status import job_status
-from tao_airflow.services import launching
-from tao_airflow.services.watching import close_by_force
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.triggers.wait_for import WaitFor
 from tao_airflow.triggers.waits import wait

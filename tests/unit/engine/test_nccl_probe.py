@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tao_airflow.helpers import nccl_probe
+from tao_airflow.engine.helper_jobs import nccl_probe
 from tao_airflow.state.attempt import PodFacts
 from tao_airflow.state.outcome import Outcome
 from tests.support.fake.world import simulate

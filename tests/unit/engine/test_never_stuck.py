@@ -5,14 +5,13 @@ import json
 
 import pytest
 
-from tao_airflow.engine import secret_values
+from tao_airflow.engine import launching, secret_values
 from tao_airflow.engine.contact import is_cluster_gone
 from tao_airflow.engine.observer import observe_once
 from tao_airflow.engine.stopping import request_stop
+from tao_airflow.engine.watching import close_by_force
 from tao_airflow.errors import InvalidInput, StopNotRecorded, Unavailable, WrongCluster
 from tao_airflow.reporting.status import job_status
-from tao_airflow.services import launching
-from tao_airflow.services.watching import close_by_force
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason

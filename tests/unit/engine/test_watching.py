@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
+from tao_airflow.engine import launching
 from tao_airflow.engine.observer import Observer, observe_once
 from tao_airflow.errors import Unavailable
-from tao_airflow.services import launching
 from tao_airflow.state.attempt import Attempt, Phase
 from tao_airflow.state.outcome import Wait
 from tao_airflow.state.reasons import Reason

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from tao_airflow.cli import main
+from tao_airflow.engine.helper_jobs import jobs as helper_jobs
 from tao_airflow.engine.planning import Plan
 from tao_airflow.errors import InvalidInput
-from tao_airflow.helpers import jobs as helper_jobs
 from tao_airflow.pod.manifests import render_manifests
 from tao_airflow.pod.templates import as_yaml
 from tao_airflow.settings import Settings

@@ -1,6 +1,6 @@
 import pytest
 
-from tao_airflow.diagnosis.assessment import gang_release_time
+from tao_airflow.engine.diagnosis.assessment import gang_release_time
 from tao_airflow.engine.planning import Plan
 from tao_airflow.pod.affinity import REQUIRED, requiring
 from tao_airflow.pod.platforms import off_gpu_nodes

@@ -5,16 +5,16 @@ import asyncio
 import msgspec
 import pytest
 
-from tao_airflow.capacity.view import ClusterView, slim_node, slim_pod
 from tao_airflow.context import open_context
 from tao_airflow.errors import Unavailable
 from tao_airflow.reporting.cluster_usage import gpus_by_node
 from tao_airflow.reporting.index import JobIndex
+from tao_airflow.scheduling.capacity.view import ClusterView, slim_node, slim_pod
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.record import Transition
 from tao_airflow.store.store import Store
-from tao_airflow.tao.curves import curves
+from tao_airflow.training.curves import curves
 from tests.support.stored_jobs import add_job, record_of
 
 

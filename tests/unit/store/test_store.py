@@ -7,8 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 from tao_airflow.cli import main
+from tao_airflow.engine.preflight.store import check_store
 from tao_airflow.errors import InvalidInput, TaoError
-from tao_airflow.services.store_check import check_store
 from tao_airflow.settings import Settings
 from tao_airflow.store.store import Store
 from tests.support.stored_jobs import mark, opened

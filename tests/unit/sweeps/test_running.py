@@ -9,12 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from tao_airflow.services import sweeping
-from tao_airflow.services.janitor import Janitor
 from tao_airflow.state.attempt import TaskRef
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
-from tao_airflow.sweeps.rules import best_of
+from tao_airflow.supervisor import sweeping
+from tao_airflow.supervisor.janitor import Janitor
 from tests.support.fake.process import Faults
 from tests.support.fake.world import simulate, simulated
 from tests.support.sweeps import open_sweep, run_sweep, training
@@ -44,7 +43,7 @@ async def test_bad_trials_are_pruned_and_the_best_is_complete(world):
     sweep = await run_sweep(world, await open_sweep(world, trials=12, parallel=3))
     assert (sweep.outcome.state, len(sweep.trials), await most_at_once(world)) == ("COMPLETE", 12, 3)
     assert states(sweep).keys() == {"COMPLETE", "PRUNED"}
-    best, pruned = best_of(sweep), [trial for trial in sweep.trials if trial.state == "PRUNED"]
+    best, pruned = sweep.best, [trial for trial in sweep.trials if trial.state == "PRUNED"]
     assert best == min(sweep.trials, key=lambda trial: abs(trial.params["RATE"] - 0.3))
     assert best.value == pytest.approx(abs(best.params["RATE"] - 0.3) + 0.1)
     assert all(trial.gpu_hours < best.gpu_hours * 0.85 for trial in pruned)
@@ -215,7 +214,7 @@ def test_mlflow_learns_of_each_trials_end_although_the_trigger_leaves_at_once(mo
             await world.run(lambda ctx: sweeping.run_sweep(ctx, sweep_id, world.log, is_elsewhere=True))
         assert await world.admin.store.call(world.admin.store.blocking.untracked_ids) == []
 
-    monkeypatch.setattr("tao_airflow.tracking.runs.track", track)
+    monkeypatch.setattr("tao_airflow.reporting.mlflow.runs.track", track)
     simulate(scenario)
 
 
@@ -236,7 +235,7 @@ async def test_a_stored_sweep_goes_on_and_keeps_its_trials(world):
     stored = json.loads((Path(__file__).parents[2] / "samples/sweep-1.json").read_text())
     world.files[key := f"sweeps/{stored['id']}.json"] = json.dumps(stored).encode()
     world.controllers.command_of = lambda pod: training(lambda step: 0.1, steps=4)
-    assert best_of(await run_sweep(world, stored["id"])).number == 2
+    assert (await run_sweep(world, stored["id"])).best.number == 2
     ended = json.loads(world.files[key])
     assert (ended["search"], ended["job"], ended["trials"][:2]) == (stored["search"], stored["job"], stored["trials"])
 

@@ -1,0 +1,87 @@
+"""A helper that does nothing, so that we can run commands beside a job's files. It never outlives its use."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+from tao_airflow.context import Context
+from tao_airflow.engine.helper_jobs.jobs import for_transfers, without_gpus
+from tao_airflow.engine.helper_jobs.placement import in_training_image
+from tao_airflow.engine.helper_jobs.runner import describe_state, temporary_helper, watch_until
+from tao_airflow.errors import Refused, TaoError
+from tao_airflow.job.clouds import in_bucket
+from tao_airflow.job.containers import MAIN_CONTAINER
+from tao_airflow.job.model import TaoJob
+from tao_airflow.kube.api import Api
+from tao_airflow.kube.exec import Streams, run_in_pod
+from tao_airflow.pod.facts import current_ranks
+from tao_airflow.state.attempt import Attempt, Role
+from tao_airflow.state.stored_job import job_of
+from tao_airflow.state.updates import LogFn, StatusUpdate
+from tao_airflow.transfers.instructions import CONFIG, WORK
+
+IDLE = ["sh", f"{CONFIG}/idle.sh"]
+_START_SECONDS = 3600.0  # Its image may have to be pulled. Being stuck or queued has shorter limits.
+_HEARTBEAT_SECONDS = 15.0
+_QUEUE_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class Pod:
+    api: Api
+    namespace: str
+    name: str
+
+    async def run(self, command: list[str], streams: Streams) -> int:
+        return await run_in_pod(self.api, self.namespace, self.name, MAIN_CONTAINER, command, streams)
+
+    async def check(
+        self,
+        script: str,
+        *arguments: str,
+        stdin: AsyncIterator[bytes] | None = None,
+        stdout: Callable[[bytes], object] = len,
+    ) -> None:
+        """Raises Refused with what the script wrote to stderr, unless it exits 0."""
+        errors = bytearray()
+        if code := await self.run(["sh", "-c", script, "sh", *arguments], Streams(stdout, errors.extend, stdin)):
+            raise Refused(errors[-1000:].decode(errors="replace").strip() or f"The command in the pod exited {code}.")
+
+
+async def beside_results(ctx: Context, attempt: Attempt) -> TaoJob:
+    """A helper that reaches the job's results as the job does."""
+    job = job_of(attempt)
+    if in_bucket(attempt.results_dir):
+        return for_transfers(job, ctx.settings.transfer_image, IDLE)
+    return await in_training_image(ctx, attempt, without_gpus(job, IDLE))
+
+
+@asynccontextmanager
+async def idle_pod(ctx: Context, parent: Attempt, role: Role, job: TaoJob, log: LogFn) -> AsyncIterator[Pod]:
+    api = ctx.clusters[parent.cluster]
+    if not await api.allowed("get", "", "pods/exec", parent.namespace):
+        raise Refused(f"That takes the permission pods/exec in namespace {parent.namespace}, as in `tao-airflow rbac`.")
+
+    def has_started(update: StatusUpdate) -> bool:
+        if update.kind == "waiting":
+            log(f"[{role}] {update}")
+        return update.kind == "running"
+
+    async with temporary_helper(ctx, parent, role, job.model_copy(update={"queue_timeout": _QUEUE_SECONDS})) as helper:
+        helper = await watch_until(ctx, helper.id, _START_SECONDS, has_started)
+        if helper.outcome or helper.wait or not helper.pods:
+            raise Refused(f"Its pod did not start. {describe_state(helper)}")
+        pod = Pod(api, parent.namespace, current_ranks(helper.pods)[0].name)
+        heartbeat = asyncio.create_task(_keep_alive(pod))
+        try:
+            yield pod
+        finally:
+            heartbeat.cancel()
+
+
+async def _keep_alive(pod: Pod) -> None:
+    while True:
+        await asyncio.sleep(_HEARTBEAT_SECONDS)
+        with suppress(TaoError):
+            await pod.check(f"touch {WORK}/alive")

@@ -1,0 +1,62 @@
+"""Before a job takes its GPUs, a pod without any proves its remote inputs and fills its claims."""
+
+import re
+from typing import Any
+
+from msgspec.structs import replace
+
+from tao_airflow.context import Context
+from tao_airflow.engine.helper_jobs.jobs import for_transfers
+from tao_airflow.engine.helper_jobs.placement import on_gpu_nodes
+from tao_airflow.engine.helper_jobs.runner import output_of, run_prerequisite
+from tao_airflow.engine.submission import demand_of_attempt
+from tao_airflow.job.model import TaoJob
+from tao_airflow.kube.client import ApiError
+from tao_airflow.state.attempt import Attempt, Role
+from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.reasons import Reason
+from tao_airflow.state.updates import LogFn
+from tao_airflow.transfers.instructions import staged_fields, staging_command
+
+# By the word with which fetch.sh reports each fault.
+_REMEDIES = {
+    "MissingInput": "Correct the address, or list the input in `optional_inputs`. A folder's address ends in a slash.",
+    "InputConflict": "Give the input another path, or delete what is at this one to have it fetched again.",
+    "BadArchive": "Pack it again with tar, with relative names and links that stay inside it.",
+    "ClaimNotWritable": "Make the folder writable for that user, or set securityContext in `pod_overlay`.",
+    "ResultsNotWritable": "Create the bucket, or give the job a Connection that may write there.",
+    "FetchFailed": "Check the address, that pods can reach it, and the job's Connection, HF_TOKEN or NGC_KEY.",
+}
+_REPORT = re.compile(rf"tao: (Absent|Commit|{'|'.join(_REMEDIES)}): (.*)")
+
+
+async def stage_inputs(ctx: Context, attempt: Attempt, job: TaoJob, log: LogFn) -> dict[str, Any] | Outcome:
+    """The fields of the job that change, or why it must not start."""
+    size = {key: amount for key, amount in {"cpu": "1", "memory": "1Gi"}.items() if getattr(job, key)}
+    stager = for_transfers(job, ctx.settings.transfer_image, staging_command(job, attempt.results_dir), **size)
+    if await _binds_a_claim(ctx, attempt):
+        stager = await on_gpu_nodes(ctx, attempt, stager) or stager
+    helper = await run_prerequisite(ctx, attempt, Role.STAGING, "", lambda _: stager, log)
+    assert helper.outcome
+    reports = [(found[1], found[2]) for line in await output_of(ctx, helper) if (found := _REPORT.fullmatch(line))]
+    if helper.outcome.state == "COMPLETE":
+        absent = {address for word, address in reports if word == "Absent"}
+        pinned = (text.partition(" ") for word, text in reports if word == "Commit")
+        return staged_fields(job, absent, {address: commit for commit, _, address in pinned})
+    errors = [(word, text) for word, text in reports if word in _REMEDIES]
+    if not errors or helper.outcome.state != "ERROR":
+        return replace(helper.outcome, message=f"Staging the job's data failed. {helper.outcome.message}")
+    remedies = dict.fromkeys(_REMEDIES[word] for word, _ in errors)
+    message = " ".join(f"{text.rstrip('.')}." for _, text in errors)
+    lines = helper.outcome.log_lines if errors[0][0] == "FetchFailed" else ()
+    return Outcome("ERROR", Reason(errors[0][0]), message, " ".join(remedies), err_class="ERR_PROGRAM", log_lines=lines)
+
+
+async def _binds_a_claim(ctx: Context, attempt: Attempt) -> bool:
+    """A volume whose storage class waits for a first pod is made where that pod runs."""
+    api, names = ctx.clusters[attempt.cluster], (await demand_of_attempt(ctx, attempt)).claims
+    try:
+        claims = [await api.get("PersistentVolumeClaim", attempt.namespace, name) for name in names]
+    except ApiError:
+        return True
+    return any(claim and claim["status"].get("phase") != "Bound" for claim in claims)

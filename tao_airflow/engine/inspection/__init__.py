@@ -1,0 +1,1 @@
+"""Looking into a job on request: its output, its stacks, its pod and its results."""

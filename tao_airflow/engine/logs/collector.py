@@ -1,0 +1,143 @@
+"""Keeps a follower on every container of a job that has begun to run."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+from typing import Self
+
+from tao_airflow.context import Context
+from tao_airflow.engine.logs.follower import LogFollower
+from tao_airflow.errors import TaoError
+from tao_airflow.job.containers import MAIN_CONTAINER
+from tao_airflow.pod.facts import facts_of, own_containers
+from tao_airflow.retrying import monotonic
+from tao_airflow.state.attempt import Attempt, LogStream, PodFacts
+from tao_airflow.state.snapshot import JobSnapshot
+from tao_airflow.state.updates import LogFn, StatusUpdate
+from tao_airflow.training.progress import Point, describe_progress, latest_values, merge_history
+
+_MAX_IDLE_SECONDS = 900.0
+_PROGRESS_SECONDS = 10.0  # For a job's own metrics, which may change with every step.
+
+
+def streams_in(snapshot: JobSnapshot) -> dict[str, LogStream]:
+    streams = [
+        LogStream(pod["metadata"]["name"], container, facts_of(pod).rank)
+        for pod in (*snapshot.gone_pods, *snapshot.pods)
+        for container, state in own_containers(pod).items()
+        if "running" in state or (state.get("terminated", {}).get("startedAt") or "1970") > "2000"
+    ]
+    return {stream.name: stream for stream in streams}
+
+
+def label_of(attempt: Attempt, stream: LogStream) -> str:
+    """Tells a line's origin where a job has several."""
+    rank = [f"rank {stream.rank}"] if attempt.job_field("num_nodes") > 1 else []
+    words = rank + ([] if stream.container == MAIN_CONTAINER else [stream.container])
+    return f"[{' '.join(words)}] " if words else ""
+
+
+async def save_progress(ctx: Context, job_id: str, points: list[Point]) -> None:
+    await ctx.store.update_progress(job_id, partial(merge_history, points=points))
+
+
+class LogCollector:
+    def __init__(self, ctx: Context, log: LogFn, *, echo: bool, hang_timeout: float | None) -> None:
+        self.followers: dict[str, LogFollower] = {}
+        self._ctx, self._log, self._echo = ctx, log, echo
+        # A stream can go silent by a fault, so a hang needs a second connection to confirm it.
+        self._idle_timeout = min(hang_timeout / 3, _MAX_IDLE_SECONDS) if hang_timeout else _MAX_IDLE_SECONDS
+        self._progress: Point = {}
+        self._told, self._told_at = "", -_PROGRESS_SECONDS
+        self._telling_later: asyncio.TimerHandle | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._cancel_telling()
+        for follower in self.followers.values():
+            follower.close()
+
+    def follow(self, attempt: Attempt, snapshot: JobSnapshot) -> None:
+        pods = attempt.pods
+        for name, stream in streams_in(snapshot).items():
+            if name not in self.followers:
+                show = partial(self._show, label_of(attempt, stream)) if self._echo else None
+                on_progress = partial(self._on_progress, attempt.id)
+                self.followers[name] = LogFollower(
+                    self._ctx, attempt, stream, show, self._log, on_progress, self._idle_timeout
+                )
+        states = {pod["metadata"]["name"]: own_containers(pod) for pod in snapshot.pods}
+        for follower in self.followers.values():
+            pod, container = follower.stream.pod, follower.stream.container
+            if "terminated" in states.get(pod, {}).get(container, {}) or pods[pod].ended_at:
+                follower.end(pods[pod])
+
+    async def wait_until_connected(self, seconds: float) -> None:
+        """Before pods are deleted: an open stream can still be read after the kubelet has removed the log."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                for follower in list(self.followers.values()):
+                    await follower.connected.wait()
+
+    async def wait_until_read(self, pods: set[str], seconds: float) -> None:
+        """For pods that have ended."""
+        if tasks := [follower.task for follower in self.followers.values() if follower.stream.pod in pods]:
+            await asyncio.wait(tasks, timeout=seconds)
+
+    async def drain(self, pods: dict[str, PodFacts]) -> set[str]:
+        """Waits for every stream to end. Returns the names of those that were read to their end."""
+        for follower in self.followers.values():
+            follower.end(pods[follower.stream.pod])
+        await asyncio.gather(*(follower.task for follower in self.followers.values()))
+        self._tell_progress()
+        return {name for name, follower in self.followers.items() if follower.drained}
+
+    async def save(self) -> None:
+        """Archives what has been read so far."""
+        await asyncio.gather(*(follower.try_to_save() for follower in self.followers.values()))
+
+    def quiet_for(self) -> tuple[float, bool]:
+        """For how long no rank has printed, and whether that is certain."""
+        heard_at = max((follower.heard_at for follower in self.followers.values()), default=monotonic())
+        live = [follower for follower in self.followers.values() if not follower.task.done()]
+        return monotonic() - heard_at, bool(live) and all(follower.surely_quiet for follower in live)
+
+    @property
+    def has_seen_step(self) -> bool:
+        return any(follower.advanced_at for follower in self.followers.values())
+
+    def without_step_for(self) -> tuple[float, bool]:
+        """For how long rank 0 has reported no new step or epoch, and whether that is certain.
+
+        After an outage it is once the reader has had time to catch up.
+        """
+        live = [each for each in self.followers.values() if not each.stream.rank and not each.task.done()]
+        advanced_at = max((follower.advanced_at or 0 for follower in self.followers.values()), default=0)
+        since = [follower.reading_since or monotonic() for follower in live]
+        return monotonic() - advanced_at, bool(live) and monotonic() - max(since) >= min(self._idle_timeout, 60)
+
+    def _show(self, label: str, line: str) -> None:
+        self._log(label + line)
+
+    def _cancel_telling(self) -> None:
+        if self._telling_later:
+            self._telling_later.cancel()
+
+    def _tell_progress(self) -> None:
+        if (words := describe_progress(self._progress)) != self._told:
+            self._told, self._told_at = words, monotonic()
+            self._log(StatusUpdate("progress", f"Progress: {words}"))
+
+    async def _on_progress(self, job_id: str, points: list[Point]) -> None:
+        if "unusable" not in self._progress and (bad := next((each for each in points if "unusable" in each), None)):
+            self._log(f"Warning: {bad['unusable']}")
+        self._progress = latest_values(points, self._progress)
+        self._cancel_telling()
+        if "own" in points[-1] and monotonic() < (due := self._told_at + _PROGRESS_SECONDS):
+            self._telling_later = asyncio.get_running_loop().call_at(due, self._tell_progress)
+        else:
+            self._tell_progress()
+        with suppress(TaoError):
+            await save_progress(self._ctx, job_id, points)

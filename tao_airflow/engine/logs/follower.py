@@ -1,0 +1,304 @@
+"""Follows one container's output into the archive and the task log."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing, suppress
+
+from msgspec.structs import replace
+
+from tao_airflow.context import Context
+from tao_airflow.engine.logs.display import Display
+from tao_airflow.engine.logs.parser import LogParser, by_second
+from tao_airflow.errors import Unavailable
+from tao_airflow.job.containers import MAIN_CONTAINER
+from tao_airflow.kube.client import ApiError, StreamIdle
+from tao_airflow.pod.setup import logs_folder
+from tao_airflow.retrying import log_retry, monotonic
+from tao_airflow.state.attempt import Attempt, LogStream, PodFacts, Role
+from tao_airflow.state.log_cursor import Cursor
+from tao_airflow.state.updates import LogFn
+from tao_airflow.training.goodput import Reached, advances
+from tao_airflow.training.own_metrics import OutputMetrics
+from tao_airflow.training.progress import Point, point_of, points_of
+from tao_airflow.training.tao.invocation import network_of
+
+SEGMENT_BYTES = 4 << 20
+_IDLE_AFTER_END_SECONDS = 3.0
+_TRIES_AFTER_END = 5
+_POINTS_SECONDS, _MAX_UNSAVED_POINTS = 3.0, 20_000
+# A stream closes with its container, a moment before the pod says so. Asking again meanwhile would bring nothing.
+_POD_STATUS_LAG_SECONDS = 2.0
+# Of all followers together, which leaves the store's threads free for outcomes.
+_MAX_SAVES_PER_SECOND = 25
+_NUMBERED, _RESENT = re.compile(rb"(m?)(\d{1,15}) "), re.compile(rb"resent (m?)(\d{1,15})")
+_following: set[asyncio.Task[None]] = set()
+
+
+def pod_copy_path(attempt: Attempt, stream: LogStream) -> str | None:
+    """Only a job's main container keeps a copy that outlives the pod."""
+    keeps_one = attempt.role == Role.JOB and stream.container == MAIN_CONTAINER
+    return f"{logs_folder(attempt)}/{stream.pod}.log" if keeps_one else None
+
+
+def returned_file(job_id: str) -> str:
+    """Where the store has a function's return value, as JSON text."""
+    return f"runs/{job_id}/returned"
+
+
+def output_metrics(attempt: Attempt, stream: LogStream) -> OutputMetrics | None:
+    """For rank 0 of a job with `log_metrics`. A suspension gives that rank another pod, whose points come later."""
+    if not (patterns := attempt.job.get("log_metrics")) or stream.rank or stream.container != MAIN_CONTAINER:
+        return None
+    began = attempt.pods[stream.pod].created_at if stream.pod in attempt.pods else 0
+    return OutputMetrics(patterns, sum(not pod.rank and pod.created_at <= began for pod in attempt.pods.values()))
+
+
+class _OffsetsDiverged(Exception):
+    """Another collector has archived past a different gap, so our offsets no longer compare."""
+
+
+class LogFollower:
+    def __init__(
+        self,
+        ctx: Context,
+        attempt: Attempt,
+        stream: LogStream,
+        show: LogFn | None,
+        warn: LogFn,
+        on_progress: Callable[[list[Point]], Awaitable[None]],
+        idle_timeout: float,
+    ) -> None:
+        self.stream = stream
+        self.connected = asyncio.Event()
+        self.drained = False  # The stream was read to its end, after the container's.
+        self.heard_at = monotonic()
+        self.surely_quiet = False  # A new connection, too, brought nothing since `heard_at`.
+        self.advanced_at: float | None = None  # When it last brought another step or epoch.
+        self._counts: Reached = {}
+        self.reading_since: float | None = None  # None while the cluster does not answer.
+        self._ctx, self._api, self._archive = (
+            ctx,
+            ctx.clusters[attempt.cluster],
+            ctx.store.blocking.archive(attempt.id, stream),
+        )
+        self._namespace, self._job_id, self._copy = attempt.namespace, attempt.id, pod_copy_path(attempt, stream)
+        self._show, self._warn, self._on_progress, self._idle_timeout = show, warn, on_progress, idle_timeout
+        self._display = Display(attempt.id, self.heard_at)
+        self._began = self.heard_at
+        self._parser = LogParser(Cursor(), attempt.id, self._copy)
+        self._segments, self._stored = 0, Cursor()
+        self._pending = bytearray()
+        self._network, self._status_line = network_of(attempt.job), 0
+        self._in_output = output_metrics(attempt, stream)
+        self._own_points: list[Point] = []  # They can come by the thousand, and are saved in batches.
+        self._tao_points: list[Point] = []
+        self._resent = {b"": 0, b"m": 0}  # Up to these numbers, the status and metrics files are earlier attempts'.
+        self._own_saved_at, self._has_all_metrics = self._began, False
+        self._end: PodFacts | None = None
+        self._ended = asyncio.Event()
+        self._limit: asyncio.Timeout | None = None
+        self._saving = asyncio.Lock()
+        self._saver: asyncio.Task[None] | None = None
+        self.task = asyncio.create_task(self._follow())
+        _following.add(self.task)
+        self.task.add_done_callback(_following.discard)
+
+    def end(self, facts: PodFacts) -> None:
+        """The container has stopped, or its pod is gone."""
+        if not self._end:
+            self._end = facts
+            self._ended.set()
+            self._limit_wait_after_end()
+
+    def close(self) -> None:
+        self.task.cancel()
+        if self._saver:
+            self._saver.cancel()
+
+    async def _follow(self) -> None:
+        failures = 0
+        while failures < _TRIES_AFTER_END or not self._end:
+            try:
+                self._segments, self._stored = await self._ctx.store.call(self._archive.end)
+                self._parser, self._pending = LogParser(self._stored, self._job_id, self._copy), bytearray()
+                await self._read_to_end()
+                await self._save()
+                break
+            except _OffsetsDiverged:
+                continue
+            except Exception as error:  # No fault in logging may change an outcome.
+                self.reading_since = None
+                self._warn(f"Output of {self.stream.name} is not being archived for now: {error}")
+                failures += 1
+                await self._pause(min(2.0**failures, 60))
+        self.connected.set()
+        await self._print(self._display.finish())
+
+    async def _read_to_end(self) -> None:
+        failures = 0
+        while not self._has_all():
+            final, offset, least_pause = self._end is not None, self._parser.cursor.offset, 0.0
+            try:
+                await self._read(follow=not final)
+                if final and self._parser.in_step:
+                    self.drained = True
+                    return
+                least_pause = 0 if self._end else _POD_STATUS_LAG_SECONDS
+            except StreamIdle:
+                self.surely_quiet = self._parser.cursor.offset == offset
+                if not final:
+                    continue
+            except ApiError as error:
+                # 400: the kubelet has yet to start the container, or has removed it.
+                if error.status == 404 or (final and error.status == 400):
+                    return
+                if error.status != 400:
+                    raise
+            except Unavailable as error:
+                if self.reading_since:
+                    log_retry(f"Reading the log of {self.stream.name}", error)
+                self.surely_quiet, self.reading_since = False, None
+            except TimeoutError:
+                pass
+            failures = 0 if self._parser.cursor.offset != offset or (self._end and not final) else failures + 1
+            if final and failures >= _TRIES_AFTER_END:
+                return
+            await self._pause(max(least_pause, min(0.2 * 2**failures, 5)))
+        self.drained = True
+
+    async def _read(self, *, follow: bool) -> None:
+        since, stream = self._parser.reconnect(), self.stream
+        idle_timeout = self._idle_timeout if follow else None
+        chunks = self._api.log(
+            self._namespace, stream.pod, stream.container, since=since, follow=follow, idle_timeout=idle_timeout
+        )
+        try:
+            async with asyncio.timeout(None) as limit, aclosing(chunks):
+                async for chunk in chunks:
+                    self.connected.set()
+                    self._limit, self.reading_since = None, self.reading_since or monotonic()
+                    limit.reschedule(None)
+                    await self._consume(chunk)
+                    if self._has_all():
+                        return
+                    if follow:
+                        self._limit = limit
+                        self._limit_wait_after_end()
+        finally:
+            self._limit = None
+        if not follow:
+            await self._consume(b"", last=True)
+
+    def _limit_wait_after_end(self) -> None:
+        """Once the container has ended, a followed stream that says no more is not waited for."""
+        if self._end and self._limit and not self._limit.expired():
+            delay = 0 if self._has_all() else _IDLE_AFTER_END_SECONDS
+            self._limit.reschedule(asyncio.get_running_loop().time() + delay)
+
+    def _has_all(self) -> bool:
+        """By the count that the pod's wrapper reported as it exited."""
+        end = self._end
+        if not end or end.lines is None or end.container != self.stream.container:
+            return False
+        last = {} if end.last_status.startswith("m") else point_of(end.last_status) or {}
+        last_relayed = end.relayed or last.get("line", 0)
+        has_metrics = self._has_all_metrics or not end.sent_metrics
+        return self._parser.cursor.lines == end.lines and last_relayed <= self._status_line and has_metrics
+
+    async def _consume(self, chunk: bytes, *, last: bool = False) -> None:
+        parser, texts, relayed = self._parser, [], []
+        for piece in by_second(chunk) if self._in_output or parser.has_status(chunk) else [chunk]:
+            texts.append(parser.feed(piece, last=last))
+            relayed += parser.statuses
+            self._read_points(texts[-1])
+        text = b"".join(texts)
+        if text or relayed:
+            self.heard_at, self.surely_quiet = monotonic(), False
+        self._pending += text
+        if text:
+            await self._print(self._display.show(text, self.heard_at) if self._show else [])
+        await self._take(relayed)
+        if len(self._own_points) > _MAX_UNSAVED_POINTS or monotonic() >= self._own_saved_at + _POINTS_SECONDS:
+            await self._save_own_points()
+        if len(self._pending) >= SEGMENT_BYTES:
+            await self._save()
+        elif (self._pending or self._own_points) and (self._saver is None or self._saver.done()):
+            self._saver = asyncio.create_task(self._save_later())
+        await asyncio.sleep(0)
+
+    def _read_points(self, text: bytes) -> None:
+        """From the output, from status lines, and from the lines of the metrics file (`m`)."""
+        relayed, self._parser.statuses = self._parser.statuses, []
+        in_output = self._in_output.feed(text, self._parser.cursor.offset) if text and self._in_output else []
+        if not relayed and not in_output:
+            return
+        when = {"at": at} if (at := self._parser.printed_at) else {}
+        new = [point | when for point in in_output]
+        self._own_points += new
+        for line in relayed:
+            if resent := _RESENT.fullmatch(line):
+                self._resent[resent[1]] = int(resent[2])
+            elif numbered := _NUMBERED.match(line):
+                points = points_of(None if numbered[1] else self._network, [line])
+                if int(numbered[2]) > self._resent[numbered[1]]:
+                    new += (points := [point | when for point in points])
+                (self._own_points if numbered[1] else self._tao_points).extend(points)
+        if list(advances(new, self._counts)):
+            self.advanced_at = monotonic()
+
+    async def _take(self, relayed: list[bytes]) -> None:
+        """Saves the status lines and a return value (`r`), and notes the mark that follows the metrics."""
+        if points := self._tao_points:
+            self._status_line, self._tao_points = points[-1]["line"], []
+            await self._on_progress(points)
+        for line in relayed:
+            if line.startswith(b"r "):
+                await self._ctx.store.replace_json(returned_file(self._job_id), line[2:].decode(errors="replace"))
+        self._has_all_metrics |= b"end" in relayed
+
+    async def _save_own_points(self) -> None:
+        if points := self._own_points:
+            self._own_points, self._own_saved_at = [], monotonic()
+            await self._on_progress(points)
+
+    async def _print(self, lines: list[str]) -> None:
+        for number, line in enumerate(lines, 1):
+            if self._show:
+                self._show(line)
+            if number % 100 == 0:
+                await asyncio.sleep(0)
+
+    async def _save_later(self) -> None:
+        # Ever longer segments keep a job of days to a few thousand files. Unsaved lines are still in the kubelet's log.
+        await asyncio.sleep(min(max((monotonic() - self._began) / 20, 2, len(_following) / _MAX_SAVES_PER_SECOND), 120))
+        await self.try_to_save()
+        if self._own_points:  # They came during the save, and the job may now be silent for long.
+            self._saver = asyncio.create_task(self._save_later())
+
+    async def try_to_save(self) -> None:
+        with suppress(Exception):  # The next save meets the same fault, and reports it.
+            await self._save()
+
+    async def _save(self) -> None:
+        await self._save_own_points()  # First, as the next watcher begins after the last segment.
+        async with self._saving:
+            cursor, text = replace(self._parser.cursor), bytes(self._pending)
+            # Another collector may have saved the same bytes already.
+            while (unsaved := cursor.offset - self._stored.offset) > 0:
+                if await self._ctx.store.call(self._archive.append, self._segments + 1, cursor, text[-unsaved:]):
+                    self._segments, self._stored = self._segments + 1, cursor
+                    continue
+                segments, stored = await self._ctx.store.call(self._archive.end)
+                if stored.gap != cursor.gap:
+                    raise _OffsetsDiverged
+                self._segments, self._stored = segments, stored
+            del self._pending[: len(text)]
+
+    async def _pause(self, seconds: float) -> None:
+        """Cut short by the container's end."""
+        if self._end:
+            await asyncio.sleep(min(seconds, 1) if seconds > 0.2 else 0)
+            return
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._ended.wait(), seconds)

@@ -1,0 +1,1 @@
+"""Everything that can be known to stop a job, before it has a record."""

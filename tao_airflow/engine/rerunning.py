@@ -1,0 +1,57 @@
+"""The plan for running a stored job again, with its code as it was."""
+
+import posixpath
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tao_airflow.context import Context
+from tao_airflow.engine.planning import Plan, checked_plan
+from tao_airflow.errors import InvalidInput, Refused
+from tao_airflow.job.documents.formats import parse_value
+from tao_airflow.job.documents.nested import to_plain
+from tao_airflow.job.documents.pointers import steps, with_value
+from tao_airflow.job.model import TaoJob
+from tao_airflow.loading.jobs import load_job
+from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.stored_job import job_of
+from tao_airflow.transfers.ownership import is_over, is_root
+
+_PLACES = ("results_root", "results_dir")
+
+
+async def plan_rerun(ctx: Context, job_id: str, changes: Mapping[str, Any], *, resume: bool) -> Plan:
+    """`changes` maps paths such as `env_vars.LR` to values. With `resume` the job goes on in the same results."""
+    old = await ctx.store.latest_attempt(job_id)
+    if resume and (not is_over(old) or old.results_deleted):
+        why = "its results were deleted" if old.results_deleted else "it has not ended"
+        raise Refused(f"Job {old.id} cannot be resumed, since {why}. Without --resume it runs in a folder of its own.")
+    if resume and changes.keys() & _PLACES:
+        raise InvalidInput("--resume goes on in the job's own results, so their place cannot be changed.")
+    fields = changed(_fields_of(old, resume=resume, keeps_place=not changes.keys() & _PLACES), changes)
+    job = load_job(fields, base=Path.cwd())
+    has_new_code = any(steps(path)[0] == "code" for path in changes)
+    plan = Plan(job, old.cluster, job.namespace or old.namespace, None if has_new_code else old.code)
+    return await checked_plan(ctx, replace(plan, resumes=old.training_id if resume else ""))
+
+
+def _fields_of(old: Attempt, *, resume: bool, keeps_place: bool) -> dict[str, Any]:
+    job = job_of(old)
+    fields = {name: to_plain(getattr(job, name)) for name in TaoJob.model_fields if name not in _PLACES}
+    if job.nccl_probe == job.model_copy(update={"nccl_probe": None}).needs_nccl_probe:
+        del fields["nccl_probe"]  # It was stored with its default, which follows from the shape.
+    if resume:
+        return fields | {"results_dir": old.results_dir}
+    beside = old.results_dir if is_root(old) else posixpath.dirname(old.results_dir)
+    return fields | ({"results_root": job.results_root or beside} if keeps_place else {})
+
+
+def changed(fields: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A job's own fields read text as their type. The two free-form ones have it read as YAML does."""
+    for path, value in changes.items():
+        field, _, name = path.partition(".")
+        at = (field, name) if name and field in ("tags", "node_selector", "log_metrics", "inputs") else steps(path)
+        is_free_form = at[0] in ("spec", "pod_overlay") and isinstance(value, str)
+        fields = with_value(fields, at, parse_value(value, path) if is_free_form else value)
+    return fields

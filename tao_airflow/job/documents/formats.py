@@ -1,0 +1,276 @@
+"""Job, bundle and spec files in YAML, JSON and TOML, as people and their editors save them."""
+
+import ast
+import codecs
+import datetime
+import json
+import re
+import tomllib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tomli_w
+
+from tao_airflow.errors import InvalidInput
+from tao_airflow.job.documents.nested import MAX_DEPTH, MAX_VALUES, Location, pointer_of, walk
+from tao_airflow.job.documents.yaml_format import (
+    TOO_DEEP,
+    TOO_MANY,
+    Malformed,
+    Scalar,
+    dump_yaml,
+    duplicate,
+    read_scalar,
+    read_yaml,
+)
+
+MAX_BYTES = 2 * 1024 * 1024
+
+KeepText = Callable[[Location], bool]
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_JSON_TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|//.*|\#.*|/\*(?s:.*?)(?:\*/|\Z)|[][{}:,\n]|[^][{}:,"/\#\s]+')
+_LONG_TOML_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH}}}""")
+
+
+def parse_document(data: bytes, name: str, *, keep_text: KeepText = lambda at: False) -> dict[Any, Any]:
+    """The mapping in a file, whose format follows from `name`.
+
+    Where `keep_text` says so, numbers and booleans stay as typed, so that `1.10` is not read as 1.1.
+    """
+
+    def read() -> dict[Any, Any]:
+        if len(data) > MAX_BYTES:
+            raise Malformed(f"it is larger than {MAX_BYTES // 2**20} MiB. Put bulk data on a volume.")
+        text, bad_line = _decode(data)
+        document = _resolve_scalars(_read_text(_without_fence(text), name), keep_text)
+        # A Windows code page does no harm in a comment.
+        if bad_line and "\ufffd" in str(document):
+            raise Malformed("it is neither UTF-8 nor UTF-16. Save it as UTF-8.", bad_line)
+        if not isinstance(document, dict):
+            found = "is empty" if document is None else "holds no mapping at its top"
+            raise Malformed(f"it {found}. Write keys with their values, such as `image: ...`.")
+        return document
+
+    result: dict[Any, Any] = _reading(name, read)
+    return result
+
+
+def parse_literal(text: str, name: str) -> Any:
+    """A mapping or a list that arrives as text: JSON, or Python's notation, which is how Jinja renders one."""
+
+    def read() -> Any:
+        if len(text) > MAX_BYTES:
+            raise Malformed(f"it is larger than {MAX_BYTES // 2**20} MiB. Put bulk data on a volume.")
+        try:
+            value = _read_json(text)
+        except _NotJson:
+            value = _read_python(text)
+        return _resolve_scalars(value, lambda at: False)
+
+    return _reading(name, read)
+
+
+def parse_value(text: str, name: str) -> Any:
+    """One typed value: a number, a boolean, null, a [list], "quoted text", or else the text itself."""
+    read = read_yaml if text.startswith(("[", '"', "'")) else read_scalar
+    return _reading(name, lambda: _resolve_scalars(read(text), lambda at: False))
+
+
+def dump_document(data: Mapping[Any, Any], format: str) -> str:  # noqa: A002
+    """A spec as `yaml`, `json` or `toml`, from which its reader gets the same types and values."""
+    if format == "yaml":
+        return dump_yaml(data)
+    for at, value in walk(data, ("spec",)):
+        if isinstance(value, Mapping) and not all(isinstance(key, str) for key in value):
+            raise InvalidInput(
+                f"{pointer_of(at)} has a key that is not text, which {format.upper()} cannot hold. Quote it."
+            )
+        if value is None and format == "toml":
+            raise InvalidInput(f"{pointer_of(at)} is null, which TOML cannot hold. Give it a value, or remove it.")
+    if format == "json":
+        return json.dumps(data, indent=2, ensure_ascii=False) + "\n"
+    return tomli_w.dumps(data)
+
+
+def _reading(name: str, read: Callable[[], Any]) -> Any:
+    try:
+        return read()
+    except Malformed as error:
+        place = "".join(f", {unit} {n}" for unit, n in (("line", error.line), ("column", error.column)) if n)
+        message = f"Cannot read {name}{place}: {error.what}"
+    # Raised out here, it has no context: a parser's own error carries the text that it failed on.
+    raise InvalidInput(message)
+
+
+def _decode(data: bytes) -> tuple[str, int | None]:
+    """The text with Unix line ends, and the first line that could not be decoded."""
+    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
+    if not encoding:
+        encoding = "utf-16-be" if data[:1] == b"\0" else "utf-16-le" if data[1:2] == b"\0" else "utf-8"
+    try:
+        text, damaged = data.decode(encoding), False
+    except UnicodeDecodeError:
+        text, damaged = data.decode(encoding, "replace"), True
+    text = re.sub(r"\r{0,2}\n|\r", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+    return text, text.count("\n", 0, text.find("\ufffd")) + 1 if damaged else None
+
+
+def _without_fence(text: str) -> str:
+    """Text copied from a chat or a README brings its Markdown fence along. Line numbers stay as they are."""
+    fenced = re.fullmatch(r"(\s*+)```\w*+[ \t]*+(\n.*\n)```", text.rstrip(), re.DOTALL)
+    return fenced[1] + fenced[2] if fenced else text
+
+
+def _read_text(text: str, name: str) -> Any:
+    try:
+        return _reader(name, text)(text)
+    except Malformed as error:
+        line = text.split("\n")[(error.line or 1) - 1 :][:1]
+        if "\xa0" in "".join(line) and "no-break" not in error.what:
+            error.what += " That line holds a no-break space, which looks like a plain one."
+        raise
+
+
+def _reader(name: str, text: str) -> Callable[[str], Any]:
+    suffix = name.lower().removesuffix(".txt").rpartition(".")[2]
+    if suffix in ("yaml", "yml"):
+        return read_yaml
+    first = re.search(r"(?m)^[ \t]*+([^#\s].*)", text)
+    start = first[1] if first else ""
+    if suffix in ("json", "jsonc") or (suffix != "toml" and re.match(r'\{\s*("|$)|/[/*]', start)):
+        return _read_json
+    return _read_toml if suffix == "toml" or re.match(r"""\[|[\w."'-]+\s*=""", start) else read_yaml
+
+
+def _resolve_scalars(document: Any, keep_text: KeepText) -> Any:
+    """Plain data, in which no two places share an object."""
+    count = 0
+
+    def resolve(value: Any, at: Location) -> Any:
+        nonlocal count
+        count += 1
+        if len(at) > MAX_DEPTH or count > MAX_VALUES:
+            raise Malformed(TOO_MANY if count > MAX_VALUES else TOO_DEEP)
+        if isinstance(value, dict):
+            keys = [resolve(key, (*at, None)) if isinstance(key, Scalar) else key for key in value]
+            if len(set(keys)) < len(keys):
+                raise Malformed(f"{pointer_of(at) or 'it'} has one key twice, with and without quotes. Keep one.")
+            return {key: resolve(item, (*at, key)) for key, item in zip(keys, value.values(), strict=True)}
+        if isinstance(value, list | tuple):
+            return [resolve(item, (*at, index)) for index, item in enumerate(value)]
+        if isinstance(value, Scalar):
+            return value.text if keep_text(at) else value.value
+        if isinstance(value, bool) and keep_text(at):
+            return str(value).lower()
+        return value.isoformat() if isinstance(value, datetime.date | datetime.time) else value
+
+    return resolve(document, ())
+
+
+class _NotJson(Malformed):
+    pass
+
+
+def _read_json(text: str) -> Any:
+    if not text.strip():
+        return None
+    try:
+        return json.loads(
+            _strict_json(text),
+            parse_float=lambda typed: Scalar(float(typed), typed),
+            parse_int=lambda typed: Scalar(int(typed), typed),
+        )
+    except json.JSONDecodeError as error:
+        advice = "Check the commas, straight double quotes and backslashes there."
+        raise _NotJson(f"{error.msg.removesuffix(' at')}. {advice}", error.lineno, error.colno) from None
+    except ValueError:
+        raise Malformed("a number is too long. Put it in quotes if it is text.") from None
+
+
+def _strict_json(text: str) -> str:
+    """Refuses duplicate keys and deep nesting, and blanks comments and trailing commas, keeping every position."""
+    characters = list(text)
+    scopes: list[dict[str, int]] = [{}]
+    line, last, last_start = 1, "", 0
+    for found in _JSON_TOKEN.finditer(text):
+        token = found[0]
+        if token.startswith(("\n", "/", "#")):
+            characters[found.start() : found.end()] = re.sub(".", " ", token)
+            line += token.count("\n")
+            continue
+        if token in ("{", "["):
+            scopes.append({})
+        elif token in ("}", "]") and len(scopes) > 1:
+            scopes.pop()
+            characters[last_start] = " " if last == "," else characters[last_start]
+        elif token == ":" and last.startswith('"'):
+            key = _json_key(last)
+            if key in scopes[-1]:
+                raise Malformed(duplicate(key, scopes[-1][key]), line)
+            scopes[-1][key] = line
+        if len(scopes) > MAX_DEPTH + 1:
+            raise Malformed(TOO_DEEP, line)
+        last, last_start = token, found.start()
+    return "".join(characters)
+
+
+def _json_key(token: str) -> str:
+    try:
+        return str(json.loads(token))
+    except ValueError:
+        return token
+
+
+def _read_toml(text: str) -> Any:
+    if _LONG_TOML_KEY.search(text):
+        raise Malformed(TOO_DEEP)
+    try:
+        return tomllib.loads(text, parse_float=lambda typed: Scalar(float(typed), typed)) or None
+    except tomllib.TOMLDecodeError as error:
+        raise _toml_fault(str(error), text) from None
+    except RecursionError:
+        raise Malformed(TOO_DEEP) from None
+    except ValueError:
+        raise Malformed("a number is too long. Put it in quotes if it is text.") from None
+
+
+def _toml_fault(message: str, text: str) -> Malformed:
+    what, _, place = message.rpartition(" (at ")
+    lines = text.rstrip("\n").split("\n")
+    line, column = [int(number) for number in re.findall(r"\d+", place)] or (len(lines), len(lines[-1]) + 1)
+    if what.startswith(("Cannot overwrite", "Cannot declare")):
+        # The parser points at the end of the second value, which may span lines.
+        for number in range(min(line, len(lines)), 0, -1):
+            if key := re.match(r"""\s*(?:\[+([\w."' -]+)\]+\s*(?:#|$)|([\w."' -]+)=)""", lines[number - 1]):
+                return Malformed(f"the key {(key[1] or key[2]).strip()} is given twice. Keep one.", number)
+    return Malformed(f"{what}. Check the quotes and brackets there; text needs straight quotes.", line, column)
+
+
+class _PythonData(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(float(node.id)) if node.id in ("inf", "nan") else node
+
+    def visit_Dict(self, node: ast.Dict) -> ast.AST:
+        lines: dict[Any, int] = {}
+        for key in node.keys:
+            if isinstance(key, ast.Constant):
+                if key.value in lines:
+                    raise Malformed(duplicate(key.value, lines[key.value]), key.lineno)
+                lines[key.value] = key.lineno
+        return self.generic_visit(node)
+
+
+def _read_python(text: str) -> Any:
+    try:
+        return ast.literal_eval(_PythonData().visit(ast.parse(text.strip(), mode="eval")))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        raise Malformed(
+            "it is text that starts like a mapping or a list, but is neither JSON nor a Python literal. "
+            "In a template, render it with `| tojson`."
+        ) from None

@@ -1,0 +1,103 @@
+"""What a job or a sweep looks like as an MLflow run."""
+
+import json
+from typing import Any, NamedTuple
+
+from tao_airflow.job.credential_lint import scrub
+from tao_airflow.job.documents.nested import pointer_of, walk
+from tao_airflow.job.parts import Tracking
+from tao_airflow.reporting.status import summarise
+from tao_airflow.state.ids import is_sweep_id
+from tao_airflow.state.retry import plan_retry
+from tao_airflow.state.stored_job import job_of, read_stored_job
+from tao_airflow.store.store import Store
+from tao_airflow.training.curves import curves
+
+_STATUSES = {"COMPLETE": "FINISHED", "CANCELED": "KILLED"}
+
+
+class Measurement(NamedTuple):
+    name: str
+    step: int
+    value: float
+    at: float
+
+
+class RunContents(NamedTuple):
+    id: str  # The sweep's, or that of the job's first attempt.
+    tracking: Tracking
+    parent: str | None
+    began: float
+    params: dict[str, Any]
+    tags: dict[str, Any]
+    measurements: list[Measurement]
+    status: str
+    ended: float | None
+
+
+def contents_of(store: Store, either_id: str, now: float) -> RunContents | None:
+    """Blocks on the store. None for what is not tracked."""
+    return (_of_sweep if is_sweep_id(either_id) else _of_job)(store, either_id, now)
+
+
+def _of_job(store: Store, job_id: str, now: float) -> RunContents | None:
+    last = store.latest_attempt(job_id)
+    if not (tracking := (job := job_of(last)).tracking):
+        return None
+    first, history = store.attempt(last.queue_key), store.progress(last.id)
+    status, drawn = summarise(store.record(last.id), last, history, now), curves(history)
+    times = {point.get(drawn["axis"]): point["at"] for point in history if "at" in point}
+    measurements = [
+        Measurement(name, x, value, times.get(x, last.ended_at or now))
+        for name, values in drawn["series"].items()
+        for x, value in zip(drawn["x"], values, strict=True)
+        if value is not None
+    ]
+    params: dict[str, Any] = {name: getattr(job, name) for name in ("image", "gpu_count", "num_nodes")}
+    params["command"] = job.command if isinstance(job.command, str) else json.dumps(job.command)
+    params |= {
+        pointer_of(("spec", *at)): leaf for at, leaf in walk(job.spec or {}) if not isinstance(leaf, dict | list)
+    }
+    params |= {f"env_vars.{name}": value for name, value in job.env_vars.items()}
+    own = {name: status[name] for name in ("state", "reason", "attempt", "gpu_hours", "goodput")}
+    own |= {"job_id": last.id, "results": job.location_of(last.results_dir), "code": last.code and last.code.sha256}
+    own |= {"checkpoint": status["checkpoint"] and job.location_of(status["checkpoint"])}
+    own |= {name: value for name, value in (status["task"] or {}).items() if name.endswith("_id")}
+    tags: dict[str, Any] = {key: value for key, value in job.tags.items() if not key.startswith("mlflow.")}
+    tags |= {f"tao.{name}": value for name, value in own.items()}
+    tags["mlflow.source.git.commit"] = last.code and last.code.git_commit
+    is_over = last.outcome and last.finalized and not plan_retry(job, last)
+    return RunContents(
+        id=first.id,
+        tracking=tracking,
+        parent=job.parent_job if is_sweep_id(job.parent_job) and store.has_sweep(str(job.parent_job)) else None,
+        began=first.requested_at,
+        params=scrub(params),
+        tags=scrub(tags),
+        measurements=measurements,
+        status=_STATUSES.get(last.outcome.state, "FAILED") if last.outcome and is_over else "RUNNING",
+        ended=last.ended_at if is_over else None,
+    )
+
+
+def _of_sweep(store: Store, sweep_id: str, now: float) -> RunContents | None:
+    sweep = store.sweep(sweep_id)
+    job, search, best = read_stored_job(sweep.job), sweep.search, sweep.outcome and sweep.best
+    if not job.tracking:
+        return None
+    names = ("metric", "direction", "trials", "parallel", "max_gpu_hours", "early_stop", "seed")
+    tags: dict[str, Any] = {"tao.gpu_hours": round(sum(trial.gpu_hours for trial in sweep.trials), 6)}
+    if best:
+        tags |= {"tao.best.job_id": best.job_id, "tao.checkpoint": best.checkpoint and job.location_of(best.checkpoint)}
+        tags |= {f"tao.best.{key}": value for key, value in best.params.items()}
+    return RunContents(
+        id=sweep.id,
+        tracking=job.tracking,
+        parent=None,
+        began=sweep.opened_at,
+        params={name: getattr(search, name) for name in names},
+        tags=scrub(tags),
+        measurements=[Measurement(search.metric, 0, best.value or 0, sweep.ended_at or now)] if best else [],
+        status=_STATUSES.get(sweep.outcome.state, "FAILED") if sweep.outcome else "RUNNING",
+        ended=sweep.ended_at,
+    )

@@ -1,0 +1,1 @@
+"""Whether a job fits on a cluster, and whose turn it is."""

@@ -1,0 +1,285 @@
+"""Finishes what a dead Airflow left behind. It touches only what this store owns, and never any results."""
+
+import asyncio
+import math
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+
+from msgspec.structs import replace
+
+from tao_airflow.compat import metrics
+from tao_airflow.context import Context
+from tao_airflow.engine.admitting import leave_gate
+from tao_airflow.engine.contact import Contact, is_silence
+from tao_airflow.engine.helper_jobs.runner import remove_helper
+from tao_airflow.engine.launching import launch_unless_blocked
+from tao_airflow.engine.observer import Observer, fetch_snapshot
+from tao_airflow.engine.opening import force_hint
+from tao_airflow.engine.records import record_lost_contact
+from tao_airflow.engine.watching import refresh_job, stop_job, watch_job
+from tao_airflow.errors import MissingConnection, StoreUnavailable, TaoError, Unavailable, WrongCluster
+from tao_airflow.job.documents.nested import Json
+from tao_airflow.kube.client import ApiError
+from tao_airflow.reporting.mlflow.contents import contents_of
+from tao_airflow.reporting.mlflow.runs import track
+from tao_airflow.state import labels
+from tao_airflow.state.attempt import Attempt, ClusterRef, Phase, Role, TaskRef
+from tao_airflow.state.ids import is_id
+from tao_airflow.state.outcome import Outcome, canceled
+from tao_airflow.state.queue import GateQueue
+from tao_airflow.state.reasons import Reason
+from tao_airflow.state.updates import no_log
+from tao_airflow.store.store import Store
+from tao_airflow.supervisor.sweeping import stop_sweep
+
+# The state of a task that has ended, else None. Only a process inside Airflow can tell.
+TaskEnd = Callable[[TaskRef], Awaitable[str | None]]
+_MAX_CONCURRENT_JOBS = 16
+# Whoever starts one of these also removes it, and by this age is gone.
+_TEMPORARY_HELPER_SECONDS = {Role.PATH_PROBE: 3600, Role.LOG_READER: 3600, Role.CODE_WRITER: 3600} | dict.fromkeys(
+    (Role.RESULTS_REMOVER, Role.RESULTS_READER, Role.SHELL), 86400
+)
+
+
+@dataclass(frozen=True)
+class GcAction:
+    subject: str
+    action: str
+    why: str
+    failed: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.subject}: {self.action} ({self.why})"
+
+
+class Janitor:
+    def __init__(
+        self, ctx: Context, *, dry_run: bool, unsubmitted_after: float, task_end: TaskEnd | None = None
+    ) -> None:
+        self._ctx, self._dry_run, self._unsubmitted_after, self._task_end = ctx, dry_run, unsubmitted_after, task_end
+        self._contact = Contact(ctx, math.inf)
+        self._states: Counter[str] = Counter()
+        self._queue: asyncio.Future[GateQueue] | None = None
+        # For each cluster, so that one which dies during the sweep holds up no other.
+        self._slots: dict[ClusterRef, asyncio.Semaphore] = defaultdict(partial(asyncio.Semaphore, _MAX_CONCURRENT_JOBS))
+
+    async def sweep(self) -> list[GcAction]:
+        with closing(self._contact):
+            store = self._ctx.store
+            actions = [
+                await _guarded(sweep_id, partial(self._end_abandoned, sweep_id))
+                for sweep_id in await store.call(store.blocking.active_sweep_ids)
+            ]
+            active = await store.active_ids()
+            actions += await asyncio.gather(*(_guarded(job_id, partial(self._sweep_job, job_id)) for job_id in active))
+            for state in ("PENDING", "RUNNING"):
+                metrics.gauge("jobs", self._states[state], state=state)
+            actions.append(await _guarded("places.json", self._sweep_namespaces))
+            actions.append(await _guarded("code", partial(self._ctx.store.call, self._sweep_code)))
+            actions.append(await _guarded("MLflow", self._catch_up_mlflow))
+        return [action for group in actions for action in group]
+
+    async def _end_abandoned(self, sweep_id: str) -> list[GcAction]:
+        sweep = await self._ctx.store.sweep(sweep_id)
+        stop = sweep.stop or sweep.outcome
+        if not stop and sweep.origin and self._task_end and (state := await self._task_end(sweep.origin)):
+            stop = canceled(Reason.ABANDONED, _has_ended(sweep.origin, state))
+        if stop and not self._dry_run:
+            if sweep.running and (error := await self._contact.error(sweep.cluster)):
+                raise error
+            await stop_sweep(self._ctx, sweep_id, stop)
+        return [GcAction(sweep_id, "stop", stop.message)] if stop and not sweep.outcome else []
+
+    async def _catch_up_mlflow(self) -> list[GcAction]:
+        """An MLflow that is down is no failure, and is asked only once."""
+        ctx, actions = self._ctx, []
+        down: set[str] = set()
+        for either_id in await ctx.store.call(ctx.store.blocking.untracked_ids):
+            found = None
+            try:
+                found = await ctx.store.call(contents_of, ctx.store.blocking, either_id, ctx.now())
+                if found and found.ended and found.tracking.mlflow not in down:
+                    if not self._dry_run:
+                        await track(ctx, either_id)
+                    actions.append(GcAction(either_id, "track", "MLflow had not learnt of its end."))
+            except TaoError as error:
+                down |= {found.tracking.mlflow} if found and isinstance(error, Unavailable) else set()
+                actions.append(GcAction(either_id, "skip", str(error)))
+        return actions
+
+    async def _sweep_job(self, job_id: str) -> list[GcAction]:
+        ctx = self._ctx
+        attempt = await ctx.store.find_attempt(job_id)
+        if attempt is None:  # A helper that was removed just now.
+            return []
+        if attempt.phase == Phase.CLEANED_UP:  # Its last writer died before it had deleted the marker.
+            if not self._dry_run:
+                await ctx.store.update_attempt(job_id, Attempt.mark_cleaned_up)
+            return []
+        if attempt.role == Role.JOB and not attempt.outcome:
+            self._states["RUNNING" if attempt.pods and not attempt.wait else "PENDING"] += 1
+        try:
+            if error := await self._contact.error(attempt.cluster):
+                raise error
+            async with self._slots[attempt.cluster]:
+                return await self._care_for(attempt)
+        except (Unavailable, MissingConnection, WrongCluster) as error:
+            if isinstance(error, StoreUnavailable):
+                raise
+            # Outside Airflow, wrong or missing credentials are only the caller's.
+            if not self._dry_run and (is_silence(error) or self._task_end):
+                await record_lost_contact(ctx, attempt, error)
+            hint = "" if isinstance(error, WrongCluster) else f" {force_hint(attempt)}"
+            return [GcAction(job_id, "skip", f"{error}{hint}", failed=True)]
+
+    async def _care_for(self, attempt: Attempt) -> list[GcAction]:
+        ctx = self._ctx
+        if why := await self._why_stop(attempt):
+            if not self._dry_run and attempt.role in _TEMPORARY_HELPER_SECONDS:
+                await remove_helper(ctx, attempt.id)
+            elif not self._dry_run:
+                attempt = await stop_job(ctx, attempt.id, canceled(Reason.ABANDONED, why))
+            action = GcAction(attempt.id, "stop", why)
+        elif outcome := await self._outcome_of(attempt):
+            # Not a stop, which would also rule out the retry that a live task is about to start.
+            if not self._dry_run and (attempt := await refresh_job(ctx, attempt)).outcome and not attempt.is_over:
+                attempt = await watch_job(ctx, attempt.id, echo=False)
+            damage = await ctx.store.call(_damage_of, ctx.store.blocking, attempt)
+            action = GcAction(attempt.id, "settle", " ".join([f"It has ended as {outcome.state}.", *damage]))
+        elif attempt.detached and attempt.phase == Phase.OPEN and not await self._is_in_queue(attempt):
+            return [] if self._dry_run else await self._take_over(attempt)
+        else:
+            if not self._dry_run:
+                await refresh_job(ctx, attempt)  # Starts the clock on a job that is stuck.
+            return []
+        is_refused = attempt.cleanup_error and not self._dry_run
+        return [GcAction(attempt.id, "skip", attempt.cleanup_error, failed=True) if is_refused else action]
+
+    async def _take_over(self, attempt: Attempt) -> list[GcAction]:
+        """Whoever waited for it in the background is gone, so it is submitted when a sweep finds room."""
+        attempt = await launch_unless_blocked(self._ctx, attempt.id, no_log)
+        if attempt.submitted_at:
+            return [GcAction(attempt.id, "submit", "It was left at the gate, and there is room now.")]
+        await leave_gate(self._ctx, attempt)
+        return []
+
+    async def _is_in_queue(self, attempt: Attempt) -> bool:
+        self._queue = self._queue or asyncio.ensure_future(self._ctx.store.queue(self._ctx.now()))
+        return attempt.queue_key in (await self._queue).entries
+
+    async def _why_stop(self, attempt: Attempt) -> str:
+        age = self._ctx.now() - (attempt.opened_at or attempt.requested_at)
+        if max_age := _TEMPORARY_HELPER_SECONDS.get(attempt.role):
+            return "Whoever started this helper is gone." if age > max_age else ""
+        if attempt.outcome:
+            return ""
+        if attempt.owner and self._task_end and (state := await self._task_end(attempt.owner)):
+            return _has_ended(attempt.owner, state)
+        if not attempt.job_uid and age > self._unsubmitted_after and not await self._is_preparing(attempt):
+            found = await self._ctx.clusters[attempt.cluster].get("Job", attempt.namespace, attempt.id)
+            return "" if found else f"It was opened {age / 3600:.1f} hours ago and never submitted."
+        return ""
+
+    async def _is_preparing(self, attempt: Attempt) -> bool:
+        is_just_admitted = attempt.admitted_at and self._ctx.now() - attempt.admitted_at < self._unsubmitted_after
+        if attempt.detached or is_just_admitted or await self._is_in_queue(attempt):
+            return True
+        # Its task joins the queue again when a triggerer is back.
+        if attempt.is_at_gate and (task := attempt.owner or attempt.origin):
+            return not (self._task_end and await self._task_end(task))
+        helpers = [await self._ctx.store.attempt(helper) for helper in attempt.helpers]
+        now = self._ctx.now()
+        return any(not helper.ended_at or now - helper.ended_at < self._unsubmitted_after for helper in helpers)
+
+    async def _outcome_of(self, attempt: Attempt) -> Outcome | None:
+        """Decided without a write, so that a dry run changes nothing."""
+        if attempt.outcome or not attempt.job_uid:
+            return attempt.outcome
+        finding = await Observer(self._ctx, attempt, no_log).assess(await fetch_snapshot(self._ctx, attempt))
+        return finding if isinstance(finding, Outcome) else None
+
+    def _sweep_code(self) -> list[GcAction]:
+        store = self._ctx.store.blocking
+
+        def exists(user: str) -> bool:
+            return store.has_attempt(user) or store.has_sweep(user)
+
+        unused = store.code.unused(exists)
+        for sha256 in () if self._dry_run else unused:
+            store.code.remove(sha256, exists)
+        return [GcAction(f"code {sha256[:12]}", "delete", "No job in the store has it.") for sha256 in unused]
+
+    async def _sweep_namespaces(self) -> list[GcAction]:
+        places = await self._ctx.store.known_namespaces()
+        sweeps = (
+            _guarded(f"namespace {name}", partial(self._sweep_namespace, cluster, name)) for cluster, name in places
+        )
+        return [action for group in await asyncio.gather(*sweeps) for action in group]
+
+    async def _sweep_namespace(self, cluster: ClusterRef, namespace: str) -> list[GcAction]:
+        api, selector = self._ctx.clusters[cluster], f"{labels.STORE}={await self._ctx.store.identity()}"
+        if error := await self._contact.error(
+            cluster
+        ):  # No failure, as it may be retired. Its jobs fail by themselves.
+            hint = f"If it is retired, take it out of {self._ctx.store.blocking.location}/places.json."
+            return [GcAction(f"namespace {namespace}", "skip", f"{error} {hint}")]
+
+        async def sweep(kind: str, item: Json, subject: str) -> list[GcAction]:
+            why = await self._why_ownerless(kind, item)
+            if why and not self._dry_run:
+                await api.delete(kind, namespace, item["metadata"]["name"], uid=item["metadata"]["uid"])
+            return [GcAction(subject, "delete", why)] if why else []
+
+        actions = []
+        for kind in ("Job", "ConfigMap", "Service", "Secret"):
+            items: list[Json] = []
+            with suppress(ApiError):  # The least privileges do not list Secrets. Ours are found through their attempts.
+                items = await api.items(kind, namespace, labelSelector=selector)
+            for item in items:
+                subject = f"{kind} {namespace}/{item['metadata']['name']}"
+                actions += await _guarded(subject, partial(sweep, kind, item, subject))
+        return actions
+
+    async def _why_ownerless(self, kind: str, item: Json) -> str:
+        metadata = item["metadata"]
+        job_id = metadata["labels"].get(labels.JOB_ID)
+        expires = kind == "Job" and "ttlSecondsAfterFinished" in item["spec"]
+        if not is_id(job_id) or expires or metadata.get("ownerReferences") or "deletionTimestamp" in metadata:
+            return ""
+        attempt = await self._ctx.store.find_attempt(job_id)
+        if attempt is None:
+            return "The store has no such job."
+        if attempt.phase < Phase.CLEANED_UP:
+            return ""
+        if kind != "Job":
+            return f"Job {job_id} has ended."
+        # It may have been given its TTL since it was listed. One with another UID is never ours to delete.
+        if attempt.job_left and attempt.job_uid == metadata["uid"]:
+            return f"Job {job_id} was closed without it."
+        late = attempt.job_uid in (None, metadata["uid"]) and not attempt.submitted_at
+        return "It was created after its job was stopped." if late else ""
+
+
+def _has_ended(task: TaskRef, state: str) -> str:
+    return f"Its task {task.dag_id}.{task.task_id} has ended as {state}."
+
+
+async def _guarded(subject: str, work: Callable[[], Awaitable[list[GcAction]]]) -> list[GcAction]:
+    """Whatever is wrong with one job or cluster, the others are cared for."""
+    try:
+        return await work()
+    except Exception as error:
+        return [GcAction(subject, "skip", str(error) if isinstance(error, TaoError) else repr(error), failed=True)]
+
+
+def _damage_of(store: Store, attempt: Attempt) -> list[str]:
+    """What was found damaged beside an attempt that is otherwise whole."""
+    ends = [
+        (name, store.archive(attempt.id, replace(each, from_copy=False)).end()[1])
+        for name, each in attempt.streams.items()
+    ]
+    logs = [f"A segment of its log {name} was damaged." for name, cursor in ends if cursor.gap.startswith("damaged")]
+    return [*logs, *(point["damage"] for point in store.progress(attempt.id) if "damage" in point)]

@@ -1,0 +1,119 @@
+"""Starting, following and cancelling a job or a sweep outside a DAG, for the command line and for `TaoClient`."""
+
+import asyncio
+import uuid
+from contextlib import suppress
+from functools import partial
+
+from tao_airflow.context import Context
+from tao_airflow.engine import launching
+from tao_airflow.engine.contact import is_cluster_gone, is_silence
+from tao_airflow.engine.opening import force_hint, open_attempt, refuse_never
+from tao_airflow.engine.planning import Plan, default_target, plan_job
+from tao_airflow.engine.preflight.checks import preflight, refuse_failures
+from tao_airflow.engine.records import record_lost_contact
+from tao_airflow.engine.stopping import request_stop
+from tao_airflow.engine.watching import close_by_force, refresh_job, stop_job
+from tao_airflow.errors import DamagedFile, Refused, RetryableError, Unavailable, WrongCluster
+from tao_airflow.loading.sweeps import LoadedSweep
+from tao_airflow.reporting.mlflow.runs import track_briefly
+from tao_airflow.state.attempt import Attempt, ClusterRef, Phase
+from tao_airflow.state.outcome import canceled
+from tao_airflow.state.reasons import Reason
+from tao_airflow.state.sweep import Sweep
+from tao_airflow.state.updates import LogFn
+from tao_airflow.supervisor import sweeping
+from tao_airflow.supervisor.background import leave_in_background
+from tao_airflow.supervisor.outages import through_outages
+from tao_airflow.supervisor.trial_runner import optuna_search
+
+
+async def open_checked(ctx: Context, plan: Plan, log: LogFn) -> Attempt:
+    began = ctx.now()
+    await _check(ctx, plan, log)
+    return await open_attempt(ctx, plan, uuid.uuid4().hex, requested_at=began, after_preflight=True)
+
+
+async def open_checked_sweep(ctx: Context, loaded: LoadedSweep, conn_id: str, log: LogFn) -> Sweep:
+    await optuna_search()
+    await _check(ctx, plan := await plan_job(ctx, loaded.job, conn_id), log)
+    await refuse_never(ctx, plan)
+    return await sweeping.open_sweep(ctx, plan, loaded.search, uuid.uuid4().hex)
+
+
+async def _check(ctx: Context, plan: Plan, log: LogFn) -> None:
+    checks = await preflight(ctx, plan.cluster, plan.namespace, plan)
+    for check in checks:
+        if check.status in ("warning", "unchecked"):
+            log(f"Preflight {check}")
+    refuse_failures(checks)
+
+
+async def start(ctx: Context, attempt: Attempt, log: LogFn, *, wait: bool) -> Attempt:
+    """Without `wait`, a job on one node that has to wait at the gate is left to a process in the background."""
+    if wait or attempt.job_field("num_nodes") > 1:
+        return await launching.launch(ctx, attempt.id, log)
+    attempt = await launching.launch_unless_blocked(ctx, attempt.id, log)
+    if await leave_in_background(ctx, attempt.id):
+        log(f"Job {attempt.id} waits at the gate. `tao-airflow queue` shows its place.")
+    return attempt
+
+
+async def follow(ctx: Context, attempt: Attempt, log: LogFn) -> Attempt:
+    """Watches the job to its end."""
+    if attempt.origin:
+        return await launching.follow_attempts(ctx, attempt.id, log)
+    await launching.launch(ctx, attempt.id, log)  # It may have been detached before its submit.
+    return await launching.run_with_retries(ctx, attempt.id, log)
+
+
+async def refresh(ctx: Context, attempt: Attempt, log: LogFn) -> Attempt:
+    try:
+        return await refresh_job(ctx, attempt, log)
+    except (Unavailable, Refused, WrongCluster) as error:
+        hint = f" {force_hint(attempt)}" * is_silence(error)
+        log(f"Warning: this is the record's last word, since the cluster could not be asked. {error}{hint}")
+        if is_silence(error):
+            await record_lost_contact(ctx, attempt, error)
+        return attempt
+
+
+async def cancel(
+    ctx: Context,
+    job_id: str,
+    who: str,
+    log: LogFn,
+    *,
+    force: bool,
+    conn_id: str = ClusterRef().conn_id,
+    namespace: str | None = None,
+) -> Attempt:
+    """The job is looked for through `conn_id` in `namespace` if the store cannot be read."""
+    outcome, attempt = canceled(Reason.CANCELED, f"It was cancelled from {who}."), None
+    with suppress(RetryableError, DamagedFile):
+        attempt = await ctx.store.within(0).latest_attempt(job_id)
+    if attempt and attempt.phase < Phase.CLEANED_UP:
+        if await is_cluster_gone(ctx, attempt, force=force):
+            await close_by_force(ctx, job_id, who[0].upper() + who[1:])
+        elif attempt.job_uid:
+            log(f"Stopping {attempt.id}. It has {attempt.job_field('grace_period')} s to save a checkpoint.")
+    cluster, usual = (attempt.cluster, attempt.namespace) if attempt else await default_target(ctx, conn_id)
+    await request_stop(ctx, job_id, outcome, (cluster, namespace or usual))
+    stopped = await stop_job(ctx, job_id, outcome, log)
+    await track_briefly(ctx, job_id, log)
+    return stopped
+
+
+async def follow_sweep(ctx: Context, sweep_id: str, log: LogFn) -> None:
+    """Returns at its end. Only its task has the credentials of a DAG's sweep, so that is only waited for."""
+    while (sweep := await ctx.store.sweep(sweep_id)).origin and not sweep.outcome:  # noqa: ASYNC110
+        await asyncio.sleep(2)
+    await through_outages(ctx, partial(sweeping.run_sweep, ctx, sweep_id, log), log, None)
+
+
+async def cancel_sweep(ctx: Context, sweep_id: str, who: str, log: LogFn, *, force: bool) -> Sweep:
+    outcome = canceled(Reason.CANCELED, f"The sweep was cancelled from {who}.")
+    sweep = await ctx.store.update_sweep(sweep_id, Sweep.request_stop, outcome)
+    job_ids = [trial.job_id for trial in sweep.running if trial.job_id]
+    await asyncio.gather(*(cancel(ctx, job_id, who, log, force=force) for job_id in job_ids))
+    return await sweeping.run_sweep(ctx, sweep_id, log)

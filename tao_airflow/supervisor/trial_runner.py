@@ -1,0 +1,278 @@
+"""Runs a sweep's trials. It starts from what the store says, so any process can take over, and several can work."""
+
+import asyncio
+import math
+from collections.abc import Coroutine
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+from msgspec.structs import replace
+
+from tao_airflow.context import Context
+from tao_airflow.engine import launching
+from tao_airflow.engine.observer import observe_once
+from tao_airflow.engine.opening import open_attempt
+from tao_airflow.engine.planning import Plan
+from tao_airflow.engine.stopping import request_stop
+from tao_airflow.engine.watching import stop_job, watch_job
+from tao_airflow.errors import DamagedFile, InvalidInput, Refused, TaoError
+from tao_airflow.reporting.mlflow.runs import catch_up, track_briefly
+from tao_airflow.state.attempt import Attempt, Phase
+from tao_airflow.state.outcome import Outcome, canceled
+from tao_airflow.state.reasons import Reason
+from tao_airflow.state.retry import plan_retry
+from tao_airflow.state.stored_job import job_of, resolved_fields
+from tao_airflow.state.sweep import Sweep, Trial
+from tao_airflow.state.updates import LogFn, StatusUpdate
+from tao_airflow.sweeps import rules
+from tao_airflow.sweeps.status import look_at, result_of
+from tao_airflow.sweeps.trials import describe, has_diverged, trial_job
+from tao_airflow.training.curves import curve_of
+
+_STAGED_FIELDS = ("spec", "inputs", "optional_inputs")
+_MAX_POLL_SECONDS = 15.0
+
+
+async def optuna_search() -> Any:
+    """Imported in a thread, since that takes a second, and only by those who sample or prune."""
+    return await asyncio.to_thread(import_module, "tao_airflow.sweeps.search")
+
+
+class NeedsItsTask(Exception):
+    """The next step takes credentials that only the task's worker has."""
+
+
+class TrialRunner:
+    def __init__(self, ctx: Context, sweep: Sweep, log: LogFn, may_submit: bool) -> None:
+        self.sweep, self._ctx, self._log, self._may_submit = sweep, ctx, log, may_submit
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._followed: set[int] = set()
+        self._stopped: set[int] = set()
+        # The next trial is asked for only once these have their Jobs: so they keep their order, and learn the most.
+        self._unsubmitted: set[int] = set()
+        self._judged: dict[int, object] = {}
+        self._changed = asyncio.Event()
+
+    async def run(self) -> None:
+        if "tracking" in self.sweep.job:  # The runner before this one may have ended as it was telling MLflow.
+            ended = [trial.job_id for trial in self.sweep.trials if trial.job_id and trial.state != "RUNNING"]
+            self._start(catch_up(self._ctx, ended))
+        try:
+            while not self.sweep.outcome:
+                self._changed.clear()
+                pause = await self._look()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(0 if self.sweep.outcome else pause):
+                        await self._changed.wait()
+                for task in [task for task in self._tasks if task.done()]:
+                    self._tasks.remove(task)
+                    task.result()
+            await asyncio.gather(*self._tasks)
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def start_what_fits(self) -> None:
+        seen: set[int] = set()
+        while not self.sweep.stop:
+            if not (new := [trial for trial in self.sweep.running if trial.number not in seen]):
+                if self._unsubmitted or not self._has_free_slot() or await self._seconds_within_budget() <= 0:
+                    return
+                await self._ask()
+            for trial in new:
+                seen.add(trial.number)
+                with suppress(DamagedFile):
+                    if job_id := await self._open(trial):
+                        await self._launch_next_attempt(trial, job_id, wait=False)
+
+    async def _look(self) -> float:
+        """Returns the seconds until the next look."""
+        self.sweep = await self._ctx.store.sweep(self.sweep.id)
+        if (seconds := await self._seconds_within_budget()) <= 0 and not self.sweep.stop:
+            spent = f"The sweep has used its max_gpu_hours of {self.sweep.search.max_gpu_hours:g}."
+            await self._save(Sweep.request_stop, canceled(Reason.BUDGET_SPENT, spent))
+        for trial in self.sweep.running:
+            if trial.number not in self._followed:
+                self._followed.add(trial.number)
+                self._unsubmitted.add(trial.number)
+                self._start(self._follow(trial))
+            with suppress(DamagedFile):  # Whoever follows it reports that.
+                if trial.job_id and trial.number not in self._stopped and (why := await self._why_stop(trial)):
+                    self._stopped.add(trial.number)
+                    self._start(self._stop(trial.job_id, why))
+        if self._has_free_slot() and not self._unsubmitted:
+            await self._ask()
+            return 0
+        if not self.sweep.running and not rules.wants_more(self.sweep):
+            await self._save(Sweep.end, rules.outcome_of(self.sweep), len(self.sweep.trials), self._ctx.now())
+        # Often while a trial is young, since it may be short.
+        age = self._ctx.now() - max((trial.asked_at for trial in self.sweep.running), default=self._ctx.now())
+        return min(0.5 + age / 100, _MAX_POLL_SECONDS, math.inf if self.sweep.stop else seconds)
+
+    def _has_free_slot(self) -> bool:
+        return rules.wants_more(self.sweep) and len(self.sweep.running) < self.sweep.search.parallel
+
+    async def _seconds_within_budget(self) -> float:
+        if (seconds := await self._seconds_as_stored()) > 0 or self.sweep.stop:
+            return seconds
+        # A pod that ended while nobody watched is counted up to now, until it is seen again.
+        for job_id in filter(None, (trial.job_id for trial in self.sweep.running)):
+            with suppress(DamagedFile):
+                await observe_once(self._ctx, await self._ctx.store.latest_attempt(job_id))
+        return await self._seconds_as_stored()
+
+    async def _seconds_as_stored(self) -> float:
+        sweep, store = self.sweep, self._ctx.store
+        if not sweep.search.max_gpu_hours or not (sweep.running or rules.wants_more(sweep)):
+            return math.inf
+        trials = await store.call(
+            lambda: [look_at(store.blocking, sweep, each, self._ctx.now()) for each in sweep.trials]
+        )
+        gpus = sweep.job["gpu_count"] * sweep.job["num_nodes"] * max(len(sweep.running), 1)
+        return rules.seconds_within_budget(sweep, sum(trial.gpu_hours for trial in trials), gpus)
+
+    async def _why_stop(self, trial: Trial) -> Outcome | None:
+        search, store = self.sweep.search, self._ctx.store
+        if self.sweep.stop or not search.early_stop:
+            return self.sweep.stop
+        history = await store.progress((await store.latest_attempt(str(trial.job_id))).id)
+        if has_diverged(history, search.metric):
+            return canceled(Reason.DIVERGED, f"{search.metric} has become NaN or infinite.")
+        axis, curve = curve_of(history, search.metric)
+        if not curve or self._judged.get(trial.number) == curve[-1]:
+            return None
+        self._judged[trial.number] = x, value = curve[-1]
+        if not await asyncio.to_thread((await optuna_search()).should_prune, search, self.sweep.trials, curve):
+            return None
+        return canceled(
+            Reason.PRUNED, f"Its {search.metric} of {value:.4g} at {axis} {x} is behind the better trials'."
+        )
+
+    async def _stop(self, job_id: str, why: Outcome) -> None:
+        with suppress(DamagedFile):
+            await stop_job(self._ctx, job_id, why)
+
+    async def _ask(self) -> None:
+        if not self._may_submit:
+            raise NeedsItsTask
+        trials = self.sweep.trials
+        params = await asyncio.to_thread((await optuna_search()).suggest, self.sweep.search, trials)
+        await self._save(Sweep.add_trial, Trial(len(trials), params, self._ctx.now()))
+
+    async def _follow(self, trial: Trial) -> None:
+        if job_id := await self._open(trial):
+            trial = await self._run_to_its_end(replace(trial, job_id=job_id))
+            await self._save(Sweep.end_trial, trial)
+            value = "" if trial.value is None else f", with {self.sweep.search.metric} {trial.value:.6g}"
+            self._log(f"{describe(trial)} is {trial.state}{value}. {trial.message}".strip())
+            self._start(track_briefly(self._ctx, job_id, self._log))
+        self._unsubmitted.discard(trial.number)
+        self._followed.discard(trial.number)
+
+    async def _run_to_its_end(self, trial: Trial) -> Trial:
+        ctx = self._ctx
+        try:
+            while attempt := await self._launch_next_attempt(trial, str(trial.job_id), wait=True):
+                await watch_job(ctx, attempt.id, self._log_of(trial), echo=False)
+            return await ctx.store.call(result_of, ctx.store.blocking, self.sweep, trial, ctx.now())
+        except DamagedFile as error:
+            with suppress(TaoError):  # That frees its GPUs even so.
+                outcome = canceled(Reason.ABANDONED, "Its file in the store is damaged.")
+                await request_stop(ctx, str(trial.job_id), outcome, (self.sweep.cluster, self.sweep.namespace))
+            return replace(trial, state="ERROR", reason="Unreadable", message=str(error))
+
+    async def _open(self, trial: Trial) -> str | None:
+        """Its job's id. A trial that is stopped before it has one ends here."""
+        sweep = self.sweep
+        if trial.job_id:
+            return trial.job_id
+        if sweep.stop:
+            ended = replace(trial, state="PRUNED", reason=str(sweep.stop.reason), message=sweep.stop.message)
+            await self._save(Sweep.end_trial, ended)
+            return None
+        if not self._may_submit:
+            raise NeedsItsTask
+        plan = Plan(trial_job(sweep, trial), sweep.cluster, sweep.namespace, sweep.code)
+        whose: dict[str, Any] = {"origin": sweep.origin, "owner": sweep.origin, "requested_at": trial.asked_at}
+        try:
+            attempt = await open_attempt(self._ctx, plan, f"{sweep.key}/{trial.number}", **whose, after_preflight=True)
+        except (Refused, InvalidInput) as error:
+            ended = replace(trial, state="ERROR", reason=str(Reason.NOT_SUBMITTED), message=str(error))
+            await self._save(Sweep.end_trial, ended)
+            return None
+        await self._save(Sweep.set_job_id, trial.number, attempt.id)
+        self._log(f"{describe(trial)} is job {attempt.id}.")
+        if self.sweep.stop:
+            await stop_job(self._ctx, attempt.id, self.sweep.stop)
+        return attempt.id
+
+    async def _launch_next_attempt(self, trial: Trial, job_id: str, *, wait: bool) -> Attempt | None:
+        """The attempt to watch. None if the job is over."""
+        ctx, log = self._ctx, self._log_of(trial)
+        last = await ctx.store.latest_attempt(job_id)
+        if self.sweep.stop:
+            last = await stop_job(ctx, job_id, self.sweep.stop)
+        if last.is_over and plan_retry(job_of(last), last) and not self._may_submit:
+            raise NeedsItsTask
+        attempt = await launching.next_attempt(ctx, job_id, log)
+        if attempt and attempt.phase == Phase.OPEN:
+            self._unsubmitted.add(trial.number)
+            with suppress(Refused, InvalidInput):  # That has ended the job, whose record says why.
+                if not await self._launch(await self._with_shared_inputs(trial, attempt), log, wait=wait):
+                    return attempt
+        if trial.number in self._unsubmitted:
+            self._unsubmitted.remove(trial.number)
+            self._changed.set()
+        return attempt
+
+    async def _launch(self, attempt: Attempt, log: LogFn, *, wait: bool) -> bool:
+        """False if it would have to wait."""
+        ctx = self._ctx
+        if self._may_submit:
+            attempt = await launching.current_attempt(ctx, attempt.id)
+        if wait:
+            await self._share_inputs(await launching.stage(ctx, attempt, log))
+            attempt = await launching.run_prerequisites(ctx, attempt.id, log)
+        elif (
+            launching.is_unstaged(attempt)
+            or launching.is_unprobed(attempt)
+            or (await launching.pass_gate(ctx, attempt, log, wait=False)).must_wait
+        ):
+            return False
+        if not self._may_submit and not attempt.outcome:
+            raise NeedsItsTask
+        await launching.submit(ctx, attempt.id, log)
+        return True
+
+    async def _share_inputs(self, attempt: Attempt) -> None:
+        if attempt.inputs_ready and not self.sweep.inputs_ready:
+            await self._save(Sweep.mark_staged, _staged_fields(attempt.job))
+
+    async def _with_shared_inputs(self, trial: Trial, attempt: Attempt) -> Attempt:
+        if attempt.inputs_ready or not self.sweep.inputs_ready:
+            return attempt
+        changes = _staged_fields(resolved_fields(trial_job(self.sweep, trial)))
+        return await self._ctx.store.update_attempt(attempt.id, Attempt.mark_staged, changes, self._ctx.now())
+
+    def _log_of(self, trial: Trial) -> LogFn:
+        """A trial's output and progress stay in its own log."""
+
+        def log(line: str | StatusUpdate) -> None:
+            if not isinstance(line, StatusUpdate) or (line.reason and line.reason != Reason.STARTING):
+                self._log(f"Trial {trial.number}: {line}")
+
+        return log
+
+    async def _save(self, change: Any, *arguments: Any) -> None:
+        self.sweep = await self._ctx.store.update_sweep(self.sweep.id, change, *arguments)
+
+    def _start(self, work: Coroutine[Any, Any, Any]) -> None:
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self._changed.set())
+        self._tasks.add(task)
+
+
+def _staged_fields(job: dict[str, Any]) -> dict[str, Any]:
+    return {name: job[name] for name in _STAGED_FIELDS if name in job}

@@ -1,0 +1,65 @@
+"""What is told about a sweep, alike on the command line, in XCom and on the page."""
+
+from contextlib import suppress
+from typing import Any
+
+from msgspec import to_builtins
+
+from tao_airflow.errors import PermanentError
+from tao_airflow.reporting.status import summarise
+from tao_airflow.state.sweep import Sweep, Trial
+from tao_airflow.store.store import Store
+from tao_airflow.sweeps.rules import planned_trials
+from tao_airflow.sweeps.trials import ended, so_far
+from tao_airflow.training.progress import Point
+
+
+def look_at(store: Store, sweep: Sweep, trial: Trial, now: float) -> Trial:
+    """Blocks on the store. The trial as its job now stands."""
+    with suppress(PermanentError):
+        if trial.job_id and trial.state == "RUNNING":
+            return so_far(trial, *_job_of(store, trial, now), sweep.search.metric)
+    return trial
+
+
+def result_of(store: Store, sweep: Sweep, trial: Trial, now: float) -> Trial:
+    """Blocks on the store. For a trial whose job has ended."""
+    return ended(trial, *_job_of(store, trial, now), sweep.search.metric)
+
+
+def _job_of(store: Store, trial: Trial, now: float) -> tuple[dict[str, Any], list[Point]]:
+    attempt = store.latest_attempt(str(trial.job_id))
+    history = store.progress(attempt.id)
+    return summarise(store.record(attempt.id), attempt, history, now), history
+
+
+def sweep_status(store: Store, sweep_id: str, now: float) -> dict[str, Any]:
+    """Blocks on the store."""
+    sweep = store.sweep(sweep_id)
+    return summarise_sweep(sweep, [look_at(store, sweep, trial, now) for trial in sweep.trials])
+
+
+def summarise_sweep(sweep: Sweep, trials: list[Trial]) -> dict[str, Any]:
+    best, outcome = sweep.best, sweep.outcome
+    return {
+        "id": sweep.id,
+        "state": outcome.state if outcome else "RUNNING",
+        "reason": outcome and str(outcome.reason),
+        "message": outcome.message if outcome else f"{len(trials)} of {planned_trials(sweep)} trials have begun.",
+        "suggestion": outcome and (outcome.suggestion or None),
+        "metric": sweep.search.metric,
+        "direction": sweep.search.direction,
+        "seed": sweep.search.seed,
+        "task": to_builtins(sweep.origin),
+        "gpu_hours": round(sum(trial.gpu_hours for trial in trials), 6),
+        "best": best and _row(best),
+        "trials": list(map(_row, trials)),
+    }
+
+
+def _row(trial: Trial) -> dict[str, Any]:
+    fields = ("number", "job_id", "state", "params", "value", "checkpoint", "gpu_hours")
+    return {name: getattr(trial, name) for name in fields} | {
+        "reason": trial.reason or None,
+        "message": trial.message or None,
+    }

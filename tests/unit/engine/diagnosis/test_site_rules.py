@@ -1,0 +1,44 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from tao_airflow.cli import main
+from tao_airflow.engine.diagnosis.log_rules import load_rules
+from tao_airflow.errors import InvalidInput
+
+RULES = """rules:
+  - reason: LicenseServer
+    retry: yes
+    summary: The license server did not answer.
+    remedy: Ask the platform team.
+    common: 'lmgrd: .* (down|No such file or directory)'
+"""
+
+
+def test_a_sites_rule_outranks_ours(tmp_path, monkeypatch):
+    (tmp_path / "rules.yaml").write_text(RULES)
+
+    def diagnose():
+        result = CliRunner().invoke(main, ["diagnose", "-", "--json"], "OSError: lmgrd: a: No such file or directory\n")
+        return [json.loads(result.stdout)[key] for key in ("reason", "err_class", "retriable")]
+
+    assert diagnose() == ["MissingFile", "ERR_PROGRAM", False]
+    monkeypatch.setenv("AIRFLOW__TAO__FAILURE_RULES", str(tmp_path / "rules.yaml"))
+    assert diagnose() == ["LicenseServer", "ERR_INFRA", True]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("retry: yes", "retry: often", "must be yes, no or elsewhere"),
+        ("remedy:", "remedi:", "unknown field `remedi`"),
+        ("(down|", "((down|", "patterns of the rule LicenseServer"),
+        ("'lmgrd", "'|lmgrd", "every line"),
+        ("rules:", "format_version: 2\nrules:", "format_version"),
+    ],
+)
+def test_a_mistake_in_a_rule_is_named(tmp_path, old, new, complaint):
+    (tmp_path / "rules.yaml").write_text(RULES.replace(old, new))
+    with pytest.raises(InvalidInput, match=complaint):
+        load_rules(str(tmp_path / "rules.yaml"))
