@@ -55,7 +55,7 @@ def count_wrong(rig: Rig, hollow: Hollow, codes: dict[str, int]) -> int:
 
     def is_right(job: str) -> bool:
         store, run = rig.store, rig.store.attempt(job)
-        archives = [store.archive(job, stream) for stream in run.streams.values()]
+        archives = [store.archive(job, stream) for stream in run.archive.streams.values()]
         text = b"".join(part for archive in archives for part in archive.texts(archive.end()[0])).decode()
         verdict = "ERROR" if codes[job] else "COMPLETE"
         return run.cleaned_up and store.record(job).state == verdict and text == hollow.output(job)
@@ -126,7 +126,7 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
             run.cleaned_up
             and run.outcome
             and run.outcome.state == "COMPLETE"
-            and next(iter(run.streams.values())).whole
+            and next(iter(run.archive.streams.values())).whole
             for run in runs
         ]
         wrong = count_wrong(rig, hollow, codes) + real - sum(map(bool, whole))

@@ -16,6 +16,7 @@ from tao_airflow.settings import Settings
 from tao_airflow.shared_objects import SharedObjects
 from tao_airflow.state import labels
 from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.lease import Host
 from tao_airflow.state.record import Source
 from tao_airflow.store.async_store import AsyncStore
 from tao_airflow.store.store import Store
@@ -28,6 +29,7 @@ class Context:
     clusters: ClusterPool
     now: Callable[[], float]  # Seconds since the epoch. Durations are timed by the event loop.
     outage_timeout: float
+    host: Host = Host.WORKER
     shared_watches: bool = False  # One set of watches serves all the jobs of a namespace.
     source: Source = "agent"  # Who a record says made its transitions.
     shared: SharedObjects = field(default_factory=SharedObjects)
@@ -54,11 +56,11 @@ class Context:
 
 
 def open_context(
-    component: str, settings: Settings | None = None, *, outage_timeout: float = math.inf, long_lived: bool = False
+    host: Host, settings: Settings | None = None, *, outage_timeout: float = math.inf, long_lived: bool = False
 ) -> Context:
-    """On the real store, clusters and clock. `component` names this process in errors."""
+    """On the real store, clusters and clock."""
     settings = settings or read_settings()
     timeout = min(settings.outage_timeout, outage_timeout)
     store = AsyncStore(Store(settings.store), timeout)
-    clusters = ClusterPool(lambda cluster: Client(cluster, component, timeout))
-    return Context(settings, store, clusters, time.time, timeout, long_lived, "poller" if long_lived else "agent")
+    clusters = ClusterPool(lambda cluster: Client(cluster, host, timeout))
+    return Context(settings, store, clusters, time.time, timeout, host, long_lived, "poller" if long_lived else "agent")

@@ -41,6 +41,10 @@ class MissingSecretValue(RetryableError):
     """A reference in `secrets` has no value, which is also Airflow's answer while its secrets backend is down."""
 
 
+class NeedsCredentials(RetryableError):
+    """The job has no Secret, and its values are variables of a process other than this one."""
+
+
 class MissingConnection(RetryableError):
     """Airflow also says this of a Connection whose secrets backend is down."""
 

@@ -57,7 +57,7 @@ def submit_plan(make_plan: Callable[[Context], Awaitable[Plan]], *, wait: bool, 
         if wait:
             with live_progress() as log_live:
                 attempt = await launching.run_with_retries(ctx, attempt.id, log_live)
-        return await ctx.store.call(job_status, ctx.store.blocking, attempt.id, ctx.now())
+        return await ctx.store.query(job_status, attempt.id, ctx.now())
 
     with detaching(opened), in_background_if_interrupted(opened):
         status = with_context(run, patient=wait)

@@ -98,7 +98,7 @@ def stacks(job_id: str, exact: bool, as_json: bool) -> None:
 @as_json
 def diff(first: str, second: str, as_json: bool) -> None:
     """Show what differs between two jobs, in their keys, spec, code and metrics."""
-    found = with_store(lambda store: store.call(differences, store.blocking, first, second, time.time()))
+    found = with_store(lambda store: store.query(differences, first, second, time.time()))
     if as_json:
         show_json(found)
         return

@@ -61,7 +61,7 @@ def cancel(job_id: str, force: bool, namespace: str | None, conn_id: str, as_jso
             )
         except StopNotRecorded as error:
             return {"id": job_id, "state": "UNKNOWN", "message": str(error)}
-        return await ctx.store.call(job_status, ctx.store.blocking, attempt.id, ctx.now())
+        return await ctx.store.query(job_status, attempt.id, ctx.now())
 
     found = with_context(stop, patient=True)
     if as_json:

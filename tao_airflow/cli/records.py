@@ -38,7 +38,7 @@ def status(job_id: str, wait: bool, exact: bool, as_json: bool) -> None:
 
             attempt = catch_up(attempt, wait=wait)
         shown_id = attempt.id if attempt else job_id
-        found = with_store(lambda store: store.call(job_status, store.blocking, shown_id, time.time()))
+        found = with_store(lambda store: store.query(job_status, shown_id, time.time()))
     if wait:
         show_end(found, as_json)
     elif as_json:

@@ -40,7 +40,7 @@ def show_sweep(sweep_id: str, *, wait: bool, as_json: bool) -> NoReturn:
     if wait:
         with detaching([sweep_id]), in_background_if_interrupted([sweep_id]):
             with_context(lambda ctx: submitting.follow_sweep(ctx, sweep_id, log), patient=True)
-    result = with_store(lambda store: store.call(sweep_status, store.blocking, sweep_id, time.time()))
+    result = with_store(lambda store: store.query(sweep_status, sweep_id, time.time()))
     if as_json:
         show_json(result)
     else:

@@ -170,7 +170,7 @@ class TaoClient:
         return cast(builtins.list[BlamedNode], _call(lambda ctx: bad_nodes.list_blamed(ctx.store, ctx.now())))
 
     def diff(self, first_id: str, second_id: str) -> Differences:
-        found = _call(lambda ctx: ctx.store.call(differences, ctx.store.blocking, first_id, second_id, time.time()))
+        found = _call(lambda ctx: ctx.store.query(differences, first_id, second_id, time.time()))
         return cast(Differences, found)
 
     def sweep(self, sweep: Mapping[str, Any] | str | os.PathLike[str], *, wait: bool = False) -> SweepResult:
@@ -187,7 +187,7 @@ class TaoClient:
         if wait:
             _call(lambda ctx: submitting.follow_sweep(ctx, sweep_id, self._log), patient=True)
         return cast(
-            SweepResult, _call(lambda ctx: ctx.store.call(sweep_status, ctx.store.blocking, sweep_id, ctx.now()))
+            SweepResult, _call(lambda ctx: ctx.store.query(sweep_status, sweep_id, ctx.now()))
         )
 
     def cancel_sweep(self, sweep_id: str, *, force: bool = False) -> SweepResult:
@@ -235,7 +235,7 @@ def _load(job: JobSource, overrides: Mapping[str, Any] | None = None) -> TaoJob:
 
 
 async def _status(ctx: Context, job_id: str) -> JobStatus:
-    return cast(JobStatus, await ctx.store.call(job_status, ctx.store.blocking, job_id, ctx.now()))
+    return cast(JobStatus, await ctx.store.query(job_status, job_id, ctx.now()))
 
 
 def _call(work: Callable[[Context], Awaitable[T]], *, patient: bool = False) -> T:

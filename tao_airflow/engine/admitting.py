@@ -1,7 +1,7 @@
 """An attempt's way through the gate: its place in the queue, its wait, and its reservation."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import asdict, replace
 from typing import NamedTuple
@@ -17,12 +17,13 @@ from tao_airflow.engine.submission import demand_of_attempt
 from tao_airflow.errors import TaoError
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.scheduling.admission.gate import Standing, forecast, standings
-from tao_airflow.scheduling.capacity import gate
+from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.outcome import Outcome
-from tao_airflow.state.queue import LEASE_SECONDS, GateQueue, QueueEntry, demand_key
+from tao_airflow.state.lease import LEASE_SECONDS
+from tao_airflow.state.queue import GateQueue, QueueEntry, demand_key
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, StatusUpdate
@@ -31,6 +32,7 @@ _MAX_RESERVATION_SECONDS = 960.0
 _PLACING_SECONDS = 5.0
 _PODS_APPEAR_SECONDS = 15.0
 _POSITION_LOG_SECONDS = 30.0
+_BACKOFF_POLL_SECONDS = 5.0  # For a stop.
 
 
 class Passage(NamedTuple):
@@ -54,70 +56,88 @@ async def capacity_of(ctx: Context, plan: Plan) -> CapacityVerdict:
     """What a job that came now would be told."""
     demand = plan.demand(ctx.settings)
     if plan.job.queue:
-        return left_to_queue(plan.job, await gate.current_verdict(ctx, plan.cluster, demand))
+        return left_to_queue(plan.job, await verdicts.current_verdict(ctx, plan.cluster, demand))
     attempt = plan.first_attempt("forecast", requested_at=ctx.now())
     attempt.cluster_fingerprint = await cluster_fingerprint(ctx, plan.cluster, plan.namespace)
     attempt = await with_blamed_nodes(ctx, attempt, await ctx.store.blames(ctx.now()))
-    if attempt.blamed_nodes:
+    if attempt.avoidance.blamed_nodes:
         demand = await demand_of_attempt(ctx, attempt)
     return await forecast(ctx, plan.cluster, *await _entry_of(ctx, attempt, demand))
 
 
-async def pass_gate(ctx: Context, attempt: Attempt, log: LogFn, *, wait: bool, look: bool = True) -> Passage:
-    """Without `wait` it asks once. Without `look` it asks only if it is alone, and else leaves that to a trigger.
+async def passages(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncGenerator[Passage]:
+    """The gate's answers to a job, up to the one after which it waits no longer.
 
     Asking lists every pod of the cluster, unless this process watches them already.
     """
     progress = _Progress(log, ctx.now)
-    while uses_gate(attempt := await avoid_blamed_nodes(ctx, attempt)) and not attempt.job_uid and not attempt.outcome:
-        entry, is_alone = await _join(ctx, attempt)
+    if attempt.wait and _backs_off(attempt, ctx.now()):
+        log(StatusUpdate("waiting", f"PENDING {attempt.wait.reason}: {attempt.wait.message}", attempt.wait.reason))
+    while _backs_off(attempt, ctx.now()):
+        yield Passage(attempt, CapacityVerdict("later", "It is backing off."))
+        await asyncio.sleep(min(attempt.admission.not_before - ctx.now(), _BACKOFF_POLL_SECONDS))
+        attempt = await ctx.store.attempt(attempt.id)
+    while _is_before_gate(attempt := await avoid_blamed_nodes(ctx, attempt)):
+        entry, _ = await _join(ctx, attempt)
         # Only now, since whoever stops a job removes the entry afterwards.
-        if (attempt := await ctx.store.attempt(attempt.id)).job_uid or attempt.outcome:
+        if not _is_before_gate(attempt := await ctx.store.attempt(attempt.id)):
             await leave_gate(ctx, attempt)
-        elif entry.admitted_at:
-            return await _admit(ctx, attempt, entry, CapacityVerdict("now", entry.reason), log)
-        elif not (look or is_alone or ctx.settings.autoscaled):
-            return Passage(attempt, CapacityVerdict("later", entry.why))
-        elif passage := await _follow(ctx, attempt, entry, progress, wait=wait):
-            return passage
-    return Passage(attempt)
+            break
+        if entry.admitted_at:
+            yield await _admit(ctx, attempt, entry, CapacityVerdict("now", entry.reason), log)
+            return
+        async with aclosing(standings(ctx, attempt.cluster, attempt.first_id, entry)) as news:
+            async for standing in news:
+                # It joins again if its entry has expired, other nodes are blamed, or the job was stopped.
+                if standing.entry.job_id != attempt.id or attempt.outcome or await _avoids_others(ctx, attempt, standing):
+                    break
+                yield (passage := await _passage_at(ctx, attempt, standing, progress))
+                if not passage.must_wait:
+                    return
+                attempt = passage.attempt
+    yield Passage(attempt)
 
 
-async def _follow(
-    ctx: Context, attempt: Attempt, entry: QueueEntry, progress: "_Progress", *, wait: bool
-) -> Passage | None:
-    """None if it must join again: its entry has expired, other nodes are blamed, or the job was stopped."""
-    limit = attempt.job_field("queue_timeout")
-    async with aclosing(standings(ctx, attempt.cluster, attempt.queue_key, entry)) as news:
-        async for standing in news:
-            if standing.entry.job_id != attempt.id or attempt.outcome:
-                break
-            if await _avoids_others(ctx, attempt, standing):
-                break
-            if standing.entry.admitted_at:
-                return await _admit(ctx, attempt, standing.entry, standing.verdict, progress.log)
-            if (verdict := standing.verdict).verdict == "never":
-                if attempt.number == 1:
-                    gate.refuse_never(verdict)
-                await leave_gate(ctx, attempt)  # A retry's nodes may be on their way back, and get start_timeout.
-                return Passage(attempt)
-            if limit and ctx.now() >= (attempt.waiting_since or attempt.requested_at) + limit:
-                return Passage(attempt, verdict, queue_timeout(limit, verdict.reason))
-            if not attempt.is_at_gate:
-                attempt = await _note_wait(ctx, attempt, verdict.reason)
-            progress.tell(standing, attempt.blamed_nodes if attempt.must_avoid_blamed else [])
-            if not wait:
-                return Passage(attempt, verdict)
-    return None
+async def queue_behind_others(ctx: Context, attempt: Attempt) -> bool:
+    """Takes the job's place without asking the gate. Returns whether that leaves it waiting among others."""
+    if ctx.settings.autoscaled or _backs_off(attempt, ctx.now()) or not _is_before_gate(attempt):
+        return False
+    entry, is_alone = await _join(ctx, await avoid_blamed_nodes(ctx, attempt))
+    return not entry.admitted_at and not is_alone
+
+
+def _is_before_gate(attempt: Attempt) -> bool:
+    return uses_gate(attempt) and not attempt.job_uid and not attempt.outcome
+
+
+def _backs_off(attempt: Attempt, now: float) -> bool:
+    return now < attempt.admission.not_before and not attempt.job_uid and not attempt.outcome
+
+
+async def _passage_at(ctx: Context, attempt: Attempt, standing: Standing, progress: "_Progress") -> Passage:
+    verdict, limit, avoidance = standing.verdict, attempt.job_field("queue_timeout"), attempt.avoidance
+    if standing.entry.admitted_at:
+        return await _admit(ctx, attempt, standing.entry, verdict, progress.log)
+    if verdict.verdict == "never":
+        if attempt.number == 1:
+            verdicts.refuse_never(verdict)
+        await leave_gate(ctx, attempt)  # A retry's nodes may be on their way back, and get start_timeout.
+        return Passage(attempt)
+    if limit and ctx.now() >= (attempt.waiting_since or attempt.requested_at) + limit:
+        return Passage(attempt, verdict, queue_timeout(limit, verdict.reason))
+    if not attempt.is_at_gate:
+        attempt = await _note_wait(ctx, attempt, verdict.reason)
+    progress.tell(standing, avoidance.blamed_nodes if avoidance.must_avoid_blamed else [])
+    return Passage(attempt, verdict)
 
 
 async def _avoids_others(ctx: Context, attempt: Attempt, standing: Standing) -> bool:
     """The node that has just come free may be the one on which a job has just failed."""
-    fits_only_there = standing.verdict.verdict == "never" and bool(attempt.blamed_nodes) and attempt.must_avoid_blamed
-    if not (standing.entry.admitted_at or fits_only_there or standing.avoided != attempt.blamed_nodes):
+    avoidance = attempt.avoidance
+    fits_only_there = standing.verdict.verdict == "never" and bool(avoidance.blamed_nodes) and avoidance.must_avoid_blamed
+    if not (standing.entry.admitted_at or fits_only_there or standing.avoided != avoidance.blamed_nodes):
         return False
-    updated = await avoid_blamed_nodes(ctx, attempt, recheck=fits_only_there)
-    return (updated.blamed_nodes, updated.must_avoid_blamed) != (attempt.blamed_nodes, attempt.must_avoid_blamed)
+    return (await avoid_blamed_nodes(ctx, attempt, recheck=fits_only_there)).avoidance != avoidance
 
 
 async def wait_to_resume(ctx: Context, attempt: Attempt, log: LogFn) -> Standing:
@@ -125,7 +145,7 @@ async def wait_to_resume(ctx: Context, attempt: Attempt, log: LogFn) -> Standing
     progress = _Progress(log, ctx.now)
     while True:
         entry, _ = await _join(ctx, attempt)
-        async with aclosing(standings(ctx, attempt.cluster, attempt.queue_key, entry)) as news:
+        async with aclosing(standings(ctx, attempt.cluster, attempt.first_id, entry)) as news:
             async for standing in news:
                 if standing.entry.admitted_at:
                     return standing
@@ -150,7 +170,7 @@ async def end_growth(ctx: Context, attempt: Attempt) -> None:
 
 
 def _growth_key(attempt: Attempt) -> str:
-    return f"{attempt.queue_key}/more"
+    return f"{attempt.first_id}/more"
 
 
 async def keep_place_for_retry(ctx: Context, attempt: Attempt) -> None:
@@ -160,15 +180,15 @@ async def keep_place_for_retry(ctx: Context, attempt: Attempt) -> None:
     entry.expires_at = ctx.now() + attempt.job_field("grace_period") + LEASE_SECONDS
 
     def join(queue: GateQueue, now: float) -> None:
-        if queue.entries.get(attempt.queue_key, entry).job_id == attempt.id:  # Else its retry is there already.
-            queue.join(attempt.queue_key, entry, demand, now)
+        if queue.entries.get(attempt.first_id, entry).job_id == attempt.id:  # Else its retry is there already.
+            queue.join(attempt.first_id, entry, demand, now)
 
     await _change(ctx, join)
 
 
 async def renew_reservation(ctx: Context, attempt: Attempt) -> None:
-    if uses_gate(attempt) and not attempt.job_uid and not attempt.outcome:
-        await _change(ctx, lambda queue, now: queue.renew([attempt.queue_key], now))
+    if _is_before_gate(attempt):
+        await _change(ctx, lambda queue, now: queue.renew([attempt.first_id], now))
 
 
 @asynccontextmanager
@@ -188,15 +208,15 @@ async def keeping_reservation(ctx: Context, attempt: Attempt) -> AsyncIterator[N
 async def mark_submitted(ctx: Context, attempt: Attempt) -> None:
     if uses_gate(attempt):
         seconds = _PODS_APPEAR_SECONDS + attempt.job_field("num_nodes") / 10
-        await _change(ctx, lambda queue, now: queue.mark_submitted(attempt.queue_key, now + seconds))
+        await _change(ctx, lambda queue, now: queue.mark_submitted(attempt.first_id, now + seconds))
 
 
 async def leave_gate(ctx: Context, attempt: Attempt) -> None:
     """The reservation of a Job that still runs is left to expire."""
     with suppress(TaoError):
-        entry = (await ctx.store.within(0).queue(ctx.now())).entries.get(attempt.queue_key)
+        entry = (await ctx.store.within(0).queue(ctx.now())).entries.get(attempt.first_id)
         if entry and entry.job_id in (attempt.id, attempt.retry_of) and (attempt.outcome or not entry.submitted):
-            await _change(ctx, lambda queue, _: queue.leave(attempt.queue_key, entry.job_id))
+            await _change(ctx, lambda queue, _: queue.leave(attempt.first_id, entry.job_id))
 
 
 async def _change(ctx: Context, change: Callable[[GateQueue, float], object]) -> None:
@@ -208,13 +228,13 @@ async def _change(ctx: Context, change: Callable[[GateQueue, float], object]) ->
 async def _join(ctx: Context, attempt: Attempt) -> tuple[QueueEntry, bool]:
     """Its entry, and whether that is the only one on its cluster."""
     entry, demand = await _entry_of(ctx, attempt, await demand_of_attempt(ctx, attempt))
-    queue = await ctx.store.update_queue(lambda queue, now: queue.join(attempt.queue_key, entry, demand, now), ctx.now)
-    return queue.entries[attempt.queue_key], len(queue.on_cluster(entry.cluster)) == 1
+    queue = await ctx.store.update_queue(lambda queue, now: queue.join(attempt.first_id, entry, demand, now), ctx.now)
+    return queue.entries[attempt.first_id], len(queue.on_cluster(entry.cluster)) == 1
 
 
 async def _entry_of(ctx: Context, attempt: Attempt, demand: Demand) -> tuple[QueueEntry, Json]:
     job, stored = job_of(attempt), asdict(demand)
-    is_bounded = job.run_timeout and not (job.needs_nccl_probe and attempt.nccl_env is None)
+    is_bounded = job.run_timeout and not (job.needs_nccl_probe and attempt.preparation.nccl_env is None)
     entry = QueueEntry(
         job_id=attempt.id,
         cluster=attempt.cluster_fingerprint or await cluster_fingerprint(ctx, attempt.cluster, attempt.namespace),
@@ -229,7 +249,7 @@ async def _entry_of(ctx: Context, attempt: Attempt, demand: Demand) -> tuple[Que
 
 
 def _admissions(attempt: Attempt) -> int:
-    return attempt.lapsed_reservations + (attempt.admitted_at is not None)
+    return attempt.admission.lapsed_reservations + (attempt.admission.at is not None)
 
 
 async def _note_wait(ctx: Context, attempt: Attempt, reason: str) -> Attempt:
@@ -244,7 +264,7 @@ async def _admit(ctx: Context, attempt: Attempt, entry: QueueEntry, verdict: Cap
     assert entry.admitted_at
     if entry.is_guess:
         verdict = replace(verdict, verdict="unknown")
-    if attempt.admitted_at != entry.admitted_at:
+    if attempt.admission.at != entry.admitted_at:
         log(StatusUpdate("capacity", f"Capacity: {verdict}"))
         has_waited = attempt.is_at_gate
         metrics.timing("gate.wait", max(entry.admitted_at - (attempt.waiting_since or attempt.requested_at), 0))

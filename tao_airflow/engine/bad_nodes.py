@@ -8,7 +8,7 @@ from tao_airflow.context import Context
 from tao_airflow.engine.submission import demand_of_attempt
 from tao_airflow.errors import TaoError
 from tao_airflow.job.credential_lint import scrub
-from tao_airflow.scheduling.capacity import gate
+from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.state.attempt import Attempt, Role
@@ -56,12 +56,14 @@ async def _offers(ctx: Context, attempt: Attempt) -> dict[str, dict[str, int]]:
 
 async def with_blamed_nodes(ctx: Context, attempt: Attempt, blames: Blames) -> Attempt:
     """A copy that must avoid those nodes, or only prefers others unless it is seen to fit there."""
-    draft = replace(attempt, blamed_nodes=blames.avoided(attempt.cluster_fingerprint), must_avoid_blamed=True)
-    if draft.blamed_nodes:
+    nodes = blames.avoided(attempt.cluster_fingerprint)
+    draft = replace(attempt, avoidance=replace(attempt.avoidance, blamed_nodes=nodes, must_avoid_blamed=True))
+    if nodes:
         with capacity_feed(ctx, draft.cluster):
             demand = await demand_of_attempt(ctx, draft)
-            capacity = await gate.current_verdict(ctx, draft.cluster, demand, with_pods=False)
-            draft.must_avoid_blamed = capacity.verdict != "never" and bool(await _offers(ctx, draft))
+            capacity = await verdicts.current_verdict(ctx, draft.cluster, demand, with_pods=False)
+            if capacity.verdict == "never" or not await _offers(ctx, draft):
+                draft.avoidance = replace(draft.avoidance, must_avoid_blamed=False)
     return draft
 
 
@@ -70,7 +72,7 @@ async def avoid_blamed_nodes(ctx: Context, attempt: Attempt, *, recheck: bool = 
     if attempt.role != Role.JOB or attempt.job_uid or attempt.outcome:
         return attempt
     blames = await ctx.store.blames(ctx.now())
-    if not recheck and blames.avoided(attempt.cluster_fingerprint) == attempt.blamed_nodes:
+    if not recheck and blames.avoided(attempt.cluster_fingerprint) == attempt.avoidance.blamed_nodes:
         return attempt
     draft = await with_blamed_nodes(ctx, attempt, blames)
-    return await ctx.store.update_attempt(attempt.id, Attempt.avoid, draft.blamed_nodes, draft.must_avoid_blamed)
+    return await ctx.store.update_attempt(attempt.id, Attempt.avoid, draft.avoidance)

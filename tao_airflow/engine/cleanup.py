@@ -44,8 +44,10 @@ async def _remove_objects(ctx: Context, attempt: Attempt) -> None:
     objects |= {("ConfigMap", name) for name in config_map_names(attempt)}
     if not attempt.submitted_at:  # Whoever made the Secret may have died before saving its name.
         objects.add(("Secret", secret_name(attempt.id)))
+    if attempt.retried_by and (retry := await ctx.store.find_attempt(attempt.retried_by)):
+        objects.discard(("Secret", retry.secret.name))
     requests = [_delete(ctx, attempt, kind, name) for kind, name in sorted(objects)]
-    if attempt.job_left:
+    if attempt.cleanup.job_left:
         requests.append(api.delete("Job", attempt.namespace, attempt.id, uid=attempt.job_uid))
     elif attempt.job_uid:
         ttl = {"spec": {"ttlSecondsAfterFinished": attempt.job_field("ttl_seconds_after_finished")}}

@@ -17,7 +17,8 @@ from tao_airflow.engine.metrics import count_end
 from tao_airflow.errors import InvalidInput, PermanentError
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.pod.facts import current_ranks
-from tao_airflow.state.attempt import ArchiveState, Attempt, LogStream, PodFacts, Role
+from tao_airflow.state.attempt import Attempt, PodFacts, Role
+from tao_airflow.state.attempt_parts import ArchiveState, LogStream
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, no_log
@@ -31,7 +32,7 @@ _TAIL_LINES, _TAIL_BYTES = 300, 512 << 10
 async def check_archive(ctx: Context, attempt: Attempt, drained: set[str]) -> ArchiveState:
     """`drained` names the streams that were read to their end."""
     assert attempt.outcome
-    streams = {name: await _checked(ctx, attempt, each, name in drained) for name, each in attempt.streams.items()}
+    streams = {name: await _checked(ctx, attempt, each, name in drained) for name, each in attempt.archive.streams.items()}
     return ArchiveState(streams, _may_have_run_unseen(attempt) or (attempt.outcome.state == "UNKNOWN" and not streams))
 
 
@@ -59,9 +60,9 @@ async def finalize(ctx: Context, attempt: Attempt, archive: ArchiveState, log: L
 
 def _may_have_run_unseen(attempt: Attempt) -> bool:
     """A pod that nobody saw, or that was last seen before its start and then was gone."""
-    unstarted = [pod for pod in attempt.pods.values() if f"{pod.name}.{MAIN_CONTAINER}" not in attempt.streams]
+    unstarted = [pod for pod in attempt.pods.values() if f"{pod.name}.{MAIN_CONTAINER}" not in attempt.archive.streams]
     lost = any(pod.exit_code is None and not pod.deleted_at and not pod.reason for pod in unstarted)
-    return lost or attempt.unseen_pods or attempt.pods_made > len(attempt.pods)
+    return lost or attempt.archive.unseen_pods or attempt.seen.pods_made > len(attempt.pods)
 
 
 async def tail_of(ctx: Context, attempt: Attempt, stream: LogStream) -> list[str]:
@@ -86,7 +87,7 @@ async def _diagnosed(ctx: Context, attempt: Attempt, streams: dict[str, LogStrea
     output = await output_of_ranks(ctx, attempt, ranks, streams, log)
     # A Job that was deleted at once has named no pod, and the times of all its pods may lie within one second.
     first = next((pod.name for pod in ranks if attempt.outcome and pod.rank == attempt.outcome.rank), "")
-    return await asyncio.to_thread(diagnose, job_of(attempt), ranks, attempt.job_condition or first, output)
+    return await asyncio.to_thread(diagnose, job_of(attempt), ranks, attempt.seen.condition or first, output)
 
 
 async def output_of_ranks(

@@ -10,7 +10,7 @@ from tao_airflow.engine.diagnosis.assessment import gang_release_time
 from tao_airflow.engine.submission import demand_of_attempt
 from tao_airflow.job.model import TaoJob
 from tao_airflow.pod.facts import is_finished
-from tao_airflow.scheduling.capacity import gate
+from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.state import labels
 from tao_airflow.state.attempt import Attempt
@@ -64,9 +64,9 @@ class GangPlacement:
         with capacity_feed(ctx, attempt.cluster):
             verdict = "later"
             while verdict in ("later", "never"):
-                verdict = (await gate.wait_for_capacity(ctx, attempt.cluster, demand, self._log)).verdict
+                verdict = (await verdicts.wait_for_room(ctx, attempt.cluster, demand, self._log)).verdict
                 await self._pause(is_guess=verdict != "now" or ctx.settings.autoscaled)
-                verdict = (await gate.current_verdict(ctx, attempt.cluster, demand)).verdict
+                verdict = (await verdicts.current_verdict(ctx, attempt.cluster, demand)).verdict
 
     async def _pause(self, *, is_guess: bool) -> None:
         """Without a reservation every suspended job would take the same GPUs, so each has its own delay."""

@@ -66,8 +66,8 @@ class HangDetector:
         ctx, attempt = self._ctx, self._observer.attempt
         await self._logs.save()
         ranks = current_ranks(attempt.pods)
-        output = await output_of_ranks(ctx, attempt, ranks, attempt.streams, self._log)
+        output = await output_of_ranks(ctx, attempt, ranks, attempt.archive.streams, self._log)
         stacks = await keep_stacks(ctx, attempt, self._log)
-        has_steps = self._logs.has_seen_step or bool(attempt.reached)
+        has_steps = self._logs.has_seen_step or bool(attempt.earlier.reached)
         outcome = await asyncio.to_thread(diagnose_hang, self._observer.job, reason, ranks, output, stacks, has_steps)
         await self._observer.report(outcome)

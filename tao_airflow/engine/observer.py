@@ -4,6 +4,8 @@ import copy
 from collections.abc import Callable
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from tao_airflow.compat import metrics
 from tao_airflow.context import Context
 from tao_airflow.engine.diagnosis.assessment import decide, failure_of
@@ -40,28 +42,31 @@ class Observer:
         self._last_update: StatusUpdate | None = None
 
     def apply(self, snapshot: JobSnapshot) -> None:
-        seen, streams = self.attempt, streams_in(snapshot)
+        attempt, streams = self.attempt, streams_in(snapshot)
         counts = snapshot.job["status"] if snapshot.job else {}
-        ended = ended_ranks(current_ranks(seen.pods))
+        ended = ended_ranks(current_ranks(attempt.pods))
         if (queue := kueue_queue_of(snapshot.job)) and queue != self.job.kueue_queue:
             self.job = self.job.model_copy(update={"queue": Queue.model_construct(kueue=queue)})
         self._note_unseen_runs(snapshot)
-        seen.pods = update_pod_facts(seen.pods, snapshot, self._ctx.now())
-        if not seen.outcome and (marked := with_departures(self.job, seen.pods, snapshot)) != seen.pods:
-            seen.pods, self._has_news = marked, True
-        self._has_news |= bool(streams.keys() - seen.streams.keys()) or ended != ended_ranks(current_ranks(seen.pods))
-        seen.streams = seen.streams | streams
-        seen.job_condition = failure_of(snapshot) or seen.job_condition
-        seen.pods_made = max(seen.pods_made, counts.get("succeeded", 0) + counts.get("failed", 0))
+        attempt.pods = update_pod_facts(attempt.pods, snapshot, self._ctx.now())
+        if not attempt.outcome and (marked := with_departures(self.job, attempt.pods, snapshot)) != attempt.pods:
+            attempt.pods, self._has_news = marked, True
+        has_new_stream = bool(streams.keys() - attempt.archive.streams.keys())
+        self._has_news |= has_new_stream or ended != ended_ranks(current_ranks(attempt.pods))
+        attempt.archive = replace(attempt.archive, streams=attempt.archive.streams | streams)
+        made = max(attempt.seen.pods_made, counts.get("succeeded", 0) + counts.get("failed", 0))
+        attempt.seen = replace(attempt.seen, condition=failure_of(snapshot) or attempt.seen.condition, pods_made=made)
 
     def _note_unseen_runs(self, snapshot: JobSnapshot) -> None:
-        seen, manifest = self.attempt, snapshot.job
-        if manifest and (generation := manifest["metadata"].get("generation", 0)) > seen.job_generation:
-            seen.unseen_pods |= has_run_unseen(seen, manifest)
-            seen.job_generation, seen.job_suspended = generation, bool(manifest["spec"].get("suspend"))
-            self._has_news = True
-        if seen.unseen_pods and (seconds := unseen_seconds(seen, snapshot, self._ctx.now())) > seen.unseen_seconds:
-            seen.unseen_seconds, self._has_news = seconds, True
+        attempt, manifest, before = self.attempt, snapshot.job, self.attempt.seen
+        if manifest and (generation := manifest["metadata"].get("generation", 0)) > before.generation:
+            if has_run_unseen(attempt, manifest):
+                attempt.archive = replace(attempt.archive, unseen_pods=True)
+            attempt.seen = replace(before, generation=generation, suspended=bool(manifest["spec"].get("suspend")))
+        if attempt.archive.unseen_pods:
+            seconds = max(unseen_seconds(attempt, snapshot, self._ctx.now()), before.unseen_seconds)
+            attempt.seen = replace(attempt.seen, unseen_seconds=seconds)
+        self._has_news |= attempt.seen != before
 
     async def assess(self, snapshot: JobSnapshot) -> Outcome | Wait | None:
         """It writes nothing."""
@@ -85,25 +90,19 @@ class Observer:
             self._log_once(StatusUpdate("running", f"RUNNING: {ended}"))
 
     async def save(self, change: Callable[[Attempt], object] | None = None) -> Attempt:
-        seen, queue = self.attempt, self.job.kueue_queue
+        own, queue = self.attempt, self.job.kueue_queue
 
         def merge(saved: Attempt) -> None:
             if saved.phase >= Phase.FINALIZED:
                 return
-            saved.pods |= {name: merge_pod_facts(saved.pods.get(name), facts) for name, facts in seen.pods.items()}
-            saved.streams = seen.streams | saved.streams
-            saved.job_condition = seen.job_condition or saved.job_condition
-            saved.pods_made = max(seen.pods_made, saved.pods_made)
-            if seen.job_generation > saved.job_generation:
-                saved.job_generation, saved.job_suspended = seen.job_generation, seen.job_suspended
-                saved.unseen_pods |= seen.unseen_pods
-            saved.unseen_seconds = max(seen.unseen_seconds, saved.unseen_seconds) if saved.unseen_pods else 0.0
+            saved.pods |= {name: merge_pod_facts(saved.pods.get(name), facts) for name, facts in own.pods.items()}
+            saved.merge_seen(own.seen, own.archive)
             if queue and not saved.job.get("queue"):
                 saved.set_kueue_queue(queue)
             if change:
                 change(saved)
 
-        self.attempt, self._has_news = await self._ctx.store.update_attempt(seen.id, merge), False
+        self.attempt, self._has_news = await self._ctx.store.update_attempt(own.id, merge), False
         return self.attempt
 
     async def _report_wait(self, wait: Wait) -> None:

@@ -14,16 +14,18 @@ from tao_airflow.errors import WrongCluster
 from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.client import ApiError
 from tao_airflow.loading.shipping.archive import pack
-from tao_airflow.scheduling.capacity import gate
+from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.state.attempt import Attempt, ClusterRef, Role, TaskRef
+from tao_airflow.state.attempt_parts import SecretFacts
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.sweep import Sweep
 
 
 async def refuse_never(ctx: Context, plan: Plan) -> CapacityVerdict:
     """By the nodes and quotas alone, which are quick to list."""
     demand = await asyncio.to_thread(plan.demand, ctx.settings)
-    return gate.refuse_never(await gate.current_verdict(ctx, plan.cluster, demand, with_pods=False))
+    return verdicts.refuse_never(await verdicts.current_verdict(ctx, plan.cluster, demand, with_pods=False))
 
 
 def left_to_queue(job: TaoJob, capacity: CapacityVerdict) -> CapacityVerdict:
@@ -55,7 +57,7 @@ async def open_attempt(
 
     def draft(collisions: int) -> Attempt:
         attempt = plan.first_attempt(key, collisions, requested_at or ctx.now())
-        attempt.secrets_checked, attempt.plan_digest = after_preflight, plan.digest
+        attempt.secret = SecretFacts(was_checked=after_preflight)
         return replace(attempt, origin=origin, owner=owner, cluster_fingerprint=fingerprint, opened_at=ctx.now())
 
     attempt = await reserve_id(ctx, draft)
@@ -98,7 +100,7 @@ async def cluster_fingerprint(ctx: Context, cluster: ClusterRef, namespace: str)
     return fingerprint
 
 
-async def require_same_cluster(ctx: Context, attempt: Attempt) -> None:
+async def require_same_cluster(ctx: Context, attempt: Attempt | Sweep) -> None:
     """A Job is absent from every other cluster, which must not be taken for its end. Many clusters share an address."""
     here, there = await cluster_fingerprint(ctx, attempt.cluster, attempt.namespace), attempt.cluster_fingerprint
     by_uid = len(here) == len(there) == 2 and bool(there[1])
@@ -111,5 +113,5 @@ async def require_same_cluster(ctx: Context, attempt: Attempt) -> None:
     )
 
 
-def force_hint(attempt: Attempt) -> str:
+def force_hint(attempt: Attempt | Sweep) -> str:
     return f"If its cluster or namespace is gone for good, run `tao-airflow cancel {attempt.id} --force`."

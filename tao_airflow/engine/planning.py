@@ -22,6 +22,7 @@ from tao_airflow.scheduling.capacity.demand import Demand, demand_of
 from tao_airflow.scheduling.capacity.node_versions import MinimumVersions, minimums_for
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import Attempt, ClusterRef, Code
+from tao_airflow.state.attempt_parts import SecretFacts
 from tao_airflow.state.ids import derive_id, secret_name
 from tao_airflow.state.stored_job import resolved_fields
 
@@ -34,12 +35,6 @@ class Plan:
     code: Code | None = None  # An earlier job's, in place of what the paths in the job hold now.
     resumes: str = ""
 
-    @property
-    def digest(self) -> str:
-        """Without the paths of its code, which may differ between workers."""
-        parts = [resolved_fields(self.job) | {"code": None}, self.cluster.conn_id, self.cluster.context, self.namespace]
-        return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()[:16]
-
     def first_attempt(self, key: str, collisions: int = 0, requested_at: float = 0.0) -> Attempt:
         job_id = derive_id(self.job.title, key, collisions)
         return Attempt(
@@ -51,6 +46,7 @@ class Plan:
             namespace=self.namespace,
             code=self.code,
             resumes=self.resumes,
+            runs_once=not self.job.infra_retries,
             cluster=self.cluster,
             requested_at=requested_at,
             waiting_since=requested_at,
@@ -60,7 +56,7 @@ class Plan:
         """The manifests, under a sample id."""
         attempt = self.first_attempt("preview")
         if self.job.secrets or self.job.clouds or has_mpi_peers(self.job):
-            attempt.set_secret(secret_name(attempt.id), sorted(self.job.secrets))
+            attempt.secret = SecretFacts(secret_name(attempt.id), sorted(self.job.secrets))
         return render_manifests(
             self.job, attempt, settings, store="preview", minimums=minimum_versions(self.job, settings)
         )

@@ -16,7 +16,8 @@ from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.jobs import load_job
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.stored_job import job_of
-from tao_airflow.transfers.ownership import is_over, is_root
+from tao_airflow.transfers.ownership import is_root
+from tao_airflow.state.retry import needs_no_more_care
 
 _PLACES = ("results_root", "results_dir")
 
@@ -24,7 +25,7 @@ _PLACES = ("results_root", "results_dir")
 async def plan_rerun(ctx: Context, job_id: str, changes: Mapping[str, Any], *, resume: bool) -> Plan:
     """`changes` maps paths such as `env_vars.LR` to values. With `resume` the job goes on in the same results."""
     old = await ctx.store.latest_attempt(job_id)
-    if resume and (not is_over(old) or old.results_deleted):
+    if resume and (not needs_no_more_care(old) or old.results_deleted):
         why = "its results were deleted" if old.results_deleted else "it has not ended"
         raise Refused(f"Job {old.id} cannot be resumed, since {why}. Without --resume it runs in a folder of its own.")
     if resume and changes.keys() & _PLACES:

@@ -40,7 +40,7 @@ class Resizer:
             self.close()
             return None
         await self._tell_departures(attempt)
-        if not attempt.size or manifest["metadata"].get("generation", 0) <= self._patched_generation:
+        if not attempt.admission.size or manifest["metadata"].get("generation", 0) <= self._patched_generation:
             return None  # Without a size the gate cannot see the nodes, and pending pods are what brings new ones.
         size, nodes = manifest["spec"]["parallelism"], [pod.node for pod in ranks if pod.node]
         annotations, now = manifest["metadata"]["annotations"], self._ctx.now()

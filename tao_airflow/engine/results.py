@@ -16,7 +16,8 @@ from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn
 from tao_airflow.transfers.instructions import CONFIG
-from tao_airflow.transfers.ownership import deletion_conflict, is_over, is_root
+from tao_airflow.transfers.ownership import deletion_conflict, is_root
+from tao_airflow.state.retry import needs_no_more_care
 
 _QUEUE_SECONDS = 60.0
 
@@ -27,7 +28,7 @@ async def check_deletable(ctx: Context, job_id: str) -> list[Attempt]:
     while earlier := attempts[0].retry_of:
         attempts.insert(0, await ctx.store.attempt(earlier))
     attempt = attempts[-1]
-    if not is_over(attempt):
+    if not needs_no_more_care(attempt):
         raise Refused(
             f"Job {attempt.id} has not finished, or is due for another attempt, so its results were left alone. "
             f"Wait for it with `tao-airflow status {attempt.id} --wait`, "
@@ -72,7 +73,7 @@ async def delete(ctx: Context, job_id: str, log: LogFn) -> None:
         remover = await in_training_image(ctx, attempt, without_gpus(job, command))
     remover = remover.model_copy(update={"queue_timeout": _QUEUE_SECONDS})  # Somebody waits at the prompt.
     async with temporary_helper(ctx, attempt, Role.RESULTS_REMOVER, remover) as helper:
-        outcome = (await watch_helper(ctx, helper.id, log, echo=True)).outcome
+        outcome = (await watch_helper(ctx, helper.id, log, output=log)).outcome
     assert outcome
     if outcome.state != "COMPLETE":
         evidence = "".join(f"\n  | {line}" for line in outcome.log_lines)

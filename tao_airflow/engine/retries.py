@@ -1,60 +1,69 @@
 """Opens the attempt that follows a failed one."""
 
+from contextlib import suppress
+
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
+from tao_airflow.engine.job_secret import secret_for_retry
 from tao_airflow.engine.logs.collector import save_progress
 from tao_airflow.engine.opening import reserve_id
 from tao_airflow.engine.submission import demand_of_attempt
-from tao_airflow.scheduling.capacity import gate
+from tao_airflow.kube.client import ApiError
+from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow.settings import NCCL_WORKAROUND_SECONDS
-from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.attempt import Attempt, JobState
+from tao_airflow.state.attempt_parts import Admission, Avoidance, EarlierAttempts
 from tao_airflow.state.ids import derive_id
+from tao_airflow.state.outcome import Wait
+from tao_airflow.state.reasons import Reason
+from tao_airflow.state.record import timestamp
 from tao_airflow.state.retry import Retry
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.training.goodput import furthest, goodput_seconds
-from tao_airflow.training.progress import carried_over, gpu_seconds
+from tao_airflow.training.progress import Point, carried_over, gpu_seconds
 
 
 async def open_retry(ctx: Context, old: Attempt, retry: Retry) -> Attempt:
-    job, key, now = job_of(old), f"retry/{old.key}", ctx.now()
     history = await ctx.store.progress(old.id)
-    if seconds := goodput_seconds(old, history, now):
-        seconds["waiting"] += max(now - (old.ended_at or now), 0)
-    is_probe_stale = old.nccl_env and now - (old.probed_at or old.requested_at) > NCCL_WORKAROUND_SECONDS
-    draft = Attempt(
-        id=old.id,
-        key=key,
-        job=old.job | ({"memory": retry.memory} if retry.memory else {}),
-        results_dir=old.results_dir,
-        namespace=old.namespace,
-        cluster=old.cluster,
-        cluster_fingerprint=old.cluster_fingerprint,
-        origin=old.origin,
-        owner=old.owner,
-        number=old.number + 1,
-        retries_used=retry.retries_used,
-        retry_of=old.id,
-        first_attempt=old.first_attempt,
-        avoid_nodes=retry.avoid_nodes,
-        earlier_gpu_seconds=gpu_seconds(old, now),
-        earlier_seconds=seconds,
-        reached=furthest(old.reached, history),
-        nccl_env=None if is_probe_stale else old.nccl_env,
-        probed_at=old.probed_at,
-        inputs_ready=old.inputs_ready,
-        code=old.code,
-        code_in_results=old.code_in_results,
-        resumes=old.resumes,
-        secrets_checked=True,
-        first_requested_at=old.first_requested_at or old.requested_at,
-        requested_at=now,
-        waiting_since=now,
-    )
-    if draft.avoid_nodes:
-        capacity = await gate.current_verdict(ctx, old.cluster, await demand_of_attempt(ctx, draft), with_pods=False)
-        draft.must_avoid = capacity.verdict != "never"
-    new = await reserve_id(ctx, lambda collisions: replace(draft, id=derive_id(job.title, key, collisions)))
+    draft = _draft(old, retry, history, ctx.now())
+    draft.secret = await secret_for_retry(ctx, old)
+    # The watcher has seen the old pods end. Their Job would only hold the quota.
+    if old.job_uid:
+        with suppress(ApiError):
+            await ctx.clusters[old.cluster].delete("Job", old.namespace, old.id, uid=old.job_uid)
+    if retry.avoid_nodes:
+        demand = await demand_of_attempt(ctx, draft)
+        capacity = await verdicts.current_verdict(ctx, old.cluster, demand, with_pods=False)
+        draft.avoidance = replace(draft.avoidance, must_avoid_own=capacity.verdict != "never")
+    title = job_of(old).title
+    new = await reserve_id(ctx, lambda collisions: replace(draft, id=derive_id(title, draft.key, collisions)))
     if earlier := carried_over(history):
         await save_progress(ctx, new.id, earlier)
     return new
+
+
+def _draft(old: Attempt, retry: Retry, history: list[Point], now: float) -> Attempt:
+    if seconds := goodput_seconds(old, history, now):
+        seconds["waiting"] += max(now - (old.ended_at or now), 0)
+    due = now + retry.backoff_seconds
+    draft = Attempt(
+        **{name: getattr(old, name) for name in JobState.__struct_fields__},
+        id=old.id,
+        key=f"retry/{old.key}",
+        number=old.number + 1,
+        retry_of=old.id,
+        requested_at=now,
+        waiting_since=due,
+        earlier=EarlierAttempts(retry.retries_used, gpu_seconds(old, now), seconds, furthest(old.earlier.reached, history)),
+        avoidance=Avoidance(retry.avoid_nodes),
+    )
+    draft.first_requested_at = old.first_requested_at or old.requested_at
+    if retry.memory:
+        draft.job = old.job | {"memory": retry.memory}
+    if old.preparation.nccl_env and now - (old.preparation.probed_at or old.requested_at) > NCCL_WORKAROUND_SECONDS:
+        draft.preparation = replace(old.preparation, nccl_env=None)
+    if retry.backoff_seconds and old.outcome:
+        why = f"After {old.outcome.reason} it waits {retry.backoff_seconds:g} s without GPUs, until {timestamp(due)}."
+        draft.admission, draft.wait = Admission(not_before=due), Wait("busy", Reason.BACKING_OFF, why)
+    return draft

@@ -77,17 +77,17 @@ def values_for_reading(job: TaoJob, owner: Attempt, store: Store) -> dict[str, s
     cloud = job.results_cloud or S3
     others = tuple(each.variable_prefix for each in CLOUDS if each is not cloud)
     secrets = {name: reference for name, reference in job.secrets.items() if not name.startswith(others)}
-    if not set(cloud.key_variables) & set(owner.masked):
+    if not set(cloud.key_variables) & set(owner.secret.masked):
         places = {name: reference for name, reference in secrets.items() if name in _SETTINGS.get(cloud, ())}
         with_keys = job.model_copy(update={"env_vars": job.env_vars | {"AWS_ACCESS_KEY_ID": ""}, "secrets": places})
         return {name: value for name, value in secret_values(with_keys, store).items() if name in _NOT_SECRET}
     values = secret_values(job.model_copy(update={"secrets": secrets}), store)
     # Format 1 has no digest, and there only a Connection names the same keys everywhere.
-    if access_key_digest(values, cloud) != owner.access_key_digest and (owner.access_key_digest or not job.s3_conn_id):
+    if access_key_digest(values, cloud) != owner.secret.access_key_digest and (owner.secret.access_key_digest or not job.s3_conn_id):
         raise Refused(
             f"The {cloud.name} credentials here are not those that the job was given, so they were not put in a pod."
         )
-    return {name: value for name, value in values.items() if name in (*owner.masked, *_NOT_SECRET)}
+    return {name: value for name, value in values.items() if name in (*owner.secret.masked, *_NOT_SECRET)}
 
 
 def _variable(name: str) -> str:

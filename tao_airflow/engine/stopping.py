@@ -43,7 +43,7 @@ async def request_stop(ctx: Context, job_id: str, outcome: Outcome, place: Place
         fault = error
     with suppress(*_STORE_FAULTS):
         attempt = await ctx.store.within(0).latest_attempt(job_id)
-        job_id, place = attempt.first_attempt or attempt.id, (attempt.cluster, attempt.namespace)
+        job_id, place = attempt.first_id, (attempt.cluster, attempt.namespace)
     cluster, namespace = place or await default_target(ctx, ClusterRef().conn_id)
     if not (names := await _stop_in_cluster(ctx.clusters[cluster], namespace, job_id, outcome)):
         raise type(fault)(f"{fault} No running Job of {job_id} was found in namespace {namespace}.")

@@ -9,6 +9,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
+from tao_airflow.engine.job_secret import owns_secret
 from tao_airflow.engine.planning import minimum_versions
 from tao_airflow.engine.records import record_transition
 from tao_airflow.engine.secret_values import access_key_digest, masked_variables, secret_values, values_for_reading
@@ -31,74 +32,6 @@ from tao_airflow.state.stored_job import job_of
 
 _MIN_MULTI_NODE_VERSION = (1, 28)
 _MIN_ELASTIC_VERSION = (1, 31)  # For successPolicy.
-_SECRET_FRESH_SECONDS = 600.0
-
-
-async def create_secret(ctx: Context, attempt: Attempt, reads: Attempt | None = None) -> Attempt:
-    """Does nothing for a job that needs none. `reads` is the job whose logs a helper is to read."""
-    if attempt.secret or attempt.outcome:
-        return attempt
-    return await _put_secret(ctx, attempt, await _look_up_secrets(ctx, attempt, reads))
-
-
-async def renew_secret(ctx: Context, attempt: Attempt) -> Attempt:
-    """A Secret that was made for staging may hold temporary credentials, which the wait at the gate has outlived."""
-    age = ctx.now() - (attempt.secret_made_at or ctx.now())
-    # Only the command that detached the job had its variables.
-    if age < _SECRET_FRESH_SECONDS or attempt.detached or attempt.job_uid or attempt.outcome:
-        return attempt
-    values = await _look_up_secrets(ctx, attempt, None)
-    await ctx.clusters[attempt.cluster].delete("Secret", attempt.namespace, attempt.secret)
-    return await _put_secret(ctx, attempt, values)
-
-
-async def _put_secret(ctx: Context, attempt: Attempt, values: dict[str, str]) -> Attempt:
-    if not values:
-        return attempt
-    api, name = ctx.clusters[attempt.cluster], secret_name(attempt.id)
-    secret: Json = {
-        "apiVersion": "v1",
-        "kind": "Secret",
-        "metadata": {
-            "name": name,
-            "namespace": attempt.namespace,
-            "labels": labels_of(attempt, await ctx.store.identity()),
-        },
-        "immutable": True,
-        "data": {variable: base64.b64encode(os.fsencode(value)).decode() for variable, value in values.items()},
-    }
-    try:
-        await api.create(secret)
-    except ApiError as error:
-        # An admission webhook may quote the object that it refuses.
-        message = error.message
-        for value in sorted((*values.values(), *secret["data"].values()), key=len, reverse=True):
-            message = message.replace(value, "***")
-        raise Refused(f"The Secret {name} was refused ({error.status}): {message}") from None
-    masked = masked_variables(job_of(attempt), values)
-    digest = access_key_digest(values, cloud_of(attempt.results_dir))
-    attempt = await ctx.store.update_attempt(attempt.id, Attempt.set_secret, name, masked, digest, ctx.now())
-    if attempt.outcome:  # Cancelled meanwhile, and perhaps cleaned up already.
-        await api.delete("Secret", attempt.namespace, name)
-    return attempt
-
-
-async def _look_up_secrets(ctx: Context, attempt: Attempt, reads: Attempt | None) -> dict[str, str]:
-    job, store = job_of(attempt), ctx.store.blocking
-    look_up = partial(values_for_reading, job, reads, store) if reads else partial(secret_values, job, store)
-
-    async def once() -> dict[str, str]:
-        return await asyncio.to_thread(look_up)
-
-    patience = ctx.outage_timeout if attempt.secrets_checked else 0
-    try:
-        return await retry_for(patience, once, lambda error: isinstance(error, MissingSecretValue), "A secret's lookup")
-    except MissingSecretValue as error:
-        if not attempt.secrets_checked:
-            raise InvalidInput(str(error)) from None
-        raise MissingSecretValue(
-            f"{error} It had a value earlier, so the secrets backend may be down. Job {attempt.id} was left open."
-        ) from None
 
 
 async def manifests_of(ctx: Context, attempt: Attempt) -> Manifests:
@@ -109,7 +42,7 @@ async def manifests_of(ctx: Context, attempt: Attempt) -> Manifests:
 
 
 async def demand_of_attempt(ctx: Context, attempt: Attempt) -> Demand:
-    job, manifests = job_of(attempt), await manifests_of(ctx, replace(attempt, size=None))
+    job, manifests = job_of(attempt), await manifests_of(ctx, replace(attempt, admission=replace(attempt.admission, size=None)))
     return demand_of(manifests.job, job.gpu_resource).at_least(job.least_nodes)
 
 
@@ -201,8 +134,8 @@ def owned_objects_of(attempt: Attempt) -> list[tuple[str, str]]:
     owned_objects = [("ConfigMap", attempt.id)]
     if attempt.job_field("num_nodes") > 1:
         owned_objects.append(("Service", attempt.id))
-    if attempt.secret == secret_name(attempt.id):
-        owned_objects.append(("Secret", attempt.secret))
+    if owns_secret(attempt):
+        owned_objects.append(("Secret", attempt.secret.name))
     return owned_objects
 
 

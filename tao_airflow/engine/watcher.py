@@ -1,4 +1,4 @@
-"""The one watcher. A trigger, a blocking sensor, `--wait`, `status`, `cancel` and `gc` all run this.
+"""Follows one attempt's Job until it has an outcome and its pods have ended.
 
 It starts from what the store says, so any process can take over at any point, and several can work at once.
 """
@@ -9,6 +9,8 @@ from contextlib import closing, suppress
 from tao_airflow.context import Context
 from tao_airflow.engine import admitting
 from tao_airflow.engine.diagnosis.assessment import expiry, failure_of
+from tao_airflow.engine.diagnosis.ending import plan_ending
+from tao_airflow.engine.job_secret import detach_secret
 from tao_airflow.engine.finalize import output_of_ranks
 from tao_airflow.engine.gang import GangPlacement
 from tao_airflow.engine.hangs import HangDetector
@@ -32,20 +34,19 @@ from tao_airflow.state.snapshot import JobSnapshot
 from tao_airflow.state.updates import LogFn, no_log
 
 _LOG_CONNECT_SECONDS, _LAST_LINES_SECONDS = 10.0, 1.0
-_DISRUPTIONS = (Reason.EVICTED, Reason.PREEMPTED, Reason.POD_DELETED)
 # A kubelet that is merely slow gets this long beyond the grace period before its pod is deleted by force.
 _LOST_NODE_MARGIN_SECONDS = 15.0
 
 
-async def watch_to_end(ctx: Context, job_id: str, log: LogFn, *, echo: bool) -> tuple[Attempt, set[str]]:
-    """Returns once it has an outcome and no pod runs, with the streams read to their end. `echo` logs its output."""
+async def watch_to_end(ctx: Context, job_id: str, log: LogFn, output: LogFn | None) -> tuple[Attempt, set[str]]:
+    """Returns once it has an outcome and no pod runs, with the streams read to their end."""
     attempt = await _wait_for_submit(ctx, await ctx.store.attempt(job_id), log)
     if not attempt.job_uid or attempt.phase >= Phase.FINALIZED:
         return attempt, set()
     try:
         if attempt.outcome:  # Its Job would be absent from any other cluster.
             await require_same_cluster(ctx, attempt)
-        return await _Watcher(ctx, attempt, log, echo).watch()
+        return await _Watcher(ctx, attempt, log, output).watch()
     except (Unavailable, ApiError) as error:  # Whatever the cluster denies us, the job itself is unharmed.
         await record_lost_contact(ctx, attempt, error)
         kind = type(error) if isinstance(error, Unavailable) else Unavailable
@@ -63,22 +64,23 @@ async def _wait_for_submit(ctx: Context, attempt: Attempt, log: LogFn) -> Attemp
         waited = monotonic() - began
         if waited < 1:
             log(f"Job {attempt.id} has not been submitted yet.")
-        if attempt.is_at_gate:
+        if attempt.wait:
             patient_until = monotonic() + attempt.job_field("start_timeout")
         if monotonic() > patient_until and not attempt.helpers:
-            raise Refused(f"Job {attempt.id} was never submitted. Put TaoSubmitJobOperator before this step.")
+            fix = "Its task is to do that." if attempt.is_due_for_submit else "Put TaoSubmitJobOperator before this step."
+            raise Refused(f"Job {attempt.id} was never submitted. {fix}")
         await asyncio.sleep(min(1 + waited / 10, 15))
         attempt = await ctx.store.attempt(attempt.id)
     return attempt
 
 
 class _Watcher:
-    def __init__(self, ctx: Context, attempt: Attempt, log: LogFn, echo: bool) -> None:
+    def __init__(self, ctx: Context, attempt: Attempt, log: LogFn, output: LogFn | None) -> None:
         self._ctx, self._log, self._api = ctx, log, ctx.clusters[attempt.cluster]
         self._observer = Observer(ctx, attempt, log)
         self._has_kept_place = False
         hang_timeout = min(filter(None, (self._job.stall_timeout, self._job.progress_timeout)), default=None)
-        self._logs = LogCollector(ctx, log, echo=echo, hang_timeout=hang_timeout)
+        self._logs = LogCollector(ctx, log, output, hang_timeout)
         self._hangs = HangDetector(ctx, self._observer, self._logs, log)
 
     @property
@@ -133,37 +135,32 @@ class _Watcher:
         if self._has_kept_place or not admitting.uses_gate(self._attempt):
             return
         is_disrupted = not self._job.is_elastic and any(condition(pod, "DisruptionTarget") for pod in snapshot.pods)
-        if (is_disrupted and self._job.may_run_again) or (isinstance(finding, Outcome) and finding.state == "ERROR"):
+        if (is_disrupted and not self._attempt.runs_once) or (isinstance(finding, Outcome) and finding.state == "ERROR"):
             self._has_kept_place = True
             await admitting.keep_place_for_retry(self._ctx, self._attempt)
 
     async def _terminate(self, subscription: Subscription) -> None:
         """Ends when none of the job's work runs and no pod holds a GPU."""
-        attempt, deleted = self._attempt, False
-        assert attempt.outcome
-        # A pod counts for the scheduler until a second after its container's end, which matters if another follows.
-        last_to_run = attempt.outcome.state == "COMPLETE" and attempt.role != Role.NCCL_PROBE
-        is_failure, has_peers = attempt.outcome.provisional, self._job.num_nodes > 1
-        must_stop_peers = self._job.is_elastic or (has_peers and attempt.outcome.reason in _DISRUPTIONS)
-        may_be_retried = attempt.role == Role.JOB and attempt.outcome.state == "ERROR" and self._job.may_run_again
-        if is_failure and has_peers and may_be_retried and not must_stop_peers:
-            must_stop_peers = await self._has_failed_by_itself()
-        ends_by_itself = attempt.outcome.state == "COMPLETE" or (is_failure and not must_stop_peers)
+        ending, deleted = plan_ending(self._attempt, self._job), False
+        if ending.may_stop_peers_early and await self._has_failed_by_itself():
+            ending = ending._replace(comes_by_itself=False)
         while True:
             snapshot = await self._snapshot(subscription)
             holding = [pod for pod in snapshot.pods if not is_finished(pod)]
-            if snapshot.job and not deleted and (not ends_by_itself or self._is_held_up(snapshot)):
+            if snapshot.job and not deleted and (not ending.comes_by_itself or self._is_held_up(snapshot)):
                 await self._logs.wait_until_connected(_LOG_CONNECT_SECONDS)
+                if ending.may_be_retried:
+                    await detach_secret(self._ctx, self._attempt)
                 if not await self._delete_job(snapshot):
                     return
                 deleted = True
             # Its retry need not wait until the cluster has noticed. The gate holds that back for as long as it must.
-            if may_be_retried and snapshot.job and self._have_all_told_their_end():
+            if ending.may_be_retried and snapshot.job and self._have_all_told_their_end():
                 return
             if deleted or not snapshot.job or "deletionTimestamp" in snapshot.job["metadata"]:
                 if not snapshot.job and not await self._delete_orphans(snapshot):
                     return
-            elif not holding or (last_to_run and not any(map(is_working, holding))):
+            elif not holding or (ending.nothing_follows and not any(map(is_working, holding))):
                 return
             await subscription.changed(await self._force_delete_lost_pods(snapshot))
 
@@ -171,10 +168,10 @@ class _Watcher:
         """Whether a rank has, of a fault that may pass. Stopping its peers early then hides no cause."""
         attempt, ranks = self._attempt, current_ranks(self._attempt.pods)
         ended = [pod for pod in ranks if pod.exit_code and not pod.deleted_at]
-        if self._job.queue or has_mpi_peers(self._job) or not 0 < len(ended) < len(ranks):
+        if not 0 < len(ended) < len(ranks):
             return False
         await self._logs.wait_until_read({pod.name for pod in ended}, _LAST_LINES_SECONDS)
-        output = await output_of_ranks(self._ctx, attempt, ended, attempt.streams, no_log)
+        output = await output_of_ranks(self._ctx, attempt, ended, attempt.archive.streams, no_log)
         return await asyncio.to_thread(any, map(output.shows_passing_fault, ended))
 
     def _have_all_told_their_end(self) -> bool:

@@ -3,6 +3,8 @@
 import asyncio
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from tao_airflow.context import Context
 from tao_airflow.engine.admitting import leave_gate
 from tao_airflow.engine.cleanup import clean_up, close_record
@@ -10,6 +12,7 @@ from tao_airflow.engine.finalize import check_archive, finalize
 from tao_airflow.engine.helper_jobs.log_recovery import fill_gaps, has_gaps, remove_readers
 from tao_airflow.engine.helper_jobs.runner import stop_helper
 from tao_airflow.engine.observer import observe_once
+from tao_airflow.engine.retries import open_retry
 from tao_airflow.engine.stacks import keep_stacks
 from tao_airflow.engine.stopping import request_stop, save_stop
 from tao_airflow.engine.watcher import watch_to_end
@@ -24,30 +27,39 @@ from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, no_log
 
 _REFRESH_SECONDS, _STACKS_SECONDS = 5.0, 45.0
+CANCELED_BETWEEN_ATTEMPTS = canceled(Reason.CANCELED, "The job was cancelled between two attempts.")
 
 
-async def watch_job(
-    ctx: Context, job_id: str, log: LogFn = no_log, *, echo: bool = True, retry_first: bool = False
-) -> Attempt:
-    """Returns the attempt once it is over. `echo` also logs the job's output.
-
-    With `retry_first` the caller fills the gaps of a lost attempt's archive, which takes a pod, after its retry.
-    """
-    with tracking_meanwhile(ctx, await ctx.store.attempt(job_id), log):
-        attempt, drained = await watch_to_end(ctx, job_id, log, echo=echo)
+async def watch_attempt(ctx: Context, job_id: str, log: LogFn = no_log, output: LogFn | None = None) -> Attempt:
+    """Returns the attempt once it is over, and its retry is open if one is due. `output` gets what the job prints."""
+    attempt, drained = await watch_to_end(ctx, job_id, log, output)
     was_finalized = attempt.phase >= Phase.FINALIZED
     if not was_finalized:
         archive = await check_archive(ctx, attempt, drained)
-        if retry_first and _is_retried_whatever_its_log(attempt):
-            archive = archive._replace(copies_unread=has_gaps(attempt, archive))
+        if _is_retried_whatever_its_log(attempt):  # Filling the gaps takes a pod, and can wait until the retry runs.
+            archive = replace(archive, copies_unread=has_gaps(attempt, archive))
         else:
             archive = await fill_gaps(ctx, attempt, archive, log)
         attempt = await finalize(ctx, attempt, archive, log)
     if attempt.phase < Phase.CLEANED_UP:
         await remove_readers(ctx, attempt)
-    if not plan_retry(job_of(attempt), attempt):
+    retry = plan_retry(attempt)
+    if not retry or retry.backoff_seconds:
         await leave_gate(ctx, attempt)
+    # Before the clean-up, so that the job is never without an attempt that others would find and take over.
+    if retry and not attempt.retried_by:
+        attempt = await _follow_with(ctx, attempt, await open_retry(ctx, attempt, retry), log)
     return await clean_up(ctx, attempt, log, check_cluster=was_finalized)
+
+
+async def _follow_with(ctx: Context, old: Attempt, new: Attempt, log: LogFn) -> Attempt:
+    log(f"Attempt {old.number} ({old.id}) ended: {old.outcome}")
+    if (old := await ctx.store.update_attempt(old.id, Attempt.link_retry, new.id)).retried_by == new.id:
+        memory = new.job.get("memory")
+        log(f"Starting attempt {new.number} ({new.id}){f' with memory {memory}' * (memory != old.job.get('memory'))}.")
+    else:
+        await stop_job(ctx, new.id, CANCELED_BETWEEN_ATTEMPTS)
+    return old
 
 
 def _is_retried_whatever_its_log(attempt: Attempt) -> bool:
@@ -57,10 +69,10 @@ def _is_retried_whatever_its_log(attempt: Attempt) -> bool:
         Reason.PREEMPTED,
         Reason.NODE_LOST,
     )
-    return bool(is_certain and plan_retry(job_of(attempt), attempt))
+    return bool(is_certain and plan_retry(attempt))
 
 
-async def stop_job(ctx: Context, job_id: str, outcome: Outcome, log: LogFn = no_log, *, echo: bool = False) -> Attempt:
+async def stop_job(ctx: Context, job_id: str, outcome: Outcome, log: LogFn = no_log, output: LogFn | None = None) -> Attempt:
     """Returns once the logs are saved and the pods are gone."""
     if outcome.reason == Reason.EXECUTION_TIMEOUT:
         with suppress(TaoError, TimeoutError):
@@ -73,7 +85,7 @@ async def stop_job(ctx: Context, job_id: str, outcome: Outcome, log: LogFn = no_
         attempt = await save_stop(ctx, job_id, outcome)
     if attempt.phase < Phase.CLEANED_UP:
         await asyncio.gather(*(stop_helper(ctx, helper, outcome) for helper in attempt.helpers))
-    return await watch_job(ctx, attempt.id, log, echo=echo)
+    return await watch_attempt(ctx, attempt.id, log, output)
 
 
 async def close_by_force(ctx: Context, job_id: str, who: str) -> Attempt:
@@ -97,9 +109,9 @@ async def refresh_job(ctx: Context, attempt: Attempt, log: LogFn = no_log) -> At
         return attempt
     attempt, snapshot = await observe_once(ctx, attempt)
     if attempt.outcome and not any(map(is_working, snapshot.pods)):
-        return await watch_job(ctx, attempt.id, log, echo=False)
+        return await watch_attempt(ctx, attempt.id, log)
     if attempt.outcome and not attempt.outcome.provisional:
         with suppress(TimeoutError):
-            await asyncio.wait_for(watch_job(ctx, attempt.id, log, echo=False), _REFRESH_SECONDS)
+            await asyncio.wait_for(watch_attempt(ctx, attempt.id, log), _REFRESH_SECONDS)
         return await ctx.store.attempt(attempt.id)
     return attempt

@@ -118,7 +118,7 @@ class JobFields(StrictModel):
     progress_timeout: Annotated[float, field_types.seconds()] | None = None
     start_timeout: Annotated[float, field_types.seconds()] = 600
     grace_period: Annotated[int, field_types.seconds(zero=True, rounded=True)] = 120
-    infra_retries: Annotated[int, field_types.whole(0, 10)] | None = None
+    infra_retries: Annotated[int, field_types.whole(0, 10)] = 3
 
     pre_commands: list[field_types.Script] = Field(default_factory=list)
     post_commands: list[field_types.Script] = Field(default_factory=list)
@@ -144,13 +144,6 @@ class JobFields(StrictModel):
         return bool(self.inputs or self.clouds)
 
     @property
-    def max_infra_retries(self) -> int:
-        if self.infra_retries is not None:
-            return self.infra_retries
-        is_for_long_runs = self.code or self.progress_timeout or self.min_nodes or self.launcher
-        return 3 if self.action == "train" or self.checkpoint is not None or is_for_long_runs else 0
-
-    @property
     def is_elastic(self) -> bool:
         """Kueue may give a job its default queue, and then admits all its nodes or none."""
         return bool(self.min_nodes) and self.num_nodes > 1 and not self.queue
@@ -158,11 +151,6 @@ class JobFields(StrictModel):
     @property
     def least_nodes(self) -> int:
         return self.min_nodes if self.min_nodes and self.is_elastic else self.num_nodes
-
-    @property
-    def may_run_again(self) -> bool:
-        """Whether it says that it can be started twice: by allowing retries, or by taking part in preemption."""
-        return bool(self.max_infra_retries or self.queue or self.priority_class or self.priority is not None)
 
     @property
     def kueue_queue(self) -> str | None:

@@ -67,12 +67,12 @@ def render_manifests(
         **_queue_values(job),
         "helper_ttl": _TTL_SECONDS.get(attempt.role, _HELPER_TTL_SECONDS),
         "helper_deadline": _HELPER_DEADLINE_SECONDS.get(attempt.role),
-        "parallelism": (job.is_elastic and attempt.size) or job.num_nodes,
+        "parallelism": (job.is_elastic and attempt.admission.size) or job.num_nodes,
         "runtime_class": settings.runtime_class,
         "tolerations": _tolerations(job, attempt),
         "args": [kubelet_literal(word) for word in setup.args],
         "env": {name: kubelet_literal(value) for name, value in setup.env.items()},
-        "secret": attempt.secret,
+        "secret": attempt.secret.name,
         "resources": _resources(job),
         "volumes": volumes + code_volumes,
         "mounts": mounts + code_mounts,
@@ -88,10 +88,10 @@ def render_manifests(
         template["spec"] = with_fetch(template["spec"], settings.transfer_image, command)
     _hold_early_stop(template["spec"])
     _hide_gpus(template["spec"], job.gpu_resource)
-    for nodes, must in ((attempt.avoid_nodes, attempt.must_avoid), (attempt.blamed_nodes, attempt.must_avoid_blamed)):
+    for nodes, must in ((attempt.avoidance.own_nodes, attempt.avoidance.must_avoid_own), (attempt.avoidance.blamed_nodes, attempt.avoidance.must_avoid_blamed)):
         template = merge_overlay(template, {"spec": avoiding(template["spec"], nodes, must=must)})
     if job.gpu_count:
-        template = merge_overlay(template, {"spec": packing(template["spec"], attempt.preferred_nodes)})
+        template = merge_overlay(template, {"spec": packing(template["spec"], attempt.admission.preferred_nodes)})
     rendered["spec"]["template"] = template
     kinds = ["configmap", "service"] if job.num_nodes > 1 else ["configmap"]
     return Manifests(rendered, [manifest(kind, values) for kind in kinds])

@@ -86,8 +86,8 @@ def set_up_pod(job: TaoJob, attempt: Attempt, settings: Settings, minimums: Mini
         setup.files[name] = script(name)
     if attempt.role == Role.JOB and in_bucket(attempt.results_dir):
         _add_upload(setup, job, attempt, settings)
-    if attempt.masked:
-        setup.add_part("mask", TAO_RUN_MASK=" ".join(attempt.masked))
+    if attempt.secret.masked:
+        setup.add_part("mask", TAO_RUN_MASK=" ".join(attempt.secret.masked))
         setup.files["mask.py"] = script("mask.py")
     if minimums and job.gpu_count:
         required = [word for word in ("driver", "CUDA") if minimums.enforces(word.lower())]
@@ -168,7 +168,7 @@ def _variables(job: TaoJob, attempt: Attempt, values: dict[str, str]) -> dict[st
         shape |= torchrun_variables(job, attempt.id)
     if attempt.role == Role.SHELL:  # It leaves nothing among the results.
         shape |= {"TAO_RUN_LOGS_IN": f"{WORK}/helper", _METRICS_FILE: f"{WORK}/metrics.jsonl"}
-    defaults = {"PYTHONUNBUFFERED": "1"} | shape | (attempt.nccl_env or {})
+    defaults = {"PYTHONUNBUFFERED": "1"} | shape | (attempt.preparation.nccl_env or {})
     own = {name: substitute(value, values) for name, value in job.env_vars.items()}
     # A plain variable would hide the Secret's.
     usual = {name: value for name, value in defaults.items() if name not in job.secrets}

@@ -83,7 +83,7 @@ def entry_of(store: Store, job_id: str, now: float) -> IndexEntry | None:
     entry.name, entry.tags, entry.step = summary["name"], summary["tags"], counts.get("step")
     entry.metric = main_metric(network_of(attempt.job), summary["metrics"])
     entry.value = summary["metrics"].get(entry.metric)
-    entry.gpu_hours = round((gpu_seconds(attempt, now) - attempt.earlier_gpu_seconds) / 3600, 6)
+    entry.gpu_hours = round((gpu_seconds(attempt, now) - attempt.earlier.gpu_seconds) / 3600, 6)
     entry.running_seconds, entry.ended_at = summary["seconds"]["running"], attempt.ended_at
     entry.num_nodes, entry.gpu_count, entry.attempt = summary["num_nodes"], summary["gpu_count"], attempt.number
     entry.namespace, entry.task, entry.final = (
@@ -196,7 +196,7 @@ class JobIndex:
             for job_id in remaining:
                 if (old := self._entries.get(job_id)) and old.final:
                     continue
-                entry = await self._ctx.store.call(entry_of, self._ctx.store.blocking, job_id, self._ctx.now())
+                entry = await self._ctx.store.query(entry_of, job_id, self._ctx.now())
                 if entry is None:
                     self._entries.pop(job_id, None)
                 elif not ((old := self._entries.get(job_id)) and old.final):  # The other task may have been faster.

@@ -20,7 +20,7 @@ async def list_statuses(
 
     async def one(job_id: str) -> dict[str, Any] | None:
         try:
-            return await store.call(job_status, store.blocking, job_id, now, waiting)
+            return await store.query(job_status, job_id, now, waiting)
         except Exception as error:
             if isinstance(error, Unavailable) and not is_about_one_file(error):
                 raise

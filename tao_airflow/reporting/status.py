@@ -55,7 +55,7 @@ def summarise(record: Record, attempt: Attempt | None, points: list[Point], now:
     has_checkpoint = checkpoint.path and attempt and not attempt.results_deleted
     metrics, diverged = _metrics(attempt, progress, checkpoint)
     counts = ("epoch", "max_epoch", "eta", *(("step", "max_step") if "own" in progress else ()))
-    warnings = attempt and attempt.cleanup_error, progress.get("damage"), progress.get("unusable"), diverged
+    warnings = attempt and attempt.cleanup.error, progress.get("damage"), progress.get("unusable"), diverged
     parts = goodput_seconds(attempt, points, now) if attempt else {}
     return {
         "id": record.id,
@@ -100,9 +100,9 @@ def summarise(record: Record, attempt: Attempt | None, points: list[Point], now:
 
 
 def _nccl_warning(attempt: Attempt | None) -> str:
-    if not attempt or not attempt.nccl_env:
+    if not attempt or not attempt.preparation.nccl_env:
         return ""
-    settings = " ".join(f"{name}={value}" for name, value in attempt.nccl_env.items())
+    settings = " ".join(f"{name}={value}" for name, value in attempt.preparation.nccl_env.items())
     return f"The NCCL probe passed only with {settings}, which can make training much slower. Have the network checked."
 
 

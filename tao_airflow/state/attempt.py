@@ -2,28 +2,20 @@
 
 import hashlib
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, Self
 
-from msgspec import Struct
+import msgspec
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from tao_airflow.job.containers import MAIN_CONTAINER
+from tao_airflow.state.attempt_parts import Admission, ArchiveState, Avoidance, Cleanup, EarlierAttempts, JobFacts, Preparation, SecretFacts
+from tao_airflow.state.migrations import FORMAT_1_DEFAULTS, with_retry_rules
 from tao_airflow.state.outcome import Outcome, Wait
 from tao_airflow.state.reasons import OpenEnum, Reason
 
 FORMAT_VERSION = 1
-# Release 0.1.0 stored only the job's fields that were given, and these were its defaults. They never change.
-FORMAT_1_DEFAULTS: dict[str, Any] = {
-    "config_format": "yaml",
-    "gpu_count": 1,
-    "num_nodes": 1,
-    "shm_size": "16Gi",
-    "gpu_resource": "nvidia.com/gpu",
-    "master_port": 29500,
-    "ttl_seconds_after_finished": 3600,
-    "start_timeout": 600,
-    "grace_period": 120,
-    "post_scope": "leader",
-}
+_PARTS = ("preparation", "secret_facts", "earlier", "avoidance", "admission", "seen", "archive", "cleanup")
 
 
 class Role(OpenEnum):
@@ -121,43 +113,10 @@ def ended_ranks(ranks: list[PodFacts]) -> str:
     return f"{ended} ended with exit code 0, and {others}."
 
 
-class LogStream(Struct, frozen=True, omit_defaults=True):
-    """The output of one container. `whole` is None until the archive is finalized."""
-
-    pod: str
-    container: str
-    rank: int
-    whole: bool | None = None
-    from_copy: bool = False
-
-    @property
-    def name(self) -> str:
-        return f"{self.pod}.{self.container}"
-
-
-class ArchiveState(NamedTuple):
-    streams: dict[str, LogStream]
-    unseen_pods: bool
-    copies_unread: bool = False
-
-
-# The names that these fields have in run.json.
-_STORED_AS = {
-    "number": "attempt",
-    "cluster_fingerprint": "cluster_marks",
-    "finalized": "sealed",
-    "cleaned_up": "settled",
-    "retries_blocked": "closed",
-}
-
-
-class Attempt(Struct, kw_only=True, rename=_STORED_AS):
-    """Change it only through its methods, in `update_attempt`. They are safe to repeat, and in a race."""
+class JobState(Struct, kw_only=True):
+    """What a job's attempts have in common. A retry begins with all of it."""
 
     format_version: int = FORMAT_VERSION
-    id: str
-    key: str  # The request that the id was derived from.
-    role: Role = Role.JOB
     job: dict[str, Any]  # See `stored_job`.
     results_dir: str
     namespace: str
@@ -165,79 +124,78 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
     cluster_fingerprint: list[str] = []  # The API server's URL and the namespace's UID.
     origin: TaskRef | None = None
     owner: TaskRef | None = None  # The task whose end ends the job.
+    first_attempt: str = ""  # Its id tells this job's files from an earlier job's in the same folder.
+    first_requested_at: float | None = None  # A retry has its first attempt's place at the gate.
+    resumes: str = ""  # The first attempt of an earlier job, whose checkpoints and metrics it takes for its own.
+    runs_once: bool = True  # Not even a preemption starts it again.
+    code: Code | None = None
+    preparation: Preparation = Preparation()
+    secret: SecretFacts = field(default=SecretFacts(), name="secret_facts")
 
-    number: int = 1
-    retries_used: int = 0
+
+class Attempt(JobState, kw_only=True):
+    """Change it only through its methods, in `update_attempt`. They are safe to repeat, and in a race."""
+
+    id: str
+    key: str  # The request that the id was derived from.
+    role: Role = Role.JOB
+    number: int = field(default=1, name="attempt")
     retry_of: str | None = None
     retried_by: str | None = None
-    first_attempt: str = ""  # Its id tells this job's files from an earlier job's in the same folder.
-    avoid_nodes: list[str] = []
-    must_avoid: bool = True  # False where the job fits nowhere else.
-    blamed_nodes: list[str] = []  # Those that all jobs avoided when it was submitted.
-    must_avoid_blamed: bool = True
-    earlier_gpu_seconds: float = 0.0
-    earlier_seconds: dict[str, float] = {}  # The parts of the earlier attempts' goodput.
-    reached: dict[str, list[int]] = {}  # Their furthest step and epoch.
-    nccl_env: dict[str, str] | None = None  # None until the probe has passed.
-    probed_at: float | None = None
-    inputs_ready: bool = False
-    code: Code | None = None
-    code_in_results: bool = False  # Code too large for ConfigMaps has been put there.
-    resumes: str = ""  # The first attempt of an earlier job, whose checkpoints and metrics it takes for its own.
+    retries_blocked: bool = field(default=False, name="closed")
+    submit_requested: bool = field(default=False, name="detached")  # No later task is going to submit it.
     helpers: list[str] = []
     log_readers: list[str] = []  # Whoever cleans up removes those whose starter died.
-    secret: str = ""  # The Secret's name, once it exists. A helper may use its job's.
-    masked: list[str] = []  # Which of its variables are credentials.
-    secret_made_at: float | None = None
-    secrets_checked: bool = False  # Its references have had values, so one without is an outage and no mistake.
-    access_key_digest: str = ""  # Tells the key that it was given for its results from any other.
     job_uid: str | None = None
-
-    plan_digest: str = ""  # Of the job as it was asked for, before staging changed it.
-    first_requested_at: float | None = None  # A retry has its first attempt's place at the gate.
-    admitted_at: float | None = None
-    lapsed_reservations: int = 0
-    preferred_nodes: list[str] = []  # Where the gate reserved its GPUs.
-    size: int | None = None  # For how many pods. It is None where the gate cannot see the nodes.
-    detached: bool = False  # The command line has left it at the gate.
 
     requested_at: float  # Before the wait at the gate.
     opened_at: float = 0.0
-    waiting_since: float | None = None  # None while it runs.
     submitted_at: float | None = None
     ended_at: float | None = None
     wait: Wait | None = None
+    waiting_since: float | None = None  # None while it runs.
     wait_changed_at: float = 0.0
     obstacle: Wait | None = None  # What last kept its pods from starting, which a suspension would hide.
     pods: dict[str, PodFacts] = {}
-    streams: dict[str, LogStream] = {}
-    unseen_pods: bool = False  # Some pod came and went unwatched, and its output is not in the archive.
-    job_condition: str = ""
-    job_generation: int = 0  # With `job_suspended`, it tells of a run that began and ended unwatched.
-    job_suspended: bool = False
-    unseen_seconds: float = 0.0  # How long such runs held their GPUs, by Kueue's count.
-    pods_made: int = 0  # By the Job's own count, which includes pods that nobody saw.
 
     outcome: Outcome | None = None
-    finalized: bool = False
+    finalized: bool = field(default=False, name="sealed")
     progressed: bool = False  # It got further than any attempt before it.
     loss_told_by: list[str] = []  # The tasks that have run their callback for its loss.
-    copies_unread: bool = False  # The pods' copies could not be read when the archive's gaps were to be filled.
-    cleanup_error: str = ""  # Why the clean-up is left to the janitor.
-    job_left: bool = False  # Its Job could not be deleted, and may never finish.
-    cleaned_up: bool = False
-    retries_blocked: bool = False
     results_deleted: bool = False
+
+    earlier: EarlierAttempts = EarlierAttempts()
+    avoidance: Avoidance = Avoidance()
+    admission: Admission = Admission()
+    seen: JobFacts = JobFacts()
+    archive: ArchiveState = ArchiveState()
+    cleanup: Cleanup = Cleanup()
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> Self:
+        stored = with_retry_rules(stored)
+        return msgspec.convert(stored | dict.fromkeys(_PARTS, stored), cls)
+
+    def to_stored(self) -> dict[str, Any]:
+        stored: dict[str, Any] = msgspec.to_builtins(self)
+        for part in _PARTS:
+            stored |= stored.pop(part)
+        return stored
 
     @property
     def phase(self) -> Phase:
-        reached = (True, self.submitted_at, self.outcome, self.finalized, self.cleaned_up)
+        reached = (True, self.submitted_at, self.outcome, self.finalized, self.cleanup.is_done)
         return max(phase for phase in Phase if reached[phase])
 
     @property
     def is_over(self) -> bool:
         """Nobody need wait for it any longer."""
-        return self.cleaned_up or bool(self.cleanup_error)
+        return self.cleanup.is_done or bool(self.cleanup.error)
+
+    @property
+    def is_due_for_submit(self) -> bool:
+        """Whoever looks after the job is to submit it."""
+        return self.phase == Phase.OPEN and (self.submit_requested or self.number > 1)
 
     @property
     def is_at_gate(self) -> bool:
@@ -245,13 +203,14 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
         return bool(self.wait and self.wait.reason == Reason.CAPACITY_GATE and not self.outcome)
 
     @property
-    def queue_key(self) -> str:
+    def first_id(self) -> str:
+        """The job's name in the queue and in leases."""
         return self.first_attempt or self.id
 
     @property
     def training_id(self) -> str:
         """The same for all the attempts that go on from each other's files."""
-        return self.resumes or self.queue_key
+        return self.resumes or self.first_id
 
     @property
     def backend_ref(self) -> str:
@@ -264,28 +223,25 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
     def set_owner(self, owner: TaskRef) -> None:
         self.owner = owner
 
-    def set_origin(self, origin: TaskRef) -> None:
-        self.origin = origin
+    def set_secret(self, secret: SecretFacts) -> None:
+        self.secret = secret
 
-    def set_secret(self, name: str, masked: list[str], access_key_digest: str = "", now: float | None = None) -> None:
-        self.secret, self.masked, self.access_key_digest, self.secret_made_at = name, masked, access_key_digest, now
+    def request_submit(self) -> None:
+        self.submit_requested = True
 
     def wait_at_gate(self, message: str, now: float) -> None:
         if not self.job_uid and not self.outcome:
             self.set_wait(Wait("queue", Reason.CAPACITY_GATE, message), now)
 
     def admit(self, nodes: list[str], at: float) -> None:
-        if not self.job_uid and at != self.admitted_at:
-            self.lapsed_reservations += self.admitted_at is not None
-            self.admitted_at, self.preferred_nodes, self.wait = at, sorted(set(nodes)), None
-            self.size = len(nodes) or None
+        if not self.job_uid and at != self.admission.at:
+            lapsed = self.admission.lapsed_reservations + (self.admission.at is not None)
+            self.admission = Admission(self.admission.not_before, at, lapsed, sorted(set(nodes)), len(nodes) or None)
+            self.wait = None
 
-    def avoid(self, blamed_nodes: list[str], must: bool) -> None:
+    def avoid(self, avoidance: Avoidance) -> None:
         if not self.job_uid:
-            self.blamed_nodes, self.must_avoid_blamed = blamed_nodes, must
-
-    def detach(self) -> None:
-        self.detached = True
+            self.avoidance = avoidance
 
     def set_kueue_queue(self, name: str) -> None:
         self.job = self.job | {"queue": {"kueue": name}}
@@ -297,20 +253,21 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
 
     def mark_staged(self, job_changes: dict[str, Any], now: float) -> None:
         """A helper's time was no wait for GPUs, so queue_timeout counts from `now`."""
-        self.job, self.inputs_ready, self.waiting_since = self.job | job_changes, True, now
+        self.job, self.waiting_since = self.job | job_changes, now
+        self.preparation = replace(self.preparation, inputs_ready=True)
 
     def mark_code_in_results(self, _: None, now: float) -> None:
-        self.code_in_results, self.waiting_since = True, now
+        self.preparation, self.waiting_since = replace(self.preparation, code_in_results=True), now
 
     def mark_probed(self, nccl_env: dict[str, str], now: float) -> None:
-        self.nccl_env, self.probed_at = nccl_env, now
+        self.preparation = replace(self.preparation, nccl_env=nccl_env, probed_at=now)
         if self.helpers:
             self.waiting_since = now
 
     def adopt_job(self, uid: str, *, suspended: bool = False) -> None:
         """`suspended` is how the Job was created."""
         if not self.job_uid:
-            self.job_uid, self.job_generation, self.job_suspended = uid, 1, suspended
+            self.job_uid, self.seen = uid, JobFacts(generation=1, suspended=suspended)
 
     def mark_submitted(self, now: float) -> None:
         self.submitted_at = self.submitted_at or now
@@ -324,6 +281,18 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
         self.wait = wait
         self.waiting_since = (self.waiting_since or now) if wait else None
 
+    def merge_seen(self, seen: JobFacts, archive: ArchiveState) -> None:
+        """What one of several watchers has seen, which may be older than what is saved."""
+        is_newer = seen.generation > self.seen.generation
+        unseen_pods = self.archive.unseen_pods or (is_newer and archive.unseen_pods)
+        self.archive = replace(self.archive, streams=archive.streams | self.archive.streams, unseen_pods=unseen_pods)
+        self.seen = replace(
+            seen if is_newer else self.seen,
+            condition=seen.condition or self.seen.condition,
+            pods_made=max(seen.pods_made, self.seen.pods_made),
+            unseen_seconds=max(seen.unseen_seconds, self.seen.unseen_seconds) if unseen_pods else 0.0,
+        )
+
     def end(self, outcome: Outcome) -> None:
         """The first outcome stands, so a Job that a cancel has deleted is not taken for one that vanished."""
         self.outcome = self.outcome or outcome
@@ -334,26 +303,25 @@ class Attempt(Struct, kw_only=True, rename=_STORED_AS):
 
     def finalize(self, outcome: Outcome, archive: ArchiveState, ended_at: float, progressed: bool = False) -> None:
         if not self.finalized:
-            self.progressed = progressed
-            self.streams, self.unseen_pods, self.copies_unread = archive
+            self.archive, self.progressed = archive, progressed
             self.outcome, self.ended_at, self.wait, self.finalized = outcome, ended_at, None, True
 
     def mend_archive(self, archive: ArchiveState) -> None:
-        if self.copies_unread:
-            self.streams, self.unseen_pods, self.copies_unread = archive
+        if self.archive.copies_unread:
+            self.archive = archive
 
     def leave_job(self) -> None:
-        self.job_left = True
+        self.cleanup = replace(self.cleanup, job_left=True)
 
     def postpone_cleanup(self, error: str) -> None:
-        self.cleanup_error = "" if self.cleaned_up else error
+        if not self.cleanup.is_done:
+            self.cleanup = replace(self.cleanup, error=error)
 
     def give_up_cleanup(self) -> None:
-        self.leave_job()
-        self.mark_cleaned_up()
+        self.cleanup = Cleanup(is_done=True, job_left=True)
 
     def mark_cleaned_up(self) -> None:
-        self.cleaned_up, self.cleanup_error = True, ""
+        self.cleanup = replace(self.cleanup, is_done=True, error="")
 
     def link_retry(self, retry_id: str) -> None:
         if not self.retries_blocked:

@@ -46,3 +46,7 @@ def check_id(value: object) -> str:
 
 def secret_name(job_id: str) -> str:
     return f"tao-creds-{job_id}"
+
+
+def is_secret_of_sweep(name: str) -> bool:
+    return name.startswith(secret_name(_SWEEP_PREFIX))

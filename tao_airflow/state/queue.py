@@ -11,8 +11,8 @@ import msgspec
 from msgspec import Struct
 
 from tao_airflow.state.attempt import FORMAT_VERSION
+from tao_airflow.state.lease import LEASE_SECONDS
 
-LEASE_SECONDS = 60.0
 _RENEW_AFTER_SECONDS = 15.0
 
 

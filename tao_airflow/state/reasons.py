@@ -18,6 +18,7 @@ class Reason(OpenEnum):
     """`docs/troubleshooting.md` explains them. More, which only a log gives, are in `log_rules.yaml`."""
 
     # Waits
+    BACKING_OFF = "BackingOff"
     CAPACITY_GATE = "CapacityGate"
     STARTING = "Starting"
     PULLING = "Pulling"

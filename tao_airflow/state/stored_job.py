@@ -11,14 +11,13 @@ from tao_airflow.job.documents.formats import parse_literal
 from tao_airflow.job.documents.nested import to_plain
 from tao_airflow.job.model import TaoJob, fit_for_json
 from tao_airflow.job.parts import Nfs, Queue, Tracking, Volume
-from tao_airflow.state.attempt import FORMAT_1_DEFAULTS, Attempt
+from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.migrations import FORMAT_1_DEFAULTS
 
 
 def resolved_fields(job: TaoJob) -> dict[str, Any]:
     """Every field that has a value, with the defaults of the day."""
     fields = {name: getattr(job, name) for name in TaoJob.model_fields} | {"nccl_probe": job.needs_nccl_probe}
-    if not job.max_memory:  # With it, no value also means no limit on the retries for memory.
-        fields["infra_retries"] = job.max_infra_retries
     return fit_for_json({name: to_plain(value) for name, value in fields.items() if value is not None})
 
 

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tao_airflow.state.attempt import FORMAT_VERSION, ClusterRef, Code, TaskRef
+from tao_airflow.state.attempt_parts import SecretFacts
 from tao_airflow.state.outcome import Outcome
 
 Direction = Literal["maximize", "minimize"]
@@ -48,6 +49,7 @@ class Trial(Struct, omit_defaults=True):
     value: float | None = None
     checkpoint: str | None = None
     gpu_hours: float = 0.0
+    has_other_metrics: bool = False  # It reported some, but not the sweep's.
     axis: str = ""
     curve: Curve = []
 
@@ -62,9 +64,11 @@ class Sweep(Struct, kw_only=True):
     job: dict[str, Any]  # As an attempt stores it.
     namespace: str
     cluster: ClusterRef
+    cluster_fingerprint: list[str] = []
     code: Code | None = None
+    secret: SecretFacts = SecretFacts()  # With it, a process that lacks the job's credentials can submit trials.
     inputs_ready: bool = False
-    origin: TaskRef | None = None  # It ends with that task, since no other process could submit its trials.
+    origin: TaskRef | None = None  # It ends with that task.
     opened_at: float
     trials: list[Trial] = []
     stop: Outcome | None = None  # Why its trials are to be stopped, and no more started.
@@ -94,6 +98,9 @@ class Sweep(Struct, kw_only=True):
         saved = self.trials[ended.number]
         if saved.state == "RUNNING" and (ended.job_id or not saved.job_id):
             self.trials[ended.number] = ended
+
+    def set_secret(self, secret: SecretFacts) -> None:
+        self.secret = secret
 
     def mark_staged(self, job_changes: dict[str, Any]) -> None:
         if not self.inputs_ready:

@@ -21,7 +21,7 @@ P = ParamSpec("P")
 def _in_thread(
     method: Callable[Concatenate[Store, P], T],
 ) -> "Callable[Concatenate[AsyncStore, P], Coroutine[Any, Any, T]]":
-    return lambda self, /, *args, **kwargs: self.call(partial(method, self.blocking, *args, **kwargs))
+    return lambda self, /, *args, **kwargs: self.query(method, *args, **kwargs)
 
 
 class AsyncStore:
@@ -49,6 +49,10 @@ class AsyncStore:
             return await loop.run_in_executor(self._threads, contextvars.copy_context().run, blocking, *args)
 
         return await retry_for(self._outage_timeout, once, _is_outage, "A call to the store")
+
+    async def query(self, function: Callable[Concatenate[Store, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """For one that takes the blocking store first."""
+        return await self.call(partial(function, self.blocking, *args, **kwargs))
 
     async def identity(self) -> str:
         self._identity = self._identity or await self.call(lambda: self.blocking.identity)

@@ -56,7 +56,8 @@ class FolderBackend:
 
     def delete(self, key: str) -> None:
         with self._explained():
-            (self.root / key).unlink(missing_ok=True)
+            for path in (self.root / key, _lock_of(self.root / key)):
+                path.unlink(missing_ok=True)
 
     def delete_folder(self, folder: str) -> None:
         shutil.rmtree(self.root / folder, ignore_errors=True)
@@ -89,7 +90,11 @@ def _draft(path: Path, data: bytes) -> Iterator[Path]:
 @contextmanager
 def _locked(path: Path) -> Iterator[None]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    # NVIDIA's tools lock the same file, so they and we can update one record.
-    with path.with_name(f".{path.name}.lock").open("a") as lock:
+    with _lock_of(path).open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
+
+
+def _lock_of(path: Path) -> Path:
+    """NVIDIA's tools lock the same file, so they and we can update one record."""
+    return path.with_name(f".{path.name}.lock")

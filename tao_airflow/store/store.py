@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, cast
 from urllib.parse import unquote, urlsplit
 
 import msgspec
@@ -13,7 +13,8 @@ import msgspec
 from tao_airflow.errors import DamagedFile, InvalidInput, NewerFormat
 from tao_airflow.job.clouds import S3, cloud_of
 from tao_airflow.job.documents.nested import Json
-from tao_airflow.state.attempt import FORMAT_VERSION, Attempt, ClusterRef, LogStream, Phase
+from tao_airflow.state.attempt import FORMAT_VERSION, Attempt, ClusterRef, Phase
+from tao_airflow.state.attempt_parts import LogStream
 from tao_airflow.state.blame import Blames
 from tao_airflow.state.ids import check_id, is_id, is_sweep_id
 from tao_airflow.state.queue import GateQueue
@@ -23,6 +24,7 @@ from tao_airflow.store.archive import Archive
 from tao_airflow.store.backend import Backend
 from tao_airflow.store.code import CodeStore
 from tao_airflow.store.folder import FolderBackend
+from tao_airflow.store.leases import LeaseStore
 from tao_airflow.store.obstore_backend import ObstoreBackend
 from tao_airflow.store.s3 import S3Backend
 from tao_airflow.store.unknown_fields import with_unknown_fields
@@ -89,7 +91,7 @@ class Store:
         # The record first: ours is written after its attempt, which a racing opener may do between these reads.
         if self._backend.read(_record_key(attempt.id)) and not self._backend.read(_attempt_key(attempt.id)):
             return None
-        self._backend.create(_attempt_key(attempt.id), _encode(attempt))
+        self._backend.create(_attempt_key(attempt.id), _encode(attempt.to_stored()))
         saved = self.attempt(attempt.id)
         if saved.key != attempt.key:
             return None
@@ -161,7 +163,7 @@ class Store:
 
     def update_sweep(self, sweep_id: str, change: Callable[[Sweep], object]) -> Sweep:
         sweep = self._update(_sweep_key(sweep_id), Sweep, change, sweep_id, msgspec.json.encode)
-        if sweep.outcome:
+        if sweep.outcome and not sweep.secret.name:
             self._backend.delete(f"active-sweeps/{sweep_id}")
         return sweep
 
@@ -189,6 +191,10 @@ class Store:
     @property
     def code(self) -> CodeStore:
         return CodeStore(self._backend, self.location)
+
+    @property
+    def leases(self) -> LeaseStore:
+        return LeaseStore(self._backend)
 
     def has_attempt(self, job_id: str) -> bool:
         """Also a damaged one."""
@@ -341,9 +347,9 @@ class Store:
     ) -> T:
         def rewrite(data: bytes | None) -> bytes:
             value = self._decode(key, data, kind, job_id)
-            before = msgspec.to_builtins(value)
+            before = _as_stored(value)
             change(value)
-            changed = with_unknown_fields(msgspec.json.decode(data or b""), before, msgspec.to_builtins(value))
+            changed = with_unknown_fields(msgspec.json.decode(data or b""), before, _as_stored(value))
             return (encode or _encode)(changed)
 
         return self._decode(key, self._backend.update(key, rewrite), kind, job_id)
@@ -361,6 +367,8 @@ class Store:
                     f"{self.location}/{key} has format {version}, and this release reads up to {FORMAT_VERSION}. "
                     "Upgrade tao-airflow here."
                 )
+            if kind is Attempt:
+                return cast(T, Attempt.from_stored(msgspec.json.decode(data, type=dict[str, Any])))
             return msgspec.json.decode(data, type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise DamagedFile(
@@ -378,6 +386,10 @@ def _attempt_key(job_id: str) -> str:
 
 def _sweep_key(sweep_id: str) -> str:
     return f"sweeps/{check_id(sweep_id)}.json"
+
+
+def _as_stored(value: object) -> Any:
+    return value.to_stored() if isinstance(value, Attempt) else msgspec.to_builtins(value)
 
 
 def _encode(value: object) -> bytes:

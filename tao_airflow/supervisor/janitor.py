@@ -19,7 +19,7 @@ from tao_airflow.engine.launching import launch_unless_blocked
 from tao_airflow.engine.observer import Observer, fetch_snapshot
 from tao_airflow.engine.opening import force_hint
 from tao_airflow.engine.records import record_lost_contact
-from tao_airflow.engine.watching import refresh_job, stop_job, watch_job
+from tao_airflow.engine.watching import refresh_job, stop_job, watch_attempt
 from tao_airflow.errors import MissingConnection, StoreUnavailable, TaoError, Unavailable, WrongCluster
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.kube.client import ApiError
@@ -100,7 +100,7 @@ class Janitor:
         for either_id in await ctx.store.call(ctx.store.blocking.untracked_ids):
             found = None
             try:
-                found = await ctx.store.call(contents_of, ctx.store.blocking, either_id, ctx.now())
+                found = await ctx.store.query(contents_of, either_id, ctx.now())
                 if found and found.ended and found.tracking.mlflow not in down:
                     if not self._dry_run:
                         await track(ctx, either_id)
@@ -146,8 +146,8 @@ class Janitor:
         elif outcome := await self._outcome_of(attempt):
             # Not a stop, which would also rule out the retry that a live task is about to start.
             if not self._dry_run and (attempt := await refresh_job(ctx, attempt)).outcome and not attempt.is_over:
-                attempt = await watch_job(ctx, attempt.id, echo=False)
-            damage = await ctx.store.call(_damage_of, ctx.store.blocking, attempt)
+                attempt = await watch_attempt(ctx, attempt.id, echo=False)
+            damage = await ctx.store.query(_damage_of, attempt)
             action = GcAction(attempt.id, "settle", " ".join([f"It has ended as {outcome.state}.", *damage]))
         elif attempt.detached and attempt.phase == Phase.OPEN and not await self._is_in_queue(attempt):
             return [] if self._dry_run else await self._take_over(attempt)
@@ -155,8 +155,8 @@ class Janitor:
             if not self._dry_run:
                 await refresh_job(ctx, attempt)  # Starts the clock on a job that is stuck.
             return []
-        is_refused = attempt.cleanup_error and not self._dry_run
-        return [GcAction(attempt.id, "skip", attempt.cleanup_error, failed=True) if is_refused else action]
+        is_refused = attempt.cleanup.error and not self._dry_run
+        return [GcAction(attempt.id, "skip", attempt.cleanup.error, failed=True) if is_refused else action]
 
     async def _take_over(self, attempt: Attempt) -> list[GcAction]:
         """Whoever waited for it in the background is gone, so it is submitted when a sweep finds room."""
@@ -168,7 +168,7 @@ class Janitor:
 
     async def _is_in_queue(self, attempt: Attempt) -> bool:
         self._queue = self._queue or asyncio.ensure_future(self._ctx.store.queue(self._ctx.now()))
-        return attempt.queue_key in (await self._queue).entries
+        return attempt.first_id in (await self._queue).entries
 
     async def _why_stop(self, attempt: Attempt) -> str:
         age = self._ctx.now() - (attempt.opened_at or attempt.requested_at)
@@ -184,7 +184,7 @@ class Janitor:
         return ""
 
     async def _is_preparing(self, attempt: Attempt) -> bool:
-        is_just_admitted = attempt.admitted_at and self._ctx.now() - attempt.admitted_at < self._unsubmitted_after
+        is_just_admitted = attempt.admission.at and self._ctx.now() - attempt.admission.at < self._unsubmitted_after
         if attempt.detached or is_just_admitted or await self._is_in_queue(attempt):
             return True
         # Its task joins the queue again when a triggerer is back.
@@ -257,7 +257,7 @@ class Janitor:
         if kind != "Job":
             return f"Job {job_id} has ended."
         # It may have been given its TTL since it was listed. One with another UID is never ours to delete.
-        if attempt.job_left and attempt.job_uid == metadata["uid"]:
+        if attempt.cleanup.job_left and attempt.job_uid == metadata["uid"]:
             return f"Job {job_id} was closed without it."
         late = attempt.job_uid in (None, metadata["uid"]) and not attempt.submitted_at
         return "It was created after its job was stopped." if late else ""
@@ -279,7 +279,7 @@ def _damage_of(store: Store, attempt: Attempt) -> list[str]:
     """What was found damaged beside an attempt that is otherwise whole."""
     ends = [
         (name, store.archive(attempt.id, replace(each, from_copy=False)).end()[1])
-        for name, each in attempt.streams.items()
+        for name, each in attempt.archive.streams.items()
     ]
     logs = [f"A segment of its log {name} was damaged." for name, cursor in ends if cursor.gap.startswith("damaged")]
     return [*logs, *(point["damage"] for point in store.progress(attempt.id) if "damage" in point)]

@@ -7,7 +7,7 @@ from tao_airflow.context import Context
 from tao_airflow.engine import launching
 from tao_airflow.engine.helper_jobs.log_recovery import fill_gaps_again
 from tao_airflow.engine.secret_values import has_values_anywhere
-from tao_airflow.engine.watching import watch_job
+from tao_airflow.engine.watching import watch_attempt
 from tao_airflow.errors import InvalidInput, Refused, TaoError
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.state.attempt import Attempt
@@ -22,7 +22,7 @@ async def watch_and_retry(ctx: Context, job_id: str, log: LogFn, *, each_attempt
     """Returns at the job's end, or where only its task can go on. With `each_attempt`, also after every retry."""
     while (attempt := await ctx.store.latest_attempt(job_id)).id == job_id or not each_attempt:
         job = job_of(attempt)
-        if not launching.is_unlaunched_retry(attempt) and not plan_retry(job, await _watch(ctx, attempt, log)):
+        if not launching.is_unlaunched_retry(attempt) and not plan_retry(await _watch(ctx, attempt, log)):
             return
         if not await asyncio.to_thread(has_values_anywhere, job, ctx.store.blocking):
             return
@@ -46,7 +46,7 @@ async def _watch(ctx: Context, attempt: Attempt, log: LogFn) -> Attempt:
 
     mending = asyncio.create_task(mend())
     try:
-        ended = await watch_job(ctx, attempt.id, log, retry_first=True)
+        ended = await watch_attempt(ctx, attempt.id, log, retry_first=True)
         await mending
     finally:
         mending.cancel()

@@ -15,7 +15,7 @@ from tao_airflow.engine.observer import observe_once
 from tao_airflow.engine.opening import open_attempt
 from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.stopping import request_stop
-from tao_airflow.engine.watching import stop_job, watch_job
+from tao_airflow.engine.watching import stop_job, watch_attempt
 from tao_airflow.errors import DamagedFile, InvalidInput, Refused, TaoError
 from tao_airflow.reporting.mlflow.runs import catch_up, track_briefly
 from tao_airflow.state.attempt import Attempt, Phase
@@ -175,8 +175,8 @@ class TrialRunner:
         ctx = self._ctx
         try:
             while attempt := await self._launch_next_attempt(trial, str(trial.job_id), wait=True):
-                await watch_job(ctx, attempt.id, self._log_of(trial), echo=False)
-            return await ctx.store.call(result_of, ctx.store.blocking, self.sweep, trial, ctx.now())
+                await watch_attempt(ctx, attempt.id, self._log_of(trial), echo=False)
+            return await ctx.store.query(result_of, self.sweep, trial, ctx.now())
         except DamagedFile as error:
             with suppress(TaoError):  # That frees its GPUs even so.
                 outcome = canceled(Reason.ABANDONED, "Its file in the store is damaged.")
@@ -214,7 +214,7 @@ class TrialRunner:
         last = await ctx.store.latest_attempt(job_id)
         if self.sweep.stop:
             last = await stop_job(ctx, job_id, self.sweep.stop)
-        if last.is_over and plan_retry(job_of(last), last) and not self._may_submit:
+        if last.is_over and plan_retry(last) and not self._may_submit:
             raise NeedsItsTask
         attempt = await launching.next_attempt(ctx, job_id, log)
         if attempt and attempt.phase == Phase.OPEN:
@@ -247,11 +247,11 @@ class TrialRunner:
         return True
 
     async def _share_inputs(self, attempt: Attempt) -> None:
-        if attempt.inputs_ready and not self.sweep.inputs_ready:
+        if attempt.preparation.inputs_ready and not self.sweep.inputs_ready:
             await self._save(Sweep.mark_staged, _staged_fields(attempt.job))
 
     async def _with_shared_inputs(self, trial: Trial, attempt: Attempt) -> Attempt:
-        if attempt.inputs_ready or not self.sweep.inputs_ready:
+        if attempt.preparation.inputs_ready or not self.sweep.inputs_ready:
             return attempt
         changes = _staged_fields(resolved_fields(trial_job(self.sweep, trial)))
         return await self._ctx.store.update_attempt(attempt.id, Attempt.mark_staged, changes, self._ctx.now())

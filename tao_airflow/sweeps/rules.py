@@ -6,7 +6,6 @@ import re
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.sweep import Dimension, Sweep, Trial
-from tao_airflow.sweeps.trials import reports_only_other_metrics
 
 # A space may well be half bad, so more failures are borne once a trial has shown that the job can run.
 _ALIKE_FAILURES_AT_FIRST, _ALIKE_FAILURES = 4, 8
@@ -38,7 +37,7 @@ def alike_failures(sweep: Sweep) -> list[Trial]:
     for trial in sweep.trials:
         if trial.state != "ERROR":
             run = []
-        elif not has_worked and reports_only_other_metrics(trial):  # Each further one would cost a whole training.
+        elif not has_worked and trial.has_other_metrics:  # Each further one would cost a whole training.
             return [trial]
         else:
             run = [*run, trial] if run and _failure(run[0]) == _failure(trial) else [trial]

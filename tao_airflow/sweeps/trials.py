@@ -13,8 +13,6 @@ from tao_airflow.state.sweep import Sweep, Trial
 from tao_airflow.training.curves import curve_of, shortened
 from tao_airflow.training.progress import Point, diverged_in, latest_values
 
-_NOTHING = "its exit code"
-
 
 def trial_job(sweep: Sweep, trial: Trial) -> TaoJob:
     job, overrides = read_stored_job(sweep.job), overrides_of(sweep.search.space, trial.params)
@@ -53,13 +51,10 @@ def ended(trial: Trial, status: dict[str, Any], history: list[Point], metric: st
         message = f"{', '.join(lost)} ended on NaN or infinity."
         return replace(trial, state="ERROR", value=None, reason=str(Reason.DIVERGED), message=message)
     if (value := latest.get("kpi", {}).get(metric) if value is None else value) is None:
-        message = f"The job reported no {metric}, only {', '.join(latest.get('kpi', ())) or _NOTHING}."
+        others = ", ".join(latest.get("kpi", ()))
+        message, trial.has_other_metrics = f"The job reported no {metric}, only {others or 'its exit code'}.", bool(others)
         return replace(trial, state="ERROR", value=None, reason=str(Reason.NO_METRIC), message=message[:500])
     return replace(trial, state="COMPLETE", value=value, checkpoint=status["checkpoint"], reason="", message="")
-
-
-def reports_only_other_metrics(trial: Trial) -> bool:
-    return trial.reason == Reason.NO_METRIC and _NOTHING not in trial.message
 
 
 def describe(trial: Trial) -> str:

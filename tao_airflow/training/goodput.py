@@ -62,18 +62,18 @@ def has_progressed(attempt: Attempt, reason: Reason, history: list[Point]) -> bo
 
     Without steps a new checkpoint tells, but only after a fault from outside: a job may save as it crashes or hangs.
     """
-    if reached := furthest(attempt.reached, history):
-        return reached != attempt.reached
+    if reached := furthest(attempt.earlier.reached, history):
+        return reached != attempt.earlier.reached
     is_from_outside = reason in (Reason.EVICTED, Reason.PREEMPTED, Reason.POD_DELETED, Reason.NODE_LOST)
     return is_from_outside and any(pod.saved for pod in attempt.pods.values())
 
 
 def goodput_seconds(attempt: Attempt, history: list[Point], now: float) -> dict[str, float]:
     """Of this attempt and those before it. It is empty until a pod has had a node."""
-    end, seconds = attempt.ended_at or now, defaultdict(float, attempt.earlier_seconds)
+    end, seconds = attempt.ended_at or now, defaultdict(float, attempt.earlier.seconds)
     steps = list(advances(sorted((each for each in history if "at" in each), key=lambda each: each["at"]), {}))
-    runs, reached = _runs(attempt.pods.values(), end), dict(attempt.reached)
-    since = attempt.requested_at if attempt.earlier_seconds else runs[0].placed if runs else end
+    runs, reached = _runs(attempt.pods.values(), end), dict(attempt.earlier.reached)
+    since = attempt.requested_at if attempt.earlier.seconds else runs[0].placed if runs else end
     for run, following in zip(runs, [*runs[1:], None], strict=False):
         seconds["waiting"] += max(run.placed - since, 0)
         own = [step for step in steps if run.placed <= step[0] and not (following and step[0] >= following.placed)]
@@ -81,9 +81,9 @@ def goodput_seconds(attempt: Attempt, history: list[Point], now: float) -> dict[
             seconds[part] += max(span, 0)
         since = run.ended
     seconds["waiting"] += max(end - since, 0)
-    seconds["training"] += attempt.unseen_seconds
-    seconds["waiting"] = max(seconds["waiting"] - attempt.unseen_seconds, 0)
-    return {part: round(seconds[part], 1) for part in PARTS} if runs or attempt.earlier_seconds else {}
+    seconds["training"] += attempt.seen.unseen_seconds
+    seconds["waiting"] = max(seconds["waiting"] - attempt.seen.unseen_seconds, 0)
+    return {part: round(seconds[part], 1) for part in PARTS} if runs or attempt.earlier.seconds else {}
 
 
 def goodput(seconds: dict[str, float]) -> float | None:

@@ -182,8 +182,8 @@ def describe_progress(summary: Point) -> str:
 def gpu_seconds(attempt: Attempt, now: float) -> float:
     """Of this attempt and those before it. A pod holds its GPUs from the moment that a kubelet takes it."""
     held = sum(max((pod.ended_at or now) - pod.placed_at, 0.0) for pod in attempt.pods.values() if pod.placed_at)
-    held += attempt.unseen_seconds * int(attempt.job_field("num_nodes"))
-    return attempt.earlier_gpu_seconds + held * int(attempt.job_field("gpu_count"))
+    held += attempt.seen.unseen_seconds * int(attempt.job_field("num_nodes"))
+    return attempt.earlier.gpu_seconds + held * int(attempt.job_field("gpu_count"))
 
 
 def time_spent(attempt: Attempt, now: float) -> dict[str, float]:
@@ -193,8 +193,8 @@ def time_spent(attempt: Attempt, now: float) -> dict[str, float]:
     first = _earliest(pod for pod in pods if pod.started_at) or _earliest(pods)
     placed = min((first.placed_at if first else None) or end, end)
     started = min((first.started_at if first else None) or end, end)
-    was_suspended = attempt.wait or len(pods) > attempt.job_field("num_nodes") or attempt.unseen_seconds
-    running = seconds_running(pods, end) + attempt.unseen_seconds if was_suspended else end - started
+    was_suspended = attempt.wait or len(pods) > attempt.job_field("num_nodes") or attempt.seen.unseen_seconds
+    running = seconds_running(pods, end) + attempt.seen.unseen_seconds if was_suspended else end - started
     starting = started - placed
     spans = {"waiting": end - attempt.requested_at - starting - running, "starting": starting, "running": running}
     return {phase: round(max(span, 0.0), 1) for phase, span in spans.items()}

@@ -10,13 +10,8 @@ from tao_airflow.job.parts import Volume
 from tao_airflow.job.values import is_within, normal_path, overlap
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.record import TERMINAL, Record
-from tao_airflow.state.retry import plan_retry
+from tao_airflow.state.retry import needs_no_more_care
 from tao_airflow.state.stored_job import job_of
-
-
-def is_over(attempt: Attempt) -> bool:
-    """This attempt is over, and none that does not exist yet will follow it."""
-    return attempt.is_over and (bool(attempt.retried_by) or plan_retry(job_of(attempt), attempt) is None)
 
 
 def is_root(attempt: Attempt) -> bool:
@@ -38,7 +33,7 @@ def deletion_conflict(attempt: Attempt, record: Record, other: Attempt | None) -
         return f"it holds the results of job {record.id}"
     if any(is_within(ours, f"{theirs}/{folder}") for folder in ("tao-logs", record.action or "tao-logs")):
         return f"it lies among the results of job {record.id}"
-    finished = is_over(other) if other else record.state in TERMINAL
+    finished = needs_no_more_care(other) if other else record.state in TERMINAL
     if not finished and (is_within(ours, theirs) or (other and _reads(other, attempt))):
         return f"job {record.id} uses it and has not finished"
     return ""

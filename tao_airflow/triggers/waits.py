@@ -7,7 +7,7 @@ from functools import partial
 from tao_airflow.context import Context
 from tao_airflow.engine import launching
 from tao_airflow.errors import NewerFormat
-from tao_airflow.scheduling.capacity import gate
+from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.outcome import canceled

@@ -11,7 +11,7 @@ from tao_airflow.errors import TaoError
 from tao_airflow.reporting import bad_nodes
 from tao_airflow.reporting.cluster_usage import gpus_by_node
 from tao_airflow.reporting.index import IndexEntry
-from tao_airflow.scheduling.capacity import gate
+from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.resources import footprint
 from tao_airflow.state.attempt import ClusterRef, TaskRef
@@ -123,7 +123,7 @@ async def _waiting_task(service: Service, visitor: Visitor, gated: _Gated, *, ju
     task, since, cluster, demand = gated
     try:
         message = (
-            (await gate.current_verdict(service.ctx, cluster, demand)).reason if judged else "The task's log says why."
+            (await verdicts.current_verdict(service.ctx, cluster, demand)).reason if judged else "The task's log says why."
         )
     except TaoError as error:
         message = str(error)

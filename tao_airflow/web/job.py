@@ -74,7 +74,7 @@ JobDep = Annotated[Job, Depends(visible_job)]
 async def show_job(job: JobDep, service: ServiceDep, visitor: VisitorDep) -> dict[str, Any]:
     ctx, attempt = service.ctx, job.attempt
     points = await ctx.store.progress(attempt.id) if attempt else []
-    attempts = await ctx.store.call(_attempts, ctx.store.blocking, job)
+    attempts = await ctx.store.query(_attempts, job)
     may_read_logs, may_cancel = await asyncio.to_thread(
         lambda: (visitor.may_read_logs(job.task), visitor.may_cancel(job.task))
     )

@@ -88,4 +88,4 @@ async def compare_jobs(
         raise HTTPException(400, f"From 1 to {_MAX_COMPARED} jobs can be compared. Tick them in the list of jobs.")
     found = await asyncio.gather(*(visible_job(job_id, service, visitor) for job_id in ids))
     store, attempts = service.ctx.store, [job.own_attempt for job in found]
-    return await store.call(compare, store.blocking, attempts, metric, service.ctx.now())
+    return await store.query(compare, attempts, metric, service.ctx.now())

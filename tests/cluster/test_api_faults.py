@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from tao_airflow.engine import launching
-from tao_airflow.engine.watching import watch_job
+from tao_airflow.engine.watching import watch_attempt
 from tao_airflow.errors import Unavailable
 from tao_airflow.kube.client import ApiError
 from tao_airflow.state.attempt import ClusterRef
@@ -190,7 +190,7 @@ def test_many_waiting_jobs_share_their_watches(tao, proxy):
     job_ids = [tao.launch(service_account="absent") for _ in range(6)]
     proxy.requests.clear()
     watchers = tao.start(
-        lambda ctx, log: asyncio.gather(*(watch_job(ctx, each, log) for each in job_ids)), long_lived=True
+        lambda ctx, log: asyncio.gather(*(watch_attempt(ctx, each, log) for each in job_ids)), long_lived=True
     )
     eventually(lambda: watchers.log.count("PENDING MissingServiceAccount") == len(job_ids))
     assert len(proxy.requests) <= 6  # A list and a watch each for Jobs, pods and events.

@@ -66,7 +66,7 @@ def test_an_urgent_job_names_its_victim_which_waits_again_and_spends_no_retry(ta
     assert jobs - {victim} == {urgent.stdout.strip()}  # The victim's ended Job may stay, but its retry has none.
     tao.release()
     last = watcher.result()
-    assert (last.outcome.state, last.number, last.retries_used) == ("COMPLETE", 2, 0)
+    assert (last.outcome.state, last.number, last.earlier.retries_used) == ("COMPLETE", 2, 0)
 
 
 async def _run(ctx, job_id, log):

@@ -65,7 +65,7 @@ def test_mpirun_reaches_every_pod_outlives_a_lost_one_and_fails_as_a_rank_does(t
         "ERR_PROGRAM",
         None,
     )
-    assert all(stream.whole for stream in last.streams.values())
+    assert all(stream.whole for stream in last.archive.streams.values())
     tao.assert_clean()
 
 

@@ -126,7 +126,7 @@ def test_a_preemption_after_one_rank_has_finished_starts_all_ranks_again(tao, ku
     tao.release()
     kueue.holds = False
     last = watcher.result()
-    assert (last.outcome.state, last.number, last.retries_used) == ("COMPLETE", 2, 0)
+    assert (last.outcome.state, last.number, last.earlier.retries_used) == ("COMPLETE", 2, 0)
     assert sorted((tao.space.volume / "runs").read_text().split()) == ["0", "0", "1", "1"]
 
 
@@ -174,7 +174,7 @@ def test_volcano_gets_a_gang_and_its_preemption_spends_no_retry(tao):
     bind(tao, tao.wait_for_pods(eventually(lambda: tao.store.attempt(job_id).retried_by), "Pending", 2))
 
     last = watcher.result()
-    assert (last.outcome.state, last.number, last.retries_used) == ("COMPLETE", 2, 0)
+    assert (last.outcome.state, last.number, last.earlier.retries_used) == ("COMPLETE", 2, 0)
 
 
 def test_under_a_volcano_that_forms_no_gang_a_partly_placed_job_gives_its_gpus_back(tao):

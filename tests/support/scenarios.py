@@ -109,7 +109,7 @@ class World:
     async def output(self, job_id):
         """The archived lines of each rank. The shell's own word on a stopped `sleep` is left out."""
         attempt, lines = await self.admin.store.attempt(job_id), []
-        for stream in sorted(attempt.streams.values(), key=lambda stream: stream.rank):
+        for stream in sorted(attempt.archive.streams.values(), key=lambda stream: stream.rank):
             archive = self.admin.store.blocking.archive(job_id, stream)
             lines += b"".join(archive.texts(archive.end()[0])).decode().splitlines()
         return [line for line in lines if line != "Terminated"]
@@ -119,7 +119,7 @@ class World:
         assert (attempt.phase, record.state, attempt.outcome.reason) == (Phase.CLEANED_UP, state, reason)
         assert [each.state for each in record.transitions].count(state) == 1
         assert await self.output(job_id) == output
-        for stream in attempt.streams.values():
+        for stream in attempt.archive.streams.values():
             # The count of its lines goes with a pod that is deleted while no watcher lives.
             assert stream.whole or (self.kills and attempt.pods[stream.pod].lines is None)
 

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.records import new_record
-from tao_airflow.state.attempt import Attempt, ClusterRef, LogStream, PodFacts, TaskRef
+from tao_airflow.state.attempt import Attempt, ClusterRef, PodFacts, TaskRef
+from tao_airflow.state.attempt_parts import LogStream
 from tao_airflow.state.log_cursor import Cursor
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.record import TERMINAL, Record, Transition, timestamp

@@ -145,9 +145,9 @@ def _vanished() -> Outcome:
 
 def expiry(job: TaoJob, attempt: Attempt, now: float) -> tuple[float, Outcome] | None:
     """When the present wait or run must end, and how."""
-    wait, was_resumed = attempt.wait, len(attempt.pods) > job.num_nodes or attempt.unseen_seconds
+    wait, was_resumed = attempt.wait, len(attempt.pods) > job.num_nodes or attempt.seen.unseen_seconds
     if not wait and job.run_timeout and job.kueue_queue and was_resumed:  # A pod's own deadline begins anew.
-        left = job.run_timeout - seconds_running(attempt.pods.values(), now) - attempt.unseen_seconds
+        left = job.run_timeout - seconds_running(attempt.pods.values(), now) - attempt.seen.unseen_seconds
         message = f"Its runs between suspensions add up to more than run_timeout ({job.run_timeout} s)."
         return now + left, Outcome("ERROR", Reason.RUN_TIMEOUT, message, POD_RULES[0].suggestion, "ERR_PROGRAM")
     if wait and wait.kind == "queue" and job.queue_timeout and attempt.waiting_since:

@@ -74,7 +74,7 @@ def diagnose_hang(
         return replace(outcome, reason=reason, message=f"{what} Before that: {outcome.message}")
     odd = next((pod for pod in running if stacks and pod.rank == stacks.odd_rank), None)
     has_stacks = bool(stacks and any(process.frames for process in stacks.processes))
-    is_retried = job.max_infra_retries > 0
+    is_retried = job.infra_retries > 0
     return Outcome(
         "ERROR",
         reason,
@@ -102,7 +102,7 @@ def _without_mpiruns_echo(ranks: list[PodFacts], failure: str) -> tuple[list[Pod
 
 def after_progress(job: TaoJob, ranks: list[PodFacts], outcome: Outcome) -> Outcome:
     """A process that dies without a word may have met a passing fault. An attempt that gets no further tells."""
-    can_resume = job.max_infra_retries and any(pod.checkpoint for pod in ranks)
+    can_resume = job.infra_retries and any(pod.checkpoint for pod in ranks)
     if outcome.reason not in _WORDLESS_DEATHS or not can_resume:
         return outcome
     message = f"{outcome.message} It had been making progress, so it is tried again from its checkpoint."

@@ -45,9 +45,9 @@ def has_run_unseen(attempt: Attempt, manifest: Json) -> bool:
 
     The Job does not count the pods of a suspension, but each suspension and each resume raises its generation.
     """
-    steps_to_unseen_end = 2 if attempt.job_suspended else 3 if attempt.pods else 1
-    steps = manifest["metadata"]["generation"] - attempt.job_generation
-    return bool(attempt.job_generation) and steps >= steps_to_unseen_end + (not manifest["spec"].get("suspend"))
+    steps_to_unseen_end = 2 if attempt.seen.suspended else 3 if attempt.pods else 1
+    steps = manifest["metadata"]["generation"] - attempt.seen.generation
+    return bool(attempt.seen.generation) and steps >= steps_to_unseen_end + (not manifest["spec"].get("suspend"))
 
 
 def unseen_seconds(attempt: Attempt, snapshot: JobSnapshot, now: float) -> float:

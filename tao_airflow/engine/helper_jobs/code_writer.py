@@ -19,7 +19,7 @@ _RECEIVE = 'draft=$1.$TAO_RUN_POD && mkdir -p "${1%/*}" && head -c "$2" >"$draft
 
 
 def needs_writing(attempt: Attempt) -> bool:
-    return bool(attempt.code and not travels_in_config_maps(attempt.code) and not attempt.code_in_results)
+    return bool(attempt.code and not travels_in_config_maps(attempt.code) and not attempt.preparation.code_in_results)
 
 
 async def write_code(ctx: Context, attempt: Attempt, log: LogFn) -> Outcome | None:

@@ -27,7 +27,8 @@ from tao_airflow.job.overlay_merge import merge_overlay
 from tao_airflow.pod.affinity import named, preferring
 from tao_airflow.pod.facts import current_ranks
 from tao_airflow.pod.setup import logs_folder
-from tao_airflow.state.attempt import ArchiveState, Attempt, LogStream, Role
+from tao_airflow.state.attempt import Attempt, Role
+from tao_airflow.state.attempt_parts import ArchiveState, LogStream
 from tao_airflow.state.log_cursor import Cursor
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn
@@ -62,7 +63,7 @@ async def fill_gaps(ctx: Context, attempt: Attempt, archive: ArchiveState, log: 
                     copied := await _refill(ctx, attempt, stream, source, log)
                 ):
                     streams[stream.name] = copied
-        unseen = len({stream.pod for stream in streams.values()} | attempt.pods.keys()) < attempt.pods_made
+        unseen = len({stream.pod for stream in streams.values()} | attempt.pods.keys()) < attempt.seen.pods_made
     except TaoError as error:
         log(f"The copies in {logs_folder(attempt)} could not be read, so the gaps stay marked. {error}")
         return ArchiveState(streams, unseen, copies_unread=True)
@@ -71,9 +72,9 @@ async def fill_gaps(ctx: Context, attempt: Attempt, archive: ArchiveState, log: 
 
 async def fill_gaps_again(ctx: Context, attempt: Attempt, log: LogFn) -> Attempt:
     """For a finalized archive whose copies could not be read then. Each try costs a pod, so they are limited."""
-    if not attempt.copies_unread or attempt.results_deleted or len(attempt.log_readers) >= _MAX_READERS:
+    if not attempt.archive.copies_unread or attempt.results_deleted or len(attempt.log_readers) >= _MAX_READERS:
         return attempt
-    archive = await fill_gaps(ctx, attempt, ArchiveState(attempt.streams, attempt.unseen_pods), log)
+    archive = await fill_gaps(ctx, attempt, replace(attempt.archive, copies_unread=False), log)
     return await ctx.store.update_attempt(attempt.id, Attempt.mend_archive, archive)
 
 
@@ -168,7 +169,7 @@ def _is_final(attempt: Attempt, pod_name: str, lines: int) -> bool:
     pod = attempt.pods.get(pod_name)
     if pod and pod.lines is not None:
         return lines >= pod.lines
-    if f"/{pod_name} failed with exit code" in attempt.job_condition or (
+    if f"/{pod_name} failed with exit code" in attempt.seen.condition or (
         attempt.outcome and attempt.outcome.state == "COMPLETE"
     ):
         return True

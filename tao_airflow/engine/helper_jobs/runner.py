@@ -7,12 +7,15 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from tao_airflow.context import Context
 from tao_airflow.engine.cleanup import clean_up
 from tao_airflow.engine.finalize import check_archive, finalize, tail_of
 from tao_airflow.engine.opening import reserve_id
 from tao_airflow.engine.stopping import abort_on_refusal, save_stop
-from tao_airflow.engine.submission import create_job, create_secret
+from tao_airflow.engine.submission import create_job
+from tao_airflow.engine.job_secret import create_secret
 from tao_airflow.engine.watcher import watch_to_end
 from tao_airflow.errors import TaoError
 from tao_airflow.job.model import TaoJob
@@ -38,15 +41,19 @@ async def run_prerequisite(
     ctx: Context, parent: Attempt, role: Role, key: str, make: Callable[[str], TaoJob], log: LogFn, **fields: Any
 ) -> Attempt:
     """A helper that must succeed before its job may start. It uses its job's Secret, and is stopped with its job."""
+
+    def labelled(line: str | StatusUpdate) -> None:
+        log(f"[{role}] {line}")
+
     for number in range(_MAX_TRIES):
         helper = await _open(
-            ctx, parent, role, f"{key}/{number}", make, secret=parent.secret, masked=parent.masked, **fields
+            ctx, parent, role, f"{key}/{number}", make, secret=parent.secret, **fields
         )
         if outcome := (await ctx.store.update_attempt(parent.id, Attempt.add_helper, helper)).outcome:
             return await stop_helper(ctx, helper.id, outcome)
         async with abort_on_refusal(partial(stop_helper, ctx, helper.id)):
             await create_job(ctx, helper)
-        helper = await watch_helper(ctx, helper.id, lambda line: log(f"[{role}] {line}"), echo=True)
+        helper = await watch_helper(ctx, helper.id, labelled, output=labelled)
         if helper.outcome and helper.outcome.reason not in _DISRUPTIONS:
             break
     return helper
@@ -58,7 +65,7 @@ async def temporary_helper(
 ) -> AsyncIterator[Attempt]:
     """Submitted for the block, and then removed. The same `key` takes up one that a dead process has left."""
     inherited: dict[Role, dict[str, Any]] = {
-        Role.CODE_WRITER: {"secret": parent.secret, "masked": parent.masked},
+        Role.CODE_WRITER: {"secret": parent.secret},
         Role.SHELL: {"code": parent.code},
     }
     helper = await _open(ctx, parent, role, key or uuid.uuid4().hex, lambda _: job, **inherited.get(role, {}))
@@ -75,8 +82,8 @@ async def temporary_helper(
             await remove_helper(ctx, helper.id)
 
 
-async def watch_helper(ctx: Context, helper_id: str, log: LogFn = no_log, *, echo: bool = False) -> Attempt:
-    helper, drained = await watch_to_end(ctx, helper_id, log, echo=echo)
+async def watch_helper(ctx: Context, helper_id: str, log: LogFn = no_log, output: LogFn | None = None) -> Attempt:
+    helper, drained = await watch_to_end(ctx, helper_id, log, output)
     if helper.phase < Phase.FINALIZED:
         helper = await finalize(ctx, helper, await check_archive(ctx, helper, drained))
     return await clean_up(ctx, helper)
@@ -107,7 +114,7 @@ async def remove_helper(ctx: Context, helper_id: str) -> None:
 
 
 async def output_of(ctx: Context, helper: Attempt) -> list[str]:
-    return [line for stream in helper.streams.values() for line in await tail_of(ctx, helper, stream)]
+    return [line for stream in helper.archive.streams.values() for line in await tail_of(ctx, helper, stream)]
 
 
 def describe_state(helper: Attempt) -> str:
@@ -133,11 +140,8 @@ async def _open(
             namespace=parent.namespace,
             cluster=parent.cluster,
             cluster_fingerprint=parent.cluster_fingerprint,
-            first_attempt=parent.first_attempt or parent.id,
-            avoid_nodes=parent.avoid_nodes,
-            must_avoid=parent.must_avoid,
-            blamed_nodes=parent.blamed_nodes,
-            must_avoid_blamed=parent.must_avoid_blamed and role == Role.NCCL_PROBE,
+            first_attempt=parent.first_id,
+            avoidance=parent.avoidance if role == Role.NCCL_PROBE else replace(parent.avoidance, must_avoid_blamed=False),
             requested_at=ctx.now(),
             waiting_since=ctx.now(),
             **fields,

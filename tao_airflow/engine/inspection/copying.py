@@ -47,7 +47,7 @@ def source_of(attempt: Attempt, path: str, checkpoint: str | None) -> str:
 async def fetch_results(ctx: Context, job_id: str, path: str, destination: str, log: LogFn) -> Path:
     """As `cp -r` places it. Nothing is there until all has arrived."""
     attempt = await refresh_job(ctx, await ctx.store.latest_attempt(job_id), log)
-    status = await ctx.store.call(job_status, ctx.store.blocking, attempt.id, ctx.now())
+    status = await ctx.store.query(job_status, attempt.id, ctx.now())
     source = source_of(attempt, path, status["checkpoint"])
     await require_same_cluster(ctx, attempt)
     name = posixpath.basename(source)

@@ -11,7 +11,8 @@ from tao_airflow.errors import TaoError
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.pod.facts import facts_of, own_containers
 from tao_airflow.retrying import monotonic
-from tao_airflow.state.attempt import Attempt, LogStream, PodFacts
+from tao_airflow.state.attempt import Attempt, PodFacts
+from tao_airflow.state.attempt_parts import LogStream
 from tao_airflow.state.snapshot import JobSnapshot
 from tao_airflow.state.updates import LogFn, StatusUpdate
 from tao_airflow.training.progress import Point, describe_progress, latest_values, merge_history
@@ -41,10 +42,14 @@ async def save_progress(ctx: Context, job_id: str, points: list[Point]) -> None:
     await ctx.store.update_progress(job_id, partial(merge_history, points=points))
 
 
+def _show(output: LogFn, label: str, line: str) -> None:
+    output(label + line)
+
+
 class LogCollector:
-    def __init__(self, ctx: Context, log: LogFn, *, echo: bool, hang_timeout: float | None) -> None:
+    def __init__(self, ctx: Context, log: LogFn, output: LogFn | None, hang_timeout: float | None) -> None:
         self.followers: dict[str, LogFollower] = {}
-        self._ctx, self._log, self._echo = ctx, log, echo
+        self._ctx, self._log, self._output = ctx, log, output
         # A stream can go silent by a fault, so a hang needs a second connection to confirm it.
         self._idle_timeout = min(hang_timeout / 3, _MAX_IDLE_SECONDS) if hang_timeout else _MAX_IDLE_SECONDS
         self._progress: Point = {}
@@ -63,7 +68,7 @@ class LogCollector:
         pods = attempt.pods
         for name, stream in streams_in(snapshot).items():
             if name not in self.followers:
-                show = partial(self._show, label_of(attempt, stream)) if self._echo else None
+                show = partial(_show, self._output, label_of(attempt, stream)) if self._output else None
                 on_progress = partial(self._on_progress, attempt.id)
                 self.followers[name] = LogFollower(
                     self._ctx, attempt, stream, show, self._log, on_progress, self._idle_timeout
@@ -117,9 +122,6 @@ class LogCollector:
         advanced_at = max((follower.advanced_at or 0 for follower in self.followers.values()), default=0)
         since = [follower.reading_since or monotonic() for follower in live]
         return monotonic() - advanced_at, bool(live) and monotonic() - max(since) >= min(self._idle_timeout, 60)
-
-    def _show(self, label: str, line: str) -> None:
-        self._log(label + line)
 
     def _cancel_telling(self) -> None:
         if self._telling_later:

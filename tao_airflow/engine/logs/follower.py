@@ -15,7 +15,8 @@ from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.kube.client import ApiError, StreamIdle
 from tao_airflow.pod.setup import logs_folder
 from tao_airflow.retrying import log_retry, monotonic
-from tao_airflow.state.attempt import Attempt, LogStream, PodFacts, Role
+from tao_airflow.state.attempt import Attempt, PodFacts, Role
+from tao_airflow.state.attempt_parts import LogStream
 from tao_airflow.state.log_cursor import Cursor
 from tao_airflow.state.updates import LogFn
 from tao_airflow.training.goodput import Reached, advances

@@ -17,7 +17,8 @@ from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.kube.client import ApiError
 from tao_airflow.pod.facts import own_containers
 from tao_airflow.pod.setup import logs_folder
-from tao_airflow.state.attempt import Attempt, LogStream, Phase
+from tao_airflow.state.attempt import Attempt, Phase
+from tao_airflow.state.attempt_parts import LogStream
 from tao_airflow.state.log_cursor import Cursor
 
 _TAIL_BYTES = 2 << 20
@@ -35,11 +36,11 @@ class LogView:
         self._ctx, self._attempt, self._rank = ctx, attempt, rank
         self._live = bool(attempt.job_uid) and attempt.phase < Phase.FINALIZED
         self.warnings: list[str] = []
-        if attempt.unseen_pods:
+        if attempt.archive.unseen_pods:
             self.warnings.append(f"Some pods ended before their output was read. Look in {logs_folder(attempt)}.")
 
     async def streams(self) -> list[LogStream]:
-        attempt, streams = self._attempt, dict(self._attempt.streams)
+        attempt, streams = self._attempt, dict(self._attempt.archive.streams)
         if self._live:
             try:
                 async with self._ctx.job_feed(attempt) as feed:

@@ -25,7 +25,7 @@ async def tell_lost_attempts(ctx: Context, latest: Attempt, task: BaseOperator, 
             break
         lost.append(earlier)
     for attempt in reversed(lost[1:]):
-        status = await ctx.store.call(job_status, ctx.store.blocking, attempt.id, ctx.now())
+        status = await ctx.store.query(job_status, attempt.id, ctx.now())
         told: dict[str, Any] = {**context, "attempt": status, "next_job_id": attempt.retried_by}
         for callback in callbacks:
             try:

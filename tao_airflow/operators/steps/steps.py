@@ -22,7 +22,7 @@ from tao_airflow.engine.logs.follower import returned_file
 from tao_airflow.engine.opening import left_to_queue, open_attempt, record_refusal, refuse_never
 from tao_airflow.engine.planning import Plan, plan_job
 from tao_airflow.engine.preflight.checks import preflight, refuse_failures
-from tao_airflow.engine.watching import refresh_job, stop_job, watch_job
+from tao_airflow.engine.watching import refresh_job, stop_job, watch_attempt
 from tao_airflow.errors import DamagedFile, Refused, TaoError, Unavailable
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.shipping import function
@@ -34,7 +34,7 @@ from tao_airflow.pod.templates import as_yaml
 from tao_airflow.reporting.mlflow import registry
 from tao_airflow.reporting.mlflow.runs import track_briefly
 from tao_airflow.reporting.status import checkpoint_of, summarise
-from tao_airflow.scheduling.capacity import gate
+from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.state.attempt import Attempt, Phase, TaskRef
@@ -88,7 +88,7 @@ class Steps(Execution):
         await self._check(plan)
         capacity = await admitting.capacity_of(self.ctx, plan)
         await self.push(verdict=capacity.verdict, reason=capacity.reason, manifests=manifests.all)
-        self.log(f"Dry run: nothing was submitted. Capacity: {gate.refuse_never(capacity)}")
+        self.log(f"Dry run: nothing was submitted. Capacity: {verdicts.refuse_never(capacity)}")
 
     async def preflight(self, plan: Plan) -> None:
         async with self._recording_refusal(plan, Reason.PREFLIGHT_FAILED):
@@ -132,11 +132,11 @@ class Steps(Execution):
             elif plan.job.needs_staging:
                 capacity = CapacityVerdict("unknown", "The job stages its data first, and then waits at the gate.")
             else:
-                while (capacity := await gate.current_verdict(self.ctx, plan.cluster, demand)).verdict == "later":
+                while (capacity := await verdicts.current_verdict(self.ctx, plan.cluster, demand)).verdict == "later":
                     if limit and self.ctx.now() >= self.began + limit:
                         raise Refused(str(queue_timeout(limit, capacity.reason)))
                     await self.wait(WaitFor("capacity", "", cluster, asdict(demand), limit and self.began + limit))
-        self.log(f"Capacity: {gate.refuse_never(capacity)}")
+        self.log(f"Capacity: {verdicts.refuse_never(capacity)}")
         return capacity.verdict
 
     async def pass_gate(self, job_id: str) -> str:
@@ -261,7 +261,7 @@ class Steps(Execution):
         attempt = await launching.ensure_secret(self.ctx, job_id)
         await admitting.renew_reservation(self.ctx, attempt)
         self.log(
-            f"Secret {attempt.secret} holds {', '.join(attempt.masked)}."
+            f"Secret {attempt.secret} holds {', '.join(attempt.secret.masked)}."
             if attempt.secret
             else "The job needs no Secret."
         )
@@ -285,7 +285,7 @@ class Steps(Execution):
     async def raise_if_ended_early(self, attempt: Attempt) -> str:
         """For the steps before the watch: the id, unless the job ended before it was submitted."""
         if attempt.outcome and not attempt.submitted_at:
-            await self._finish(await watch_job(self.ctx, attempt.id, self.log))
+            await self._finish(await watch_attempt(self.ctx, attempt.id, self.log))
         return attempt.id
 
     async def run_with_retries(self, job_id: str) -> str:
@@ -331,12 +331,12 @@ class Steps(Execution):
     async def archive(self, attempt: Attempt) -> str:
         attempt = await refresh_job(self.ctx, attempt, self.log)
         if attempt.outcome:
-            attempt = await watch_job(self.ctx, attempt.id, self.log, echo=False)
+            attempt = await watch_attempt(self.ctx, attempt.id, self.log, echo=False)
         attempt = await fill_gaps_again(self.ctx, attempt, self.log)
-        gaps = [name for name, stream in attempt.streams.items() if stream.whole is False]
+        gaps = [name for name, stream in attempt.archive.streams.items() if stream.whole is False]
         if attempt.phase < Phase.FINALIZED:
             self.log(f"Job {attempt.id} has not ended. Its archive is finished when it does.")
-        elif gaps or attempt.unseen_pods:
+        elif gaps or attempt.archive.unseen_pods:
             self.task.log.warning("The log archive of %s has marked gaps: %s", attempt.id, ", ".join(gaps))
         else:
             self.log(f"The log archive of {attempt.id} is whole. Read it with `tao-airflow logs {attempt.id}`.")
@@ -346,7 +346,7 @@ class Steps(Execution):
         attempt = await stop_job(
             self.ctx, attempt.id, canceled(reason, f"Task {self.task.task_id} stopped it."), self.log
         )
-        held = "" if attempt.cleanup_error else ", and holds nothing in the cluster"
+        held = "" if attempt.cleanup.error else ", and holds nothing in the cluster"
         self.log(f"Job {attempt.id} is {attempt.outcome and attempt.outcome.state}{held}.")
         return attempt.id
 

@@ -50,7 +50,7 @@ async def _finish(steps: Steps, sweep: Sweep, overrides: Any) -> dict[str, Any]:
     result, store = summarise_sweep(sweep, sweep.trials), steps.ctx.store
     model: dict[str, Any] = {}
     if best := result["best"]:
-        status = await store.call(job_status, store.blocking, best["job_id"], steps.ctx.now())
+        status = await store.query(job_status, best["job_id"], steps.ctx.now())
         model = {key: status[key] for key in ("checkpoint", "metrics", "results_dir")}
         varied = overrides_of(sweep.search.space, best["params"])
         model |= {"job_id": best["job_id"], "overrides": joined_overrides(overrides, varied)}

@@ -44,7 +44,7 @@ def _of_job(store: Store, job_id: str, now: float) -> RunContents | None:
     last = store.latest_attempt(job_id)
     if not (tracking := (job := job_of(last)).tracking):
         return None
-    first, history = store.attempt(last.queue_key), store.progress(last.id)
+    first, history = store.attempt(last.first_id), store.progress(last.id)
     status, drawn = summarise(store.record(last.id), last, history, now), curves(history)
     times = {point.get(drawn["axis"]): point["at"] for point in history if "at" in point}
     measurements = [
@@ -66,7 +66,7 @@ def _of_job(store: Store, job_id: str, now: float) -> RunContents | None:
     tags: dict[str, Any] = {key: value for key, value in job.tags.items() if not key.startswith("mlflow.")}
     tags |= {f"tao.{name}": value for name, value in own.items()}
     tags["mlflow.source.git.commit"] = last.code and last.code.git_commit
-    is_over = last.outcome and last.finalized and not plan_retry(job, last)
+    is_over = last.outcome and last.finalized and not plan_retry(last)
     return RunContents(
         id=first.id,
         tracking=tracking,

@@ -47,7 +47,7 @@ async def candidate_of(
 ) -> Candidate:
     """`source` and `metrics` default to the job's checkpoint and its metrics."""
     attempt = await ctx.store.latest_attempt(job_id)
-    status, job = await ctx.store.call(job_status, ctx.store.blocking, attempt.id, ctx.now()), job_of(attempt)
+    status, job = await ctx.store.query(job_status, attempt.id, ctx.now()), job_of(attempt)
     if status["state"] != "COMPLETE":
         raise Refused(f"Job {attempt.id} is {status['state']}. Only a complete job's model is registered.")
     if not (path := source or status["checkpoint"]):

@@ -18,7 +18,7 @@ _BATCH_SIZES = {"params": 100, "tags": 100, "metrics": 1000}  # MLflow's limits.
 
 async def track(ctx: Context, either_id: str) -> str | None:
     """For a job or a sweep. Returns the id of its run, if it has one."""
-    if not (contents := await ctx.store.call(contents_of, ctx.store.blocking, either_id, ctx.now())):
+    if not (contents := await ctx.store.query(contents_of, either_id, ctx.now())):
         return None
     async with connect(contents.tracking.mlflow) as mlflow:
         run_id = await _run_id(ctx, mlflow, contents)

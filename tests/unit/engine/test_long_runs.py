@@ -50,7 +50,7 @@ async def test_only_faults_in_a_row_without_progress_end_a_job(world):
     advancing = [f"{steps(step, step)}; {STALE}" for step in range(1, 8)]
     in_turn(world, *advancing, f"{steps(5, 7)}; {STALE}", STALE)
     last = await world.watch(await world.submit("train", infra_retries=2, **STEPS))
-    assert (last.number, last.outcome.reason, last.reached) == (9, "StorageFault", {"step": [7]})
+    assert (last.number, last.outcome.reason, last.earlier.reached) == (9, "StorageFault", {"step": [7]})
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_peers_are_stopped_at_once_unless_the_rank_that_failed_may_only_have_los
         job_id = await world.submit("train", num_nodes=2, infra_retries=1, nccl_probe=False)
         await world.watch(job_id)
         first = await world.admin.store.attempt(job_id)
-        assert bool(first.job_condition) != is_at_once  # The Job controller sets it, and then stops them.
+        assert bool(first.seen.condition) != is_at_once  # The Job controller sets it, and then stops them.
         assert (first.outcome.reason, first.outcome.rank) == (reason, 0)
 
     simulate(scenario)
@@ -210,7 +210,7 @@ def test_a_retry_probes_nccl_again_only_if_its_workaround_is_old(seconds, probes
         await world.admin.store.update_attempt(job_id, Attempt.mark_probed, {"NCCL_P2P_DISABLE": "1"}, world.now())
         await world.launch(job_id)
         assert "NCCL_P2P_DISABLE=1" in status(world, job_id)["warnings"][0]
-        await world.run(lambda ctx: launching.watch_job(ctx, job_id))
+        await world.run(lambda ctx: launching.watch_attempt(ctx, job_id))
         retry = await world.run(lambda ctx: launching.next_attempt(ctx, job_id, world.log))
         assert launching.is_unprobed(retry) == probes_again
         await world.cancel(job_id)

@@ -81,7 +81,7 @@ async def test_a_partly_placed_job_gives_its_gpus_back_until_all_its_pods_fit(wo
 
     await world.cancel(holder)
     last = await watcher
-    assert (last.id, last.outcome.state, last.retries_used) == (job_id, "COMPLETE", 0)
+    assert (last.id, last.outcome.state, last.earlier.retries_used) == (job_id, "COMPLETE", 0)
 
 
 @simulated

@@ -1,5 +1,6 @@
 from tao_airflow.engine.planning import Plan
-from tao_airflow.state.attempt import ArchiveState, Attempt, ClusterRef, Phase
+from tao_airflow.state.attempt import Attempt, ClusterRef, Phase
+from tao_airflow.state.attempt_parts import ArchiveState
 from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.reasons import Reason
 from tests.support.snapshots import tao_job

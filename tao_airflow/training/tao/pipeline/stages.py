@@ -66,9 +66,7 @@ class Stages:
         dropped = {*_ONLY_FIRST_JOB, *_ONLY_TRAINING * (not trains), *_ONLY_TRAINING_IMAGE * (stage == ENGINE_STAGE)}
         fields = {key: value for key, value in job.to_dict().items() if key not in dropped}
         fields |= {"command": self._command(stage), "action": stage}
-        if trains:
-            fields["infra_retries"] = job.model_copy(update={"action": "train"}).max_infra_retries
-        else:
+        if not trains:
             fields["gpu_count"] = min(job.gpu_count, 1)
         if not trains or not self._action_has(stage, "multi_node"):
             fields["num_nodes"] = 1

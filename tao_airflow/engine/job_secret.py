@@ -1,0 +1,148 @@
+"""A job's Secret. It is made once where the credentials are, and kept until the job's last attempt has ended.
+
+So any process can start a retry or a sweep's trial, although none may read a Secret.
+"""
+
+import asyncio
+import base64
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from msgspec.structs import replace
+
+from tao_airflow.context import Context
+from tao_airflow.engine.opening import require_same_cluster
+from tao_airflow.engine.secret_values import (
+    access_key_digest,
+    has_values_anywhere,
+    masked_variables,
+    secret_values,
+    values_for_reading,
+)
+from tao_airflow.errors import InvalidInput, MissingSecretValue, NeedsCredentials, Refused, TaoError
+from tao_airflow.job.model import TaoJob
+from tao_airflow.kube.client import ApiError
+from tao_airflow.pod.manifests import labels_of
+from tao_airflow.retrying import retry_for
+from tao_airflow.state import labels
+from tao_airflow.state.attempt import Attempt, Role
+from tao_airflow.state.attempt_parts import SecretFacts
+from tao_airflow.state.ids import is_secret_of_sweep, secret_name
+from tao_airflow.state.lease import Host
+from tao_airflow.state.stored_job import job_of, read_stored_job
+from tao_airflow.state.sweep import Sweep
+
+_FRESH_SECONDS = 600.0
+
+
+def owns_secret(attempt: Attempt) -> bool:
+    name = attempt.secret.name
+    return name == secret_name(attempt.id) or bool(name and attempt.role == Role.JOB and not is_secret_of_sweep(name))
+
+
+async def create_secret(ctx: Context, attempt: Attempt, reads: Attempt | None = None) -> Attempt:
+    """Does nothing for a job that needs none. `reads` is the job whose logs a helper is to read."""
+    if attempt.secret.is_looked_up or attempt.outcome:
+        return attempt
+    job, store = job_of(attempt), ctx.store.blocking
+    if attempt.role == Role.JOB:
+        await _require_credentials(ctx, attempt, job)
+    look_up = partial(values_for_reading, job, reads, store) if reads else partial(secret_values, job, store)
+    values = await _patiently(ctx, attempt, look_up)
+    # A job that takes its credentials from its service account has none, and that is worth knowing too.
+    return await _save(ctx, attempt, secret_name(attempt.id), values) if values or job.needs_staging else attempt
+
+
+async def create_sweeps_secret(ctx: Context, sweep: Sweep) -> Sweep:
+    if sweep.secret.is_looked_up or sweep.stop or sweep.outcome:
+        return sweep
+    await _require_credentials(ctx, sweep, job := read_stored_job(sweep.job))
+    values = await _patiently(ctx, sweep, partial(secret_values, job, ctx.store.blocking))
+    secret = await _put(ctx, sweep, job, secret_name(sweep.id), values, {labels.STORE: await ctx.store.identity()})
+    return await ctx.store.update_sweep(sweep.id, Sweep.set_secret, secret)
+
+
+async def renew_secret(ctx: Context, attempt: Attempt) -> Attempt:
+    """Credentials may have expired or been rotated since it was made. Where none can be had, the old ones serve."""
+    age = ctx.now() - (attempt.secret.made_at or ctx.now())
+    is_at_home = ctx.host.serves_tasks if attempt.origin else ctx.host.is_interactive
+    if age < _FRESH_SECONDS or not is_at_home or attempt.job_uid or attempt.outcome:
+        return attempt
+    job, store, values = job_of(attempt), ctx.store.blocking, {}
+    if ctx.host == Host.WORKER or await asyncio.to_thread(has_values_anywhere, job, store):
+        with suppress(TaoError):
+            values = await asyncio.to_thread(secret_values, job, store)
+    if not values:
+        return attempt
+    name = attempt.secret.name if owns_secret(attempt) else secret_name(attempt.id)
+    await ctx.clusters[attempt.cluster].delete("Secret", attempt.namespace, name)
+    return await _save(ctx, attempt, name, values)
+
+
+async def detach_secret(ctx: Context, attempt: Attempt) -> None:
+    """Kubernetes would otherwise delete it with the Job."""
+    if owns_secret(attempt):
+        with suppress(ApiError):
+            changes = {"metadata": {"ownerReferences": None}}
+            await ctx.clusters[attempt.cluster].patch("Secret", attempt.namespace, attempt.secret.name, changes)
+
+
+async def secret_for_retry(ctx: Context, attempt: Attempt) -> SecretFacts:
+    if owns_secret(attempt):
+        await detach_secret(ctx, attempt)
+        found = None
+        with suppress(ApiError):
+            found = await ctx.clusters[attempt.cluster].metadata("Secret", attempt.namespace, attempt.secret.name)
+        if not found or found.get("ownerReferences"):
+            await require_same_cluster(ctx, attempt)
+            return SecretFacts(was_checked=True)
+    return replace(attempt.secret, was_checked=True)
+
+
+async def _require_credentials(ctx: Context, whose: Attempt | Sweep, job: TaoJob) -> None:
+    has_own_variables = ctx.host == Host.WORKER or (ctx.host.is_interactive and not whose.origin)
+    if not has_own_variables and not await asyncio.to_thread(has_values_anywhere, job, ctx.store.blocking):
+        fix = "Its task has them." if whose.origin else f"Run `tao-airflow status {whose.id} --wait` where they are set."
+        raise NeedsCredentials(f"{whose.id} has no Secret, and the {ctx.host} lacks its credentials. {fix}")
+
+
+async def _patiently(ctx: Context, whose: Attempt | Sweep, look_up: Callable[[], dict[str, str]]) -> dict[str, str]:
+    patience, once = ctx.outage_timeout if whose.secret.was_checked else 0, partial(asyncio.to_thread, look_up)
+    try:
+        return await retry_for(patience, once, lambda error: isinstance(error, MissingSecretValue), "A secret's lookup")
+    except MissingSecretValue as error:
+        if not whose.secret.was_checked:
+            raise InvalidInput(str(error)) from None
+        raise MissingSecretValue(
+            f"{error} It had a value earlier, so the secrets backend may be down. {whose.id} was left open."
+        ) from None
+
+
+async def _save(ctx: Context, attempt: Attempt, name: str, values: dict[str, str]) -> Attempt:
+    secret = await _put(ctx, attempt, job_of(attempt), name, values, labels_of(attempt, await ctx.store.identity()))
+    attempt = await ctx.store.update_attempt(attempt.id, Attempt.set_secret, secret)
+    if values and attempt.outcome and not attempt.retried_by:  # Cancelled meanwhile, and perhaps cleaned up already.
+        await ctx.clusters[attempt.cluster].delete("Secret", attempt.namespace, name)
+    return attempt
+
+
+async def _put(
+    ctx: Context, whose: Attempt | Sweep, job: TaoJob, name: str, values: dict[str, str], own_labels: dict[str, str]
+) -> SecretFacts:
+    if not values:
+        return SecretFacts(made_at=ctx.now(), was_checked=True)
+    data = {variable: base64.b64encode(os.fsencode(value)).decode() for variable, value in values.items()}
+    metadata = {"name": name, "namespace": whose.namespace, "labels": own_labels}
+    try:
+        await ctx.clusters[whose.cluster].create(
+            {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "immutable": True, "data": data}
+        )
+    except ApiError as error:
+        # An admission webhook may quote the object that it refuses.
+        message = error.message
+        for value in sorted((*values.values(), *data.values()), key=len, reverse=True):
+            message = message.replace(value, "***")
+        raise Refused(f"The Secret {name} was refused ({error.status}): {message}") from None
+    return SecretFacts(name, masked_variables(job, values), ctx.now(), True, access_key_digest(values, job.results_cloud))
