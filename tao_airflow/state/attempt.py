@@ -226,6 +226,10 @@ class Attempt(JobState, kw_only=True):
     def set_secret(self, secret: SecretFacts) -> None:
         self.secret = secret
 
+    def borrow_secret(self, secret: SecretFacts) -> None:
+        if secret.is_looked_up and not self.secret.is_looked_up:
+            self.secret = secret
+
     def request_submit(self) -> None:
         self.submit_requested = True
 

@@ -5,8 +5,9 @@ A lease excludes nobody, since several processes may look after one job. It only
 
 from msgspec import Struct
 
-from tao_airflow.state.attempt import FORMAT_VERSION
+from tao_airflow.state.attempt import FORMAT_VERSION, Attempt, Role
 from tao_airflow.state.reasons import OpenEnum
+from tao_airflow.state.sweep import Sweep
 
 LEASE_SECONDS = 60.0
 
@@ -40,3 +41,11 @@ class Lease(Struct, kw_only=True):
     pid: int
     until: float
     ids: list[str]  # Of sweeps, and of jobs' first attempts.
+
+
+def lease_id(subject: Attempt | Sweep) -> str | None:
+    """None if it needs nobody: it is over, or the task that is to submit it has yet to."""
+    if isinstance(subject, Sweep):
+        return None if subject.outcome else subject.id
+    is_under_way = subject.role == Role.JOB and not subject.is_over and (subject.job_uid or subject.is_due_for_submit)
+    return subject.first_id if is_under_way else None

@@ -102,6 +102,9 @@ class Sweep(Struct, kw_only=True):
     def set_secret(self, secret: SecretFacts) -> None:
         self.secret = secret
 
+    def forget_secret(self) -> None:
+        self.secret = SecretFacts()
+
     def mark_staged(self, job_changes: dict[str, Any]) -> None:
         if not self.inputs_ready:
             self.job, self.inputs_ready = self.job | job_changes, True

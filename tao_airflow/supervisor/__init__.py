@@ -1,1 +1,1 @@
-"""What the operators, the command line and the page ask for, made of the engine's steps and the helpers."""
+"""The one loop that takes a job or a sweep to its end, and the processes outside a task that host it."""

@@ -3,20 +3,20 @@
 import asyncio
 import math
 from collections.abc import Coroutine
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from importlib import import_module
 from typing import Any
 
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
-from tao_airflow.engine import launching
+from tao_airflow.engine.job_secret import create_sweeps_secret
 from tao_airflow.engine.observer import observe_once
 from tao_airflow.engine.opening import open_attempt
 from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.stopping import request_stop
 from tao_airflow.engine.watching import stop_job, watch_attempt
-from tao_airflow.errors import DamagedFile, InvalidInput, Refused, TaoError
+from tao_airflow.errors import DamagedFile, InvalidInput, NeedsCredentials, Refused, TaoError
 from tao_airflow.reporting.mlflow.runs import catch_up, track_briefly
 from tao_airflow.state.attempt import Attempt, Phase
 from tao_airflow.state.outcome import Outcome, canceled
@@ -25,6 +25,7 @@ from tao_airflow.state.retry import plan_retry
 from tao_airflow.state.stored_job import job_of, resolved_fields
 from tao_airflow.state.sweep import Sweep, Trial
 from tao_airflow.state.updates import LogFn, StatusUpdate
+from tao_airflow.supervisor.jobs import attempts_of
 from tao_airflow.sweeps import rules
 from tao_airflow.sweeps.status import look_at, result_of
 from tao_airflow.sweeps.trials import describe, has_diverged, trial_job
@@ -39,13 +40,9 @@ async def optuna_search() -> Any:
     return await asyncio.to_thread(import_module, "tao_airflow.sweeps.search")
 
 
-class NeedsItsTask(Exception):
-    """The next step takes credentials that only the task's worker has."""
-
-
 class TrialRunner:
-    def __init__(self, ctx: Context, sweep: Sweep, log: LogFn, may_submit: bool) -> None:
-        self.sweep, self._ctx, self._log, self._may_submit = sweep, ctx, log, may_submit
+    def __init__(self, ctx: Context, sweep: Sweep, log: LogFn) -> None:
+        self.sweep, self._ctx, self._log = sweep, ctx, log
         self._tasks: set[asyncio.Task[None]] = set()
         self._followed: set[int] = set()
         self._stopped: set[int] = set()
@@ -54,7 +51,7 @@ class TrialRunner:
         self._judged: dict[int, object] = {}
         self._changed = asyncio.Event()
 
-    async def run(self) -> None:
+    async def run(self) -> Sweep:
         if "tracking" in self.sweep.job:  # The runner before this one may have ended as it was telling MLflow.
             ended = [trial.job_id for trial in self.sweep.trials if trial.job_id and trial.state != "RUNNING"]
             self._start(catch_up(self._ctx, ended))
@@ -73,19 +70,7 @@ class TrialRunner:
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
-
-    async def start_what_fits(self) -> None:
-        seen: set[int] = set()
-        while not self.sweep.stop:
-            if not (new := [trial for trial in self.sweep.running if trial.number not in seen]):
-                if self._unsubmitted or not self._has_free_slot() or await self._seconds_within_budget() <= 0:
-                    return
-                await self._ask()
-            for trial in new:
-                seen.add(trial.number)
-                with suppress(DamagedFile):
-                    if job_id := await self._open(trial):
-                        await self._launch_next_attempt(trial, job_id, wait=False)
+        return self.sweep
 
     async def _look(self) -> float:
         """Returns the seconds until the next look."""
@@ -102,7 +87,7 @@ class TrialRunner:
                 if trial.job_id and trial.number not in self._stopped and (why := await self._why_stop(trial)):
                     self._stopped.add(trial.number)
                     self._start(self._stop(trial.job_id, why))
-        if self._has_free_slot() and not self._unsubmitted:
+        if self._has_free_slot() and not self._unsubmitted and await self._has_secret():
             await self._ask()
             return 0
         if not self.sweep.running and not rules.wants_more(self.sweep):
@@ -154,9 +139,17 @@ class TrialRunner:
         with suppress(DamagedFile):
             await stop_job(self._ctx, job_id, why)
 
+    async def _has_secret(self) -> bool:
+        """A host that cannot make it, and has no task to turn to, still looks after the trials that run."""
+        try:
+            self.sweep = await create_sweeps_secret(self._ctx, self.sweep)
+        except NeedsCredentials:
+            if self._ctx.host.serves_tasks or not self.sweep.running:
+                raise
+            return False
+        return True
+
     async def _ask(self) -> None:
-        if not self._may_submit:
-            raise NeedsItsTask
         trials = self.sweep.trials
         params = await asyncio.to_thread((await optuna_search()).suggest, self.sweep.search, trials)
         await self._save(Sweep.add_trial, Trial(len(trials), params, self._ctx.now()))
@@ -174,8 +167,9 @@ class TrialRunner:
     async def _run_to_its_end(self, trial: Trial) -> Trial:
         ctx = self._ctx
         try:
-            while attempt := await self._launch_next_attempt(trial, str(trial.job_id), wait=True):
-                await watch_attempt(ctx, attempt.id, self._log_of(trial), echo=False)
+            async with aclosing(attempts_of(ctx, str(trial.job_id), self._log_of(trial))) as attempts:
+                async for attempt in attempts:
+                    await (self._before_launch if attempt.phase == Phase.OPEN else self._after_launch)(trial, attempt)
             return await ctx.store.query(result_of, self.sweep, trial, ctx.now())
         except DamagedFile as error:
             with suppress(TaoError):  # That frees its GPUs even so.
@@ -192,8 +186,6 @@ class TrialRunner:
             ended = replace(trial, state="PRUNED", reason=str(sweep.stop.reason), message=sweep.stop.message)
             await self._save(Sweep.end_trial, ended)
             return None
-        if not self._may_submit:
-            raise NeedsItsTask
         plan = Plan(trial_job(sweep, trial), sweep.cluster, sweep.namespace, sweep.code)
         whose: dict[str, Any] = {"origin": sweep.origin, "owner": sweep.origin, "requested_at": trial.asked_at}
         try:
@@ -204,57 +196,27 @@ class TrialRunner:
             return None
         await self._save(Sweep.set_job_id, trial.number, attempt.id)
         self._log(f"{describe(trial)} is job {attempt.id}.")
-        if self.sweep.stop:
-            await stop_job(self._ctx, attempt.id, self.sweep.stop)
         return attempt.id
 
-    async def _launch_next_attempt(self, trial: Trial, job_id: str, *, wait: bool) -> Attempt | None:
-        """The attempt to watch. None if the job is over."""
-        ctx, log = self._ctx, self._log_of(trial)
-        last = await ctx.store.latest_attempt(job_id)
-        if self.sweep.stop:
-            last = await stop_job(ctx, job_id, self.sweep.stop)
-        if last.is_over and plan_retry(last) and not self._may_submit:
-            raise NeedsItsTask
-        attempt = await launching.next_attempt(ctx, job_id, log)
-        if attempt and attempt.phase == Phase.OPEN:
-            self._unsubmitted.add(trial.number)
-            with suppress(Refused, InvalidInput):  # That has ended the job, whose record says why.
-                if not await self._launch(await self._with_shared_inputs(trial, attempt), log, wait=wait):
-                    return attempt
-        if trial.number in self._unsubmitted:
-            self._unsubmitted.remove(trial.number)
-            self._changed.set()
-        return attempt
+    async def _before_launch(self, trial: Trial, attempt: Attempt) -> None:
+        """Gives it what the trials share."""
+        ctx, sweep = self._ctx, self.sweep
+        self._unsubmitted.add(trial.number)
+        if sweep.stop:
+            await stop_job(ctx, attempt.id, sweep.stop)
+            return
+        if sweep.inputs_ready and not attempt.preparation.inputs_ready:
+            changes = _staged_fields(resolved_fields(trial_job(sweep, trial)))
+            await ctx.store.update_attempt(attempt.id, Attempt.mark_staged, changes, ctx.now())
+        if not attempt.secret.is_looked_up:
+            await ctx.store.update_attempt(attempt.id, Attempt.borrow_secret, sweep.secret)
+        await ctx.store.update_attempt(attempt.id, Attempt.request_submit)
 
-    async def _launch(self, attempt: Attempt, log: LogFn, *, wait: bool) -> bool:
-        """False if it would have to wait."""
-        ctx = self._ctx
-        if self._may_submit:
-            attempt = await launching.current_attempt(ctx, attempt.id)
-        if wait:
-            await self._share_inputs(await launching.stage(ctx, attempt, log))
-            attempt = await launching.run_prerequisites(ctx, attempt.id, log)
-        elif (
-            launching.is_unstaged(attempt)
-            or launching.is_unprobed(attempt)
-            or (await launching.pass_gate(ctx, attempt, log, wait=False)).must_wait
-        ):
-            return False
-        if not self._may_submit and not attempt.outcome:
-            raise NeedsItsTask
-        await launching.submit(ctx, attempt.id, log)
-        return True
-
-    async def _share_inputs(self, attempt: Attempt) -> None:
+    async def _after_launch(self, trial: Trial, attempt: Attempt) -> None:
         if attempt.preparation.inputs_ready and not self.sweep.inputs_ready:
             await self._save(Sweep.mark_staged, _staged_fields(attempt.job))
-
-    async def _with_shared_inputs(self, trial: Trial, attempt: Attempt) -> Attempt:
-        if attempt.preparation.inputs_ready or not self.sweep.inputs_ready:
-            return attempt
-        changes = _staged_fields(resolved_fields(trial_job(self.sweep, trial)))
-        return await self._ctx.store.update_attempt(attempt.id, Attempt.mark_staged, changes, self._ctx.now())
+        self._unsubmitted.discard(trial.number)
+        self._changed.set()
 
     def _log_of(self, trial: Trial) -> LogFn:
         """A trial's output and progress stay in its own log."""

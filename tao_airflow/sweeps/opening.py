@@ -1,0 +1,42 @@
+"""From a plan and a search to a stored sweep."""
+
+import asyncio
+
+from tao_airflow.context import Context
+from tao_airflow.engine.opening import cluster_fingerprint
+from tao_airflow.engine.planning import Plan
+from tao_airflow.loading.shipping.archive import pack
+from tao_airflow.state.attempt import TaskRef
+from tao_airflow.state.attempt_parts import SecretFacts
+from tao_airflow.state.ids import derive_sweep_id
+from tao_airflow.state.stored_job import resolved_fields
+from tao_airflow.state.sweep import Search, Sweep
+
+
+async def open_sweep(ctx: Context, plan: Plan, search: Search, key: str, origin: TaskRef | None = None) -> Sweep:
+    """After preflight. The same `key` opens the same sweep. All its trials run the code as it is now."""
+    packed = await asyncio.to_thread(pack, plan.job.code, plan.job.allow_literals) if plan.job.code else None
+    fingerprint, collisions = await cluster_fingerprint(ctx, plan.cluster, plan.namespace), 0
+    while True:
+        draft = Sweep(
+            id=derive_sweep_id(plan.job.title, key, collisions),
+            key=key,
+            search=search,
+            job=resolved_fields(plan.job),
+            namespace=plan.namespace,
+            cluster=plan.cluster,
+            cluster_fingerprint=fingerprint,
+            secret=SecretFacts(was_checked=True),
+            code=packed and packed.code,
+            origin=origin,
+            opened_at=ctx.now(),
+        )
+        if packed:  # Before the sweep, whose trials anyone may then start, and after, in case the janitor came between.
+            await ctx.store.call(ctx.store.blocking.code.put, *packed)
+        if sweep := await ctx.store.open_sweep(draft):
+            break
+        collisions += 1
+    if packed:
+        await ctx.store.call(ctx.store.blocking.code.add_user, packed.code, sweep.id)
+        await ctx.store.call(ctx.store.blocking.code.put, *packed)
+    return sweep
