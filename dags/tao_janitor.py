@@ -1,4 +1,4 @@
-"""Settles what a dead worker or triggerer left: stale records, ownerless objects, and Jobs whose task has ended."""
+"""Takes over jobs that nobody watches, stops those whose task has ended, and removes what dead processes left."""
 
 from airflow.sdk import DAG, Param
 

@@ -30,14 +30,14 @@ def publish(checkpoint: str, metrics: dict[str, float]) -> None:
 
 with DAG("tao_steps", params={"epochs": 3}, render_template_as_native_obj=True, tags=["tao"], doc_md=__doc__):
     preflight = TaoPreflightOperator(task_id="preflight", job=JOB)
-    capacity = TaoCapacitySensor(task_id="capacity", job=JOB)
     record = TaoOpenRecordOperator(task_id="record", job=JOB)
+    capacity = TaoCapacitySensor(task_id="capacity", job_id=record.output)
     secret = TaoCreateSecretOperator(task_id="secret", job_id=record.output)
     submit = TaoSubmitJobOperator(task_id="submit", job_id=secret.output)
     status = TaoJobSensor(task_id="status", job_id=submit.output, cancel_on_kill=True)
     archive = TaoArchiveLogsOperator(task_id="archive", job_id=record.output)
     cleanup = TaoCleanupOperator(task_id="cleanup", job_id=record.output)
 
-    chain(preflight, capacity, record)
-    chain(status, archive.as_teardown(setups=record), cleanup.as_teardown(setups=[record, secret, submit]))
+    chain(preflight, record, capacity, secret)
+    chain(status, archive.as_teardown(setups=record), cleanup.as_teardown(setups=[record, capacity, secret, submit]))
     publish(status.output["checkpoint"], status.output["metrics"])

@@ -1,6 +1,5 @@
 """The process that runs a task or a trigger. It blocks."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -47,11 +46,3 @@ def after_deferral(callback: Callable[[], None]) -> None:
     # `airflow dags test` has no supervisor, and starts the trigger only when the task has returned.
     if isinstance(getattr(task_runner, "SUPERVISOR_COMMS", None), comms.CommsDecoder):
         get_listener_manager().add_listener(Listener())
-
-
-def environment_outside_task() -> dict[str, str]:
-    """For a child process that imports Airflow, and has no supervisor to ask."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("_AIRFLOW")}
-    # A task is given a database URL with which Airflow cannot be imported. This one is never opened.
-    environment.pop("AIRFLOW__CORE__SQL_ALCHEMY_CONN", None)
-    return environment | {"AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{os.devnull}"}

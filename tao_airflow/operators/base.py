@@ -112,7 +112,7 @@ class JobSpecOperator(TaoTask):
     template_fields = ("job", "overrides")
     template_fields_renderers = {"job": "json", "overrides": "json"}  # noqa: RUF012
     _job_runs = True  # As it is given, and is not only what other jobs are made from.
-    _opens_records = False  # On behalf of the task after it.
+    _job_is_optional = False
 
     def __init__(
         self, *, job: Any, overrides: Any = None, kubernetes_conn_id: str = "kubernetes_default", **kwargs: Any
@@ -123,6 +123,8 @@ class JobSpecOperator(TaoTask):
         self.kubernetes_conn_id = kubernetes_conn_id
         self._unredacted: dict[str, Any] = {}
         self._draft: dict[str, Any] | None = None
+        if job is None and self._job_is_optional:
+            return
         if not is_being_unmapped(self) and (self.get_dag() or not isinstance(self.job, str)):
             try:
                 self._draft = load_draft(
@@ -154,7 +156,7 @@ class JobSpecOperator(TaoTask):
         return rendered
 
     async def _plan(self, steps: "Steps") -> "Plan":
-        return await steps.plan(self._load(steps.context), self.kubernetes_conn_id)
+        return await steps.checks.plan(self._load(steps.context), self.kubernetes_conn_id)
 
     def _load(self, context: Context) -> TaoJob:
         return load_job(

@@ -149,4 +149,4 @@ class _ChooseJobOperator(JobSpecOperator, SkipMixin):
         return {"job": self.job, "overrides": overrides}
 
     async def _run(self, steps: Steps) -> None:
-        await steps.dry_run(await self._plan(steps))
+        await steps.checks.dry_run(await self._plan(steps))

@@ -31,7 +31,9 @@ class TaoFunctionOperator(DecoratedOperator, TaoJobOperator):
         self.python = python
 
     async def _run(self, steps: "Steps") -> Any:
-        return await steps.returned_by(await super()._run(steps))
+        from tao_airflow.operators.steps.handing_on import returned_by  # noqa: PLC0415
+
+        return await returned_by(steps, await super()._run(steps))
 
     def _overrides_in(self, context: Context) -> Any:
         # Loaded here, so that parsing a DAG stays cheap.

@@ -34,4 +34,12 @@ class TaoJobOperator(JobSpecOperator):
         self._resolve_absent_results_to_none()
 
     async def _run(self, steps: "Steps") -> str:
-        return await steps.run_all(lambda: self._plan(steps))
+        if job_id := await steps.job.find_own():
+            await steps.job.start(job_id)
+            return await steps.job.watch(job_id)
+        plan = await self._plan(steps)
+        with steps.checks.sharing_view(plan):
+            await steps.checks.preflight(plan)
+            job_id = await steps.job.open_record(plan, self.task_id if self.cancel_on_kill else None, after_preflight=True)
+            await steps.job.start(job_id)
+        return await steps.job.watch(job_id)

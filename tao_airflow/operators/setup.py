@@ -14,38 +14,27 @@ class TaoPreflightOperator(JobSpecOperator):
     """Checks the cluster, the permissions and all that `job` names, and fails with one report of every finding."""
 
     async def _run(self, steps: "Steps") -> None:
-        await steps.preflight(await self._plan(steps))
+        await steps.checks.preflight(await self._plan(steps))
 
 
 class TaoOpenRecordOperator(JobSpecOperator):
     """Refuses a job that can never fit, opens its record, and returns its id. Clearing it opens a new one."""
 
-    # Set by the task group.
-    _owner_task_id: str | None = None
-    _gate_task_id: str | None = None
+    _owner_task_id: str | None = None  # Set by the task group.
 
     async def _run(self, steps: "Steps") -> str:
-        if job_id := await steps.find_previous_job():
-            return job_id
-        planned = await self._plan(steps)
-        for task in self.upstream_list:
-            is_gate = isinstance(task, JobSpecOperator) and task._opens_records
-            if is_gate and (job_id := await steps.take_over_record(planned, task.task_id)):
-                return job_id
-        waited = await steps.pull(self._gate_task_id, "waited_seconds") if self._gate_task_id else 0
-        return await self._open(steps, planned, steps.ctx.now() - (waited or 0))
-
-    async def _open(self, steps: "Steps", plan: "Plan", requested_at: float) -> str:
-        checked = any(isinstance(task, TaoPreflightOperator) for task in steps.task.get_flat_relatives(upstream=True))
-        return await steps.open_record(plan, self._owner_task_id, requested_at, after_preflight=checked)
+        checked = any(isinstance(task, TaoPreflightOperator) for task in self.get_flat_relatives(upstream=True))
+        return await steps.job.find_own() or await steps.job.open_record(
+            await self._plan(steps), self._owner_task_id, after_preflight=checked
+        )
 
 
 class TaoCreateSecretOperator(JobIdOperator):
     """Puts the credentials that the job needs, if any, into its own Secret."""
 
     async def _run(self, steps: "Steps") -> str:
-        attempt = await steps.attach(self.job_id)
-        return await steps.raise_if_ended_early(await steps.create_secret(attempt.id))
+        attempt = await steps.job.attach(self.job_id)
+        return await steps.job.raise_if_ended_early(await steps.job.create_secret(attempt.id))
 
 
 class _Prepares(JobIdOperator):
@@ -61,14 +50,15 @@ class TaoNcclProbeOperator(_Prepares):
     """Runs a two-node all-reduce in the job's image, and passes the settings that work on to the job."""
 
     async def _run(self, steps: "Steps") -> str:
-        attempt = await steps.attach(self.job_id)
-        return await steps.raise_if_ended_early(await steps.run_prerequisites(attempt.id))
+        attempt = await steps.job.attach(self.job_id)
+        return await steps.job.raise_if_ended_early(await steps.job.run_prerequisites(attempt.id))
 
 
 class TaoSubmitJobOperator(_Prepares):
     """Creates the Job, once. It first does what the steps before it have not: staging, gate, probe and Secret."""
 
     async def _run(self, steps: "Steps") -> str:
-        attempt = await steps.submit((await steps.attach(self.job_id)).id)
+        attempt = await steps.job.attach(self.job_id)
+        attempt = await steps.job.submit(await steps.job.run_prerequisites(attempt.id))
         await steps.stop_if_task_stopped()
-        return await steps.raise_if_ended_early(attempt)
+        return await steps.job.raise_if_ended_early(attempt)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from tao_airflow.compat.operators import is_being_unmapped
 from tao_airflow.configuration import default_deferrable
 from tao_airflow.errors import InvalidInput
-from tao_airflow.loading.sweeps import SweepFields, check_fields, load_sweep
+from tao_airflow.loading.sweeps import LoadedSweep, SweepFields, check_fields, load_sweep
 from tao_airflow.operators.base import JobSpecOperator
 
 if TYPE_CHECKING:
@@ -65,9 +65,8 @@ class TaoSweepOperator(JobSpecOperator):
         return check_fields({"job": self.job, **given}, draft=draft)
 
     async def _run(self, steps: "Steps") -> dict[str, Any]:
-        from tao_airflow.operators.steps.sweeps import run_sweep_task  # noqa: PLC0415
-
-        def load() -> Any:
+        def load() -> LoadedSweep:
             return load_sweep(self._fields(draft=False), self._load(steps.context))
 
-        return await run_sweep_task(steps, load, self._overrides_in(steps.context), self.kubernetes_conn_id)
+        sweep = await steps.sweep.watch(await steps.sweep.find_or_open(load, self.kubernetes_conn_id))
+        return await steps.sweep.hand_on(sweep, self._overrides_in(steps.context))

@@ -13,7 +13,7 @@ class TaoArchiveLogsOperator(JobIdOperator):
     """Fills in the output that nobody saw, from the pods' own copies, once the job has ended."""
 
     async def _run(self, steps: "Steps") -> str:
-        return await steps.archive(await steps.attach(self.job_id))
+        return await steps.job.archive(await steps.job.attach(self.job_id))
 
 
 class TaoCancelJobOperator(JobIdOperator):
@@ -22,7 +22,7 @@ class TaoCancelJobOperator(JobIdOperator):
     _reason = Reason.CANCELED
 
     async def _run(self, steps: "Steps") -> str:
-        return await steps.cancel(await steps.attach(self.job_id), self._reason)
+        return await steps.job.cancel(await steps.job.attach(self.job_id), self._reason)
 
 
 class TaoCleanupOperator(TaoCancelJobOperator):

@@ -26,7 +26,7 @@ class TaoJobSensor(JobIdOperator, TaoSensor):
         self._resolve_absent_results_to_none()
 
     async def _run(self, steps: "Steps") -> str:
-        attempt = await steps.attach(self.job_id)
+        attempt = await steps.job.attach(self.job_id)
         if self.cancel_on_kill:
-            await steps.own(attempt)
-        return await steps.run_with_retries(attempt.id)
+            await steps.job.own(attempt)
+        return await steps.job.watch(attempt.id)

@@ -3,6 +3,8 @@
 A lease excludes nobody, since several processes may look after one job. It only tells when none does.
 """
 
+from collections.abc import Container
+
 from msgspec import Struct
 
 from tao_airflow.state.attempt import FORMAT_VERSION, Attempt, Role
@@ -49,3 +51,10 @@ def lease_id(subject: Attempt | Sweep) -> str | None:
         return None if subject.outcome else subject.id
     is_under_way = subject.role == Role.JOB and not subject.is_over and (subject.job_uid or subject.is_due_for_submit)
     return subject.first_id if is_under_way else None
+
+
+def is_unwatched(subject: Attempt | Sweep, leased_ids: Container[str], now: float) -> bool:
+    """A DAG's job is in nobody's hands for a moment, as it goes from one task or process to the next."""
+    began = subject.opened_at if isinstance(subject, Sweep) else subject.submitted_at or subject.requested_at
+    is_changing_hands = subject.origin and now < began + LEASE_SECONDS
+    return (name := lease_id(subject)) is not None and name not in leased_ids and not is_changing_hands

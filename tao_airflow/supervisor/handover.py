@@ -19,7 +19,7 @@ from tao_airflow.compat.detached import detached_environment
 from tao_airflow.errors import TaoError, Unavailable
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.ids import is_id, is_sweep_id
-from tao_airflow.state.lease import Host, lease_id
+from tao_airflow.state.lease import Host, is_unwatched, lease_id
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.state.updates import LogFn
 from tao_airflow.store.store import Store
@@ -38,10 +38,10 @@ def find_unwatched(store: Store, now: float) -> dict[str, Attempt | Sweep]:
     holders, found = store.leases.holders(now), {}
     for either_id in (*store.active_sweep_ids(), *store.active_ids()):
         with suppress(TaoError):
-            if either_id not in holders and (name := lease_id(subject := _read(store, either_id))):
-                found[name] = subject
+            if either_id not in holders and is_unwatched(subject := _read(store, either_id), holders, now):
+                found[str(lease_id(subject))] = subject
     trials = {trial.job_id for each in found.values() if isinstance(each, Sweep) for trial in each.running}
-    return {name: subject for name, subject in found.items() if name not in holders and name not in trials}
+    return {name: subject for name, subject in found.items() if name not in trials}
 
 
 def take_over_unwatched(store: Store, log: LogFn) -> None:

@@ -1,4 +1,4 @@
-"""Finishes what a dead Airflow left behind. It touches only what this store owns, and never any results."""
+"""Finishes, or takes over, what a dead process left behind. It touches only what this store owns, and never any results."""
 
 import asyncio
 import math
@@ -33,7 +33,16 @@ from tao_airflow.state.queue import GateQueue
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.updates import no_log
 from tao_airflow.store.store import Store
-from tao_airflow.supervisor.sweeping import stop_sweep
+from tao_airflow.supervisor.sweeps import stop_sweep
+import dataclasses
+from tao_airflow.engine.watching import CANCELED_BETWEEN_ATTEMPTS
+from tao_airflow.engine.preflight.store import JANITOR_FILE
+from tao_airflow.state.sweep import Sweep
+from tao_airflow.state.updates import LogFn
+from tao_airflow.supervisor.gc_actions import GcAction, GcOptions, guarded
+from tao_airflow.supervisor.handover import find_unwatched, hand_over
+from tao_airflow.supervisor.leftovers import Leftovers
+from tao_airflow.supervisor.supervising import supervise_unattended
 
 # The state of a task that has ended, else None. Only a process inside Airflow can tell.
 TaskEnd = Callable[[TaskRef], Awaitable[str | None]]
@@ -44,43 +53,59 @@ _TEMPORARY_HELPER_SECONDS = {Role.PATH_PROBE: 3600, Role.LOG_READER: 3600, Role.
 )
 
 
-@dataclass(frozen=True)
-class GcAction:
-    subject: str
-    action: str
-    why: str
-    failed: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.subject}: {self.action} ({self.why})"
-
-
 class Janitor:
-    def __init__(
-        self, ctx: Context, *, dry_run: bool, unsubmitted_after: float, task_end: TaskEnd | None = None
-    ) -> None:
-        self._ctx, self._dry_run, self._unsubmitted_after, self._task_end = ctx, dry_run, unsubmitted_after, task_end
+    def __init__(self, ctx: Context, options: GcOptions, log: LogFn = no_log, task_end: TaskEnd | None = None) -> None:
+        self._ctx, self._options, self._log, self._task_end = ctx, options, log, task_end
+        self._dry_run, self._unsubmitted_after = options.dry_run, options.unsubmitted_after
         self._contact = Contact(ctx, math.inf)
         self._states: Counter[str] = Counter()
         self._queue: asyncio.Future[GateQueue] | None = None
-        # For each cluster, so that one which dies during the sweep holds up no other.
+        # For each cluster, so that one which dies meanwhile holds up no other.
         self._slots: dict[ClusterRef, asyncio.Semaphore] = defaultdict(partial(asyncio.Semaphore, _MAX_CONCURRENT_JOBS))
 
-    async def sweep(self) -> list[GcAction]:
+    async def collect(self) -> list[GcAction]:
         with closing(self._contact):
             store = self._ctx.store
             actions = [
-                await _guarded(sweep_id, partial(self._end_abandoned, sweep_id))
+                await guarded(sweep_id, partial(self._end_abandoned, sweep_id))
                 for sweep_id in await store.call(store.blocking.active_sweep_ids)
             ]
             active = await store.active_ids()
-            actions += await asyncio.gather(*(_guarded(job_id, partial(self._sweep_job, job_id)) for job_id in active))
+            actions += await asyncio.gather(*(guarded(job_id, partial(self._visit, job_id)) for job_id in active))
             for state in ("PENDING", "RUNNING"):
                 metrics.gauge("jobs", self._states[state], state=state)
-            actions.append(await _guarded("places.json", self._sweep_namespaces))
-            actions.append(await _guarded("code", partial(self._ctx.store.call, self._sweep_code)))
-            actions.append(await _guarded("MLflow", self._catch_up_mlflow))
+            actions.append(await guarded("leases", self._take_over_unwatched))
+            actions.append(await Leftovers(self._ctx, self._contact, dry_run=self._dry_run).collect())
+            actions.append(await guarded(f"{JANITOR_FILE}.json", self._note_run))
         return [action for group in actions for action in group]
+
+    async def _note_run(self) -> list[GcAction]:
+        if not self._dry_run:
+            await self._ctx.store.replace_json(JANITOR_FILE, {"ran_at": self._ctx.now()})
+        return []
+
+    async def _take_over_unwatched(self) -> list[GcAction]:
+        """Outside Airflow it has no DAG's settings, and leaves their jobs alone."""
+        ctx = dataclasses.replace(self._ctx, shared_watches=True)
+        work = [
+            guarded(name, partial(self._take_over, ctx, name, subject))
+            for name, subject in (await ctx.store.query(find_unwatched, ctx.now())).items()
+            if (self._task_end or not subject.origin) and not await self._contact.error(subject.cluster)
+        ]
+        return [action for group in await asyncio.gather(*work) for action in group]
+
+    async def _take_over(self, ctx: Context, name: str, subject: Attempt | Sweep) -> list[GcAction]:
+        if self._dry_run:
+            return [GcAction(name, "watch", "Nobody is watching it.")]
+        try:
+            async with asyncio.timeout(self._options.watch_for):
+                error = await supervise_unattended(ctx, name, lambda line: self._log(f"{name}: {line}"))
+        except TimeoutError:
+            await ctx.store.query(hand_over, subject)
+            return [GcAction(name, "watch", "Nobody was watching it. A process in the background goes on.")]
+        if error:
+            return [GcAction(name, "skip", f"Nobody is watching it. {error}", failed=True)]
+        return [GcAction(name, "watch", "Nobody was watching it. It has ended now.")]
 
     async def _end_abandoned(self, sweep_id: str) -> list[GcAction]:
         sweep = await self._ctx.store.sweep(sweep_id)
@@ -93,24 +118,7 @@ class Janitor:
             await stop_sweep(self._ctx, sweep_id, stop)
         return [GcAction(sweep_id, "stop", stop.message)] if stop and not sweep.outcome else []
 
-    async def _catch_up_mlflow(self) -> list[GcAction]:
-        """An MLflow that is down is no failure, and is asked only once."""
-        ctx, actions = self._ctx, []
-        down: set[str] = set()
-        for either_id in await ctx.store.call(ctx.store.blocking.untracked_ids):
-            found = None
-            try:
-                found = await ctx.store.query(contents_of, either_id, ctx.now())
-                if found and found.ended and found.tracking.mlflow not in down:
-                    if not self._dry_run:
-                        await track(ctx, either_id)
-                    actions.append(GcAction(either_id, "track", "MLflow had not learnt of its end."))
-            except TaoError as error:
-                down |= {found.tracking.mlflow} if found and isinstance(error, Unavailable) else set()
-                actions.append(GcAction(either_id, "skip", str(error)))
-        return actions
-
-    async def _sweep_job(self, job_id: str) -> list[GcAction]:
+    async def _visit(self, job_id: str) -> list[GcAction]:
         ctx = self._ctx
         attempt = await ctx.store.find_attempt(job_id)
         if attempt is None:  # A helper that was removed just now.
@@ -146,25 +154,15 @@ class Janitor:
         elif outcome := await self._outcome_of(attempt):
             # Not a stop, which would also rule out the retry that a live task is about to start.
             if not self._dry_run and (attempt := await refresh_job(ctx, attempt)).outcome and not attempt.is_over:
-                attempt = await watch_attempt(ctx, attempt.id, echo=False)
+                attempt = await watch_attempt(ctx, attempt.id)
             damage = await ctx.store.query(_damage_of, attempt)
             action = GcAction(attempt.id, "settle", " ".join([f"It has ended as {outcome.state}.", *damage]))
-        elif attempt.detached and attempt.phase == Phase.OPEN and not await self._is_in_queue(attempt):
-            return [] if self._dry_run else await self._take_over(attempt)
         else:
             if not self._dry_run:
                 await refresh_job(ctx, attempt)  # Starts the clock on a job that is stuck.
             return []
         is_refused = attempt.cleanup.error and not self._dry_run
         return [GcAction(attempt.id, "skip", attempt.cleanup.error, failed=True) if is_refused else action]
-
-    async def _take_over(self, attempt: Attempt) -> list[GcAction]:
-        """Whoever waited for it in the background is gone, so it is submitted when a sweep finds room."""
-        attempt = await launch_unless_blocked(self._ctx, attempt.id, no_log)
-        if attempt.submitted_at:
-            return [GcAction(attempt.id, "submit", "It was left at the gate, and there is room now.")]
-        await leave_gate(self._ctx, attempt)
-        return []
 
     async def _is_in_queue(self, attempt: Attempt) -> bool:
         self._queue = self._queue or asyncio.ensure_future(self._ctx.store.queue(self._ctx.now()))
@@ -176,6 +174,9 @@ class Janitor:
             return "Whoever started this helper is gone." if age > max_age else ""
         if attempt.outcome:
             return ""
+        earlier = await self._ctx.store.find_attempt(attempt.retry_of) if attempt.retry_of else None
+        if earlier and earlier.retries_blocked and not earlier.retried_by:
+            return CANCELED_BETWEEN_ATTEMPTS.message
         if attempt.owner and self._task_end and (state := await self._task_end(attempt.owner)):
             return _has_ended(attempt.owner, state)
         if not attempt.job_uid and age > self._unsubmitted_after and not await self._is_preparing(attempt):
@@ -185,7 +186,7 @@ class Janitor:
 
     async def _is_preparing(self, attempt: Attempt) -> bool:
         is_just_admitted = attempt.admission.at and self._ctx.now() - attempt.admission.at < self._unsubmitted_after
-        if attempt.detached or is_just_admitted or await self._is_in_queue(attempt):
+        if attempt.is_due_for_submit or is_just_admitted or await self._is_in_queue(attempt):
             return True
         # Its task joins the queue again when a triggerer is back.
         if attempt.is_at_gate and (task := attempt.owner or attempt.origin):
@@ -201,78 +202,9 @@ class Janitor:
         finding = await Observer(self._ctx, attempt, no_log).assess(await fetch_snapshot(self._ctx, attempt))
         return finding if isinstance(finding, Outcome) else None
 
-    def _sweep_code(self) -> list[GcAction]:
-        store = self._ctx.store.blocking
-
-        def exists(user: str) -> bool:
-            return store.has_attempt(user) or store.has_sweep(user)
-
-        unused = store.code.unused(exists)
-        for sha256 in () if self._dry_run else unused:
-            store.code.remove(sha256, exists)
-        return [GcAction(f"code {sha256[:12]}", "delete", "No job in the store has it.") for sha256 in unused]
-
-    async def _sweep_namespaces(self) -> list[GcAction]:
-        places = await self._ctx.store.known_namespaces()
-        sweeps = (
-            _guarded(f"namespace {name}", partial(self._sweep_namespace, cluster, name)) for cluster, name in places
-        )
-        return [action for group in await asyncio.gather(*sweeps) for action in group]
-
-    async def _sweep_namespace(self, cluster: ClusterRef, namespace: str) -> list[GcAction]:
-        api, selector = self._ctx.clusters[cluster], f"{labels.STORE}={await self._ctx.store.identity()}"
-        if error := await self._contact.error(
-            cluster
-        ):  # No failure, as it may be retired. Its jobs fail by themselves.
-            hint = f"If it is retired, take it out of {self._ctx.store.blocking.location}/places.json."
-            return [GcAction(f"namespace {namespace}", "skip", f"{error} {hint}")]
-
-        async def sweep(kind: str, item: Json, subject: str) -> list[GcAction]:
-            why = await self._why_ownerless(kind, item)
-            if why and not self._dry_run:
-                await api.delete(kind, namespace, item["metadata"]["name"], uid=item["metadata"]["uid"])
-            return [GcAction(subject, "delete", why)] if why else []
-
-        actions = []
-        for kind in ("Job", "ConfigMap", "Service", "Secret"):
-            items: list[Json] = []
-            with suppress(ApiError):  # The least privileges do not list Secrets. Ours are found through their attempts.
-                items = await api.items(kind, namespace, labelSelector=selector)
-            for item in items:
-                subject = f"{kind} {namespace}/{item['metadata']['name']}"
-                actions += await _guarded(subject, partial(sweep, kind, item, subject))
-        return actions
-
-    async def _why_ownerless(self, kind: str, item: Json) -> str:
-        metadata = item["metadata"]
-        job_id = metadata["labels"].get(labels.JOB_ID)
-        expires = kind == "Job" and "ttlSecondsAfterFinished" in item["spec"]
-        if not is_id(job_id) or expires or metadata.get("ownerReferences") or "deletionTimestamp" in metadata:
-            return ""
-        attempt = await self._ctx.store.find_attempt(job_id)
-        if attempt is None:
-            return "The store has no such job."
-        if attempt.phase < Phase.CLEANED_UP:
-            return ""
-        if kind != "Job":
-            return f"Job {job_id} has ended."
-        # It may have been given its TTL since it was listed. One with another UID is never ours to delete.
-        if attempt.cleanup.job_left and attempt.job_uid == metadata["uid"]:
-            return f"Job {job_id} was closed without it."
-        late = attempt.job_uid in (None, metadata["uid"]) and not attempt.submitted_at
-        return "It was created after its job was stopped." if late else ""
-
 
 def _has_ended(task: TaskRef, state: str) -> str:
     return f"Its task {task.dag_id}.{task.task_id} has ended as {state}."
-
-
-async def _guarded(subject: str, work: Callable[[], Awaitable[list[GcAction]]]) -> list[GcAction]:
-    """Whatever is wrong with one job or cluster, the others are cared for."""
-    try:
-        return await work()
-    except Exception as error:
-        return [GcAction(subject, "skip", str(error) if isinstance(error, TaoError) else repr(error), failed=True)]
 
 
 def _damage_of(store: Store, attempt: Attempt) -> list[str]:

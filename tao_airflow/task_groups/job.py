@@ -20,7 +20,7 @@ from tao_airflow.sensors.job import TaoJobSensor
 
 
 class TaoJobTaskGroup(TaskGroup):
-    """Runs a job as the tasks preflight, capacity, record, secret, nccl_probe, submit, status, archive and cleanup.
+    """Runs a job as the tasks preflight, record, capacity, secret, nccl_probe, submit, status, archive and cleanup.
 
     Clearing `status` trains again. `job_id`, `results_dir`, `metrics` and `checkpoint` are its XComs.
 
@@ -51,10 +51,10 @@ class TaoJobTaskGroup(TaskGroup):
         waiting = _given(deferrable=deferrable)
 
         preflight = TaoPreflightOperator(task_id="preflight", **of_job)
-        capacity = TaoCapacitySensor(task_id="capacity", **of_job, **waiting)
         record = TaoOpenRecordOperator(task_id="record", **of_job)
         of_id: dict[str, Any] = placed | {"job_id": record.output}
-        setups: list[TaoTask] = [record, TaoCreateSecretOperator(task_id="secret", **of_id)]
+        capacity = TaoCapacitySensor(task_id="capacity", **of_id, **waiting)
+        setups: list[TaoTask] = [record, capacity, TaoCreateSecretOperator(task_id="secret", **of_id)]
         if _may_need_probe(record._draft, overrides):
             setups.append(TaoNcclProbeOperator(task_id="nccl_probe", **of_id, **waiting))
         setups.append(TaoSubmitJobOperator(task_id="submit", **of_id, **waiting))
@@ -64,10 +64,10 @@ class TaoJobTaskGroup(TaskGroup):
         archive = TaoArchiveLogsOperator(task_id="archive", **of_id)
         cleanup = TaoCleanupOperator(task_id="cleanup", **of_id)
 
-        chain(preflight, capacity, *setups, status, archive, cleanup)
+        chain(preflight, *setups, status, archive, cleanup)
         archive.as_teardown(setups=record)
         cleanup.as_teardown(setups=setups)
-        record._owner_task_id, record._gate_task_id = status.task_id, capacity.task_id
+        record._owner_task_id = status.task_id
 
         self.job_id: XComArg = status.output
         self.results_dir = XComArg(status, "results_dir")

@@ -25,7 +25,15 @@ from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.sweep import Sweep, Trial
-from tao_airflow.supervisor.janitor import GcAction
+from tao_airflow.supervisor.gc_actions import GcAction, GcOptions
+from tao_airflow.context import Context
+from tao_airflow.operators.steps.checks import CheckSteps
+from tao_airflow.operators.steps.execution import Execution
+from tao_airflow.operators.steps.job import JobSteps
+from tao_airflow.operators.steps.sweep import SweepSteps
+from tao_airflow.scheduling.capacity.fit import CapacityVerdict
+from tao_airflow.state.sweep import Search
+from tao_airflow.sweeps.opening import store_sweep
 from tao_airflow.supervisor.trial_runner import optuna_search
 from tao_airflow.sweeps import rules
 from tao_airflow.sweeps.status import result_of
@@ -37,14 +45,33 @@ from tao_airflow.training.tao.networks.catalog import TRAINING_ACTIONS
 from tao_airflow.triggers.task_state import task_ref
 
 
-class StepsWithoutCluster(Steps):
-    def __init__(self, *arguments: Any, ending_of: Callable[[TaoJob], Ending]) -> None:
-        super().__init__(*arguments)
-        self._ending_of = ending_of
+EndingOf = Callable[[TaoJob], Ending]
 
+
+class StepsWithoutCluster(Steps):
+    def __init__(self, *arguments: Any, ending_of: EndingOf) -> None:
+        super().__init__(*arguments)
+        self.checks = _Checks(self)
+        self.job, self.sweep = _Job(self, self.checks, ending_of), _Sweep(self, self.checks, ending_of)
+
+    async def stop_if_task_stopped(self) -> None:
+        pass
+
+    async def promote(self, job_id: str, conn_id: str, **wishes: Any) -> dict[str, Any]:
+        """The registry is empty, unless the task is given the holder's metrics."""
+        model = await candidate_of(self.ctx, job_id, conn_id, **wishes)
+        to_beat = model.holder_metrics[model.metric] if model.holder_metrics else None
+        values = {"value": model.metrics[model.metric], "holder_value": to_beat}
+        return {"name": model.name, "version": "1", "promoted": to_beat is None or model.beats(to_beat), **values}
+
+    async def collect_garbage(self, options: GcOptions) -> list[GcAction]:
+        return []
+
+
+class _Checks(CheckSteps):
     async def plan(self, job: TaoJob, conn_id: str) -> Plan:
-        plan = Plan(job, ClusterRef(conn_id), job.namespace or self.ctx.settings.namespace)
-        lint_manifest(plan.preview(self.ctx.settings).job, job)
+        plan = Plan(job, ClusterRef(conn_id), job.namespace or self._run.ctx.settings.namespace)
+        lint_manifest(plan.preview(self._run.ctx.settings).job, job)
         return plan
 
     def sharing_view(self, plan: Plan) -> AbstractContextManager[object]:
@@ -54,86 +81,94 @@ class StepsWithoutCluster(Steps):
         pass
 
     async def dry_run(self, plan: Plan) -> None:
-        await self.push(verdict="now", reason="A test has no cluster.", manifests=plan.preview(self.ctx.settings).all)
+        await self._run.push(verdict="now", reason="A test has no cluster.", manifests=plan.preview(self._run.ctx.settings).all)
 
-    async def wait_for_room(self, plan: Plan) -> str:
-        return "now"
+    async def look_for_room(self, plan: Plan) -> CapacityVerdict:
+        return CapacityVerdict("now", "A test has no cluster.")
 
-    async def pass_gate(self, job_id: str) -> str:
-        return "now"
 
-    async def stop_if_task_stopped(self) -> None:
-        pass
+class _Job(JobSteps):
+    def __init__(self, run: Execution, checks: CheckSteps, ending_of: EndingOf) -> None:
+        super().__init__(run, checks)
+        self._ending_of = ending_of
 
-    async def open_record(self, plan: Plan, owner: str | None, requested_at: float, *, after_preflight: bool) -> str:
-        origin, key = task_ref(self.context["ti"]), str(self.context["ti"].id)
-        code = pack(plan.job.code, plan.job.allow_literals).code if plan.job.code else None
-        own: dict[str, Any] = {"origin": origin, "code": code, "plan_digest": plan.digest}
-        attempt = await reserve_id(self.ctx, lambda count: replace(plan.first_attempt(key, count, requested_at), **own))
-        await self.push(job_id=attempt.id)
+    async def open_record(self, plan: Plan, owner: str | None, *, after_preflight: bool) -> str:
+        run, code = self._run, pack(plan.job.code, plan.job.allow_literals).code if plan.job.code else None
+        draft = partial(plan.first_attempt, str(run.context["ti"].id), requested_at=run.began)
+        attempt = await reserve_id(run.ctx, lambda collisions: replace(draft(collisions), origin=run.ref, code=code))
+        await run.push(job_id=attempt.id)
         return attempt.id
 
+    async def pass_gate(self, attempt: Attempt) -> str:
+        return "now"
+
     async def create_secret(self, job_id: str) -> Attempt:
-        return await self.ctx.store.attempt(job_id)
+        return await self._run.ctx.store.attempt(job_id)
 
-    run_prerequisites = submit = create_secret
+    run_prerequisites = create_secret
 
-    async def run_with_retries(self, job_id: str) -> str:
-        attempt = await self.ctx.store.attempt(job_id)
-        if not attempt.outcome:
-            attempt = await self._end_as_chosen(attempt)
-        return await self._finish(attempt)
+    async def submit(self, attempt: Attempt) -> Attempt:
+        return attempt
 
-    async def run_trials(self, sweep_id: str) -> Sweep:
-        ctx, search = self.ctx, await optuna_search()
-        while rules.wants_more(sweep := await ctx.store.sweep(sweep_id)):
-            trial = Trial(len(sweep.trials), search.suggest(sweep.search, sweep.trials), ctx.now())
-            plan = Plan(trial_job(sweep, trial), sweep.cluster, sweep.namespace, sweep.code)
-            attempt = await reserve_id(ctx, partial(plan.first_attempt, f"{sweep.key}/{trial.number}"))
-            trial.job_id = (await self._end_as_chosen(attempt)).id
-            await ctx.store.update_sweep(
-                sweep_id, Sweep.add_trial, result_of(ctx.store.blocking, sweep, trial, ctx.now())
-            )
-        return await ctx.store.update_sweep(sweep_id, Sweep.end, rules.outcome_of(sweep), len(sweep.trials), ctx.now())
+    async def start(self, job_id: str) -> None:
+        pass
 
-    async def promote(self, job_id: str, conn_id: str, **wishes: Any) -> dict[str, Any]:
-        """The registry is empty, unless the task is given the holder's metrics."""
-        model = await candidate_of(self.ctx, job_id, conn_id, **wishes)
-        to_beat = model.holder_metrics[model.metric] if model.holder_metrics else None
-        values = {"value": model.metrics[model.metric], "holder_value": to_beat}
-        return {"name": model.name, "version": "1", "promoted": to_beat is None or model.beats(to_beat), **values}
+    async def watch(self, job_id: str) -> str:
+        if not (attempt := await self._run.ctx.store.attempt(job_id)).outcome:
+            attempt = await _end_as_chosen(self._run.ctx, attempt, self._ending_of)
+        return await self._hand_on(attempt)
 
     async def archive(self, attempt: Attempt) -> str:
         return attempt.id
 
     async def cancel(self, attempt: Attempt, reason: Reason) -> str:
-        await self._end(attempt, canceled(reason, f"Task {self.task.task_id} stopped it."))
+        await _end(self._run.ctx, attempt, canceled(reason, f"Task {self._run.task.task_id} stopped it."))
         return attempt.id
 
-    async def sweep(self, *, dry_run: bool, unsubmitted_after: float) -> list[GcAction]:
-        return []
 
-    async def _end_as_chosen(self, attempt: Attempt) -> Attempt:
-        job = job_of(attempt)
-        if isinstance(ending := self._ending_of(job), Fails):
-            return await self._end(
-                attempt, Outcome("ERROR", Reason(ending.reason), ending.message, "", ending.err_class)
+class _Sweep(SweepSteps):
+    def __init__(self, run: Execution, checks: CheckSteps, ending_of: EndingOf) -> None:
+        super().__init__(run, checks)
+        self._ending_of = ending_of
+
+    async def _open(self, plan: Plan, search: Search, key: str) -> Sweep:
+        return await store_sweep(self._run.ctx, plan, search, key, self._run.ref, [])
+
+    async def watch(self, sweep_id: str) -> Sweep:
+        ctx, search = self._run.ctx, await optuna_search()
+        while rules.wants_more(sweep := await ctx.store.sweep(sweep_id)):
+            trial = Trial(len(sweep.trials), search.suggest(sweep.search, sweep.trials), ctx.now())
+            plan = Plan(trial_job(sweep, trial), sweep.cluster, sweep.namespace, sweep.code)
+            attempt = await reserve_id(ctx, partial(plan.first_attempt, f"{sweep.key}/{trial.number}"))
+            trial.job_id = (await _end_as_chosen(ctx, attempt, self._ending_of)).id
+            await ctx.store.update_sweep(
+                sweep_id, Sweep.add_trial, result_of(ctx.store.blocking, sweep, trial, ctx.now())
             )
-        if point := own_point(1, ending.metrics):
-            await save_progress(self.ctx, attempt.id, [point])
-        await self.ctx.store.replace_json(returned_file(attempt.id), json.dumps(ending.returns))
-        outcome = Outcome("COMPLETE", Reason.COMPLETED, "The test has it complete.")
-        return await self._end(attempt, outcome, _checkpoint(job, ending))
+        return await ctx.store.update_sweep(sweep_id, Sweep.end, rules.outcome_of(sweep), len(sweep.trials), ctx.now())
 
-    async def _end(self, attempt: Attempt, outcome: Outcome, checkpoint: str = "") -> Attempt:
-        def end(saved: Attempt) -> None:
-            if not saved.outcome:
-                saved.pods = {"pod": PodFacts("pod", 0, checkpoint=checkpoint)}
-                saved.job = saved.job | {"checkpoint": "latest"}  # The test has made the choice.
-                saved.outcome, saved.ended_at, saved.finalized, saved.cleaned_up = outcome, self.ctx.now(), True, True
 
-        await close_record(self.ctx, attempt := await self.ctx.store.update_attempt(attempt.id, end))
-        return attempt
+async def _end_as_chosen(ctx: Context, attempt: Attempt, ending_of: EndingOf) -> Attempt:
+    job = job_of(attempt)
+    if isinstance(ending := ending_of(job), Fails):
+        return await _end(ctx, 
+            attempt, Outcome("ERROR", Reason(ending.reason), ending.message, "", ending.err_class)
+        )
+    if point := own_point(1, ending.metrics):
+        await save_progress(ctx, attempt.id, [point])
+    await ctx.store.replace_json(returned_file(attempt.id), json.dumps(ending.returns))
+    outcome = Outcome("COMPLETE", Reason.COMPLETED, "The test has it complete.")
+    return await _end(ctx, attempt, outcome, _checkpoint(job, ending))
+
+async def _end(ctx: Context, attempt: Attempt, outcome: Outcome, checkpoint: str = "") -> Attempt:
+    def end(saved: Attempt) -> None:
+        if not saved.outcome:
+            saved.pods = {"pod": PodFacts("pod", 0, checkpoint=checkpoint)}
+            saved.job = saved.job | {"checkpoint": "latest"}  # The test has made the choice.
+            saved.outcome, saved.ended_at, saved.finalized = outcome, ctx.now(), True
+            saved.mark_cleaned_up()
+
+    await close_record(ctx, attempt := await ctx.store.update_attempt(attempt.id, end))
+    return attempt
 
 
 def _checkpoint(job: TaoJob, ending: Completes) -> str:

@@ -14,9 +14,10 @@ from tao_airflow.context import Context, open_context
 from tao_airflow.errors import MissingConnection, NewerFormat, RetryableError, TaoError, WrongCluster
 from tao_airflow.retrying import monotonic
 from tao_airflow.shared_objects import SharedObjects
+from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.updates import LogFn
-from tao_airflow.supervisor.sweeping import stop_job_or_sweep
+from tao_airflow.supervisor.supervising import stop_job_or_sweep
 from tao_airflow.triggers.task_log import TaskLog
 from tao_airflow.triggers.task_state import task_ref, why_stopped
 from tao_airflow.triggers.wait_for import WaitFor
@@ -31,7 +32,7 @@ _contexts = SharedObjects()
 @asynccontextmanager
 async def shared_context() -> AsyncIterator[Context]:
     """One for all the triggers on this event loop, so that they share their watches and connections."""
-    make = partial(open_context, "triggerer", long_lived=True)
+    make = partial(open_context, Host.TRIGGERER, long_lived=True)
     async with AsyncExitStack() as on_exit:
         with _contexts.use(asyncio.get_running_loop(), make, close=on_exit.push_async_exit) as ctx:
             yield ctx

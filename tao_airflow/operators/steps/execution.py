@@ -21,9 +21,11 @@ from tao_airflow.errors import Refused, RetryableError, TaoError, Unavailable
 from tao_airflow.operators.steps.hand_off import stop_in_subprocess, wait_for_trigger_start
 from tao_airflow.operators.steps.link import SAVED_LINK
 from tao_airflow.state.ids import is_sweep_id
+from tao_airflow.state.attempt import TaskRef
+from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.updates import StatusUpdate
-from tao_airflow.supervisor.sweeping import stop_job_or_sweep
+from tao_airflow.supervisor.supervising import stop_job_or_sweep
 from tao_airflow.triggers.task_state import task_ref, why_stopped
 from tao_airflow.triggers.trigger import TaoTrigger
 from tao_airflow.triggers.wait_for import WaitFor
@@ -52,9 +54,13 @@ class Execution:
         self.job_id = ""  # Set once the task has a job, which a stop then takes along if the task owns it.
         self.linked_id = ""  # The job to which a subclass's link leads.
         self.finding_job = asyncio.Lock()  # Held while job_id is looked up or opened. A stop waits for that.
-        self._deadline = None if policy.timeout is None else self.began + policy.timeout
+        self.deadline = None if policy.timeout is None else self.began + policy.timeout
         self._loop = asyncio.new_event_loop()
         self._interrupts: asyncio.Queue[str] = asyncio.Queue()
+
+    @property
+    def ref(self) -> TaskRef:
+        return task_ref(self.context["ti"])
 
     def log(self, line: str | StatusUpdate) -> None:
         self.task.log.info("%s", line)
@@ -73,9 +79,9 @@ class Execution:
 
     async def wait(self, wait_for: WaitFor) -> None:
         """May return without the thing having happened, so the caller looks again."""
-        if self._deadline and self.ctx.now() >= self._deadline:
+        if self.deadline and self.ctx.now() >= self.deadline:
             await self._time_out()
-        deadline = min(filter(None, (self._deadline, wait_for.deadline)), default=None)
+        deadline = min(filter(None, (self.deadline, wait_for.deadline)), default=None)
         owns_job = self.policy.cancel_on_kill and bool(wait_for.job_id)
         wait_for = replace(wait_for, deadline=deadline, owns_job=owns_job, success_stops=self.policy.success_stops)
         if not self.policy.deferrable:
@@ -100,7 +106,7 @@ class Execution:
         except _Defer as deferral:
             if deferral.wait_for.receipt:
                 after_deferral(
-                    partial(wait_for_trigger_start, deferral.wait_for, task_ref(self.context["ti"]), self.log)
+                    partial(wait_for_trigger_start, deferral.wait_for, self.ref, self.log)
                 )
             trigger = TaoTrigger(**asdict(deferral.wait_for))
             self.task.defer(trigger=trigger, method_name="execute_complete", kwargs={"began": self.began})
@@ -116,7 +122,7 @@ class Execution:
 
         def work() -> Any:
             with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-                return runner.run(self._supervise(step))
+                return runner.run(self._run_until_interrupted(step))
 
         with ThreadPoolExecutor(1) as thread:
             future = thread.submit(contextvars.copy_context().run, work)
@@ -133,8 +139,8 @@ class Execution:
         with suppress(RuntimeError):  # The work has ended already.
             self._loop.call_soon_threadsafe(self._interrupts.put_nowait, kind)
 
-    async def _supervise(self, step: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
-        async with open_context("worker") as self.ctx:
+    async def _run_until_interrupted(self, step: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+        async with open_context(Host.WORKER) as self.ctx:
             work = asyncio.create_task(step())
             work.add_done_callback(lambda _: self._interrupts.put_nowait("done"))
             while (interrupt := await self._interrupts.get()) != "done":
@@ -158,7 +164,7 @@ class Execution:
 
     async def _why_stopped(self) -> Outcome | None:
         try:
-            return await why_stopped(task_ref(self.context["ti"]), success_stops=self.policy.success_stops)
+            return await why_stopped(self.ref, success_stops=self.policy.success_stops)
         except Exception as error:  # Training is never killed on a guess.
             self.log(f"Airflow could not be asked for this task's state: {error}")
             return None
@@ -166,12 +172,12 @@ class Execution:
     async def _stop(self, outcome: Outcome) -> NoReturn:
         if self._owns_job:
             await stop_in_subprocess(self.ctx, self.job_id, outcome, self.log)
-            await stop_job_or_sweep(self.ctx, self.job_id, outcome, self.log, echo=True)
+            await stop_job_or_sweep(self.ctx, self.job_id, outcome, self.log, self.log)
         raise Refused(outcome.message)
 
     async def _time_out(self) -> NoReturn:
         message = f"The task ran for longer than its timeout of {self.policy.timeout:g} s."
         if self._owns_job:
-            await stop_job_or_sweep(self.ctx, self.job_id, TIMED_OUT, self.log, echo=True)
+            await stop_job_or_sweep(self.ctx, self.job_id, TIMED_OUT, self.log, self.log)
             raise Refused(f"{message} Job {self.job_id} was stopped, and its logs were saved.")
         raise Refused(message)

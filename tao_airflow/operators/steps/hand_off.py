@@ -10,7 +10,8 @@ from airflow.sdk import conf
 from airflow.sdk.exceptions import AirflowException, AirflowRuntimeError
 
 from tao_airflow.compat.connections import find_connection
-from tao_airflow.compat.task_runner import environment_outside_task
+from tao_airflow.compat.detached import detached_environment
+from tao_airflow.state.lease import Host
 from tao_airflow.context import Context, open_context
 from tao_airflow.engine.stopping import request_stop
 from tao_airflow.errors import StopNotRecorded
@@ -21,7 +22,7 @@ from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.state.updates import LogFn
 from tao_airflow.store.store import Store
-from tao_airflow.supervisor.sweeping import stop_job_or_sweep
+from tao_airflow.supervisor.supervising import stop_job_or_sweep
 from tao_airflow.triggers.task_state import state_of, stop_for
 from tao_airflow.triggers.wait_for import WaitFor
 
@@ -55,7 +56,7 @@ def wait_for_trigger_start(wait_for: WaitFor, task: TaskRef, log: LogFn) -> None
 async def _poll_until_acknowledged(wait_for: WaitFor, task: TaskRef, log: LogFn) -> None:
     seconds = conf.getfloat("core", "task_success_overtime") / 2  # At the full time Airflow kills the process.
     deadline = monotonic() + seconds
-    async with open_context("worker", outage_timeout=seconds) as ctx:
+    async with open_context(Host.WORKER, outage_timeout=seconds) as ctx:
         while await ctx.store.read_json(wait_for.receipt_file) != wait_for.receipt:
             state = await state_of(task)
             if outcome := stop_for(task, state, success_stops=wait_for.success_stops):
@@ -66,18 +67,14 @@ async def _poll_until_acknowledged(wait_for: WaitFor, task: TaskRef, log: LogFn)
 
 
 def _spawn(job_id: str, cluster: ClusterRef, outcome: Outcome, store: Store) -> None:
-    environment = environment_outside_task()
-    for conn_id in filter(None, (cluster.conn_id, store.conn_id)):
-        with suppress(AirflowException, AirflowRuntimeError):
-            if connection := find_connection(conn_id):
-                environment[f"AIRFLOW_CONN_{conn_id.upper()}"] = connection.as_json()
+    environment = detached_environment(cluster.conn_id, store.conn_id)
     quiet = subprocess.DEVNULL
     command = [sys.executable, "-P", "-m", __name__, job_id, msgspec.json.encode(outcome).decode()]
     subprocess.Popen(command, env=environment, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True)
 
 
 async def _finish_stop(job_id: str, outcome: str) -> None:
-    async with open_context("worker") as ctx:
+    async with open_context(Host.WORKER) as ctx:
         await stop_job_or_sweep(ctx, job_id, msgspec.json.decode(outcome, type=Outcome))
 
 

@@ -1,0 +1,126 @@
+"""The steps that need no record."""
+
+import asyncio
+import json
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from airflow.sdk import Asset
+from msgspec.structs import replace
+
+from tao_airflow.engine import admitting, launching
+from tao_airflow.engine.admitting import Passage
+from tao_airflow.engine.diagnosis.assessment import queue_timeout
+from tao_airflow.engine.helper_jobs.log_recovery import fill_gaps_again
+from tao_airflow.engine.helper_jobs.path_probe import ProbeKeys
+from tao_airflow.engine.inspection.copying import fetch_results
+from tao_airflow.engine.logs.follower import returned_file
+from tao_airflow.engine.opening import left_to_queue, open_attempt, record_refusal, refuse_never
+from tao_airflow.engine.planning import Plan, plan_job
+from tao_airflow.engine.preflight.checks import preflight, refuse_failures
+from tao_airflow.engine.watching import refresh_job, stop_job, watch_attempt
+from tao_airflow.errors import DamagedFile, Refused, TaoError, Unavailable
+from tao_airflow.job.model import TaoJob
+from tao_airflow.loading.shipping import function
+from tao_airflow.operators.steps.callbacks import callbacks_of, tell_lost_attempts
+from tao_airflow.operators.steps.execution import Execution
+from tao_airflow.operators.steps.saved_state import load_state, save_state
+from tao_airflow.pod.manifests import lint_manifest
+from tao_airflow.pod.templates import as_yaml
+from tao_airflow.reporting.mlflow import registry
+from tao_airflow.reporting.mlflow.runs import track_briefly
+from tao_airflow.reporting.status import checkpoint_of, summarise
+from tao_airflow.scheduling.capacity import verdicts
+from tao_airflow.scheduling.capacity.feed import capacity_feed
+from tao_airflow.scheduling.capacity.fit import CapacityVerdict
+from tao_airflow.state.attempt import Attempt, Phase, TaskRef
+from tao_airflow.state.ids import check_id, is_id, is_sweep_id
+from tao_airflow.state.outcome import Outcome, canceled
+from tao_airflow.state.reasons import Reason
+from tao_airflow.state.sweep import Sweep
+from tao_airflow.supervisor.janitor import GcAction, Janitor
+from tao_airflow.supervisor.outages import through_outages
+from tao_airflow.supervisor.supervising import stop_job_or_sweep
+from tao_airflow.training.goodput import describe_goodput
+from tao_airflow.triggers.task_state import ENDED, state_of, task_ref
+from tao_airflow.triggers.wait_for import WaitFor
+
+
+class CheckSteps:
+    def __init__(self, run: Execution) -> None:
+        self._run = run
+
+    async def plan(self, job: TaoJob, conn_id: str) -> Plan:
+        return await plan_job(self._run.ctx, job, conn_id)
+
+    def sharing_view(self, plan: Plan) -> AbstractContextManager[object]:
+        """The steps within it list the cluster's nodes and pods once."""
+        return capacity_feed(self._run.ctx, plan.cluster)
+
+    async def dry_run(self, plan: Plan) -> None:
+        """What a submit would do, with no record opened. Only preflight's probe runs in the cluster."""
+        manifests = await asyncio.to_thread(plan.preview, self._run.ctx.settings)
+        lint_manifest(manifests.job, plan.job)
+        for line in ("::group::The manifests, under a sample id", as_yaml(manifests.all), "::endgroup::"):
+            self._run.log(line)
+        await self._check(plan)
+        capacity = await admitting.capacity_of(self._run.ctx, plan)
+        await self._run.push(verdict=capacity.verdict, reason=capacity.reason, manifests=manifests.all)
+        self._run.log(f"Dry run: nothing was submitted. Capacity: {verdicts.refuse_never(capacity)}")
+
+    async def preflight(self, plan: Plan) -> None:
+        async with self.recording_refusal(plan, Reason.PREFLIGHT_FAILED):
+            await self._check(plan)
+
+    async def _check(self, plan: Plan) -> None:
+        instance, siblings = self._run.context["ti"], ""
+        if (task := task_ref(instance)).map_index >= 0:
+            siblings = repr((replace(task, map_index=-1), instance.try_number, self._run.context["dag_run"].start_date))
+        check = partial(preflight, self._run.ctx, plan.cluster, plan.namespace, plan, ProbeKeys(repr(task), siblings))
+        try:
+            checks = await check()
+        except Unavailable as error:
+            self._run.task.log.warning("%s Waiting for up to %g s.", error, self._run.ctx.outage_timeout)
+            await self._run.ctx.clusters[plan.cluster].version()
+            checks = await check()
+        for each in checks:
+            (self._run.task.log.warning if each.status == "warning" else self._run.task.log.info)("Preflight %s", each)
+        refuse_failures(checks)
+
+    @asynccontextmanager
+    async def recording_refusal(self, plan: Plan, reason: Reason) -> AsyncIterator[None]:
+        try:
+            yield
+        except Refused as error:
+            instance, outcome = self._run.context["ti"], Outcome("ERROR", reason, str(error), err_class="ERR_PROGRAM")
+            with suppress(TaoError):
+                refused = await record_refusal(self._run.ctx, plan, f"refused/{instance.id}", task_ref(instance), outcome)
+                await self._run.push(job_id=refused.id)
+            raise
+
+    async def wait_for_room(self, plan: Plan) -> CapacityVerdict:
+        """Without a record there is no place in the queue. The submit passes the gate in order."""
+        run, limit = self._run, plan.job.queue_timeout
+        demand, cluster = plan.demand(run.ctx.settings), [plan.cluster.conn_id, plan.cluster.context]
+        with self.sharing_view(plan):
+            while (capacity := await self.look_for_room(plan)).verdict == "later":
+                if limit and run.ctx.now() >= run.began + limit:
+                    raise Refused(str(queue_timeout(limit, capacity.reason)))
+                await run.wait(WaitFor("capacity", "", cluster, asdict(demand), limit and run.began + limit))
+        return capacity
+
+    async def look_for_room(self, plan: Plan) -> CapacityVerdict:
+        """Refuses a job that can never fit."""
+        ctx = self._run.ctx
+        with self.sharing_view(plan):
+            async with self.recording_refusal(plan, Reason.NOT_SUBMITTED):
+                capacity = await refuse_never(ctx, plan)
+            if plan.job.queue:
+                return left_to_queue(plan.job, capacity)
+            if plan.job.needs_staging:
+                return CapacityVerdict("unknown", "The job stages its data first, and then waits at the gate.")
+            return verdicts.refuse_never(await verdicts.current_verdict(ctx, plan.cluster, plan.demand(ctx.settings)))

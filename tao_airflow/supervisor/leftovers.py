@@ -1,0 +1,135 @@
+"""The janitor's work on what belongs to no live job: objects, code, leases, and ends that MLflow has missed."""
+
+import asyncio
+import math
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+
+from msgspec.structs import replace
+
+from tao_airflow.compat import metrics
+from tao_airflow.context import Context
+from tao_airflow.engine.admitting import leave_gate
+from tao_airflow.engine.contact import Contact, is_silence
+from tao_airflow.engine.helper_jobs.runner import remove_helper
+from tao_airflow.engine.launching import launch_unless_blocked
+from tao_airflow.engine.observer import Observer, fetch_snapshot
+from tao_airflow.engine.opening import force_hint
+from tao_airflow.engine.records import record_lost_contact
+from tao_airflow.engine.watching import refresh_job, stop_job, watch_attempt
+from tao_airflow.errors import MissingConnection, StoreUnavailable, TaoError, Unavailable, WrongCluster
+from tao_airflow.job.documents.nested import Json
+from tao_airflow.kube.client import ApiError
+from tao_airflow.reporting.mlflow.contents import contents_of
+from tao_airflow.reporting.mlflow.runs import track
+from tao_airflow.state import labels
+from tao_airflow.state.attempt import Attempt, ClusterRef, Phase, Role, TaskRef
+from tao_airflow.state.ids import is_id
+from tao_airflow.state.outcome import Outcome, canceled
+from tao_airflow.state.queue import GateQueue
+from tao_airflow.state.reasons import Reason
+from tao_airflow.state.updates import no_log
+from tao_airflow.store.store import Store
+from tao_airflow.supervisor.sweeping import stop_sweep
+
+from tao_airflow.supervisor.gc_actions import GcAction, guarded
+
+
+class Leftovers:
+    def __init__(self, ctx: Context, contact: Contact, *, dry_run: bool) -> None:
+        self._ctx, self._contact, self._dry_run = ctx, contact, dry_run
+
+    async def collect(self) -> list[GcAction]:
+        return [
+            *await guarded("places.json", self._tidy_namespaces),
+            *await guarded("code", partial(self._ctx.store.call, self._delete_unused_code)),
+            *await guarded("leases", self._delete_lapsed_leases),
+            *await guarded("MLflow", self._catch_up_mlflow),
+        ]
+
+    async def _delete_lapsed_leases(self) -> list[GcAction]:
+        if not self._dry_run:
+            await self._ctx.store.call(self._ctx.store.blocking.leases.delete_lapsed, self._ctx.now())
+        return []
+
+    async def _catch_up_mlflow(self) -> list[GcAction]:
+        """An MLflow that is down is no failure, and is asked only once."""
+        ctx, actions = self._ctx, []
+        down: set[str] = set()
+        for either_id in await ctx.store.call(ctx.store.blocking.untracked_ids):
+            found = None
+            try:
+                found = await ctx.store.query(contents_of, either_id, ctx.now())
+                if found and found.ended and found.tracking.mlflow not in down:
+                    if not self._dry_run:
+                        await track(ctx, either_id)
+                    actions.append(GcAction(either_id, "track", "MLflow had not learnt of its end."))
+            except TaoError as error:
+                down |= {found.tracking.mlflow} if found and isinstance(error, Unavailable) else set()
+                actions.append(GcAction(either_id, "skip", str(error)))
+        return actions
+
+    def _delete_unused_code(self) -> list[GcAction]:
+        store = self._ctx.store.blocking
+
+        def exists(user: str) -> bool:
+            return store.has_attempt(user) or store.has_sweep(user)
+
+        unused = store.code.unused(exists)
+        for sha256 in () if self._dry_run else unused:
+            store.code.remove(sha256, exists)
+        return [GcAction(f"code {sha256[:12]}", "delete", "No job in the store has it.") for sha256 in unused]
+
+    async def _tidy_namespaces(self) -> list[GcAction]:
+        places = await self._ctx.store.known_namespaces()
+        tidying = (
+            guarded(f"namespace {name}", partial(self._tidy_namespace, cluster, name)) for cluster, name in places
+        )
+        return [action for group in await asyncio.gather(*tidying) for action in group]
+
+    async def _tidy_namespace(self, cluster: ClusterRef, namespace: str) -> list[GcAction]:
+        api, selector = self._ctx.clusters[cluster], f"{labels.STORE}={await self._ctx.store.identity()}"
+        # No failure, as it may be retired. Its jobs fail by themselves.
+        if error := await self._contact.error(cluster):
+            hint = f"If it is retired, take it out of {self._ctx.store.blocking.location}/places.json."
+            return [GcAction(f"namespace {namespace}", "skip", f"{error} {hint}")]
+
+        async def delete(kind: str, item: Json, subject: str) -> list[GcAction]:
+            why = await self._why_ownerless(kind, item)
+            if why and not self._dry_run:
+                await api.delete(kind, namespace, item["metadata"]["name"], uid=item["metadata"]["uid"])
+            return [GcAction(subject, "delete", why)] if why else []
+
+        actions = []
+        for kind in ("Job", "ConfigMap", "Service", "Secret"):
+            items: list[Json] = []
+            with suppress(ApiError):  # The least privileges do not list Secrets. Ours are found through their attempts.
+                items = await api.items(kind, namespace, labelSelector=selector)
+            for item in items:
+                subject = f"{kind} {namespace}/{item['metadata']['name']}"
+                actions += await guarded(subject, partial(delete, kind, item, subject))
+        return actions
+
+    async def _why_ownerless(self, kind: str, item: Json) -> str:
+        metadata = item["metadata"]
+        job_id = metadata["labels"].get(labels.JOB_ID)
+        expires = kind == "Job" and "ttlSecondsAfterFinished" in item["spec"]
+        if not is_id(job_id) or expires or metadata.get("ownerReferences") or "deletionTimestamp" in metadata:
+            return ""
+        attempt = await self._ctx.store.find_attempt(job_id)
+        if attempt is None:
+            return "The store has no such job."
+        if kind == "Secret":  # It serves the later attempts too.
+            attempt = await self._ctx.store.latest_attempt(job_id)
+        if attempt.phase < Phase.CLEANED_UP:
+            return ""
+        if kind != "Job":
+            return f"Job {job_id} has ended."
+        # It may have been given its TTL since it was listed. One with another UID is never ours to delete.
+        if attempt.cleanup.job_left and attempt.job_uid == metadata["uid"]:
+            return f"Job {job_id} was closed without it."
+        late = attempt.job_uid in (None, metadata["uid"]) and not attempt.submitted_at
+        return "It was created after its job was stopped." if late else ""
