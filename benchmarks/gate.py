@@ -18,6 +18,7 @@ from tao_airflow.job.model import parse_job
 from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.lease import Host
 from tao_airflow_sandbox import objects
 from tao_airflow_sandbox.objects import GPUS_PER_NODE, NAMESPACE
 
@@ -59,7 +60,7 @@ async def _grow(rig: Rig, numbers: range) -> None:
 
 async def _ask(wanted: Demand, expected: str = "later") -> float:
     began = time.monotonic()
-    async with open_context("benchmark") as ctx:
+    async with open_context(Host.COMMAND) as ctx:
         if (answer := await verdicts.current_verdict(ctx, ClusterRef(OURS), wanted)).verdict != expected:
             raise RuntimeError(f"The gate should have said {expected}: {answer}")
     return time.monotonic() - began

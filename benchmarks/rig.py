@@ -22,6 +22,7 @@ from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.model import parse_job
 from tao_airflow.kube.informer import Informer
 from tao_airflow.state.attempt import Attempt, ClusterRef
+from tao_airflow.state.lease import Host
 from tao_airflow_sandbox import images, launch
 from tao_airflow_sandbox.cluster import Sandbox
 from tao_airflow_sandbox.objects import CLAIM, NAMESPACE
@@ -63,7 +64,7 @@ class Rig:
             },
         }
         os.environ.update(self.environment)
-        self.ctx = open_context("benchmark")
+        self.ctx = open_context(Host.COMMAND)
         self.store = self.ctx.store.blocking
         self.admin = self.ctx.clusters[ClusterRef("admin")]
         self.ended_at: dict[str, float] = {}  # By Job: when the API server first showed its container's end.

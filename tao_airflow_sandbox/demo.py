@@ -69,7 +69,7 @@ def run(directory: Path, stand_in: bool) -> None:
 def up(directory: Path) -> None:
     """Start the sandbox and Airflow, and leave them running."""
     _refuse_a_second(directory)
-    with _stack(directory, [_STAND_IN_DAG, _TAO_DAG], stay=True) as (sandbox, airflow):
+    with _stack(directory, [_STAND_IN_DAG, _TAO_DAG, "tao_janitor"], stay=True) as (sandbox, airflow):
         exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in _settings(sandbox).items())
         click.echo(f"\nAirflow UI:  {airflow.url}\nLogin:       {airflow.user} / {airflow.password}")
         click.echo(f"Results:     {sandbox.volume}\nkubectl:     {sandbox.kubectl_path}\nStop with:   make down")

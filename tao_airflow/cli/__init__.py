@@ -44,7 +44,7 @@ _COMMANDS = {
     "delete-results": ("jobs", "Delete a finished job's results."),
     "diagnose": ("diagnose", "Explain the failure in a log file."),
     "networks": ("networks", "List TAO's networks, or one network's spec keys."),
-    "gc": ("admin", "Finish jobs that ended unwatched, and remove ownerless objects."),
+    "gc": ("admin", "Take over jobs that nobody watches, and remove ownerless objects."),
     "rbac": ("admin", "Print the least privileges that Airflow needs."),
     "sandbox": ("sandbox", "Run a real Kubernetes cluster on this machine."),
 }

@@ -9,6 +9,7 @@ from tao_airflow.cli.output import as_json, log, show, show_json, show_table
 from tao_airflow.configuration import read_settings
 from tao_airflow.kube.permissions import rbac_manifests
 from tao_airflow.pod.templates import as_yaml
+from tao_airflow.supervisor.gc_actions import GcOptions
 from tao_airflow.supervisor.janitor import Janitor
 
 
@@ -23,11 +24,11 @@ from tao_airflow.supervisor.janitor import Janitor
 )
 @as_json
 def gc(dry_run: bool, unsubmitted_after: float, as_json: bool) -> None:
-    """Finish jobs that ended unwatched, and remove ownerless objects. Results are never deleted.
+    """Take over jobs that nobody watches, and remove ownerless objects. Results are never deleted.
 
     Stopping Jobs whose task has ended takes Airflow's knowledge, and is the janitor DAG's work.
     """
-    actions = with_context(lambda ctx: Janitor(ctx, dry_run=dry_run, unsubmitted_after=unsubmitted_after).sweep())
+    actions = with_context(lambda ctx: Janitor(ctx, GcOptions(dry_run, unsubmitted_after)).collect())
     if as_json:
         show_json({"dry_run": dry_run, "chores": [asdict(each) for each in actions]})
     elif actions:

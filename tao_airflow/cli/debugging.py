@@ -9,7 +9,7 @@ import click
 
 from tao_airflow.cli.cluster_access import submit_plan, with_context
 from tao_airflow.cli.output import as_json, log, show, show_json, show_table
-from tao_airflow.cli.running import exact_option, job_id_argument, with_store
+from tao_airflow.cli.running import exact_option, job_id_argument, takes_over_unwatched, with_store
 from tao_airflow.cli.terminal import local_streams
 from tao_airflow.context import Context
 from tao_airflow.engine.inspection.copying import fetch_results
@@ -26,6 +26,7 @@ from tao_airflow.reporting.differences import differences
 @click.option("--resume", is_flag=True, help="Go on from the job's checkpoint, in its own results.")
 @click.option("--wait", is_flag=True, help="Watch the job, as `submit --wait` does.")
 @as_json
+@takes_over_unwatched
 def rerun(job_id: str, settings: tuple[str, ...], resume: bool, wait: bool, as_json: bool) -> None:
     """Run the same job with the same code again, and print the new id."""
     if not all("=" in setting[1:] for setting in settings):

@@ -8,6 +8,7 @@ import click
 
 from tao_airflow.cli.cluster_access import submit_plan, with_context
 from tao_airflow.cli.output import as_json, log, show, show_json, show_table
+from tao_airflow.cli.running import takes_over_unwatched
 from tao_airflow.configuration import read_settings
 from tao_airflow.context import Context
 from tao_airflow.engine.admitting import capacity_of
@@ -94,13 +95,14 @@ def capacity(job_file: str, conn_id: str, as_json: bool) -> None:
 
 @click.command(epilog="Example: id=$(tao-airflow submit job.yaml)")
 @click.argument("job_file", type=_FILE)
-@click.option("--wait", is_flag=True, help="Watch the job, archive its logs and clean up. Ctrl-C detaches.")
+@click.option("--wait", is_flag=True, help="Show the job's output until it ends. Ctrl-C detaches.")
 @connection_option
 @as_json
+@takes_over_unwatched
 def submit(job_file: str, wait: bool, conn_id: str, as_json: bool) -> None:
-    """Take a job through every step up to its Job, and print its id.
+    """Start a job, and print its id.
 
-    Without --wait, a job on one node that has to wait at the gate is left to a process in the background.
+    Without --wait, a process in the background looks after it until it ends.
     """
     job = _load(job_file)
     submit_plan(lambda ctx: plan_job(ctx, job, conn_id), wait=wait, as_json=as_json)

@@ -6,7 +6,7 @@ import click
 
 from tao_airflow.cli.cluster_access import with_context
 from tao_airflow.cli.output import as_json, log, show, show_json, show_table, stdout
-from tao_airflow.cli.running import exact_option, job_id_argument
+from tao_airflow.cli.running import exact_option, job_id_argument, takes_over_unwatched
 from tao_airflow.cli.sweeps import cancel_sweep
 from tao_airflow.context import Context
 from tao_airflow.engine import results
@@ -25,6 +25,7 @@ from tao_airflow.supervisor import submitting
 @click.option("--follow", "-f", is_flag=True, help="Go on until the job ends.")
 @exact_option
 @as_json
+@takes_over_unwatched
 def logs(job_id: str, rank: int | None, tail: int | None, follow: bool, exact: bool, as_json: bool) -> None:
     """Print a job's output, live or archived."""
     out, collected = stdout().buffer, bytearray()
@@ -49,6 +50,7 @@ def logs(job_id: str, rank: int | None, tail: int | None, follow: bool, exact: b
 @click.option("--namespace", help="Where to look for the job if the store cannot be read. Default: [tao] namespace.")
 @click.option("--kubernetes-conn-id", "conn_id", default=ClusterRef().conn_id, help="Likewise, its Connection.")
 @as_json
+@takes_over_unwatched
 def cancel(job_id: str, force: bool, namespace: str | None, conn_id: str, as_json: bool) -> None:
     """Stop a job or a sweep, save the logs and wait until the pods are gone. A finished one keeps its outcome."""
     if is_sweep_id(job_id):

@@ -87,17 +87,6 @@ def live_progress() -> Iterator[LogFn]:
         yield log_live
 
 
-@contextmanager
-def detaching(job_ids: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        for job_id in job_ids:
-            log(f"\nDetached; job {job_id} goes on.")
-            log(f"  Attach again:  tao-airflow status {job_id} --wait\n  Stop it:       tao-airflow cancel {job_id}")
-        raise
-
-
 def show_end(status: dict[str, Any], as_json: bool) -> None:
     """After a submit or a wait, where the job's failure is the command's."""
     if as_json:

@@ -5,12 +5,12 @@ from typing import Any, get_args
 
 import click
 
-from tao_airflow.cli.output import as_json, describe_tags, detaching, log, show_end, show_json, show_table, status_rows
-from tao_airflow.cli.running import exact_option, job_id_argument, with_store
+from tao_airflow.cli.output import as_json, describe_tags, log, show_end, show_json, show_table, status_rows
+from tao_airflow.cli.running import exact_option, job_id_argument, looking_after, takes_over_unwatched, with_store
 from tao_airflow.reporting import bad_nodes
 from tao_airflow.reporting.listing import list_queue, list_statuses
 from tao_airflow.reporting.status import job_status
-from tao_airflow.state.attempt import Phase
+from tao_airflow.state.attempt import Attempt, Phase
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.record import State
 
@@ -20,31 +20,39 @@ from tao_airflow.state.record import State
 @click.option("--wait", is_flag=True, help="Watch the job to its end, as `submit --wait` does.")
 @exact_option
 @as_json
+@takes_over_unwatched
 def status(job_id: str, wait: bool, exact: bool, as_json: bool) -> None:
-    """Show a job's state, and why. If it has ended unwatched, this saves its outcome and logs.
+    """Show a job's state, and why, and who is watching it.
 
     For a sweep's id it shows the trials.
     """
     if is_sweep_id(job_id):
-        from tao_airflow.cli.sweeps import show_sweep  # noqa: PLC0415
+        from tao_airflow.cli.sweeps import show_sweep_status  # noqa: PLC0415
 
-        show_sweep(job_id, wait=wait, as_json=as_json)
-    with detaching([job_id] * wait):
-        attempt = with_store(lambda store: store.find_attempt(job_id))  # Another tool's job has only a record.
-        if attempt and attempt.retried_by and not exact:
-            attempt = with_store(lambda store: store.latest_attempt(job_id))
-        if attempt and (wait or attempt.phase < Phase.CLEANED_UP):
-            from tao_airflow.cli.cluster_access import catch_up  # noqa: PLC0415
-
-            attempt = catch_up(attempt, wait=wait)
-        shown_id = attempt.id if attempt else job_id
-        found = with_store(lambda store: store.query(job_status, shown_id, time.time()))
+        show_sweep_status(job_id, wait=wait, as_json=as_json)
+    # Another tool's job has only a record.
+    if attempt := with_store(lambda store: store.find_attempt(job_id)):
+        _catch_up(attempt if exact else with_store(lambda store: store.latest_attempt(job_id)), wait=wait)
+        if not exact:  # Catching up may have opened a retry.
+            job_id = with_store(lambda store: store.latest_attempt(job_id)).id
+    found = with_store(lambda store: store.query(job_status, job_id, time.time()))
     if wait:
         show_end(found, as_json)
     elif as_json:
         show_json(found)
     else:
         show_table([], status_rows(found))
+
+
+def _catch_up(attempt: Attempt, *, wait: bool) -> None:
+    if wait or attempt.phase < Phase.CLEANED_UP:
+        from tao_airflow.cli import cluster_access  # noqa: PLC0415
+
+        if wait:
+            with looking_after([attempt.id]):
+                cluster_access.follow(attempt.id)
+        else:
+            cluster_access.refresh(attempt)
 
 
 @click.command("list", epilog="Example: tao-airflow list --state error --limit 10")
@@ -55,6 +63,7 @@ def status(job_id: str, wait: bool, exact: bool, as_json: bool) -> None:
 )
 @click.option("--limit", type=click.IntRange(1), help="Only the newest.")
 @as_json
+@takes_over_unwatched
 def list_jobs(state: str | None, name: str | None, tags: tuple[str, ...], limit: int | None, as_json: bool) -> None:
     """List the store's jobs, newest first, as their records last saw them."""
     wanted = {key: value if sign else None for key, sign, value in (tag.partition("=") for tag in tags)}
@@ -83,6 +92,7 @@ def _row(job: dict[str, Any]) -> list[str]:
 
 @click.command(epilog="Example: tao-airflow queue --json")
 @as_json
+@takes_over_unwatched
 def queue(as_json: bool) -> None:
     """List the jobs that wait at the gate, in their order, with what each waits for."""
     rows = with_store(lambda store: list_queue(store, time.time()))

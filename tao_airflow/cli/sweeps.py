@@ -6,14 +6,14 @@ from typing import Any, NoReturn
 
 import click
 
-from tao_airflow.cli.cluster_access import in_background_if_interrupted, with_context
+from tao_airflow.cli.cluster_access import with_context
 from tao_airflow.cli.job_files import connection_option
-from tao_airflow.cli.output import as_json, detaching, log, show, show_json, show_table
-from tao_airflow.cli.running import with_store
+from tao_airflow.cli.output import as_json, log, show, show_json, show_table
+from tao_airflow.cli.running import looking_after, takes_over_unwatched, with_store
 from tao_airflow.configuration import read_settings
 from tao_airflow.loading.sweeps import load_sweep_from
 from tao_airflow.supervisor import submitting
-from tao_airflow.supervisor.background import leave_in_background
+from tao_airflow.supervisor.supervising import supervise
 from tao_airflow.sweeps.status import sweep_status
 
 
@@ -22,6 +22,7 @@ from tao_airflow.sweeps.status import sweep_status
 @click.option("--wait", is_flag=True, help="Run it here, and show its trials at the end. Ctrl-C detaches.")
 @connection_option
 @as_json
+@takes_over_unwatched
 def sweep(sweep_file: Path, wait: bool, conn_id: str, as_json: bool) -> None:
     """Search over a job's spec values and variables, and print the sweep's id.
 
@@ -29,28 +30,33 @@ def sweep(sweep_file: Path, wait: bool, conn_id: str, as_json: bool) -> None:
     """
     loaded = load_sweep_from(sweep_file, read_settings().job_defaults)
     sweep_id = with_context(lambda ctx: submitting.open_checked_sweep(ctx, loaded, conn_id, log)).id
-    (log if as_json else show)(sweep_id)
-    if not wait:
-        with_context(lambda ctx: leave_in_background(ctx, sweep_id))
+    with looking_after([sweep_id]):
+        (log if as_json else show)(sweep_id)
+        if wait:
+            with_context(lambda ctx: supervise(ctx, sweep_id, log), patient=True)
     if wait or as_json:
-        show_sweep(sweep_id, wait=wait, as_json=as_json)
+        _show_sweep(sweep_id, has_waited=wait, as_json=as_json)
 
 
-def show_sweep(sweep_id: str, *, wait: bool, as_json: bool) -> NoReturn:
+def show_sweep_status(sweep_id: str, *, wait: bool, as_json: bool) -> NoReturn:
     if wait:
-        with detaching([sweep_id]), in_background_if_interrupted([sweep_id]):
-            with_context(lambda ctx: submitting.follow_sweep(ctx, sweep_id, log), patient=True)
+        with looking_after([sweep_id]):
+            with_context(lambda ctx: supervise(ctx, sweep_id, log), patient=True)
+    _show_sweep(sweep_id, has_waited=wait, as_json=as_json)
+
+
+def _show_sweep(sweep_id: str, *, has_waited: bool, as_json: bool) -> NoReturn:
     result = with_store(lambda store: store.query(sweep_status, sweep_id, time.time()))
     if as_json:
         show_json(result)
     else:
         _show_trials(result)
-    click.get_current_context().exit(int(wait and result["state"] != "COMPLETE"))
+    click.get_current_context().exit(int(has_waited and result["state"] != "COMPLETE"))
 
 
 def cancel_sweep(sweep_id: str, *, force: bool, as_json: bool) -> NoReturn:
     with_context(lambda ctx: submitting.cancel_sweep(ctx, sweep_id, "the command line", log, force=force), patient=True)
-    show_sweep(sweep_id, wait=False, as_json=as_json)
+    _show_sweep(sweep_id, has_waited=False, as_json=as_json)
 
 
 def _show_trials(result: dict[str, Any]) -> None:
@@ -66,8 +72,10 @@ def _show_trials(result: dict[str, Any]) -> None:
     ]
     show_table(["TRIAL", "JOB", "STATE", result["metric"], "VALUES"], rows)
     show(f"{result['state']} after {result['gpu_hours']:.3g} GPU-hours. {result['message']}")
-    if result["state"] == "RUNNING" and not result["task"]:
-        show(f"If it does not advance, its process is gone. `tao-airflow status {result['id']} --wait` goes on.")
+    if result["watched_by"]:
+        show(f"Watched by: {result['watched_by']}")
+    for warning in result["warnings"]:
+        show(f"Warning: {warning}")
     if result["suggestion"]:
         show(f"Fix: {result['suggestion']}")
     if result["best"] and result["best"]["checkpoint"]:

@@ -26,7 +26,7 @@ from tao_airflow.client.types import (
 )
 from tao_airflow.configuration import read_settings
 from tao_airflow.context import Context, open_context
-from tao_airflow.engine import launching, results
+from tao_airflow.engine import results
 from tao_airflow.engine.admitting import capacity_of
 from tao_airflow.engine.inspection.copying import fetch_results
 from tao_airflow.engine.inspection.log_reading import read_logs
@@ -46,13 +46,16 @@ from tao_airflow.reporting.status import job_status
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.settings import INTERACTIVE_OUTAGE_SECONDS
-from tao_airflow.state.attempt import Attempt, ClusterRef
+from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.checks import Check
+from tao_airflow.state.lease import Host
 from tao_airflow.state.record import State
 from tao_airflow.state.updates import StatusUpdate
 from tao_airflow.supervisor import submitting
-from tao_airflow.supervisor.background import leave_in_background
-from tao_airflow.supervisor.janitor import GcAction, Janitor
+from tao_airflow.supervisor.gc_actions import GcAction, GcOptions
+from tao_airflow.supervisor.handover import background_afterwards, leave_to_background, take_over_unwatched
+from tao_airflow.supervisor.janitor import Janitor
+from tao_airflow.supervisor.supervising import supervise
 from tao_airflow.sweeps.status import sweep_status
 from tao_airflow.training.curves import curves
 
@@ -111,12 +114,14 @@ class TaoClient:
         """Of the job's latest attempt. With `wait`, once the job has ended."""
 
         async def ask(ctx: Context) -> JobStatus:
-            if not await ctx.store.find_attempt(job_id):  # Another tool's job has only a record.
-                return await _status(ctx, job_id)
             step = submitting.follow if wait else submitting.refresh
-            return await _status(ctx, (await step(ctx, await ctx.store.latest_attempt(job_id), self._log)).id)
+            await step(ctx, await ctx.store.latest_attempt(job_id), self._log)
+            return await _status(ctx, (await ctx.store.latest_attempt(job_id)).id)
 
-        return _call(ask, patient=wait)
+        if not _call(lambda ctx: ctx.store.find_attempt(job_id)):  # Another tool's job has only a record.
+            return _call(lambda ctx: _status(ctx, job_id))
+        with background_afterwards([job_id] * wait, self._log):
+            return self._taking_over(_call(ask, patient=wait))
 
     def logs(self, job_id: str, *, rank: int | None = None, tail: int | None = None) -> str:
         async def read(ctx: Context) -> str:
@@ -145,7 +150,7 @@ class TaoClient:
         found = _call(
             lambda ctx: list_statuses(ctx.store, ctx.now(), self._log, state=state, name=name, tags=tags or {})
         )
-        return cast(builtins.list[JobStatus], found)
+        return self._taking_over(cast(builtins.list[JobStatus], found))
 
     def queue(self) -> builtins.list[QueuePlace]:
         return cast(builtins.list[QueuePlace], _call(lambda ctx: list_queue(ctx.store, ctx.now())))
@@ -178,17 +183,16 @@ class TaoClient:
         loaded = load_sweep_from(sweep if isinstance(sweep, Mapping) else Path(sweep), read_settings().job_defaults)
         sweep_id = _call(lambda ctx: submitting.open_checked_sweep(ctx, loaded, self._conn_id, self._log)).id
         self._log(f"Opened sweep {sweep_id}.")
-        try:
-            return self.sweep_status(sweep_id, wait=wait)
-        finally:
-            _call(lambda ctx: leave_in_background(ctx, sweep_id))
+        if not wait:
+            leave_to_background(sweep_id, self._log)
+        return self.sweep_status(sweep_id, wait=wait)
 
     def sweep_status(self, sweep_id: str, *, wait: bool = False) -> SweepResult:
         if wait:
-            _call(lambda ctx: submitting.follow_sweep(ctx, sweep_id, self._log), patient=True)
-        return cast(
-            SweepResult, _call(lambda ctx: ctx.store.query(sweep_status, sweep_id, ctx.now()))
-        )
+            with background_afterwards([sweep_id], self._log):
+                _call(lambda ctx: supervise(ctx, sweep_id, self._log), patient=True)
+        result = _call(lambda ctx: ctx.store.query(sweep_status, sweep_id, ctx.now()))
+        return self._taking_over(cast(SweepResult, result))
 
     def cancel_sweep(self, sweep_id: str, *, force: bool = False) -> SweepResult:
         _call(lambda ctx: submitting.cancel_sweep(ctx, sweep_id, "TaoClient", self._log, force=force), patient=True)
@@ -205,28 +209,29 @@ class TaoClient:
         _call(lambda ctx: results.delete(ctx, job_id, self._log))
 
     def gc(self, *, dry_run: bool = False, unsubmitted_after: float = 86400) -> builtins.list[GcAction]:
-        return _call(lambda ctx: Janitor(ctx, dry_run=dry_run, unsubmitted_after=unsubmitted_after).sweep())
+        return _call(lambda ctx: Janitor(ctx, GcOptions(dry_run, unsubmitted_after)).collect())
 
     def _log(self, line: str | StatusUpdate) -> None:
         self._write(str(line))
 
-    def _submit(self, make_plan: Callable[[Context], Awaitable[Plan]], wait: bool) -> JobStatus:
-        opened: builtins.list[Attempt] = []
+    def _taking_over(self, result: T) -> T:
+        take_over_unwatched(self._log)
+        return result
 
-        async def run(ctx: Context) -> JobStatus:
+    def _submit(self, make_plan: Callable[[Context], Awaitable[Plan]], wait: bool) -> JobStatus:
+        opened: builtins.list[str] = []
+
+        async def run(ctx: Context) -> str:
             plan = await make_plan(ctx)
             with capacity_feed(ctx, plan.cluster):
-                opened.append(await submitting.open_checked(ctx, plan, self._log))
-                self._log(f"Opened the record of job {opened[0].id}.")
-                last = await submitting.start(ctx, opened[0], self._log, wait=wait)
-            return await _status(ctx, (await launching.run_with_retries(ctx, last.id, self._log) if wait else last).id)
+                opened.append((attempt := await submitting.open_checked(ctx, plan, self._log)).id)
+                self._log(f"Opened the record of job {attempt.id}.")
+                await submitting.start(ctx, attempt, self._log)
+            return (await submitting.follow(ctx, attempt, self._log) if wait else attempt).id
 
-        try:
-            return _call(run, patient=wait)
-        except KeyboardInterrupt:  # The job goes on, as after Ctrl-C on the command line.
-            if opened:
-                _call(lambda ctx: leave_in_background(ctx, opened[0].id))
-            raise
+        with background_afterwards(opened, self._log):
+            last_id = _call(run, patient=wait)
+        return self._taking_over(_call(lambda ctx: _status(ctx, last_id)))
 
 
 def _load(job: JobSource, overrides: Mapping[str, Any] | None = None) -> TaoJob:
@@ -243,7 +248,7 @@ def _call(work: Callable[[Context], Awaitable[T]], *, patient: bool = False) -> 
     loop = asyncio.new_event_loop()
 
     async def run() -> T:
-        async with open_context("client", outage_timeout=math.inf if patient else INTERACTIVE_OUTAGE_SECONDS) as ctx:
+        async with open_context(Host.CLIENT, outage_timeout=math.inf if patient else INTERACTIVE_OUTAGE_SECONDS) as ctx:
             return await work(ctx)
 
     task = loop.create_task(run(), context=contextvars.copy_context())

@@ -37,6 +37,7 @@ class JobStatus(TypedDict):
     retry_of: str | None
     parent_job: str | None
     task: dict[str, Any] | None
+    watched_by: str | None
     num_nodes: int | None
     gpu_count: int | None
     progress: dict[str, Any] | None
@@ -120,6 +121,8 @@ class SweepResult(TypedDict):
     direction: Literal["maximize", "minimize"]
     seed: int
     task: dict[str, Any] | None
+    watched_by: str | None
+    warnings: list[str]
     gpu_hours: float
     best: TrialResult | None
     trials: list[TrialResult]

@@ -9,11 +9,8 @@ from airflow.api_fastapi.auth.managers.simple.user import SimpleAuthManagerUser
 from airflow.api_fastapi.core_api.security import GetUserDep, get_user
 from airflow.models.dag import DagModel
 from airflow.models.log import Log
-from airflow.models.taskinstance import TaskInstance
-from airflow.models.trigger import Trigger
 from airflow.serialization.definitions.operatorlink import XComOperatorLink
 from airflow.utils.session import create_session
-from sqlalchemy import select
 
 from tao_airflow.state.attempt import TaskRef
 
@@ -29,21 +26,6 @@ def is_admin(user: Any) -> bool:
 
 def dag_details(dag_id: str) -> DagDetails:
     return DagDetails(id=dag_id, team_name=DagModel.get_team_name(dag_id))
-
-
-def deferred_tasks(classpath: str) -> list[tuple[TaskRef, float, dict[str, Any]]]:
-    """Each task that waits on that trigger, since when, and the trigger's arguments. The oldest is first."""
-    deferred = select(Trigger, TaskInstance).join(TaskInstance, TaskInstance.trigger_id == Trigger.id)
-    query = deferred.where(Trigger.classpath == classpath).order_by(Trigger.created_date)
-    with create_session() as session:
-        return [
-            (
-                TaskRef("", ti.dag_id, ti.run_id, ti.task_id, ti.map_index),
-                trigger.created_date.timestamp(),
-                trigger.kwargs,
-            )
-            for trigger, ti in session.execute(query).unique()
-        ]
 
 
 def add_audit_event(event: str, user: str, task: TaskRef | None, extra: dict[str, Any]) -> None:

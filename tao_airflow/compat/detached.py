@@ -12,7 +12,9 @@ def detached_environment(*conn_ids: str | None) -> dict[str, str]:
         return dict(os.environ)
     from airflow.sdk.exceptions import AirflowException, AirflowRuntimeError
 
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("_AIRFLOW", "AIRFLOW_CTX_"))}
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith(("_AIRFLOW", "AIRFLOW_CTX_"))
+    }
     # A task is given a database URL with which Airflow cannot be imported. This one is never opened.
     environment.pop("AIRFLOW__CORE__SQL_ALCHEMY_CONN", None)
     environment["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = f"sqlite:///{os.devnull}"

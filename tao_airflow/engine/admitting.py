@@ -21,8 +21,8 @@ from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.state.attempt import Attempt, Role
-from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.lease import LEASE_SECONDS
+from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.queue import GateQueue, QueueEntry, demand_key
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.stored_job import job_of
@@ -89,7 +89,11 @@ async def passages(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncGenerator
         async with aclosing(standings(ctx, attempt.cluster, attempt.first_id, entry)) as news:
             async for standing in news:
                 # It joins again if its entry has expired, other nodes are blamed, or the job was stopped.
-                if standing.entry.job_id != attempt.id or attempt.outcome or await _avoids_others(ctx, attempt, standing):
+                if (
+                    standing.entry.job_id != attempt.id
+                    or attempt.outcome
+                    or await _avoids_others(ctx, attempt, standing)
+                ):
                     break
                 yield (passage := await _passage_at(ctx, attempt, standing, progress))
                 if not passage.must_wait:
@@ -134,7 +138,9 @@ async def _passage_at(ctx: Context, attempt: Attempt, standing: Standing, progre
 async def _avoids_others(ctx: Context, attempt: Attempt, standing: Standing) -> bool:
     """The node that has just come free may be the one on which a job has just failed."""
     avoidance = attempt.avoidance
-    fits_only_there = standing.verdict.verdict == "never" and bool(avoidance.blamed_nodes) and avoidance.must_avoid_blamed
+    fits_only_there = (
+        standing.verdict.verdict == "never" and bool(avoidance.blamed_nodes) and avoidance.must_avoid_blamed
+    )
     if not (standing.entry.admitted_at or fits_only_there or standing.avoided != avoidance.blamed_nodes):
         return False
     return (await avoid_blamed_nodes(ctx, attempt, recheck=fits_only_there)).avoidance != avoidance

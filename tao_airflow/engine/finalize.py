@@ -32,7 +32,9 @@ _TAIL_LINES, _TAIL_BYTES = 300, 512 << 10
 async def check_archive(ctx: Context, attempt: Attempt, drained: set[str]) -> ArchiveState:
     """`drained` names the streams that were read to their end."""
     assert attempt.outcome
-    streams = {name: await _checked(ctx, attempt, each, name in drained) for name, each in attempt.archive.streams.items()}
+    streams = {
+        name: await _checked(ctx, attempt, each, name in drained) for name, each in attempt.archive.streams.items()
+    }
     return ArchiveState(streams, _may_have_run_unseen(attempt) or (attempt.outcome.state == "UNKNOWN" and not streams))
 
 

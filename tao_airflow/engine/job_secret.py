@@ -104,7 +104,9 @@ async def secret_for_retry(ctx: Context, attempt: Attempt) -> SecretFacts:
 async def _require_credentials(ctx: Context, whose: Attempt | Sweep, job: TaoJob) -> None:
     has_own_variables = ctx.host == Host.WORKER or (ctx.host.is_interactive and not whose.origin)
     if not has_own_variables and not await asyncio.to_thread(has_values_anywhere, job, ctx.store.blocking):
-        fix = "Its task has them." if whose.origin else f"Run `tao-airflow status {whose.id} --wait` where they are set."
+        fix = (
+            "Its task has them." if whose.origin else f"Run `tao-airflow status {whose.id} --wait` where they are set."
+        )
         raise NeedsCredentials(f"{whose.id} has no Secret, and the {ctx.host} lacks its credentials. {fix}")
 
 
@@ -145,4 +147,6 @@ async def _put(
         for value in sorted((*values.values(), *data.values()), key=len, reverse=True):
             message = message.replace(value, "***")
         raise Refused(f"The Secret {name} was refused ({error.status}): {message}") from None
-    return SecretFacts(name, masked_variables(job, values), ctx.now(), True, access_key_digest(values, job.results_cloud))
+    return SecretFacts(
+        name, masked_variables(job, values), ctx.now(), True, access_key_digest(values, job.results_cloud)
+    )

@@ -1,6 +1,5 @@
 """From an open record to a Job: staging, the gate, the probe, the Secret, and the submit."""
 
-import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
@@ -14,17 +13,12 @@ from tao_airflow.engine.admitting import Passage
 from tao_airflow.engine.helper_jobs.code_writer import needs_writing, write_code
 from tao_airflow.engine.helper_jobs.nccl_probe import probe_nccl
 from tao_airflow.engine.helper_jobs.staging import stage_inputs
-from tao_airflow.engine.retries import open_retry
+from tao_airflow.engine.job_secret import create_secret, renew_secret
 from tao_airflow.engine.stopping import abort_on_refusal
 from tao_airflow.engine.submission import create_job, find_lost_job
-from tao_airflow.engine.job_secret import create_secret, renew_secret
-from tao_airflow.engine.watching import stop_job, watch_attempt
-from tao_airflow.kube.client import ApiError
-from tao_airflow.reporting.mlflow.runs import track_briefly
-from tao_airflow.state.attempt import Attempt, Phase
-from tao_airflow.state.outcome import Outcome, canceled
-from tao_airflow.state.reasons import Reason
-from tao_airflow.state.retry import plan_retry
+from tao_airflow.engine.watching import stop_job
+from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn
 

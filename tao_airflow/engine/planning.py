@@ -1,13 +1,10 @@
 """A job as it would be submitted, before it has a record."""
 
 import asyncio
-import hashlib
 import os
 import posixpath
 from contextlib import suppress
 from dataclasses import dataclass, replace
-
-import msgspec
 
 from tao_airflow.context import Context
 from tao_airflow.errors import InvalidInput, Unavailable

@@ -15,9 +15,9 @@ from tao_airflow.job.documents.pointers import steps, with_value
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.jobs import load_job
 from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.retry import needs_no_more_care
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.transfers.ownership import is_root
-from tao_airflow.state.retry import needs_no_more_care
 
 _PLACES = ("results_root", "results_dir")
 

@@ -13,11 +13,11 @@ from tao_airflow.errors import DamagedFile, Refused
 from tao_airflow.job.clouds import in_bucket
 from tao_airflow.job.values import overlap
 from tao_airflow.state.attempt import Attempt, Role
+from tao_airflow.state.retry import needs_no_more_care
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn
 from tao_airflow.transfers.instructions import CONFIG
 from tao_airflow.transfers.ownership import deletion_conflict, is_root
-from tao_airflow.state.retry import needs_no_more_care
 
 _QUEUE_SECONDS = 60.0
 

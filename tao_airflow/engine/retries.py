@@ -55,7 +55,9 @@ def _draft(old: Attempt, retry: Retry, history: list[Point], now: float) -> Atte
         retry_of=old.id,
         requested_at=now,
         waiting_since=due,
-        earlier=EarlierAttempts(retry.retries_used, gpu_seconds(old, now), seconds, furthest(old.earlier.reached, history)),
+        earlier=EarlierAttempts(
+            retry.retries_used, gpu_seconds(old, now), seconds, furthest(old.earlier.reached, history)
+        ),
         avoidance=Avoidance(retry.avoid_nodes),
     )
     draft.first_requested_at = old.first_requested_at or old.requested_at

@@ -83,7 +83,9 @@ def values_for_reading(job: TaoJob, owner: Attempt, store: Store) -> dict[str, s
         return {name: value for name, value in secret_values(with_keys, store).items() if name in _NOT_SECRET}
     values = secret_values(job.model_copy(update={"secrets": secrets}), store)
     # Format 1 has no digest, and there only a Connection names the same keys everywhere.
-    if access_key_digest(values, cloud) != owner.secret.access_key_digest and (owner.secret.access_key_digest or not job.s3_conn_id):
+    if access_key_digest(values, cloud) != owner.secret.access_key_digest and (
+        owner.secret.access_key_digest or not job.s3_conn_id
+    ):
         raise Refused(
             f"The {cloud.name} credentials here are not those that the job was given, so they were not put in a pod."
         )

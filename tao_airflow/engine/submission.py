@@ -1,10 +1,7 @@
 """Puts an attempt's objects into the cluster. Each step can be repeated, and finds what an earlier try made."""
 
 import asyncio
-import base64
-import os
 from contextlib import suppress
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -12,9 +9,7 @@ from tao_airflow.context import Context
 from tao_airflow.engine.job_secret import owns_secret
 from tao_airflow.engine.planning import minimum_versions
 from tao_airflow.engine.records import record_transition
-from tao_airflow.engine.secret_values import access_key_digest, masked_variables, secret_values, values_for_reading
-from tao_airflow.errors import InvalidInput, MissingSecretValue, Refused
-from tao_airflow.job.clouds import cloud_of
+from tao_airflow.errors import Refused
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.client import ApiError
@@ -23,11 +18,9 @@ from tao_airflow.pod import code
 from tao_airflow.pod.facts import kueue_queue_of
 from tao_airflow.pod.manifests import Manifests, labels_of, lint_manifest, render_manifests
 from tao_airflow.pod.platforms import OPENSHIFT_USER_IDS, off_gpu_nodes, without_fallback_user
-from tao_airflow.retrying import retry_for
 from tao_airflow.scheduling.capacity.demand import Demand, demand_of
 from tao_airflow.state import labels
 from tao_airflow.state.attempt import Attempt, Phase, Role
-from tao_airflow.state.ids import secret_name
 from tao_airflow.state.stored_job import job_of
 
 _MIN_MULTI_NODE_VERSION = (1, 28)
@@ -42,7 +35,10 @@ async def manifests_of(ctx: Context, attempt: Attempt) -> Manifests:
 
 
 async def demand_of_attempt(ctx: Context, attempt: Attempt) -> Demand:
-    job, manifests = job_of(attempt), await manifests_of(ctx, replace(attempt, admission=replace(attempt.admission, size=None)))
+    job, manifests = (
+        job_of(attempt),
+        await manifests_of(ctx, replace(attempt, admission=replace(attempt.admission, size=None))),
+    )
     return demand_of(manifests.job, job.gpu_resource).at_least(job.least_nodes)
 
 

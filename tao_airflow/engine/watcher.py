@@ -10,10 +10,10 @@ from tao_airflow.context import Context
 from tao_airflow.engine import admitting
 from tao_airflow.engine.diagnosis.assessment import expiry, failure_of
 from tao_airflow.engine.diagnosis.ending import plan_ending
-from tao_airflow.engine.job_secret import detach_secret
 from tao_airflow.engine.finalize import output_of_ranks
 from tao_airflow.engine.gang import GangPlacement
 from tao_airflow.engine.hangs import HangDetector
+from tao_airflow.engine.job_secret import detach_secret
 from tao_airflow.engine.logs.collector import LogCollector
 from tao_airflow.engine.observer import Observer, queue_kind
 from tao_airflow.engine.opening import require_same_cluster
@@ -25,11 +25,9 @@ from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.client import ApiError
 from tao_airflow.kube.job_feed import Subscription
 from tao_airflow.pod.facts import condition, current_ranks, is_finished, is_on_lost_node, is_working, parse_time
-from tao_airflow.pod.launchers import has_mpi_peers
 from tao_airflow.retrying import monotonic
-from tao_airflow.state.attempt import Attempt, Phase, Role
+from tao_airflow.state.attempt import Attempt, Phase
 from tao_airflow.state.outcome import Outcome, Wait
-from tao_airflow.state.reasons import Reason
 from tao_airflow.state.snapshot import JobSnapshot
 from tao_airflow.state.updates import LogFn, no_log
 
@@ -67,7 +65,9 @@ async def _wait_for_submit(ctx: Context, attempt: Attempt, log: LogFn) -> Attemp
         if attempt.wait:
             patient_until = monotonic() + attempt.job_field("start_timeout")
         if monotonic() > patient_until and not attempt.helpers:
-            fix = "Its task is to do that." if attempt.is_due_for_submit else "Put TaoSubmitJobOperator before this step."
+            fix = (
+                "Its task is to do that." if attempt.is_due_for_submit else "Put TaoSubmitJobOperator before this step."
+            )
             raise Refused(f"Job {attempt.id} was never submitted. {fix}")
         await asyncio.sleep(min(1 + waited / 10, 15))
         attempt = await ctx.store.attempt(attempt.id)
@@ -135,7 +135,9 @@ class _Watcher:
         if self._has_kept_place or not admitting.uses_gate(self._attempt):
             return
         is_disrupted = not self._job.is_elastic and any(condition(pod, "DisruptionTarget") for pod in snapshot.pods)
-        if (is_disrupted and not self._attempt.runs_once) or (isinstance(finding, Outcome) and finding.state == "ERROR"):
+        if (is_disrupted and not self._attempt.runs_once) or (
+            isinstance(finding, Outcome) and finding.state == "ERROR"
+        ):
             self._has_kept_place = True
             await admitting.keep_place_for_retry(self._ctx, self._attempt)
 

@@ -18,12 +18,10 @@ from tao_airflow.engine.stopping import request_stop, save_stop
 from tao_airflow.engine.watcher import watch_to_end
 from tao_airflow.errors import StopNotRecorded, StoreUnavailable, TaoError
 from tao_airflow.pod.facts import is_working
-from tao_airflow.reporting.mlflow.runs import tracking_meanwhile
 from tao_airflow.state.attempt import Attempt, Phase
 from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.reasons import HANGS, Reason
 from tao_airflow.state.retry import plan_retry
-from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, no_log
 
 _REFRESH_SECONDS, _STACKS_SECONDS = 5.0, 45.0
@@ -72,7 +70,9 @@ def _is_retried_whatever_its_log(attempt: Attempt) -> bool:
     return bool(is_certain and plan_retry(attempt))
 
 
-async def stop_job(ctx: Context, job_id: str, outcome: Outcome, log: LogFn = no_log, output: LogFn | None = None) -> Attempt:
+async def stop_job(
+    ctx: Context, job_id: str, outcome: Outcome, log: LogFn = no_log, output: LogFn | None = None
+) -> Attempt:
     """Returns once the logs are saved and the pods are gone."""
     if outcome.reason == Reason.EXECUTION_TIMEOUT:
         with suppress(TaoError, TimeoutError):

@@ -24,7 +24,12 @@ class TaoJanitorOperator(TaoTask):
     template_fields = ("only_report",)
 
     def __init__(
-        self, *, dry_run: Any = False, unsubmitted_after: timedelta = timedelta(days=1), watch_for: timedelta = timedelta(seconds=30), **kwargs: Any
+        self,
+        *,
+        dry_run: Any = False,
+        unsubmitted_after: timedelta = timedelta(days=1),
+        watch_for: timedelta = timedelta(seconds=30),
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.only_report = dry_run  # BaseOperator has a method named dry_run.
@@ -32,7 +37,9 @@ class TaoJanitorOperator(TaoTask):
 
     async def _run(self, steps: "Steps") -> list[str]:
         dry_run = str(self.only_report).strip().lower() not in ("false", "0", "no", "none", "")
-        actions = await steps.collect_garbage(GcOptions(dry_run, self.unsubmitted_after.total_seconds(), self.watch_for.total_seconds()))
+        actions = await steps.collect_garbage(
+            GcOptions(dry_run, self.unsubmitted_after.total_seconds(), self.watch_for.total_seconds())
+        )
         for action in actions:
             steps.log(f"{'Would: ' * dry_run}{action}")
         if skipped := [str(action) for action in actions if action.failed]:

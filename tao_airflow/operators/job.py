@@ -40,6 +40,8 @@ class TaoJobOperator(JobSpecOperator):
         plan = await self._plan(steps)
         with steps.checks.sharing_view(plan):
             await steps.checks.preflight(plan)
-            job_id = await steps.job.open_record(plan, self.task_id if self.cancel_on_kill else None, after_preflight=True)
+            job_id = await steps.job.open_record(
+                plan, self.task_id if self.cancel_on_kill else None, after_preflight=True
+            )
             await steps.job.start(job_id)
         return await steps.job.watch(job_id)

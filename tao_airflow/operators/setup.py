@@ -6,7 +6,6 @@ from tao_airflow.configuration import default_deferrable
 from tao_airflow.operators.base import JobIdOperator, JobSpecOperator
 
 if TYPE_CHECKING:
-    from tao_airflow.engine.planning import Plan
     from tao_airflow.operators.steps.steps import Steps
 
 

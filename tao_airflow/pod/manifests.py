@@ -88,7 +88,10 @@ def render_manifests(
         template["spec"] = with_fetch(template["spec"], settings.transfer_image, command)
     _hold_early_stop(template["spec"])
     _hide_gpus(template["spec"], job.gpu_resource)
-    for nodes, must in ((attempt.avoidance.own_nodes, attempt.avoidance.must_avoid_own), (attempt.avoidance.blamed_nodes, attempt.avoidance.must_avoid_blamed)):
+    for nodes, must in (
+        (attempt.avoidance.own_nodes, attempt.avoidance.must_avoid_own),
+        (attempt.avoidance.blamed_nodes, attempt.avoidance.must_avoid_blamed),
+    ):
         template = merge_overlay(template, {"spec": avoiding(template["spec"], nodes, must=must)})
     if job.gpu_count:
         template = merge_overlay(template, {"spec": packing(template["spec"], attempt.admission.preferred_nodes)})

@@ -16,6 +16,7 @@ from tao_airflow.errors import DamagedFile, InvalidInput, MissingConnection, New
 from tao_airflow.reporting.status import summarise
 from tao_airflow.retrying import monotonic
 from tao_airflow.state.attempt import ClusterRef, Phase, Role, TaskRef
+from tao_airflow.state.lease import is_unwatched
 from tao_airflow.state.record import State
 from tao_airflow.store.store import Store, is_about_one_file
 from tao_airflow.training.curves import main_metric
@@ -52,10 +53,11 @@ class IndexEntry(msgspec.Struct, array_like=True):
     metric: str | None = None
     value: float | None = None
     final: bool = False
-    # These three are kept only until the entry is final.
+    # The rest is kept only until the entry is final.
     message: str = ""
     helpers: tuple[str, ...] = ()
     cluster: ClusterRef | None = None
+    lease_id: str | None = None  # Set if somebody should hold a lease on it.
 
 
 def entry_of(store: Store, job_id: str, now: float) -> IndexEntry | None:
@@ -93,6 +95,7 @@ def entry_of(store: Store, job_id: str, now: float) -> IndexEntry | None:
     )
     if not entry.final:
         entry.message, entry.helpers, entry.cluster = summary["message"], tuple(attempt.helpers), attempt.cluster
+        entry.lease_id = attempt.first_id if not attempt.outcome and is_unwatched(attempt, {}, now) else None
     return entry
 
 

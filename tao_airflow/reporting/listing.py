@@ -16,11 +16,11 @@ async def list_statuses(
     store: AsyncStore, now: float, log: LogFn, *, state: str | None, name: str | None, tags: Mapping[str, str | None]
 ) -> list[dict[str, Any]]:
     """Newest first. A tag whose value is None may have any."""
-    waiting = (await store.queue(now)).waiting()
+    waiting, holders = (await store.queue(now)).waiting(), await store.lease_holders(now)
 
     async def one(job_id: str) -> dict[str, Any] | None:
         try:
-            return await store.query(job_status, job_id, now, waiting)
+            return await store.query(job_status, job_id, now, waiting, holders)
         except Exception as error:
             if isinstance(error, Unavailable) and not is_about_one_file(error):
                 raise

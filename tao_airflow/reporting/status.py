@@ -7,37 +7,53 @@ from msgspec.structs import asdict
 
 from tao_airflow.pod.facts import current_ranks
 from tao_airflow.state.attempt import Attempt, Phase, ended_ranks
+from tao_airflow.state.lease import Holders, is_unwatched, lease_id
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.queue import Waiting
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.record import TERMINAL, Record
+from tao_airflow.state.sweep import Sweep
 from tao_airflow.store.store import Store
 from tao_airflow.training.goodput import goodput, goodput_seconds
 from tao_airflow.training.progress import Point, by_epoch, diverged_in, gpu_seconds, latest_values, time_spent
 from tao_airflow.training.tao.checkpoints import Checkpoint, SavedFiles, choose
 
 
-def job_status(store: Store, job_id: str, now: float, waiting: Waiting | None = None) -> dict[str, Any]:
+def job_status(
+    store: Store, job_id: str, now: float, waiting: Waiting | None = None, holders: Holders | None = None
+) -> dict[str, Any]:
     """Blocks on the store. For another tool's record, the fields that only we keep are null."""
     record, attempt = store.record(job_id), store.find_attempt(job_id)
     status = summarise(record, attempt, store.progress(job_id) if attempt else [], now)
     if attempt and record.state == "PENDING":
-        return status | place_in_queue(attempt, store.queue(now).waiting() if waiting is None else waiting)
+        status |= place_in_queue(attempt, store.queue(now).waiting() if waiting is None else waiting)
+    if attempt and not attempt.outcome:
+        status = with_watcher(status, attempt, store.leases.holders(now) if holders is None else holders, now)
     return status
 
 
 def place_in_queue(attempt: Attempt, waiting: Waiting) -> dict[str, Any]:
     """The fields of a status that only the queue has up to date."""
-    if attempt.outcome:
+    if attempt.outcome or attempt.id not in waiting:
         return {}
-    if attempt.id in waiting:
-        position, entry = waiting[attempt.id]
-        if attempt.job_uid:
-            return {"position": position}
-        return {"position": position, "reason": str(Reason.CAPACITY_GATE), "message": entry.why}
-    if attempt.is_at_gate and not attempt.origin:
-        return {"suggestion": f"If nobody waits for it any longer, run `tao-airflow status {attempt.id} --wait`."}
-    return {}
+    position, entry = waiting[attempt.id]
+    if attempt.job_uid:
+        return {"position": position}
+    return {"position": position, "reason": str(Reason.CAPACITY_GATE), "message": entry.why}
+
+
+def with_watcher(status: dict[str, Any], subject: Attempt | Sweep, holders: Holders, now: float) -> dict[str, Any]:
+    """Adds who looks after the job or sweep, or a warning that nobody does."""
+    if lease := holders.get(lease_id(subject) or ""):
+        return status | {"watched_by": f"{lease.host} (process {lease.pid} on {lease.machine})"}
+    if subject.outcome or not is_unwatched(subject, holders, now):
+        return status
+    successor = "Its task or the janitor" if subject.origin else "The janitor, or the next `tao-airflow` command,"
+    warning = (
+        f"Nobody is watching {subject.id}, so what is shown may be out of date, and no retry, hang rule or budget "
+        f"applies. {successor} takes over."
+    )
+    return status | {"warnings": [*status["warnings"], warning]}
 
 
 def summarise(record: Record, attempt: Attempt | None, points: list[Point], now: float) -> dict[str, Any]:
@@ -86,6 +102,7 @@ def summarise(record: Record, attempt: Attempt | None, points: list[Point], now:
         "retry_of": record.retry_of,
         "parent_job": record.parent_job,
         "task": to_builtins(attempt.owner or attempt.origin) if attempt else None,
+        "watched_by": None,
         "num_nodes": attempt and attempt.job_field("num_nodes"),
         "gpu_count": attempt and attempt.job_field("gpu_count"),
         "progress": {key: progress[key] for key in counts if key in progress} or None,

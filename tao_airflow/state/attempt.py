@@ -9,7 +9,16 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from tao_airflow.job.containers import MAIN_CONTAINER
-from tao_airflow.state.attempt_parts import Admission, ArchiveState, Avoidance, Cleanup, EarlierAttempts, JobFacts, Preparation, SecretFacts
+from tao_airflow.state.attempt_parts import (
+    Admission,
+    ArchiveState,
+    Avoidance,
+    Cleanup,
+    EarlierAttempts,
+    JobFacts,
+    Preparation,
+    SecretFacts,
+)
 from tao_airflow.state.migrations import FORMAT_1_DEFAULTS, with_retry_rules
 from tao_airflow.state.outcome import Outcome, Wait
 from tao_airflow.state.reasons import OpenEnum, Reason

@@ -3,8 +3,6 @@
 A lease excludes nobody, since several processes may look after one job. It only tells when none does.
 """
 
-from collections.abc import Container
-
 from msgspec import Struct
 
 from tao_airflow.state.attempt import FORMAT_VERSION, Attempt, Role
@@ -45,6 +43,9 @@ class Lease(Struct, kw_only=True):
     ids: list[str]  # Of sweeps, and of jobs' first attempts.
 
 
+Holders = dict[str, Lease]  # By lease id.
+
+
 def lease_id(subject: Attempt | Sweep) -> str | None:
     """None if it needs nobody: it is over, or the task that is to submit it has yet to."""
     if isinstance(subject, Sweep):
@@ -53,8 +54,8 @@ def lease_id(subject: Attempt | Sweep) -> str | None:
     return subject.first_id if is_under_way else None
 
 
-def is_unwatched(subject: Attempt | Sweep, leased_ids: Container[str], now: float) -> bool:
+def is_unwatched(subject: Attempt | Sweep, holders: Holders, now: float) -> bool:
     """A DAG's job is in nobody's hands for a moment, as it goes from one task or process to the next."""
     began = subject.opened_at if isinstance(subject, Sweep) else subject.submitted_at or subject.requested_at
     is_changing_hands = subject.origin and now < began + LEASE_SECONDS
-    return (name := lease_id(subject)) is not None and name not in leased_ids and not is_changing_hands
+    return (name := lease_id(subject)) is not None and name not in holders and not is_changing_hands

@@ -11,6 +11,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from tao_airflow.errors import Unavailable
 from tao_airflow.retrying import retry_for
 from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.lease import Holders
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.store.store import Store, is_about_one_file
 
@@ -68,6 +69,9 @@ class AsyncStore:
         self, sweep_id: str, change: Callable[Concatenate[Sweep, P], object], *args: P.args, **kwargs: P.kwargs
     ) -> Sweep:
         return await self.call(self.blocking.update_sweep, sweep_id, lambda sweep: change(sweep, *args, **kwargs))
+
+    async def lease_holders(self, now: float) -> Holders:
+        return await self.call(self.blocking.leases.holders, now)
 
     open_sweep = _in_thread(Store.open_sweep)
     sweep = _in_thread(Store.sweep)

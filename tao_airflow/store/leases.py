@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from tao_airflow.state.lease import LEASE_SECONDS, Host, Lease
+from tao_airflow.state.lease import LEASE_SECONDS, Holders, Host, Lease
 from tao_airflow.store.backend import Backend
 
 _FOLDER = "leases"
@@ -29,8 +29,8 @@ class LeaseStore:
         )
         self._backend.update(f"{_FOLDER}/{name}", lambda _: msgspec.json.encode(lease))
 
-    def holders(self, now: float) -> dict[str, Lease]:
-        """By the id of each job or sweep. Of several, it is that of its task."""
+    def holders(self, now: float) -> Holders:
+        """Of several leases on one job, that of its task."""
         live = [lease for name in self._backend.names(_FOLDER) if (lease := self._read_if_live(name, now))]
         return {each: lease for lease in sorted(live, key=lambda lease: lease.host.serves_tasks) for each in lease.ids}
 

@@ -48,7 +48,7 @@ async def _give_way_to_tasks(ctx: Context, folder: Path) -> None:
     while True:
         await asyncio.sleep(LEASE_SECONDS)
         with suppress(TaoError):
-            holders = await ctx.store.call(ctx.store.blocking.leases.holders, ctx.now())
+            holders = await ctx.store.lease_holders(ctx.now())
             for name in ids_in(folder) & {name for name, lease in holders.items() if lease.host.serves_tasks}:
                 _log(name, "Its task looks after it again.")
                 (folder / name).unlink(missing_ok=True)

@@ -5,7 +5,6 @@ One process serves all the jobs that have the same settings and cluster. Its fol
 
 import fcntl
 import hashlib
-import os
 import subprocess
 import sys
 import time
@@ -16,6 +15,7 @@ from pathlib import Path
 import click
 
 from tao_airflow.compat.detached import detached_environment
+from tao_airflow.configuration import read_settings
 from tao_airflow.errors import TaoError, Unavailable
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.ids import is_id, is_sweep_id
@@ -44,9 +44,10 @@ def find_unwatched(store: Store, now: float) -> dict[str, Attempt | Sweep]:
     return {name: subject for name, subject in found.items() if name not in trials}
 
 
-def take_over_unwatched(store: Store, log: LogFn) -> None:
+def take_over_unwatched(log: LogFn) -> None:
     """What every command does as it ends. A DAG's jobs are left to its Airflow, which has their settings."""
     try:
+        store = Store(read_settings().store)
         orphans = {name: each for name, each in find_unwatched(store, time.time()).items() if not each.origin}
         for subject in orphans.values():
             hand_over(store, subject)
@@ -58,9 +59,10 @@ def take_over_unwatched(store: Store, log: LogFn) -> None:
         log(f"Nobody was watching {names}. A process in the background takes over, and logs to {background_log()}.")
 
 
-def leave_to_background(store: Store, either_id: str, log: LogFn) -> None:
+def leave_to_background(either_id: str, log: LogFn) -> None:
     """For a command that has looked after it until now. Returns once the process has it, or else warns."""
     try:
+        store = Store(read_settings().store)
         subject, deadline = _read(store, either_id), time.monotonic() + _START_SECONDS
         if subject.origin or not (name := lease_id(subject)):
             return
@@ -73,6 +75,16 @@ def leave_to_background(store: Store, either_id: str, log: LogFn) -> None:
             time.sleep(_POLL_SECONDS)
     except TaoError as error:
         log(f"Warning: {error} Until the janitor takes over, `tao-airflow status {either_id} --wait` looks after it.")
+
+
+@contextmanager
+def background_afterwards(ids: list[str], log: LogFn) -> Iterator[None]:
+    """However the block ends, the jobs and sweeps that are in `ids` by then stay looked after."""
+    try:
+        yield
+    finally:
+        for either_id in ids:
+            leave_to_background(either_id, log)
 
 
 def hand_over(store: Store, subject: Attempt | Sweep) -> Path:
@@ -120,7 +132,9 @@ def _start_process(folder: Path, environment: dict[str, str]) -> None:
         path.replace(f"{path}.1")
     command = [sys.executable, "-P", "-m", "tao_airflow.supervisor.background", str(folder)]
     with path.open("a") as log:
-        subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+        subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
 
 
 def _read(store: Store, either_id: str) -> Attempt | Sweep:

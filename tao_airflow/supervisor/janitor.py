@@ -1,48 +1,37 @@
 """Finishes, or takes over, what a dead process left behind. It touches only what this store owns, and never any results."""
 
 import asyncio
+import dataclasses
 import math
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from contextlib import closing
 from functools import partial
 
 from msgspec.structs import replace
 
 from tao_airflow.compat import metrics
 from tao_airflow.context import Context
-from tao_airflow.engine.admitting import leave_gate
 from tao_airflow.engine.contact import Contact, is_silence
 from tao_airflow.engine.helper_jobs.runner import remove_helper
-from tao_airflow.engine.launching import launch_unless_blocked
 from tao_airflow.engine.observer import Observer, fetch_snapshot
 from tao_airflow.engine.opening import force_hint
+from tao_airflow.engine.preflight.store import JANITOR_FILE
 from tao_airflow.engine.records import record_lost_contact
-from tao_airflow.engine.watching import refresh_job, stop_job, watch_attempt
-from tao_airflow.errors import MissingConnection, StoreUnavailable, TaoError, Unavailable, WrongCluster
-from tao_airflow.job.documents.nested import Json
-from tao_airflow.kube.client import ApiError
-from tao_airflow.reporting.mlflow.contents import contents_of
-from tao_airflow.reporting.mlflow.runs import track
-from tao_airflow.state import labels
+from tao_airflow.engine.watching import CANCELED_BETWEEN_ATTEMPTS, refresh_job, stop_job, watch_attempt
+from tao_airflow.errors import MissingConnection, StoreUnavailable, Unavailable, WrongCluster
 from tao_airflow.state.attempt import Attempt, ClusterRef, Phase, Role, TaskRef
-from tao_airflow.state.ids import is_id
 from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.queue import GateQueue
 from tao_airflow.state.reasons import Reason
-from tao_airflow.state.updates import no_log
-from tao_airflow.store.store import Store
-from tao_airflow.supervisor.sweeps import stop_sweep
-import dataclasses
-from tao_airflow.engine.watching import CANCELED_BETWEEN_ATTEMPTS
-from tao_airflow.engine.preflight.store import JANITOR_FILE
 from tao_airflow.state.sweep import Sweep
-from tao_airflow.state.updates import LogFn
+from tao_airflow.state.updates import LogFn, no_log
+from tao_airflow.store.store import Store
 from tao_airflow.supervisor.gc_actions import GcAction, GcOptions, guarded
 from tao_airflow.supervisor.handover import find_unwatched, hand_over
 from tao_airflow.supervisor.leftovers import Leftovers
 from tao_airflow.supervisor.supervising import supervise_unattended
+from tao_airflow.supervisor.sweeps import stop_sweep
 
 # The state of a task that has ended, else None. Only a process inside Airflow can tell.
 TaskEnd = Callable[[TaskRef], Awaitable[str | None]]

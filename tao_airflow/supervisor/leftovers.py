@@ -1,40 +1,19 @@
 """The janitor's work on what belongs to no live job: objects, code, leases, and ends that MLflow has missed."""
 
 import asyncio
-import math
-from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import partial
 
-from msgspec.structs import replace
-
-from tao_airflow.compat import metrics
 from tao_airflow.context import Context
-from tao_airflow.engine.admitting import leave_gate
-from tao_airflow.engine.contact import Contact, is_silence
-from tao_airflow.engine.helper_jobs.runner import remove_helper
-from tao_airflow.engine.launching import launch_unless_blocked
-from tao_airflow.engine.observer import Observer, fetch_snapshot
-from tao_airflow.engine.opening import force_hint
-from tao_airflow.engine.records import record_lost_contact
-from tao_airflow.engine.watching import refresh_job, stop_job, watch_attempt
-from tao_airflow.errors import MissingConnection, StoreUnavailable, TaoError, Unavailable, WrongCluster
+from tao_airflow.engine.contact import Contact
+from tao_airflow.errors import TaoError, Unavailable
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.kube.client import ApiError
 from tao_airflow.reporting.mlflow.contents import contents_of
 from tao_airflow.reporting.mlflow.runs import track
 from tao_airflow.state import labels
-from tao_airflow.state.attempt import Attempt, ClusterRef, Phase, Role, TaskRef
+from tao_airflow.state.attempt import ClusterRef, Phase
 from tao_airflow.state.ids import is_id
-from tao_airflow.state.outcome import Outcome, canceled
-from tao_airflow.state.queue import GateQueue
-from tao_airflow.state.reasons import Reason
-from tao_airflow.state.updates import no_log
-from tao_airflow.store.store import Store
-from tao_airflow.supervisor.sweeping import stop_sweep
-
 from tao_airflow.supervisor.gc_actions import GcAction, guarded
 
 

@@ -15,7 +15,9 @@ _MAX_PAUSE_SECONDS = 15.0
 _REMIND_SECONDS = 3600.0
 
 
-async def through_outages(ctx: Context, work: Callable[[], Awaitable[T]], log: LogFn, deadline: float | None = None) -> T:
+async def through_outages(
+    ctx: Context, work: Callable[[], Awaitable[T]], log: LogFn, deadline: float | None = None
+) -> T:
     """`work` must be one that can be repeated. What the cluster denies is no outage, and is raised."""
     told_at = None
     while True:

@@ -3,7 +3,6 @@
 import asyncio
 import uuid
 from contextlib import suppress
-from functools import partial
 
 from tao_airflow.context import Context
 from tao_airflow.engine import launching
@@ -22,23 +21,27 @@ from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.state.updates import LogFn
-from tao_airflow.supervisor import sweeping
-from tao_airflow.supervisor.background import leave_in_background
-from tao_airflow.supervisor.outages import through_outages
+from tao_airflow.supervisor.leases import holding_lease
+from tao_airflow.supervisor.supervising import supervise
+from tao_airflow.supervisor.sweeps import ensure_sweeps_secret, look_after_sweep
 from tao_airflow.supervisor.trial_runner import optuna_search
+from tao_airflow.sweeps.opening import open_sweep
 
 
 async def open_checked(ctx: Context, plan: Plan, log: LogFn) -> Attempt:
+    """Its Secret is made here, where its variables are. From then on any process can submit it."""
     began = ctx.now()
     await _check(ctx, plan, log)
-    return await open_attempt(ctx, plan, uuid.uuid4().hex, requested_at=began, after_preflight=True)
+    attempt = await open_attempt(ctx, plan, uuid.uuid4().hex, requested_at=began, after_preflight=True)
+    await launching.ensure_secret(ctx, attempt.id)
+    return await ctx.store.update_attempt(attempt.id, Attempt.request_submit)
 
 
 async def open_checked_sweep(ctx: Context, loaded: LoadedSweep, conn_id: str, log: LogFn) -> Sweep:
     await optuna_search()
     await _check(ctx, plan := await plan_job(ctx, loaded.job, conn_id), log)
     await refuse_never(ctx, plan)
-    return await sweeping.open_sweep(ctx, plan, loaded.search, uuid.uuid4().hex)
+    return await ensure_sweeps_secret(ctx, await open_sweep(ctx, plan, loaded.search, uuid.uuid4().hex))
 
 
 async def _check(ctx: Context, plan: Plan, log: LogFn) -> None:
@@ -49,22 +52,20 @@ async def _check(ctx: Context, plan: Plan, log: LogFn) -> None:
     refuse_failures(checks)
 
 
-async def start(ctx: Context, attempt: Attempt, log: LogFn, *, wait: bool) -> Attempt:
-    """Without `wait`, a job on one node that has to wait at the gate is left to a process in the background."""
-    if wait or attempt.job_field("num_nodes") > 1:
-        return await launching.launch(ctx, attempt.id, log)
-    attempt = await launching.launch_unless_blocked(ctx, attempt.id, log)
-    if await leave_in_background(ctx, attempt.id):
+async def start(ctx: Context, attempt: Attempt, log: LogFn) -> None:
+    """Takes it as far as it goes without a wait at the gate, so that a refusal reaches whoever asked."""
+    async with holding_lease(ctx, attempt.first_id):
+        attempt = await launching.launch_unless_blocked(ctx, attempt.id, log)
+    if attempt.is_at_gate:
         log(f"Job {attempt.id} waits at the gate. `tao-airflow queue` shows its place.")
-    return attempt
 
 
 async def follow(ctx: Context, attempt: Attempt, log: LogFn) -> Attempt:
-    """Watches the job to its end."""
-    if attempt.origin:
-        return await launching.follow_attempts(ctx, attempt.id, log)
-    await launching.launch(ctx, attempt.id, log)  # It may have been detached before its submit.
-    return await launching.run_with_retries(ctx, attempt.id, log)
+    """Looks after the job until its end, and returns its last attempt."""
+    if attempt.phase == Phase.OPEN and not attempt.origin:  # Its command may have died before it got that far.
+        await ctx.store.update_attempt(attempt.id, Attempt.request_submit)
+    await supervise(ctx, attempt.id, log, log)
+    return await ctx.store.latest_attempt(attempt.id)
 
 
 async def refresh(ctx: Context, attempt: Attempt, log: LogFn) -> Attempt:
@@ -104,16 +105,11 @@ async def cancel(
     return stopped
 
 
-async def follow_sweep(ctx: Context, sweep_id: str, log: LogFn) -> None:
-    """Returns at its end. Only its task has the credentials of a DAG's sweep, so that is only waited for."""
-    while (sweep := await ctx.store.sweep(sweep_id)).origin and not sweep.outcome:  # noqa: ASYNC110
-        await asyncio.sleep(2)
-    await through_outages(ctx, partial(sweeping.run_sweep, ctx, sweep_id, log), log, None)
-
-
 async def cancel_sweep(ctx: Context, sweep_id: str, who: str, log: LogFn, *, force: bool) -> Sweep:
     outcome = canceled(Reason.CANCELED, f"The sweep was cancelled from {who}.")
     sweep = await ctx.store.update_sweep(sweep_id, Sweep.request_stop, outcome)
     job_ids = [trial.job_id for trial in sweep.running if trial.job_id]
     await asyncio.gather(*(cancel(ctx, job_id, who, log, force=force) for job_id in job_ids))
-    return await sweeping.run_sweep(ctx, sweep_id, log)
+    await look_after_sweep(ctx, sweep_id, log)
+    # A cluster that is gone has taken the Secret along.
+    return await (ctx.store.update_sweep(sweep_id, Sweep.forget_secret) if force else ctx.store.sweep(sweep_id))

@@ -15,14 +15,13 @@ from tao_airflow.engine.observer import observe_once
 from tao_airflow.engine.opening import open_attempt
 from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.stopping import request_stop
-from tao_airflow.engine.watching import stop_job, watch_attempt
+from tao_airflow.engine.watching import stop_job
 from tao_airflow.errors import DamagedFile, InvalidInput, NeedsCredentials, Refused, TaoError
 from tao_airflow.reporting.mlflow.runs import catch_up, track_briefly
 from tao_airflow.state.attempt import Attempt, Phase
 from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.reasons import Reason
-from tao_airflow.state.retry import plan_retry
-from tao_airflow.state.stored_job import job_of, resolved_fields
+from tao_airflow.state.stored_job import resolved_fields
 from tao_airflow.state.sweep import Sweep, Trial
 from tao_airflow.state.updates import LogFn, StatusUpdate
 from tao_airflow.supervisor.jobs import attempts_of

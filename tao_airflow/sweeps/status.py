@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import to_builtins
 
 from tao_airflow.errors import PermanentError
-from tao_airflow.reporting.status import summarise
+from tao_airflow.reporting.status import summarise, with_watcher
 from tao_airflow.state.sweep import Sweep, Trial
 from tao_airflow.store.store import Store
 from tao_airflow.sweeps.rules import planned_trials
@@ -36,7 +36,8 @@ def _job_of(store: Store, trial: Trial, now: float) -> tuple[dict[str, Any], lis
 def sweep_status(store: Store, sweep_id: str, now: float) -> dict[str, Any]:
     """Blocks on the store."""
     sweep = store.sweep(sweep_id)
-    return summarise_sweep(sweep, [look_at(store, sweep, trial, now) for trial in sweep.trials])
+    summary = summarise_sweep(sweep, [look_at(store, sweep, trial, now) for trial in sweep.trials])
+    return with_watcher(summary, sweep, store.leases.holders(now), now)
 
 
 def summarise_sweep(sweep: Sweep, trials: list[Trial]) -> dict[str, Any]:
@@ -51,6 +52,8 @@ def summarise_sweep(sweep: Sweep, trials: list[Trial]) -> dict[str, Any]:
         "direction": sweep.search.direction,
         "seed": sweep.search.seed,
         "task": to_builtins(sweep.origin),
+        "watched_by": None,
+        "warnings": [],
         "gpu_hours": round(sum(trial.gpu_hours for trial in trials), 6),
         "best": best and _row(best),
         "trials": list(map(_row, trials)),

@@ -52,7 +52,10 @@ def ended(trial: Trial, status: dict[str, Any], history: list[Point], metric: st
         return replace(trial, state="ERROR", value=None, reason=str(Reason.DIVERGED), message=message)
     if (value := latest.get("kpi", {}).get(metric) if value is None else value) is None:
         others = ", ".join(latest.get("kpi", ()))
-        message, trial.has_other_metrics = f"The job reported no {metric}, only {others or 'its exit code'}.", bool(others)
+        message, trial.has_other_metrics = (
+            f"The job reported no {metric}, only {others or 'its exit code'}.",
+            bool(others),
+        )
         return replace(trial, state="ERROR", value=None, reason=str(Reason.NO_METRIC), message=message[:500])
     return replace(trial, state="COMPLETE", value=value, checkpoint=status["checkpoint"], reason="", message="")
 

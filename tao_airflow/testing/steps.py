@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tao_airflow.context import Context
 from tao_airflow.engine.cleanup import close_record
 from tao_airflow.engine.logs.collector import save_progress
 from tao_airflow.engine.logs.follower import returned_file
@@ -17,33 +18,29 @@ from tao_airflow.engine.planning import Plan
 from tao_airflow.job.command import find_tao_call
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.shipping.archive import pack
+from tao_airflow.operators.steps.checks import CheckSteps
+from tao_airflow.operators.steps.execution import Execution
+from tao_airflow.operators.steps.job import JobSteps
 from tao_airflow.operators.steps.steps import Steps
+from tao_airflow.operators.steps.sweep import SweepSteps
 from tao_airflow.pod.manifests import lint_manifest
 from tao_airflow.reporting.mlflow.registry import candidate_of
+from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.state.attempt import Attempt, ClusterRef, PodFacts
 from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.stored_job import job_of
-from tao_airflow.state.sweep import Sweep, Trial
+from tao_airflow.state.sweep import Search, Sweep, Trial
 from tao_airflow.supervisor.gc_actions import GcAction, GcOptions
-from tao_airflow.context import Context
-from tao_airflow.operators.steps.checks import CheckSteps
-from tao_airflow.operators.steps.execution import Execution
-from tao_airflow.operators.steps.job import JobSteps
-from tao_airflow.operators.steps.sweep import SweepSteps
-from tao_airflow.scheduling.capacity.fit import CapacityVerdict
-from tao_airflow.state.sweep import Search
-from tao_airflow.sweeps.opening import store_sweep
 from tao_airflow.supervisor.trial_runner import optuna_search
 from tao_airflow.sweeps import rules
+from tao_airflow.sweeps.opening import store_sweep
 from tao_airflow.sweeps.status import result_of
 from tao_airflow.sweeps.trials import trial_job
 from tao_airflow.testing.outcomes import Completes, Ending, Fails
 from tao_airflow.training.own_metrics import own_point
 from tao_airflow.training.tao.checkpoints import is_pattern
 from tao_airflow.training.tao.networks.catalog import TRAINING_ACTIONS
-from tao_airflow.triggers.task_state import task_ref
-
 
 EndingOf = Callable[[TaoJob], Ending]
 
@@ -81,7 +78,9 @@ class _Checks(CheckSteps):
         pass
 
     async def dry_run(self, plan: Plan) -> None:
-        await self._run.push(verdict="now", reason="A test has no cluster.", manifests=plan.preview(self._run.ctx.settings).all)
+        await self._run.push(
+            verdict="now", reason="A test has no cluster.", manifests=plan.preview(self._run.ctx.settings).all
+        )
 
     async def look_for_room(self, plan: Plan) -> CapacityVerdict:
         return CapacityVerdict("now", "A test has no cluster.")
@@ -150,14 +149,13 @@ class _Sweep(SweepSteps):
 async def _end_as_chosen(ctx: Context, attempt: Attempt, ending_of: EndingOf) -> Attempt:
     job = job_of(attempt)
     if isinstance(ending := ending_of(job), Fails):
-        return await _end(ctx, 
-            attempt, Outcome("ERROR", Reason(ending.reason), ending.message, "", ending.err_class)
-        )
+        return await _end(ctx, attempt, Outcome("ERROR", Reason(ending.reason), ending.message, "", ending.err_class))
     if point := own_point(1, ending.metrics):
         await save_progress(ctx, attempt.id, [point])
     await ctx.store.replace_json(returned_file(attempt.id), json.dumps(ending.returns))
     outcome = Outcome("COMPLETE", Reason.COMPLETED, "The test has it complete.")
     return await _end(ctx, attempt, outcome, _checkpoint(job, ending))
+
 
 async def _end(ctx: Context, attempt: Attempt, outcome: Outcome, checkpoint: str = "") -> Attempt:
     def end(saved: Attempt) -> None:

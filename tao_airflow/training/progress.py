@@ -181,7 +181,8 @@ def describe_progress(summary: Point) -> str:
 
 def gpu_seconds(attempt: Attempt, now: float) -> float:
     """Of this attempt and those before it. A pod holds its GPUs from the moment that a kubelet takes it."""
-    held = sum(max((pod.ended_at or now) - pod.placed_at, 0.0) for pod in attempt.pods.values() if pod.placed_at)
+    end = attempt.ended_at or now
+    held = sum(max((pod.ended_at or end) - pod.placed_at, 0.0) for pod in attempt.pods.values() if pod.placed_at)
     held += attempt.seen.unseen_seconds * int(attempt.job_field("num_nodes"))
     return attempt.earlier.gpu_seconds + held * int(attempt.job_field("gpu_count"))
 

@@ -6,26 +6,20 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException, Query
 
-from tao_airflow.compat.api_server import add_audit_event, deferred_tasks
+from tao_airflow.compat.api_server import add_audit_event
 from tao_airflow.errors import TaoError
 from tao_airflow.reporting import bad_nodes
 from tao_airflow.reporting.cluster_usage import gpus_by_node
 from tao_airflow.reporting.index import IndexEntry
-from tao_airflow.scheduling.capacity import verdicts
-from tao_airflow.scheduling.capacity.demand import Demand
-from tao_airflow.scheduling.capacity.resources import footprint
-from tao_airflow.state.attempt import ClusterRef, TaskRef
+from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.queue import Waiting
 from tao_airflow.state.reasons import Reason
-from tao_airflow.triggers.wait_for import TRIGGER_CLASSPATH
 from tao_airflow.web.access import Visitor, VisitorDep
 from tao_airflow.web.job_list import task_of
 from tao_airflow.web.service import Service, ServiceDep
 
 router = APIRouter()
-_Gated = tuple[TaskRef, float, ClusterRef, Demand]
 _JobNames = dict[tuple[str | None, str], str]  # From the namespace and name of a Job, or a helper's, to the id.
-_MAX_GATES_CHECKED = 50
 
 
 @router.get("/cluster")
@@ -34,22 +28,17 @@ async def show_cluster(
 ) -> dict[str, Any]:
     if not await asyncio.to_thread(visitor.may_see_nodes):
         raise HTTPException(403, "This view takes the right to read Cluster Activity. Ask an admin.")
-    (entries, _), known, gated, in_queue = await asyncio.gather(
-        service.index.entries(), service.clusters.known(), asyncio.to_thread(_tasks_at_gate), service.waiting()
+    (entries, _), known, in_queue = await asyncio.gather(
+        service.index.entries(), service.clusters.known(), service.waiting()
     )
     visible = [entry for entry in entries if visitor.sees(entry.task)]
-    own_gated = [each for each in gated if visitor.sees(each[0])]
-    targets = {cluster: demand.namespace for _, _, cluster, demand in own_gated} | known
     jobs = {(each.namespace, name): each.id for each in visible if not each.final for name in (each.id, *each.helpers)}
-    clusters = await asyncio.gather(*(_cluster(service, visitor, *target, jobs) for target in targets.items()))
+    clusters = await asyncio.gather(*(_cluster(service, visitor, *target, jobs) for target in known.items()))
     waiting = [_waiting_job(entry, visitor, in_queue) for entry in visible if _is_waiting(entry)]
-    waiting += await asyncio.gather(
-        *(_waiting_task(service, visitor, each, judged=at < _MAX_GATES_CHECKED) for at, each in enumerate(own_gated))
-    )
     return {
         "clusters": clusters,
         "waiting": sorted(waiting, key=lambda each: (each["position"] or 0, each["since"])),
-        "others_waiting": sum(map(_is_waiting, entries)) + len(gated) - len(waiting),
+        "others_waiting": sum(map(_is_waiting, entries)) - len(waiting),
         "blamed": _blamed(await bad_nodes.list_blamed(service.ctx.store, service.ctx.now()), visible, visitor),
         "may_forgive": visitor.is_admin,
         "gpu_hours": _hours_by_dag(visible, days, service.ctx.now()),
@@ -117,28 +106,6 @@ def _waiting_job(entry: IndexEntry, visitor: Visitor, in_queue: Waiting) -> dict
         position, place = in_queue[entry.id]
         why = {"position": position, "reason": Reason.CAPACITY_GATE, "message": place.why}
     return {"job_id": entry.id, "task": task_of(entry.task, visitor), **shape, **why}
-
-
-async def _waiting_task(service: Service, visitor: Visitor, gated: _Gated, *, judged: bool) -> dict[str, Any]:
-    task, since, cluster, demand = gated
-    try:
-        message = (
-            (await verdicts.current_verdict(service.ctx, cluster, demand)).reason if judged else "The task's log says why."
-        )
-    except TaoError as error:
-        message = str(error)
-    shape = {"num_nodes": demand.pods, "gpu_count": footprint(demand.spec).get(demand.gpu_resource, 0), "since": since}
-    why = {"position": None, "reason": Reason.CAPACITY_GATE, "message": message}
-    return {"job_id": None, "task": task_of(task, visitor), **shape, **why}
-
-
-def _tasks_at_gate() -> list[_Gated]:
-    """Those that wait for room without a record, of which only Airflow knows."""
-    return [
-        (task, since, ClusterRef(*arguments["cluster"][:2]), Demand.from_stored(arguments["demand"]))
-        for task, since, arguments in deferred_tasks(TRIGGER_CLASSPATH)
-        if arguments.get("what") == "capacity"
-    ]
 
 
 def _hours_by_dag(entries: list[IndexEntry], days: int, now: float) -> list[dict[str, Any]]:

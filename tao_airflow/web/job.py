@@ -16,7 +16,7 @@ from tao_airflow.engine.watching import close_by_force, stop_job
 from tao_airflow.errors import InvalidInput, PermanentError, StopNotRecorded, TaoError, Unavailable
 from tao_airflow.pod.facts import current_ranks
 from tao_airflow.pod.templates import as_yaml
-from tao_airflow.reporting.status import place_in_queue, summarise
+from tao_airflow.reporting.status import place_in_queue, summarise, with_watcher
 from tao_airflow.reporting.timeline import timeline
 from tao_airflow.state.attempt import Attempt, Phase, TaskRef
 from tao_airflow.state.ids import is_id
@@ -81,6 +81,8 @@ async def show_job(job: JobDep, service: ServiceDep, visitor: VisitorDep) -> dic
     summary = summarise(job.record, attempt, points, ctx.now())
     if attempt and job.record.state == "PENDING":
         summary |= place_in_queue(attempt, await service.waiting())
+    if attempt and not attempt.outcome:
+        summary = with_watcher(summary, attempt, await service.lease_holders(), ctx.now())
     if attempt and job.record.state not in TERMINAL and (lost := await service.lost_contact(attempt.cluster, within=1)):
         summary |= {"state": "UNKNOWN", "reason": None, "message": f"Contact was lost. {lost}", "suggestion": None}
     return summary | {

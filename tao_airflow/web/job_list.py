@@ -8,6 +8,7 @@ from fastapi import APIRouter, Query
 
 from tao_airflow.reporting.index import IndexEntry
 from tao_airflow.state.attempt import TaskRef
+from tao_airflow.state.lease import Holders
 from tao_airflow.state.queue import Waiting
 from tao_airflow.state.record import TERMINAL, State
 from tao_airflow.web.access import Visitor, VisitorDep
@@ -47,8 +48,9 @@ async def list_jobs(
     # A job that has run for a week must not sink below those that came and went since.
     chosen.sort(key=lambda entry: (entry.state not in ("PENDING", "RUNNING"), -entry.submitted_at, entry.id))
     waiting = await service.waiting() if any(entry.state == "PENDING" for entry in chosen) else {}
+    holders = await service.lease_holders() if any(entry.lease_id for entry in chosen) else {}
     return {
-        "jobs": [row_of(entry, visitor, waiting) for entry in chosen[offset : offset + limit]],
+        "jobs": [row_of(entry, visitor, waiting, holders) for entry in chosen[offset : offset + limit]],
         "total": len(chosen),
         "states": dict(Counter(entry.state for entry in found)),
         "dag_ids": sorted({entry.task.dag_id for entry in visible if entry.task}),
@@ -56,11 +58,11 @@ async def list_jobs(
     }
 
 
-def row_of(entry: IndexEntry, visitor: Visitor, waiting: Waiting) -> dict[str, Any]:
+def row_of(entry: IndexEntry, visitor: Visitor, waiting: Waiting, holders: Holders) -> dict[str, Any]:
     position, _ = waiting.get(entry.id, (None, None)) if entry.state == "PENDING" else (None, None)
     row = msgspec.structs.asdict(entry) | {"task": task_of(entry.task, visitor), "position": position}
-    del row["final"], row["message"], row["helpers"], row["cluster"]
-    return row
+    del row["final"], row["message"], row["helpers"], row["cluster"], row["lease_id"]
+    return row | {"unwatched": entry.lease_id is not None and entry.lease_id not in holders}
 
 
 def task_of(task: TaskRef | None, visitor: Visitor) -> dict[str, Any] | None:

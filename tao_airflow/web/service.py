@@ -14,6 +14,7 @@ from tao_airflow.errors import TaoError
 from tao_airflow.reporting.cluster_usage import Clusters
 from tao_airflow.reporting.index import JobIndex
 from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.lease import Holders, Host
 from tao_airflow.state.queue import Waiting
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class Service:
 
     @cached_property
     def ctx(self) -> Context:
-        return open_context("API server", outage_timeout=_OUTAGE_SECONDS, long_lived=True)
+        return open_context(Host.API_SERVER, outage_timeout=_OUTAGE_SECONDS, long_lived=True)
 
     @cached_property
     def index(self) -> JobIndex:
@@ -48,6 +49,9 @@ class Service:
 
     async def waiting(self) -> Waiting:
         return (await self.ctx.store.queue(self.ctx.now())).waiting()
+
+    async def lease_holders(self) -> Holders:
+        return await self.ctx.store.lease_holders(self.ctx.now())
 
     @cached_property
     def clusters(self) -> Clusters:

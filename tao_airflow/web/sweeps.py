@@ -9,10 +9,12 @@ from fastapi import APIRouter, Depends, HTTPException, Query
 from tao_airflow.compat.api_server import add_audit_event
 from tao_airflow.errors import InvalidInput, PermanentError
 from tao_airflow.reporting.comparison import compare
+from tao_airflow.reporting.status import with_watcher
+from tao_airflow.state.lease import Holders
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.sweep import Sweep
-from tao_airflow.supervisor.sweeping import stop_sweep
+from tao_airflow.supervisor.sweeps import stop_sweep
 from tao_airflow.sweeps.status import look_at, summarise_sweep
 from tao_airflow.web.access import VisitorDep
 from tao_airflow.web.job import visible_job
@@ -35,20 +37,21 @@ SweepDep = Annotated[Sweep, Depends(_visible_sweep)]
 
 @router.get("/sweeps")
 async def list_sweeps(service: ServiceDep, visitor: VisitorDep) -> dict[str, Any]:
-    store = service.ctx.store
-    found = await asyncio.gather(*(_line_of(service, each) for each in await store.call(store.blocking.sweep_ids)))
+    store, holders = service.ctx.store, await service.lease_holders()
+    ids = await store.call(store.blocking.sweep_ids)
+    found = await asyncio.gather(*(_line_of(service, each, holders) for each in ids))
     lines = [line | {"task": task_of(line["task"], visitor)} for line in found if line and visitor.sees(line["task"])]
     return {"sweeps": sorted(lines, key=lambda line: (line["state"] != "RUNNING", -line["opened_at"]))}
 
 
-async def _line_of(service: Service, sweep_id: str) -> dict[str, Any] | None:
+async def _line_of(service: Service, sweep_id: str, holders: Holders) -> dict[str, Any] | None:
     if sweep_id in service.ended_sweeps:
         return service.ended_sweeps[sweep_id]
     try:
         sweep = await service.ctx.store.sweep(sweep_id)
     except PermanentError:  # Its own view says what is wrong.
         return None
-    line = summarise_sweep(sweep, sweep.trials)
+    line = with_watcher(summarise_sweep(sweep, sweep.trials), sweep, holders, service.ctx.now())
     line |= {"trials": len(sweep.trials), "task": sweep.origin, "opened_at": sweep.opened_at}
     if sweep.outcome:
         service.ended_sweeps[sweep_id] = line
@@ -59,7 +62,7 @@ async def _line_of(service: Service, sweep_id: str) -> dict[str, Any] | None:
 async def show_sweep(sweep: SweepDep, service: ServiceDep, visitor: VisitorDep) -> dict[str, Any]:
     store, now = service.ctx.store, service.ctx.now()
     trials = await store.call(lambda: [look_at(store.blocking, sweep, trial, now) for trial in sweep.trials])
-    summary = summarise_sweep(sweep, trials)
+    summary = with_watcher(summarise_sweep(sweep, trials), sweep, await service.lease_holders(), now)
     for row, trial in zip(summary["trials"], trials, strict=True):
         row |= {"axis": trial.axis, "curve": trial.curve}
     may_cancel = not (sweep.stop or sweep.outcome) and await asyncio.to_thread(visitor.may_cancel, sweep.origin)

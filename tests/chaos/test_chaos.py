@@ -161,7 +161,9 @@ def account(tao, jobs, task_states, evicted):
             is_marked = "[tao-airflow:" in archived and ("is damaged" in archived or numbers == sorted(set(numbers)))
             if not whole and not is_marked:
                 faults["unmarked lost lines"].append((run.id, printed, numbers))
-    marked = sum(run.archive.unseen_pods or any(not stream.whole for stream in run.archive.streams.values()) for run in runs)
+    marked = sum(
+        run.archive.unseen_pods or any(not stream.whole for stream in run.archive.streams.values()) for run in runs
+    )
     records = [tao.store.record(run.id) for run in runs]
     gated = sum(any(each.message.startswith("CapacityGate") for each in record.transitions) for record in records)
     return faults, {"attempts": len(runs), "waits at the gate": gated, "archives with a marked gap": marked}

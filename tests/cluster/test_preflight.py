@@ -8,7 +8,6 @@ from tao_airflow.engine.planning import plan_job
 from tao_airflow.engine.submission import too_old_for
 from tao_airflow.errors import Refused
 from tao_airflow.job.model import TaoJob, parse_job
-from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow_sandbox import images
 from tests.support.tao import HELD, least_privileged_kubeconfig
 from tests.support.waiting import eventually

@@ -36,7 +36,11 @@ async def probe_nccl(ctx: Context, attempt: Attempt, job: TaoJob, log: LogFn) ->
     def report(text: str) -> None:
         log(StatusUpdate("probe", f"NCCL probe: {text}"))
 
-    job = job.model_copy(update={"num_nodes": attempt.admission.size}) if job.is_elastic and attempt.admission.size else job
+    job = (
+        job.model_copy(update={"num_nodes": attempt.admission.size})
+        if job.is_elastic and attempt.admission.size
+        else job
+    )
     cache, known = f"nccl/{_pool(attempt, job)}", None
     with suppress(DamagedFile):
         known = await ctx.store.read_json(cache)

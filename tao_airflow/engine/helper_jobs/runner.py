@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from tao_airflow.context import Context
 from tao_airflow.engine.cleanup import clean_up
 from tao_airflow.engine.finalize import check_archive, finalize, tail_of
+from tao_airflow.engine.job_secret import create_secret
 from tao_airflow.engine.opening import reserve_id
 from tao_airflow.engine.stopping import abort_on_refusal, save_stop
 from tao_airflow.engine.submission import create_job
-from tao_airflow.engine.job_secret import create_secret
 from tao_airflow.engine.watcher import watch_to_end
 from tao_airflow.errors import TaoError
 from tao_airflow.job.model import TaoJob
@@ -46,9 +46,7 @@ async def run_prerequisite(
         log(f"[{role}] {line}")
 
     for number in range(_MAX_TRIES):
-        helper = await _open(
-            ctx, parent, role, f"{key}/{number}", make, secret=parent.secret, **fields
-        )
+        helper = await _open(ctx, parent, role, f"{key}/{number}", make, secret=parent.secret, **fields)
         if outcome := (await ctx.store.update_attempt(parent.id, Attempt.add_helper, helper)).outcome:
             return await stop_helper(ctx, helper.id, outcome)
         async with abort_on_refusal(partial(stop_helper, ctx, helper.id)):
@@ -141,7 +139,9 @@ async def _open(
             cluster=parent.cluster,
             cluster_fingerprint=parent.cluster_fingerprint,
             first_attempt=parent.first_id,
-            avoidance=parent.avoidance if role == Role.NCCL_PROBE else replace(parent.avoidance, must_avoid_blamed=False),
+            avoidance=parent.avoidance
+            if role == Role.NCCL_PROBE
+            else replace(parent.avoidance, must_avoid_blamed=False),
             requested_at=ctx.now(),
             waiting_since=ctx.now(),
             **fields,

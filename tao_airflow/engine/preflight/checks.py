@@ -9,7 +9,7 @@ from tao_airflow.engine.helper_jobs.path_probe import ProbeKeys, probe_paths
 from tao_airflow.engine.planning import Plan, minimum_versions
 from tao_airflow.engine.preflight.lookups import RBAC_REMEDY, exists
 from tao_airflow.engine.preflight.queues import check_queue
-from tao_airflow.engine.preflight.store import check_store
+from tao_airflow.engine.preflight.store import check_janitor, check_store
 from tao_airflow.engine.secret_values import secret_values
 from tao_airflow.engine.submission import too_old_for
 from tao_airflow.errors import InvalidInput, MissingConnection, MissingSecretValue, PreflightMayPass, Refused
@@ -42,6 +42,7 @@ async def preflight(
     with capacity_feed(ctx, cluster):  # The probe is placed from the same list of nodes.
         groups = await asyncio.gather(
             asyncio.to_thread(check_store, ctx.store.blocking, ctx.settings),
+            asyncio.to_thread(check_janitor, ctx.store.blocking, ctx.now()),
             asyncio.to_thread(_failure_rules, ctx.settings.failure_rules),
             exists("namespace", f"Namespace {namespace}", api.get("Namespace", None, namespace), fix),
             _permissions(api, namespace, job),

@@ -8,12 +8,14 @@ from tao_airflow.configuration import airflow_option
 from tao_airflow.errors import RetryableError, TaoError
 from tao_airflow.settings import Settings
 from tao_airflow.state.checks import Check, TransientCheck
+from tao_airflow.state.record import timestamp
 from tao_airflow.store.store import Store
 
 _NETWORK_FILE_SYSTEMS = re.compile(r"nfs\d?|cifs|smb\d?|ceph|lustre|gpfs|beegfs|wekafs|glusterfs|fuse\..+")
 # By a mount's type or source. On these a lock holds on one machine only, and reads may be stale.
 _MOUNTED_BUCKETS = re.compile(r"(fuse\.)?(gcsfuse|s3fs|rclone|blobfuse2?|goofys|geesefs|mountpoint-s3|ossfs)")
 _MOUNTS = Path("/proc/mounts")
+JANITOR_FILE, _JANITOR_SECONDS = "janitor", 3600
 _REMEDY = "Set [tao] store to s3://conn_id@bucket/prefix (or gs://, az://) or to a network volume."
 
 
@@ -41,6 +43,18 @@ def check_store(store: Store, settings: Settings) -> list[Check]:
         message = f"{store.location} is on this pod's own disk, which Airflow's other pods do not see."
         return [Check("store", "warning", message, remedy)]
     return [Check("store", "passed", f"{store.location} can be written.")]
+
+
+def check_janitor(store: Store, now: float) -> list[Check]:
+    try:
+        ran_at = (store.read_json(JANITOR_FILE) or {}).get("ran_at")
+    except TaoError as error:
+        return [Check("janitor", "unchecked", str(error))]
+    if ran_at and now - ran_at < _JANITOR_SECONDS:
+        return [Check("janitor", "passed", f"It last ran at {timestamp(ran_at)}.")]
+    when = f"since {timestamp(ran_at)}" if ran_at else "on this store"
+    message = f"No janitor has run {when}, so a job whose watcher dies could hold its GPUs unnoticed."
+    return [Check("janitor", "warning", message, "Deploy the DAG tao_janitor, or run `tao-airflow gc` from cron.")]
 
 
 def _mount_of(folder: Path) -> tuple[str, str]:

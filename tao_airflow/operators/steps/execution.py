@@ -20,8 +20,8 @@ from tao_airflow.context import Context, open_context
 from tao_airflow.errors import Refused, RetryableError, TaoError, Unavailable
 from tao_airflow.operators.steps.hand_off import stop_in_subprocess, wait_for_trigger_start
 from tao_airflow.operators.steps.link import SAVED_LINK
-from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.attempt import TaskRef
+from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.updates import StatusUpdate
@@ -105,9 +105,7 @@ class Execution:
             return self._run_in_thread(step)
         except _Defer as deferral:
             if deferral.wait_for.receipt:
-                after_deferral(
-                    partial(wait_for_trigger_start, deferral.wait_for, self.ref, self.log)
-                )
+                after_deferral(partial(wait_for_trigger_start, deferral.wait_for, self.ref, self.log))
             trigger = TaoTrigger(**asdict(deferral.wait_for))
             self.task.defer(trigger=trigger, method_name="execute_complete", kwargs={"began": self.began})
         except RetryableError as error:

@@ -7,17 +7,15 @@ from contextlib import suppress
 
 import msgspec
 from airflow.sdk import conf
-from airflow.sdk.exceptions import AirflowException, AirflowRuntimeError
 
-from tao_airflow.compat.connections import find_connection
 from tao_airflow.compat.detached import detached_environment
-from tao_airflow.state.lease import Host
 from tao_airflow.context import Context, open_context
 from tao_airflow.engine.stopping import request_stop
 from tao_airflow.errors import StopNotRecorded
 from tao_airflow.retrying import monotonic
 from tao_airflow.state.attempt import ClusterRef, Phase, TaskRef
 from tao_airflow.state.ids import is_sweep_id
+from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.state.updates import LogFn

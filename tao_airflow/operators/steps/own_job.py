@@ -1,55 +1,16 @@
 """Which job or sweep is a task's own: a retry of the task goes on with it, and a clear stops it."""
 
-import asyncio
-import json
-import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractContextManager, asynccontextmanager, suppress
-from dataclasses import asdict
-from functools import partial
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
-from airflow.sdk import Asset
-from msgspec.structs import replace
-
-from tao_airflow.engine import admitting, launching
-from tao_airflow.engine.admitting import Passage
-from tao_airflow.engine.diagnosis.assessment import queue_timeout
-from tao_airflow.engine.helper_jobs.log_recovery import fill_gaps_again
-from tao_airflow.engine.helper_jobs.path_probe import ProbeKeys
-from tao_airflow.engine.inspection.copying import fetch_results
-from tao_airflow.engine.logs.follower import returned_file
-from tao_airflow.engine.opening import left_to_queue, open_attempt, record_refusal, refuse_never
-from tao_airflow.engine.planning import Plan, plan_job
-from tao_airflow.engine.preflight.checks import preflight, refuse_failures
-from tao_airflow.engine.watching import refresh_job, stop_job, watch_attempt
-from tao_airflow.errors import DamagedFile, Refused, TaoError, Unavailable
-from tao_airflow.job.model import TaoJob
-from tao_airflow.loading.shipping import function
-from tao_airflow.operators.steps.callbacks import callbacks_of, tell_lost_attempts
 from tao_airflow.operators.steps.execution import Execution
 from tao_airflow.operators.steps.saved_state import load_state, save_state
-from tao_airflow.pod.manifests import lint_manifest
-from tao_airflow.pod.templates import as_yaml
-from tao_airflow.reporting.mlflow import registry
-from tao_airflow.reporting.mlflow.runs import track_briefly
-from tao_airflow.reporting.status import checkpoint_of, summarise
-from tao_airflow.scheduling.capacity import verdicts
-from tao_airflow.scheduling.capacity.feed import capacity_feed
-from tao_airflow.scheduling.capacity.fit import CapacityVerdict
-from tao_airflow.state.attempt import Attempt, Phase, TaskRef
-from tao_airflow.state.ids import check_id, is_id, is_sweep_id
-from tao_airflow.state.outcome import Outcome, canceled
+from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.ids import is_sweep_id
+from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.sweep import Sweep
-from tao_airflow.supervisor.janitor import GcAction, Janitor
-from tao_airflow.supervisor.outages import through_outages
 from tao_airflow.supervisor.supervising import stop_job_or_sweep
-from tao_airflow.training.goodput import describe_goodput
-from tao_airflow.triggers.task_state import ENDED, state_of, task_ref
-from tao_airflow.triggers.wait_for import WaitFor
-
-from typing import TypeVar
 
 Opened = TypeVar("Opened", Attempt, Sweep)
 
@@ -73,7 +34,9 @@ class OwnJob:
             return run.job_id
         kind = "sweep" if is_sweep_id(either_id) else "job"
         run.log(f"The task was cleared. Making sure that its earlier {kind} {either_id} has ended.")
-        await stop_job_or_sweep(run.ctx, either_id, canceled(Reason.TASK_CLEARED, f"Task {run.task.task_id} was cleared."))
+        await stop_job_or_sweep(
+            run.ctx, either_id, canceled(Reason.TASK_CLEARED, f"Task {run.task.task_id} was cleared.")
+        )
         run.job_id = ""
         await self._save(key=str(run.context["ti"].id))
         return None

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from tao_airflow.engine.planning import Plan
 from tao_airflow.errors import Refused
 from tao_airflow.loading.jobs import joined_overrides
 from tao_airflow.loading.sweeps import LoadedSweep, overrides_of
@@ -13,7 +14,6 @@ from tao_airflow.operators.steps.handing_on import describe_asset_events
 from tao_airflow.operators.steps.own_job import OwnJob
 from tao_airflow.reporting.status import job_status
 from tao_airflow.state.sweep import Search, Sweep
-from tao_airflow.engine.planning import Plan
 from tao_airflow.supervisor.outages import through_outages
 from tao_airflow.supervisor.sweeps import ensure_sweeps_secret
 from tao_airflow.supervisor.trial_runner import optuna_search

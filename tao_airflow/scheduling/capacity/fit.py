@@ -1,6 +1,6 @@
 """Can a job's pods be placed now, later or never?"""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -31,12 +31,6 @@ class CapacityVerdict:
 def eligible_nodes(demand: Demand, view: ClusterView) -> list[Json]:
     """The slim nodes on which the pod could run if they were empty and up."""
     return [fit.node for fit in fit_nodes(demand, apply_defaults(demand, view), view) if fit.pods_at_best]
-
-
-def has_room_on(names: Iterable[str | None], demand: Demand, view: ClusterView) -> bool:
-    """Whether one of these nodes could take a pod now. If none can, no change to their pods ends a wait."""
-    part = view.of_nodes(frozenset(names))
-    return any(fit.pods_now for fit in fit_nodes(demand, apply_defaults(demand, part), part))
 
 
 def check_fit(demand: Demand, view: ClusterView, *, autoscaled: bool = False) -> CapacityVerdict:

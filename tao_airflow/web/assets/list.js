@@ -75,7 +75,8 @@ function Row({ job, change, ticks }) {
   const label = ([key, text]) => html` <button class="tag" title="Show only ${text}" onClick=${() => change({ [key]: text })}>${text}</button>`;
   return html`<tr>
     <th scope="row"><input type="checkbox" aria-label="Compare ${job.id}" disabled=${job.attempt == null} checked=${ticks.has(job.id)} onChange=${() => ticks.flip(job.id)} /><${JobLink} id=${job.id} />${job.attempt > 1 && html` <span class="tag">attempt ${job.attempt}</span>`}${labels.length > 0 && html`<div class="labels">${labels.map(label)}</div>`}</th>
-    <td><${Badge} state=${job.state} />${job.state !== "COMPLETE" && job.reason !== "Canceled" && html` <span class="muted small">${job.reason}${job.position && `, position ${job.position}`}</span>`}</td>
+    <td><${Badge} state=${job.state} />${job.state !== "COMPLETE" && job.reason !== "Canceled" && html` <span class="muted small">${job.reason}${job.position && `, position ${job.position}`}</span>`}
+      ${job.unwatched && html` <strong class="small">Nobody is watching</strong>`}</td>
     <td>
       <${TaskLinks} task=${job.task} />
       ${job.task && html`<div><button class="tag" title="Show only this DAG run" onClick=${() => change({ dag_id: job.task.dag_id, run_id: job.task.run_id })}>${job.task.run_id}</button></div>`}

@@ -47,6 +47,7 @@ export function SweepPage({ id }) {
     <${Problem} error=${error} stale />
     <section class="notice state-${sweep.state}" aria-label="Summary">
       <p>${sweep.message} <span class="muted small">${hours(sweep.gpu_hours)} GPU-hours · seed ${sweep.seed}</span></p>
+      ${sweep.warnings.map((warning) => html`<p><strong>Warning: </strong>${warning}</p>`)}
       ${sweep.suggestion && html`<p><strong>Fix: </strong>${sweep.suggestion}</p>`}
     </section>
     <${Trials} found=${sweep} view=${view} change=${change} noun="trial" />
