@@ -85,7 +85,7 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
                 began = logged_at(triggerer.files(task), "starting")
                 ours.append(size / 10**6 / (triggerer.fired_at(task) - began))
                 growth.append((peak - before) / 1000)
-                [stream] = store.attempt(job).streams.values()
+                [stream] = store.attempt(job).archive.streams.values()
                 archive = store.archive(job, stream)
                 with copy.open("rb") as file:
                     if _digest(archive.texts(archive.end()[0])) != _digest(file) or copy.stat().st_size != size:

@@ -58,7 +58,7 @@ def count_wrong(rig: Rig, hollow: Hollow, codes: dict[str, int]) -> int:
         archives = [store.archive(job, stream) for stream in run.archive.streams.values()]
         text = b"".join(part for archive in archives for part in archive.texts(archive.end()[0])).decode()
         verdict = "ERROR" if codes[job] else "COMPLETE"
-        return run.cleaned_up and store.record(job).state == verdict and text == hollow.output(job)
+        return run.cleanup.is_done and store.record(job).state == verdict and text == hollow.output(job)
 
     return sum(not is_right(job) for job in codes)
 
@@ -123,7 +123,7 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
         await hollow.close()
         runs = [rig.store.attempt(job) for job in reals]
         whole = [
-            run.cleaned_up
+            run.cleanup.is_done
             and run.outcome
             and run.outcome.state == "COMPLETE"
             and next(iter(run.archive.streams.values())).whole

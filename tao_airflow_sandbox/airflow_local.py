@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Self
 
-import psutil  # type: ignore[import-untyped]
+import psutil
 
 from tao_airflow.errors import Unavailable
 from tao_airflow_sandbox import component_supervisor

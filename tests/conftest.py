@@ -62,6 +62,20 @@ def _own_store(monkeypatch):
     monkeypatch.setenv("TAO_STATE_DIR", tempfile.mkdtemp(dir=_HOME))
 
 
+@pytest.fixture(autouse=True)
+def _no_background_process(request, monkeypatch):
+    """A command that runs in the test's own process leaves its job unwatched, so the test decides who watches."""
+    monkeypatch.setenv("XDG_CONFIG_HOME", tempfile.mkdtemp(dir=_HOME))
+    if "background" not in request.fixturenames:
+        for name in ("leave_to_background", "take_over_unwatched", "hand_over"):
+            monkeypatch.setattr(f"tao_airflow.supervisor.handover.{name}", lambda *arguments: None)
+
+
+@pytest.fixture
+def background():
+    """Commands hand their jobs to a real process in the background."""
+
+
 @pytest.fixture(scope="session")
 def sandbox(tmp_path_factory):
     """A real cluster for this worker, or the running one whose folder TAO_TEST_SANDBOX names."""

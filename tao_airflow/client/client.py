@@ -51,9 +51,8 @@ from tao_airflow.state.checks import Check
 from tao_airflow.state.lease import Host
 from tao_airflow.state.record import State
 from tao_airflow.state.updates import StatusUpdate
-from tao_airflow.supervisor import submitting
+from tao_airflow.supervisor import handover, submitting
 from tao_airflow.supervisor.gc_actions import GcAction, GcOptions
-from tao_airflow.supervisor.handover import background_afterwards, leave_to_background, take_over_unwatched
 from tao_airflow.supervisor.janitor import Janitor
 from tao_airflow.supervisor.supervising import supervise
 from tao_airflow.sweeps.status import sweep_status
@@ -120,7 +119,7 @@ class TaoClient:
 
         if not _call(lambda ctx: ctx.store.find_attempt(job_id)):  # Another tool's job has only a record.
             return _call(lambda ctx: _status(ctx, job_id))
-        with background_afterwards([job_id] * wait, self._log):
+        with handover.background_afterwards([job_id] * wait, self._log):
             return self._taking_over(_call(ask, patient=wait))
 
     def logs(self, job_id: str, *, rank: int | None = None, tail: int | None = None) -> str:
@@ -184,12 +183,12 @@ class TaoClient:
         sweep_id = _call(lambda ctx: submitting.open_checked_sweep(ctx, loaded, self._conn_id, self._log)).id
         self._log(f"Opened sweep {sweep_id}.")
         if not wait:
-            leave_to_background(sweep_id, self._log)
+            handover.leave_to_background(sweep_id, self._log)
         return self.sweep_status(sweep_id, wait=wait)
 
     def sweep_status(self, sweep_id: str, *, wait: bool = False) -> SweepResult:
         if wait:
-            with background_afterwards([sweep_id], self._log):
+            with handover.background_afterwards([sweep_id], self._log):
                 _call(lambda ctx: supervise(ctx, sweep_id, self._log), patient=True)
         result = _call(lambda ctx: ctx.store.query(sweep_status, sweep_id, ctx.now()))
         return self._taking_over(cast(SweepResult, result))
@@ -215,7 +214,7 @@ class TaoClient:
         self._write(str(line))
 
     def _taking_over(self, result: T) -> T:
-        take_over_unwatched(self._log)
+        handover.take_over_unwatched(self._log)
         return result
 
     def _submit(self, make_plan: Callable[[Context], Awaitable[Plan]], wait: bool) -> JobStatus:
@@ -229,7 +228,7 @@ class TaoClient:
                 await submitting.start(ctx, attempt, self._log)
             return (await submitting.follow(ctx, attempt, self._log) if wait else attempt).id
 
-        with background_afterwards(opened, self._log):
+        with handover.background_afterwards(opened, self._log):
             last_id = _call(run, patient=wait)
         return self._taking_over(_call(lambda ctx: _status(ctx, last_id)))
 

@@ -1,4 +1,4 @@
-"""Finishes, or takes over, what a dead process left behind. It touches only what this store owns, and never any results."""
+"""Takes over what a dead process left. It touches only what this store owns, and never any results."""
 
 import asyncio
 import dataclasses
@@ -27,8 +27,8 @@ from tao_airflow.state.reasons import Reason
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.state.updates import LogFn, no_log
 from tao_airflow.store.store import Store
+from tao_airflow.supervisor import handover
 from tao_airflow.supervisor.gc_actions import GcAction, GcOptions, guarded
-from tao_airflow.supervisor.handover import find_unwatched, hand_over
 from tao_airflow.supervisor.leftovers import Leftovers
 from tao_airflow.supervisor.supervising import supervise_unattended
 from tao_airflow.supervisor.sweeps import stop_sweep
@@ -78,7 +78,7 @@ class Janitor:
         ctx = dataclasses.replace(self._ctx, shared_watches=True)
         work = [
             guarded(name, partial(self._take_over, ctx, name, subject))
-            for name, subject in (await ctx.store.query(find_unwatched, ctx.now())).items()
+            for name, subject in (await ctx.store.query(handover.find_unwatched, ctx.now())).items()
             if (self._task_end or not subject.origin) and not await self._contact.error(subject.cluster)
         ]
         return [action for group in await asyncio.gather(*work) for action in group]
@@ -90,7 +90,7 @@ class Janitor:
             async with asyncio.timeout(self._options.watch_for):
                 error = await supervise_unattended(ctx, name, lambda line: self._log(f"{name}: {line}"))
         except TimeoutError:
-            await ctx.store.query(hand_over, subject)
+            await ctx.store.query(handover.hand_over, subject)
             return [GcAction(name, "watch", "Nobody was watching it. A process in the background goes on.")]
         if error:
             return [GcAction(name, "skip", f"Nobody is watching it. {error}", failed=True)]

@@ -12,6 +12,7 @@ from tao_airflow.errors import Unavailable
 from tao_airflow.kube.client import ApiError
 from tao_airflow.state.attempt import ClusterRef
 from tests.support.fault_proxy import Fault
+from tests.support.scenarios import run_to_end
 from tests.support.tao import HELD
 from tests.support.waiting import eventually
 
@@ -66,7 +67,7 @@ def test_a_process_that_dies_at_any_write_leaves_what_the_next_can_finish(tao, p
 
     async def everything(ctx, log):
         await launching.launch(ctx, job_id, log)
-        return await launching.run_with_retries(ctx, job_id, log)
+        return await run_to_end(ctx, job_id, log)
 
     proxy.decide = lambda request: eventually(lambda: process, interval=0.01) and decide(request)
     deaths = -1

@@ -4,6 +4,7 @@ import signal
 
 from tao_airflow.engine import launching
 from tests.support.builders import priority_class, quota
+from tests.support.scenarios import run_to_end
 from tests.support.tao import HELD
 from tests.support.waiting import eventually
 
@@ -71,4 +72,4 @@ def test_an_urgent_job_names_its_victim_which_waits_again_and_spends_no_retry(ta
 
 async def _run(ctx, job_id, log):
     await launching.launch(ctx, job_id, log)
-    return await launching.run_with_retries(ctx, job_id, log)
+    return await run_to_end(ctx, job_id, log)

@@ -8,6 +8,7 @@ from tao_airflow.engine.planning import plan_job
 from tao_airflow.engine.submission import too_old_for
 from tao_airflow.errors import Refused
 from tao_airflow.job.model import TaoJob, parse_job
+from tao_airflow.scheduling.capacity.verdicts import wait_for_room
 from tao_airflow_sandbox import images
 from tests.support.tao import HELD, least_privileged_kubeconfig
 from tests.support.waiting import eventually
@@ -144,7 +145,7 @@ def test_later_waits_without_a_pod_until_gpus_are_freed(tao):
 
     async def wait(ctx, log):
         planned = await plan_job(ctx, parse_job(tao.job(gpu_count=4)), "kubernetes_default")
-        return await gate.wait_for_capacity(ctx, planned.cluster, planned.demand(ctx.settings), log)
+        return await wait_for_room(ctx, planned.cluster, planned.demand(ctx.settings), log)
 
     waiting = tao.start(wait)
     waiting.wait_for("Capacity: later: Waiting for")
@@ -162,7 +163,7 @@ def test_waiting_gates_share_their_requests_and_each_passes_when_its_own_job_fit
     async def wait(ctx, log):
         async def one(gpus):
             planned = await plan_job(ctx, parse_job(tao.job(gpu_count=gpus)), "kubernetes_default")
-            capacity = await gate.wait_for_capacity(ctx, planned.cluster, planned.demand(ctx.settings), log)
+            capacity = await wait_for_room(ctx, planned.cluster, planned.demand(ctx.settings), log)
             log(f"{gpus} GPUs: {capacity.verdict}")
 
         await asyncio.gather(*map(one, [3, 8] * 10))

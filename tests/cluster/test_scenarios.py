@@ -9,6 +9,7 @@ from tao_airflow.context import open_context
 from tao_airflow.kube.client import Client
 from tao_airflow.kube.pool import ClusterPool
 from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.lease import Host
 from tao_airflow_sandbox import images
 from tests.support.scenarios import SCENARIOS, World
 
@@ -19,11 +20,11 @@ class SandboxWorld(World):
     def __init__(self, space):
         super().__init__()
         self.namespace, self.claim = space.name, space.claim
-        self.admin = open_context("test", read_settings())
+        self.admin = open_context(Host.WORKER, read_settings())
         self.admin.clusters = ClusterPool(lambda _: Client(ClusterRef("admin"), "test", 60))
 
     def context(self):
-        return open_context("test")
+        return open_context(Host.WORKER)
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS, ids=lambda scenario: scenario.__name__)

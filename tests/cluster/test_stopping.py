@@ -6,6 +6,7 @@ from tao_airflow.engine import launching
 from tao_airflow.engine.submission import manifests_of
 from tao_airflow.errors import Refused
 from tao_airflow.state.attempt import Phase
+from tao_airflow.supervisor.gc_actions import GcOptions
 from tao_airflow.supervisor.janitor import Janitor
 from tao_airflow_sandbox import images
 from tests.support.tao import HELD
@@ -206,7 +207,7 @@ def test_gc_during_a_failed_attempts_last_grace_period_does_not_prevent_its_retr
     job_id = tao.submit(command, num_nodes=2, nccl_probe=False, infra_retries=1)
     eventually((tao.space.volume / "stopping").exists, 90)
 
-    sweep = tao.start(lambda ctx, log: Janitor(ctx, dry_run=False, unsubmitted_after=86400).sweep())
+    sweep = tao.start(lambda ctx, log: Janitor(ctx, GcOptions()).collect())
     eventually(lambda: tao.store.attempt(job_id).outcome, what="the janitor to find the failure")
     assert tao.store.attempt(job_id).phase == Phase.ENDING
     tao.release()

@@ -13,6 +13,7 @@ from tao_airflow.errors import Refused, Unavailable
 from tao_airflow.reporting.mlflow import registry, runs
 from tao_airflow.reporting.mlflow.api import address_of
 from tao_airflow.state.attempt import Code, PodFacts
+from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.store.store import Store
 from tests.support.stored_jobs import mark, opened
@@ -29,7 +30,7 @@ def store():
 
 def call(work, *arguments, **options):
     async def run():
-        async with open_context("test") as ctx:
+        async with open_context(Host.WORKER) as ctx:
             return await work(ctx, *arguments, **options)
 
     return asyncio.run(run())

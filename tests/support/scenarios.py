@@ -10,11 +10,20 @@ from tao_airflow.engine.watching import stop_job
 from tao_airflow.job.model import parse_job
 from tao_airflow.state import labels
 from tao_airflow.state.attempt import ClusterRef, Phase
+from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
+from tao_airflow.supervisor.gc_actions import GcOptions
 from tao_airflow.supervisor.janitor import Janitor
+from tao_airflow.supervisor.supervising import supervise
 
 SAVES_ON_STOP = "trap 'echo saving; sleep 1; echo saved; exit 1' TERM; "
+
+
+async def run_to_end(ctx, job_id, log):
+    """The job's last attempt."""
+    await supervise(ctx, job_id, log, log)
+    return await ctx.store.latest_attempt(job_id)
 
 
 class World:
@@ -38,11 +47,12 @@ class World:
         place = {"volumes": [{"claim": self.claim, "mount_path": "/data"}], "results_root": "/data/results"}
         return parse_job({"image": self.image, "command": command, "secrets": {"KEY": "env:PATH"}, **place, **fields})
 
-    async def run(self, step):
+    async def run(self, step, host=Host.WORKER):
         """In a process of its own, and again in another if that is killed, as Airflow retries a task."""
 
         async def process():
             async with self.context() as ctx:
+                ctx.host = host
                 return await step(ctx)
 
         while True:
@@ -74,13 +84,13 @@ class World:
         return list((await self.admin.store.queue(self.admin.now())).waiting())
 
     def watch(self, job_id):
-        return asyncio.ensure_future(self.run(lambda ctx: launching.run_with_retries(ctx, job_id, self.log)))
+        return asyncio.ensure_future(self.run(lambda ctx: run_to_end(ctx, job_id, self.log)))
 
     async def cancel(self, job_id):
         return await self.run(lambda ctx: stop_job(ctx, job_id, canceled(Reason.CANCELED, "By the test.")))
 
-    async def sweep(self, unsubmitted_after=3600, dry_run=False):
-        return await self.run(lambda ctx: Janitor(ctx, dry_run=dry_run, unsubmitted_after=unsubmitted_after).sweep())
+    async def collect_garbage(self, unsubmitted_after=3600, dry_run=False):
+        return await self.run(lambda ctx: Janitor(ctx, GcOptions(dry_run, unsubmitted_after)).collect())
 
     async def until(self, condition):
         async with asyncio.timeout(120):
@@ -135,7 +145,7 @@ class World:
             return not (kept or live or await items("Secret") or await items("ConfigMap") or await items("Service"))
 
         await self.until(is_clean)
-        assert [action for action in await self.sweep() if action.action != "settle"] == []
+        assert [action for action in await self.collect_garbage() if action.action != "settle"] == []
         assert await self.admin.store.active_ids() == []
 
 
@@ -203,7 +213,7 @@ async def the_janitor_finishes_what_nobody_watched(world):
         finished, unsubmitted = await world.submit("echo done"), await world.open("sleep 1", key="other")
         await world.run(lambda ctx: launching.ensure_secret(ctx, unsubmitted))
     await world.pods(finished, "Succeeded")
-    await world.sweep(unsubmitted_after=0)
+    await world.collect_garbage(unsubmitted_after=0)
     await world.assert_ended(finished, "COMPLETE", "Completed", ["done"])
     await world.assert_ended(unsubmitted, "CANCELED", "Abandoned", [])
 

@@ -5,9 +5,11 @@ import math
 from tao_airflow.engine.planning import plan_job
 from tao_airflow.loading.sweeps import check_fields, load_sweep
 from tao_airflow.state.attempt import ClusterRef, TaskRef
+from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.sweep import Dimension, Search, Sweep, Trial
-from tao_airflow.supervisor import sweeping
+from tao_airflow.supervisor.sweeps import look_after_sweep
+from tao_airflow.sweeps.opening import open_sweep as open_stored_sweep
 
 LOG_METRICS = {"step": r"step=(\d+)", "loss": r"loss=(\S+)"}
 
@@ -29,13 +31,13 @@ async def open_sweep(world, command_of=None, job=None, **keys):
     loaded = load_sweep(check_fields({"job": base, "space": space, "metric": "loss", "seed": 1} | keys), base)
 
     async def step(ctx):
-        return await sweeping.open_sweep(ctx, await plan_job(ctx, loaded.job, ClusterRef().conn_id), loaded.search, "k")
+        return await open_stored_sweep(ctx, await plan_job(ctx, loaded.job, ClusterRef().conn_id), loaded.search, "k")
 
     return (await world.run(step)).id
 
 
-def run_sweep(world, sweep_id):
-    return world.run(lambda ctx: sweeping.run_sweep(ctx, sweep_id, world.log))
+def run_sweep(world, sweep_id, host=Host.WORKER):
+    return world.run(lambda ctx: look_after_sweep(ctx, sweep_id, world.log), host)
 
 
 def add_sweep(store, sweep_id, count, *, dag_id="nightly", choice="adam"):

@@ -20,8 +20,10 @@ from tao_airflow.engine.opening import open_attempt
 from tao_airflow.engine.planning import plan_job
 from tao_airflow.job.model import parse_job
 from tao_airflow.kube.permissions import rbac_manifests
+from tao_airflow.state.lease import Host
 from tao_airflow.store.store import Store
 from tao_airflow_sandbox import images, objects
+from tests.support.scenarios import run_to_end
 from tests.support.waiting import eventually
 
 # Runs until the test calls `release`.
@@ -65,7 +67,7 @@ class Background:
         self._loop = asyncio.new_event_loop()
 
         async def work():
-            async with open_context("triggerer", **options) as own:
+            async with open_context(Host.WORKER, **options) as own:
                 return await step(own, *arguments, lambda line: self.said.append(str(line)))
 
         self._task = self._loop.create_task(work())
@@ -176,7 +178,7 @@ class Tao:
         return self._background[-1]
 
     def watch(self, job_id):
-        return self.start(launching.run_with_retries, job_id, long_lived=True)
+        return self.start(run_to_end, job_id, long_lived=True)
 
     def run(self, command="true", **fields):
         """The status of a job that was watched to its end."""

@@ -7,14 +7,14 @@ from tao_airflow.engine.diagnosis.elastic import has_quorum, is_gone, with_depar
 from tao_airflow.engine.diagnosis.failure import diagnose
 from tao_airflow.engine.diagnosis.pod_rules import POD_RULES
 from tao_airflow.engine.diagnosis.queues import is_deactivated, never_gets_ready
-from tao_airflow.engine.diagnosis.suspension import split_by_suspension, without_suspended_pods
+from tao_airflow.engine.diagnosis.suspension import ended_by_suspension, split_by_suspension, without_suspended_pods
 from tao_airflow.engine.diagnosis.waiting import why_waiting
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.model import TaoJob
 from tao_airflow.pod.facts import condition, current_ranks, facts_of, is_on_lost_node, resumed_at, update_pod_facts
 from tao_airflow.settings import Settings
 from tao_airflow.state import labels
-from tao_airflow.state.attempt import Attempt, PodFacts
+from tao_airflow.state.attempt import Attempt, PodFacts, Role
 from tao_airflow.state.outcome import Outcome, Wait, canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.snapshot import JobSnapshot
@@ -40,6 +40,9 @@ def decide(
     seen.pods = with_departures(job, update_pod_facts(attempt.pods, snapshot, now), snapshot)
     if isinstance(finding := assess(job, snapshot, seen.pods, autoscaled=autoscaled), Outcome):
         return finding
+    is_only_run = attempt.runs_once and attempt.role == Role.JOB and _all_ran(job, current_ranks(attempt.pods))
+    if is_only_run and snapshot.job and (outcome := ended_by_suspension(snapshot.job, current_ranks(seen.pods))):
+        return outcome
     seen.set_wait(finding, now)
     if finding and (outcome := never_gets_ready(snapshot, seen.obstacle)):
         return outcome

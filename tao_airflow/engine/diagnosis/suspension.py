@@ -40,6 +40,15 @@ def split_by_suspension(manifest: Json, ranks: list[PodFacts], *, will_resume: b
     )
 
 
+def ended_by_suspension(manifest: Json, ranks: list[PodFacts]) -> Outcome | None:
+    """For a job that may run only once, and whose ranks have all begun. A resume would run it again."""
+    resumed = resumed_at(manifest) or 0
+    if not any(pod.deleted_at and (manifest["spec"].get("suspend") or pod.deleted_at <= resumed) for pod in ranks):
+        return None
+    message = "The Job was suspended while it ran. With infra_retries 0 it is not started again."
+    return Outcome("ERROR", Reason.PREEMPTED, message, "Raise `infra_retries` to let it resume.", err_class="ERR_INFRA")
+
+
 def has_run_unseen(attempt: Attempt, manifest: Json) -> bool:
     """Whether the Job has changed often enough, since it was last seen, for pods to have come and gone.
 

@@ -24,7 +24,7 @@ class OwnJob:
         run = self._run
         async with run.finding_job:
             state = await load_state(run.ctx.store, run.context)
-            if is_sweep_id(either_id := state.get("id", "")):
+            if is_sweep_id(either_id := str(state.get("id", ""))):
                 run.job_id, stop = either_id, (await run.ctx.store.sweep(either_id)).stop
             elif either_id and await run.ctx.store.find_attempt(either_id):
                 run.job_id, stop = either_id, (await run.ctx.store.latest_attempt(either_id)).outcome

@@ -13,7 +13,7 @@ export function SweepsPage() {
   }
   const row = (sweep) => html`<tr key=${sweep.id}>
     <th scope="row"><${SweepLink} id=${sweep.id} /></th>
-    <td><${Badge} state=${sweep.state} /></td>
+    <td><${Badge} state=${sweep.state} />${sweep.warnings.length > 0 && html` <strong class="small">Nobody is watching</strong>`}</td>
     <td><${TaskLinks} task=${sweep.task} /></td>
     <td>${moment(sweep.opened_at)}</td>
     <td class="number">${sweep.trials}</td>

@@ -121,7 +121,7 @@ async def test_a_wait_through_an_outage_ends_when_the_job_is_closed_by_force(wor
     await close_by_force(world.admin, job_id, "The test")
     await asyncio.wait_for(waiting, 1000)
     world.intercept = lambda method, path: None
-    await world.sweep()
+    await world.collect_garbage()
 
 
 @pytest.mark.parametrize(

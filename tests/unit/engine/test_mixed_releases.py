@@ -80,7 +80,7 @@ def test_unknown_fields_stop_nothing_and_are_kept(ending, state):
     async def scenario(world):
         job_id = await world.submit("sleep 600")
         await world.pods(job_id, "Running")
-        await world.sweep()
+        await world.collect_garbage()
         keys = f"runs/{job_id}/run.json", f"jobs/{job_id}.json"
         files = [read(world, key) for key in keys]
         assert len(places(*files)) == 6

@@ -40,10 +40,10 @@ def test_a_refused_clean_up_is_a_warning_and_the_janitors_work(verb, plural, ref
         assert (await world.watch(job_id)).outcome.state == status(world, job_id)["state"] == "COMPLETE"
         assert "left to the janitor" in status(world, job_id)["warnings"][0]
         assert not world.api.objects["configmaps"]
-        assert [(each.subject, each.failed) for each in await world.sweep()] == [(job_id, True)]
+        assert [(each.subject, each.failed) for each in await world.collect_garbage()] == [(job_id, True)]
 
         world.intercept = lambda method, path: None
-        await world.sweep()
+        await world.collect_garbage()
         assert status(world, job_id)["warnings"] == []
 
     simulate(scenario)
@@ -57,7 +57,7 @@ async def test_a_refused_clean_up_does_not_block_the_next_attempt(world):
     await world.evict(*await world.pods(first, "Running"))
     assert ((await watcher).number, watcher.result().outcome.state) == (2, "COMPLETE")
     world.intercept = lambda method, path: None
-    await world.sweep()
+    await world.collect_garbage()
 
 
 @pytest.mark.parametrize("outage", [300, 2000])
@@ -121,7 +121,7 @@ def test_a_job_with_a_damaged_file_is_still_finished(name, content):
         world.files[key] = content
         await world.pods(job_id, "Succeeded")
 
-        said = " ".join(map(str, await world.sweep()))
+        said = " ".join(map(str, await world.collect_garbage()))
         assert status(world, job_id)["state"] == "COMPLETE"
         assert (await world.output(job_id))[-2:] == ["one", "two"]
         assert world.files[f"{key}.damaged"] == content if name == "record" else "damaged" in said
@@ -138,7 +138,7 @@ async def test_a_damaged_attempt_is_named_holds_up_no_other_and_can_be_cancelled
     whole = world.files[key]
     for content in (b"{", json.dumps(json.loads(whole) | {"job": {"volumes": 7}}).encode()):
         world.files[key] = content
-        assert (damaged, True) in [(each.subject, each.failed) for each in await world.sweep()]
+        assert (damaged, True) in [(each.subject, each.failed) for each in await world.collect_garbage()]
     assert status(world, other)["state"] == "COMPLETE"
 
     world.files[key] = b"{"
@@ -157,7 +157,7 @@ async def test_a_dead_cluster_costs_one_ping_and_its_jobs_can_be_closed(world):
     await world.pods(healthy, "Succeeded")
     world.dead_clusters, began = {ClusterRef("dead")}, world.now()
 
-    actions = await world.sweep()
+    actions = await world.collect_garbage()
     assert world.now() - began < 30
     assert {each.subject for each in actions if each.failed and "--force" in each.why} == set(lost)
     assert [status(world, job_id)["state"] for job_id in (lost[0], healthy)] == ["UNKNOWN", "COMPLETE"]
@@ -170,7 +170,7 @@ async def test_a_dead_cluster_costs_one_ping_and_its_jobs_can_be_closed(world):
     assert [status(world, lost[1])[key] for key in ("state", "reason")] == ["CANCELED", "ClusterGone"]
 
     world.dead_clusters = set()
-    assert [each.action for each in await world.sweep()] == ["delete"] * 19
+    assert [each.action for each in await world.collect_garbage()] == ["delete"] * 19
     assert status(world, lost[0])["state"] == "RUNNING"
     await world.cancel(lost[0])
 

@@ -124,9 +124,9 @@ async def test_a_dry_run_of_the_janitor_writes_nothing(world):
     job_id = await world.submit("echo done")
     await world.pods(job_id, "Succeeded")
     before = dict(world.files)
-    assert [(each.subject, each.action) for each in await world.sweep(dry_run=True)] == [(job_id, "settle")]
+    assert [(each.subject, each.action) for each in await world.collect_garbage(dry_run=True)] == [(job_id, "settle")]
     assert world.files == before
-    await world.sweep()
+    await world.collect_garbage()
 
 
 @simulated

@@ -142,7 +142,7 @@ def test_code_is_stored_once_stays_as_it_was_for_a_retry_and_goes_with_its_last_
 
         for job_id, left in ((first, 1), (second, 0)):
             del world.files[f"runs/{job_id}/run.json"]
-            await world.sweep()
+            await world.collect_garbage()
             assert len(archives()) == left
         assert not [key for key in world.files if key.startswith("code/")]
 

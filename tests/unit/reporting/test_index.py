@@ -12,6 +12,7 @@ from tao_airflow.reporting.index import JobIndex
 from tao_airflow.scheduling.capacity.view import ClusterView, slim_node, slim_pod
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.lease import Host
 from tao_airflow.state.record import Transition
 from tao_airflow.store.store import Store
 from tao_airflow.training.curves import curves
@@ -25,7 +26,7 @@ def store(tmp_path):
 
 def with_context(store, work):
     async def run():
-        async with open_context("test", Settings(store=store.location), outage_timeout=0.1) as ctx:
+        async with open_context(Host.WORKER, Settings(store=store.location), outage_timeout=0.1) as ctx:
             return await work(ctx)
 
     return asyncio.run(run())

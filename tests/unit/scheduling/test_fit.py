@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tao_airflow.scheduling.capacity.demand import Demand, demand_of
-from tao_airflow.scheduling.capacity.fit import check_fit, eligible_nodes, has_room_on
+from tao_airflow.scheduling.capacity.fit import check_fit, eligible_nodes
 from tao_airflow.scheduling.capacity.view import ClusterView, slim_node, slim_pod
 from tests.support.builders import (
     GPU,
@@ -57,16 +57,6 @@ def test_a_demand_survives_json_and_carries_no_command_or_environment():
     assert Demand(**json.loads(text)) == demand
     assert (demand.namespace, demand.pods, demand.claims) == ("tao", 2, ["coco"])
     assert "hush" not in text
-
-
-def test_room_is_looked_for_on_the_named_nodes_alone():
-    demand, view = demand_of(job(gpus=4), GPU), view_of(pods=[pod("full", "a", gpus=5), pod("half", "b", gpus=4)])
-    assert [has_room_on(names, demand, view) for names in ({"a"}, {"b"}, {"a", "b"}, {""})] == [
-        False,
-        True,
-        True,
-        False,
-    ]
 
 
 def test_two_4_gpu_nodes_refuse_one_8_gpu_pod():

@@ -9,11 +9,15 @@ from pathlib import Path
 
 import pytest
 
+from tao_airflow.errors import NeedsCredentials
 from tao_airflow.state.attempt import TaskRef
+from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
-from tao_airflow.supervisor import sweeping
+from tao_airflow.supervisor.gc_actions import GcOptions
 from tao_airflow.supervisor.janitor import Janitor
+from tao_airflow.supervisor.sweeps import ensure_sweeps_secret, stop_sweep
+from tao_airflow.sweeps.status import sweep_status
 from tests.support.fake.process import Faults
 from tests.support.fake.world import simulate, simulated
 from tests.support.sweeps import open_sweep, run_sweep, training
@@ -158,6 +162,14 @@ async def test_an_evicted_trial_is_retried_and_stays_one_trial(world):
     assert (trial.state, trial.job_id) == ("COMPLETE", world.jobs_created()[1])
 
 
+async def start_and_leave(world, sweep_id, count):
+    running = asyncio.create_task(run_sweep(world, sweep_id))
+    await until_running(world, count)
+    running.cancel()
+    await asyncio.sleep(5)
+    return await world.admin.store.sweep(sweep_id)
+
+
 @pytest.mark.parametrize("is_watched", [True, False])
 def test_a_stop_ends_the_running_and_the_waiting_trials(is_watched):
     async def scenario(world):
@@ -167,7 +179,7 @@ def test_a_stop_ends_the_running_and_the_waiting_trials(is_watched):
         await world.until(world.waiting)
         if not is_watched:
             running.cancel()
-        sweep = await world.run(lambda ctx: sweeping.stop_sweep(ctx, sweep_id, STOP))
+        sweep = await world.run(lambda ctx: stop_sweep(ctx, sweep_id, STOP))
         await asyncio.wait([running])
         assert (sweep.outcome, states(sweep), len(world.jobs_created())) == (STOP, {"PRUNED": 3}, 2)
         assert await world.admin.store.active_ids() == await world.waiting() == []
@@ -179,29 +191,42 @@ def test_a_stop_ends_the_running_and_the_waiting_trials(is_watched):
 async def test_the_janitor_stops_a_sweep_whose_task_has_ended(world):
     sweep_id, task = await open_sweep(world, trials=9, parallel=2), TaskRef("", "dag", "run", "sweep")
     await world.admin.store.update_sweep(sweep_id, lambda sweep: setattr(sweep, "origin", task))
-    await world.run(lambda ctx: sweeping.start_what_fits(ctx, sweep_id, world.log))
+    await start_and_leave(world, sweep_id, 2)
     for state, expected in ((None, None), ("failed", "Abandoned")):
-        janitor = Janitor(
-            world.admin, dry_run=False, unsubmitted_after=60, task_end=lambda _, s=state: asyncio.sleep(0, s)
-        )
-        await janitor.sweep()
+        await Janitor(world.admin, GcOptions(), task_end=lambda _, s=state: asyncio.sleep(0, s)).collect()
         sweep = await world.admin.store.sweep(sweep_id)
         assert (sweep.outcome and sweep.outcome.reason) == expected
     assert states(sweep) == {"PRUNED": 2}
 
 
 @simulated
-async def test_a_trigger_leaves_all_that_needs_the_workers_variables_to_its_task(world):
-    sweep_id = await open_sweep(world, job={"gpu_count": 8, "infra_retries": 1}, trials=5, parallel=3)
-    while not (await world.run(lambda ctx: sweeping.start_what_fits(ctx, sweep_id, world.log))).outcome:
-        if len(before := list(world.api.created)) < 12 and world.api.objects["pods"]:
-            await world.evict(next(iter(world.api.objects["pods"].values())))
-        await world.run(lambda ctx: sweeping.run_sweep(ctx, sweep_id, world.log, is_elsewhere=True))
-        assert {plural for plural, _ in world.api.created[len(before) :]} <= {"pods"}
-    assert len((await world.admin.store.sweep(sweep_id)).trials) == 5
+async def test_with_the_workers_secret_a_trigger_submits_every_trial_and_puts_a_preempted_one_back(world):
+    sweep_id = await open_sweep(world, job={"gpu_count": 8}, trials=5, parallel=3, early_stop=False)
+    with pytest.raises(NeedsCredentials):
+        await run_sweep(world, sweep_id, Host.TRIGGERER)
+    sweep = await world.admin.store.sweep(sweep_id)
+    await world.run(lambda ctx: ensure_sweeps_secret(ctx, sweep))
+    running = asyncio.create_task(run_sweep(world, sweep_id, Host.TRIGGERER))
+    await until_running(world, 2)
+    await world.evict(next(iter(world.api.objects["pods"].values())))
+    assert (states(await running), len(world.jobs_created())) == ({"COMPLETE": 5}, 6)
+    assert [name for plural, name in world.api.created if plural == "secrets"] == [f"tao-creds-{sweep_id}"]
 
 
-def test_mlflow_learns_of_each_trials_end_although_the_trigger_leaves_at_once(monkeypatch):
+@simulated
+async def test_the_janitor_holds_a_sweep_whose_process_died_to_its_budget(world):
+    sweep_id = await open_sweep(world, trials=9, parallel=2, max_gpu_hours=0.1, early_stop=False)
+    await start_and_leave(world, sweep_id, 2)
+    status = await world.admin.store.query(sweep_status, sweep_id, world.now())
+    assert status["warnings"][0].startswith(f"Nobody is watching {sweep_id}")
+    actions = await world.run(lambda ctx: Janitor(ctx, GcOptions(watch_for=600)).collect(), Host.JANITOR)
+    assert [(each.subject, each.action) for each in actions] == [(sweep_id, "watch")]
+    status = await world.admin.store.query(sweep_status, sweep_id, world.now())
+    assert (status["warnings"], len(status["trials"])) == ([], 2)
+    assert 0.1 <= status["gpu_hours"] < 0.11
+
+
+def test_mlflow_learns_of_each_trials_end_although_the_sweep_changes_hands(monkeypatch):
     async def track(ctx, either_id):
         is_over = either_id.startswith("sweep.") or (await ctx.store.latest_attempt(either_id)).is_over
         await asyncio.sleep(0.3)
@@ -210,8 +235,11 @@ def test_mlflow_learns_of_each_trials_end_although_the_trigger_leaves_at_once(mo
 
     async def scenario(world):
         sweep_id = await open_sweep(world, job={"tracking": {"experiment": "e"}}, trials=5, parallel=2)
-        while not (await world.run(lambda ctx: sweeping.start_what_fits(ctx, sweep_id, world.log))).outcome:
-            await world.run(lambda ctx: sweeping.run_sweep(ctx, sweep_id, world.log, is_elsewhere=True))
+        running = asyncio.create_task(run_sweep(world, sweep_id))
+        while not any(line.startswith("Trial") and " is COMPLETE" in line for line in world.lines):  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        running.cancel()
+        await run_sweep(world, sweep_id)
         assert await world.admin.store.call(world.admin.store.blocking.untracked_ids) == []
 
     monkeypatch.setattr("tao_airflow.reporting.mlflow.runs.track", track)
@@ -221,7 +249,7 @@ def test_mlflow_learns_of_each_trials_end_although_the_trigger_leaves_at_once(mo
 @simulated
 async def test_a_damaged_trial_is_stopped_and_the_others_go_on(world):
     sweep_id = await open_sweep(world, trials=3, parallel=2, early_stop=False)
-    first, _ = (await world.run(lambda ctx: sweeping.start_what_fits(ctx, sweep_id, world.log))).trials
+    first, _ = (await start_and_leave(world, sweep_id, 2)).trials
     key = f"runs/{first.job_id}/run.json"
     whole, world.files[key] = world.files[key], b"damaged"
     sweep = await run_sweep(world, sweep_id)

@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from tao_airflow.engine import launching
 from tao_airflow.engine.logs import collector
 from tests.support.fake.world import simulate
+from tests.support.scenarios import run_to_end
 
 
 @pytest.mark.parametrize("pause", [1, 2.5, 3.5, 6])
@@ -18,7 +18,7 @@ def test_the_last_point_before_a_silence_is_saved_and_told_whenever_it_comes(mon
     async def scenario(world):
         lines, command = [], f"echo step 1; sleep {pause}; echo step 2; sleep 900"
         job_id = await world.submit(command, log_metrics={"step": r"step (\d+)"})
-        watcher = asyncio.ensure_future(world.run(lambda ctx: launching.run_with_retries(ctx, job_id, lines.append)))
+        watcher = asyncio.ensure_future(world.run(lambda ctx: run_to_end(ctx, job_id, lines.append)))
         await asyncio.sleep(60)
         assert [str(line) for line in lines if "Progress" in str(line)][-1] == "Progress: step 2"
         await watcher

@@ -12,6 +12,7 @@ from tao_airflow.engine.logs.search import Search
 from tao_airflow.engine.logs.viewer import MAX_MATCHES, LogView
 from tao_airflow.errors import InvalidInput
 from tao_airflow.settings import Settings
+from tao_airflow.state.lease import Host
 from tao_airflow.store.store import Store
 from tests.support.stored_jobs import add_job
 
@@ -23,7 +24,7 @@ def store(tmp_path):
 
 def with_context(store, work):
     async def run():
-        async with open_context("test", Settings(store=store.location), outage_timeout=0.1) as ctx:
+        async with open_context(Host.WORKER, Settings(store=store.location), outage_timeout=0.1) as ctx:
             return await work(ctx)
 
     return asyncio.run(run())
