@@ -10,13 +10,8 @@ from tao_airflow.cli.output import as_json, show, show_json, show_table
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.documents.nested import pointer_of
 from tao_airflow.job.documents.validation import meant_key
-from tao_airflow.training.tao.networks.catalog import (
-    TRAINING_ACTIONS,
-    Network,
-    find_network,
-    is_better_when_lower,
-    network_names,
-)
+from tao_airflow.training.directions import direction_of
+from tao_airflow.training.tao.networks.catalog import TRAINING_ACTIONS, Network, find_network, network_names
 from tao_airflow.training.tao.networks.versions import VERSIONS, Release, release_of
 from tao_airflow.training.tao.pipeline.order import stages_of
 
@@ -47,7 +42,7 @@ def _summary(network: Network, release: Release) -> dict[str, Any]:
         "tao_version": release.version,
         "actions": stages + sorted(actions.keys() - {*stages}),
         "metric": network.ranked_by[0],
-        "direction": "minimize" if is_better_when_lower(network.ranked_by[0]) else "maximize",
+        "direction": direction_of(network.ranked_by[0]),
         "multi_node": next(actions[each].multi_node for each in TRAINING_ACTIONS if each in actions),
         "checkpoint": network.checkpoint,
     }

@@ -54,7 +54,7 @@ from tao_airflow.supervisor import submitting
 from tao_airflow.supervisor.background import leave_in_background
 from tao_airflow.supervisor.janitor import GcAction, Janitor
 from tao_airflow.sweeps.status import sweep_status
-from tao_airflow.training.curves import curves
+from tao_airflow.training.history import curves
 
 T = TypeVar("T")
 JobSource = TaoJob | Mapping[str, Any] | str | os.PathLike[str]

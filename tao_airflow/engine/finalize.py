@@ -22,8 +22,8 @@ from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, no_log
 from tao_airflow.training.goodput import has_progressed
-from tao_airflow.training.progress import points_of
 from tao_airflow.training.tao.invocation import network_of
+from tao_airflow.training.tao.status_lines import points_of
 
 _TAIL_LINES, _TAIL_BYTES = 300, 512 << 10
 

@@ -13,7 +13,8 @@ from tao_airflow.state.ids import derive_id
 from tao_airflow.state.retry import Retry
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.training.goodput import furthest, goodput_seconds
-from tao_airflow.training.progress import carried_over, gpu_seconds
+from tao_airflow.training.history import carried_over
+from tao_airflow.training.progress import gpu_seconds
 
 
 async def open_retry(ctx: Context, old: Attempt, retry: Retry) -> Attempt:

@@ -219,7 +219,7 @@ def _goal(job: TaoJob, fields: SweepFields) -> tuple[str, Direction]:
     is_listed = any(metric_matches(metric, pattern) for pattern in (*reported, *ranked_by, *job.log_metrics))
     if reported and not is_listed:
         raise InvalidInput(f"The sweep is not valid: metric is {metric}, but the job reports {', '.join(reported)}.")
-    if not (direction := fields.direction or direction_of(metric, invocation.network if invocation else None)):
+    if not (direction := fields.direction or direction_of(metric)):
         raise InvalidInput(
             f"The sweep is not valid: direction is missing. Say whether to maximize or minimize {metric}."
         )

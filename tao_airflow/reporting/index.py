@@ -20,7 +20,7 @@ from tao_airflow.state.record import State
 from tao_airflow.store.store import Store, is_about_one_file
 from tao_airflow.training.curves import main_metric
 from tao_airflow.training.progress import gpu_seconds
-from tao_airflow.training.tao.invocation import network_of
+from tao_airflow.training.tao.invocation import ranked_by
 
 _INDEX_FILE = "index/jobs-3"  # Another shape of IndexEntry takes another name, so that two releases can share a store.
 _READERS = 3  # For each of the two tasks, which leaves some of the store's threads to requests.
@@ -81,7 +81,7 @@ def entry_of(store: Store, job_id: str, now: float) -> IndexEntry | None:
     counts = {key: value for key, value in (summary["progress"] or {}).items() if isinstance(value, int)}
     entry.epoch, entry.max_epoch = counts.get("epoch"), counts.get("max_epoch")
     entry.name, entry.tags, entry.step = summary["name"], summary["tags"], counts.get("step")
-    entry.metric = main_metric(network_of(attempt.job), summary["metrics"])
+    entry.metric = main_metric(ranked_by(attempt.job), summary["metrics"])
     entry.value = summary["metrics"].get(entry.metric)
     entry.gpu_hours = round((gpu_seconds(attempt, now) - attempt.earlier_gpu_seconds) / 3600, 6)
     entry.running_seconds, entry.ended_at = summary["seconds"]["running"], attempt.ended_at

@@ -13,8 +13,9 @@ from tao_airflow.state.reasons import Reason
 from tao_airflow.state.record import TERMINAL, Record
 from tao_airflow.store.store import Store
 from tao_airflow.training.goodput import goodput, goodput_seconds
-from tao_airflow.training.progress import Point, by_epoch, diverged_in, gpu_seconds, latest_values, time_spent
+from tao_airflow.training.progress import Point, diverged_in, gpu_seconds, latest_values, time_spent
 from tao_airflow.training.tao.checkpoints import Checkpoint, SavedFiles, choose
+from tao_airflow.training.tao.status_lines import by_epoch
 
 
 def job_status(store: Store, job_id: str, now: float, waiting: Waiting | None = None) -> dict[str, Any]:

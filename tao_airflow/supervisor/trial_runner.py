@@ -28,7 +28,7 @@ from tao_airflow.state.updates import LogFn, StatusUpdate
 from tao_airflow.sweeps import rules
 from tao_airflow.sweeps.status import look_at, result_of
 from tao_airflow.sweeps.trials import describe, has_diverged, trial_job
-from tao_airflow.training.curves import curve_of
+from tao_airflow.training.history import curve_of
 
 _STAGED_FIELDS = ("spec", "inputs", "optional_inputs")
 _MAX_POLL_SECONDS = 15.0

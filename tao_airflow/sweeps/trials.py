@@ -10,7 +10,8 @@ from tao_airflow.loading.sweeps import overrides_of
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.stored_job import read_stored_job
 from tao_airflow.state.sweep import Sweep, Trial
-from tao_airflow.training.curves import curve_of, shortened
+from tao_airflow.training.curves import shortened
+from tao_airflow.training.history import curve_of
 from tao_airflow.training.progress import Point, diverged_in, latest_values
 
 _NOTHING = "its exit code"

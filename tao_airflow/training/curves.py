@@ -1,13 +1,11 @@
-"""A job's KPIs as series to plot."""
+"""The curves of any training: what they run along, which points of a long one stay, and which one to show."""
 
 import re
-from collections.abc import Collection
-from typing import Any
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 
 from tao_airflow.state.sweep import Curve
-from tao_airflow.training.own_metrics import by_axis
-from tao_airflow.training.progress import Point, by_epoch, split_own
-from tao_airflow.training.tao.networks.catalog import Network
+from tao_airflow.training.own_metrics import AXES, Point
 from tao_airflow.training.threshold import metric_matches
 
 _TELLING_NAMES = [
@@ -16,36 +14,56 @@ _TELLING_NAMES = [
 ]
 
 
-def curves(history: list[Point]) -> dict[str, Any]:
-    """`x` counts epochs from 0, or else steps or lines. Each of `series` has a value, or None, for each x."""
-    own, of_tao = split_own(history)
-    axis, values = by_axis(own)
-    if not values or by_epoch(of_tao):
-        axis, values = _of_tao(of_tao)
-    x = sorted(values)
-    names = sorted({name for kpi in values.values() for name in kpi})
-    return {"axis": axis, "x": x, "series": {name: [values[at].get(name) for at in x] for name in names}}
+def by_axis(points: Iterable[Point]) -> tuple[str, dict[int, dict[str, float]]]:
+    """The values at each step, or else at each epoch or point. Of a repeated one, the later stand."""
+    points = [point for point in points if "kpi" in point]
+    axis = next((axis for axis in AXES if any(axis in point for point in points)), "line")
+    values: dict[int, dict[str, float]] = {}
+    at = 0
+    for number, point in enumerate(points):
+        at = number if axis == "line" else point.get(axis, at)
+        known = {name: value for name, value in values.get(at, {}).items() if name not in point.get("not_finite", ())}
+        values[at] = known | point["kpi"]
+    return axis, {at: kpi for at, kpi in values.items() if kpi}
 
 
-def _of_tao(history: list[Point]) -> tuple[str, dict[int, dict[str, float]]]:
-    for axis in ("epoch", "step", "line"):
-        points = by_epoch(history) if axis == "epoch" else history
-        if placed := [point for point in points if point.get("kpi") and isinstance(point.get(axis), int)]:
-            break
-    # An attempt that resumes from a checkpoint goes over some steps again, and the later values stand.
-    return axis, {point[axis]: point["kpi"] for point in placed}
+def thinned(points: list[Point], limit: int) -> list[Point]:
+    """Points with the same metrics share the room equally, so a metric that is rarely measured loses none."""
+    unusable = [point for point in points if "unusable" in point][:1]
+    kinds: dict[frozenset[str], list[Point]] = defaultdict(list)
+    for point in points:
+        if "unusable" not in point:
+            kinds[frozenset((*point.get("kpi", ()), *point.get("not_finite", ())))].append(point)
+    if len(points) <= limit:
+        return sorted((*unusable, *(point for kind in kinds.values() for point in kind)), key=_line)
+    kept, room = unusable, limit * 3 // 4
+    for number, kind in enumerate(sorted(kinds.values(), key=len)):
+        kept += (few := _evenly(kind, max(room // (len(kinds) - number), 1)))
+        room -= len(few)
+    return sorted(kept, key=_line)[-limit:]
 
 
-def curve_of(history: list[Point], metric: str) -> tuple[str, Curve]:
-    """Its axis and points. A metric that is measured once an epoch goes by epoch, which no batch size changes."""
-    own, of_tao = split_own(history)
-    if reports := [point for point in own if metric in point.get("kpi", ())]:
-        places = {(point.get("epoch"), point.get("step")) for point in reports}
-        if len({epoch for epoch, _ in places} - {None}) == len(places):
-            return "epoch", sorted({point["epoch"]: point["kpi"][metric] for point in reports}.items())
-    found = curves(own if reports else of_tao)
-    values = zip(found["x"], found["series"].get(metric, ()), strict=False)
-    return found["axis"], [(x, value) for x, value in values if value is not None]
+def _evenly(points: list[Point], count: int) -> list[Point]:
+    """One for each equal stretch of steps, and each metric's lowest and highest."""
+    if len(points) <= count:
+        return points
+    places = [point.get("step", point.get("epoch")) for point in points]
+    numbers = [place for place in places if place is not None]
+    if len(numbers) < len(points) or len(set(numbers)) < count:
+        numbers = list(range(len(points)))
+    first, span = min(numbers), max(numbers) - min(numbers) + 1
+    chosen = {(number - first) * count // span: point for number, point in zip(numbers, points, strict=True)}
+    extremes = [
+        pick(finite, key=lambda point: point["kpi"][name])
+        for name in list(points[-1].get("kpi", ()))[: count // 20]
+        if (finite := [point for point in points if name in point.get("kpi", ())])
+        for pick in (min, max)
+    ]
+    return list({_line(point): point for point in (*chosen.values(), *extremes, points[0], points[-1])}.values())
+
+
+def _line(point: Point) -> int:
+    return int(point["line"])
 
 
 def shortened(curve: Curve, most: int = 40) -> Curve:
@@ -53,9 +71,9 @@ def shortened(curve: Curve, most: int = 40) -> Curve:
     return curve if len(curve) <= most else [curve[at * (len(curve) - 1) // (most - 1)] for at in range(most)]
 
 
-def main_metric(network: Network | None, names: Collection[str]) -> str | None:
-    """The one to show where there is room for one: the network's own, or else a score on held-out data, or a loss."""
-    for pattern in network.ranked_by if network else ():
+def main_metric(ranked_by: Sequence[str], names: Collection[str]) -> str | None:
+    """The one to show where there is room for one: one of `ranked_by`, or else a score on held-out data, or a loss."""
+    for pattern in ranked_by:
         if found := next((name for name in names if metric_matches(name, pattern)), None):
             return found
     return min(names, key=lambda name: [not pattern.search(name) for pattern in _TELLING_NAMES], default=None)

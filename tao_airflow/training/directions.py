@@ -1,19 +1,25 @@
 """Whether more or less of a metric is better, where its name leaves no doubt."""
 
 import re
-from typing import Literal
 
-from tao_airflow.training.tao.networks.catalog import Network, is_better_when_lower
-from tao_airflow.training.threshold import metric_matches
+from tao_airflow.state.sweep import Direction
 
-_LOWER = {"err", "error", "mse", "rmse", "mae", "nll", "wer", "cer", "perplexity", "ppl", "fid"}
-_HIGHER = {"acc", "accuracy", "ap", "map", "iou", "miou", "f1", "auc", "precision", "recall", "dice", "bleu", "psnr"}
+_WORD = re.compile(r"f1|abs_rel|knn_top|[23]d|[a-z]+")
+_CONDITION = re.compile(r"@|[_ ]at[_ ]")  # What follows is not what is measured, as in recall_at_fpr.
+_LOSSES = {"loss", "losses"}
+_LOWER = {
+    *("err", "error", "errors", "mse", "rmse", "mae", "nll", "wer", "cer", "perplexity", "ppl"),
+    *("fid", "fpr", "mpe", "epe", "abs_rel"),
+}
+_HIGHER = {
+    *("acc", "accuracy", "ap", "map", "iou", "miou", "f1", "auc", "precision", "recall", "dice", "bleu", "psnr"),
+    *("hmean", "cmc", "knn_top", "prq", "dpq"),
+}
 
 
-def direction_of(metric: str, network: Network | None = None) -> Literal["maximize", "minimize"] | None:
-    if network and any(metric_matches(metric, pattern) for pattern in network.ranked_by):
-        return "minimize" if is_better_when_lower(metric) else "maximize"
-    words = set(re.findall(r"f1|[a-z]+", metric.lower()))
-    if "loss" in words or (words & _LOWER and not words & _HIGHER):
+def direction_of(metric: str) -> Direction | None:
+    name = metric.lower()
+    words = set(_WORD.findall(_CONDITION.split(name)[0]))
+    if _LOSSES & set(_WORD.findall(name)) or (words & _LOWER and not words & _HIGHER):
         return "minimize"
     return "maximize" if words & _HIGHER and not words & _LOWER else None

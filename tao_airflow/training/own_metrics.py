@@ -6,8 +6,7 @@ Their points are marked `own`, and numbered above those of a status file, with w
 import json
 import math
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 Point = dict[str, Any]
@@ -105,55 +104,3 @@ def _would_match(pattern: re.Pattern[str], text: str, first: re.Match[str]) -> b
     places = [found.span() for found in _NAN.finditer(text, first.start())][:10]
     matches = ((start, pattern.search(f"{text[:start]}0.0{text[end:]}")) for start, end in places)
     return any(found and found.start(1) == start for start, found in matches)
-
-
-def thinned(points: list[Point], limit: int) -> list[Point]:
-    """Points with the same metrics share the room equally, so a metric that is rarely measured loses none."""
-    unusable = [point for point in points if "unusable" in point][:1]
-    kinds: dict[frozenset[str], list[Point]] = defaultdict(list)
-    for point in points:
-        if "unusable" not in point:
-            kinds[frozenset((*point["kpi"], *point.get("not_finite", ())))].append(point)
-    if len(points) <= limit:
-        return sorted((*unusable, *(point for kind in kinds.values() for point in kind)), key=_line)
-    kept, room = unusable, limit * 3 // 4
-    for number, kind in enumerate(sorted(kinds.values(), key=len)):
-        kept += (few := _evenly(kind, max(room // (len(kinds) - number), 1)))
-        room -= len(few)
-    return sorted(kept, key=_line)[-limit:]
-
-
-def _evenly(points: list[Point], count: int) -> list[Point]:
-    """One for each equal stretch of steps, and each metric's lowest and highest."""
-    if len(points) <= count:
-        return points
-    places = [point.get("step", point.get("epoch")) for point in points]
-    numbers = [place for place in places if place is not None]
-    if len(numbers) < len(points) or len(set(numbers)) < count:
-        numbers = list(range(len(points)))
-    first, span = min(numbers), max(numbers) - min(numbers) + 1
-    chosen = {(number - first) * count // span: point for number, point in zip(numbers, points, strict=True)}
-    extremes = [
-        pick(finite, key=lambda point: point["kpi"][name])
-        for name in list(points[-1]["kpi"])[: count // 20]
-        if (finite := [point for point in points if name in point["kpi"]])
-        for pick in (min, max)
-    ]
-    return list({_line(point): point for point in (*chosen.values(), *extremes, points[0], points[-1])}.values())
-
-
-def _line(point: Point) -> int:
-    return int(point["line"])
-
-
-def by_axis(points: Iterable[Point]) -> tuple[str, dict[int, dict[str, float]]]:
-    """The values at each step, or else at each epoch or point. Of a repeated one, the later stand."""
-    points = [point for point in points if "kpi" in point]
-    axis = next((axis for axis in AXES if any(axis in point for point in points)), "line")
-    values: dict[int, dict[str, float]] = {}
-    at = 0
-    for number, point in enumerate(points):
-        at = number if axis == "line" else point.get(axis, at)
-        known = {name: value for name, value in values.get(at, {}).items() if name not in point.get("not_finite", ())}
-        values[at] = known | point["kpi"]
-    return axis, {at: kpi for at, kpi in values.items() if kpi}

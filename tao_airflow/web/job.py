@@ -25,7 +25,7 @@ from tao_airflow.state.reasons import Reason
 from tao_airflow.state.record import TERMINAL, Record
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.store.store import Store
-from tao_airflow.training.curves import curves
+from tao_airflow.training.history import curves
 from tao_airflow.web.access import VisitorDep
 from tao_airflow.web.job_list import task_of
 from tao_airflow.web.service import ServiceDep

@@ -6,7 +6,7 @@ import signal
 import psutil
 import yaml
 
-from tao_airflow.training.curves import curves
+from tao_airflow.training.history import curves
 from tao_airflow_sandbox import images
 from tests.support import tao_data
 from tests.support.waiting import eventually

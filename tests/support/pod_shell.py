@@ -16,7 +16,7 @@ from tao_airflow.pod.templates import script
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.log_cursor import Cursor
-from tao_airflow.training.progress import points_of
+from tao_airflow.training.tao.status_lines import points_of
 from tests.support.waiting import eventually
 
 SHELLS = ("dash", "busybox")

@@ -14,7 +14,8 @@ from tao_airflow.retrying import monotonic
 from tao_airflow.state.attempt import Attempt, LogStream, PodFacts
 from tao_airflow.state.snapshot import JobSnapshot
 from tao_airflow.state.updates import LogFn, StatusUpdate
-from tao_airflow.training.progress import Point, describe_progress, latest_values, merge_history
+from tao_airflow.training.history import merge_history
+from tao_airflow.training.progress import Point, describe_progress, latest_values
 
 _MAX_IDLE_SECONDS = 900.0
 _PROGRESS_SECONDS = 10.0  # For a job's own metrics, which may change with every step.

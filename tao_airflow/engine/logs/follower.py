@@ -20,8 +20,9 @@ from tao_airflow.state.log_cursor import Cursor
 from tao_airflow.state.updates import LogFn
 from tao_airflow.training.goodput import Reached, advances
 from tao_airflow.training.own_metrics import OutputMetrics
-from tao_airflow.training.progress import Point, point_of, points_of
+from tao_airflow.training.progress import Point
 from tao_airflow.training.tao.invocation import network_of
+from tao_airflow.training.tao.status_lines import point_of, points_of
 
 SEGMENT_BYTES = 4 << 20
 _IDLE_AFTER_END_SECONDS = 3.0

@@ -11,7 +11,7 @@ from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.retry import plan_retry
 from tao_airflow.state.stored_job import job_of, read_stored_job
 from tao_airflow.store.store import Store
-from tao_airflow.training.curves import curves
+from tao_airflow.training.history import curves
 
 _STATUSES = {"COMPLETE": "FINISHED", "CANCELED": "KILLED"}
 

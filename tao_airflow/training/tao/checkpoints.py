@@ -8,13 +8,8 @@ from typing import Any, NamedTuple
 
 from tao_airflow.job.command import find_tao_call
 from tao_airflow.job.documents.pointers import get_at, steps
-from tao_airflow.training.tao.networks.catalog import (
-    LATEST,
-    TRAINING_ACTIONS,
-    Network,
-    find_network,
-    is_better_when_lower,
-)
+from tao_airflow.training.directions import direction_of
+from tao_airflow.training.tao.networks.catalog import LATEST, TRAINING_ACTIONS, Network, find_network
 from tao_airflow.training.threshold import metric_matches
 
 # What the actions that make a model without training call it.
@@ -134,7 +129,7 @@ class _Chooser:
         wanted = [*([str(monitor)] if monitor else ()), *network.ranked_by, "val_loss"]
         metric = next((name for each in wanted for name in reported if metric_matches(name, each)), wanted[0])
         mode = self._setting("mode") if metric == monitor else None
-        sign = -1 if mode == "min" or (mode != "max" and is_better_when_lower(metric)) else 1
+        sign = -1 if mode == "min" or (mode != "max" and direction_of(metric) == "minimize") else 1
         ranked = [(sign * values[metric], epoch) for epoch, values in scores.items() if metric in values]
         return metric, max(ranked)[1] if ranked else None
 

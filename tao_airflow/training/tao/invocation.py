@@ -52,6 +52,11 @@ def network_of(fields: Mapping[str, Any]) -> Network | None:
     return find_network(call.network) if call else None
 
 
+def ranked_by(fields: Mapping[str, Any]) -> tuple[str, ...]:
+    """The main metrics of a stored job's network, if it has one."""
+    return network.ranked_by if (network := network_of(fields)) else ()
+
+
 def hydra_arguments(command: str | list[str], call: TaoCall) -> list[str]:
     """What follows the action, without the spec's path. Raises ValueError where TAO's launcher could not pass it on.
 

@@ -14,7 +14,7 @@ from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.record import Transition
 from tao_airflow.store.store import Store
-from tao_airflow.training.curves import curves
+from tao_airflow.training.history import curves
 from tests.support.stored_jobs import add_job, record_of
 
 

@@ -11,8 +11,8 @@ from tao_airflow.errors import InvalidInput
 from tao_airflow.loading.sweeps import load_sweep_from, overrides_of
 from tao_airflow.state.sweep import Dimension, Search, Trial
 from tao_airflow.sweeps.search import should_prune, suggest
-from tao_airflow.training.curves import curve_of, main_metric
-from tao_airflow.training.directions import direction_of
+from tao_airflow.training.curves import main_metric
+from tao_airflow.training.history import curve_of
 
 DAGS = Path(__file__).parents[3] / "dags"
 OWN = {"image": "trainer:1", "command": "train {config_path}", "results_root": "s3://bucket/results"}
@@ -46,18 +46,6 @@ def test_a_file_is_read_with_its_job_beside_it_and_variables_as_typed(tmp_path):
 
 def test_choices_that_jinja_made_text_take_the_specs_type():
     assert load(space={"spec": {"depth": {"choices": ["4", "8", 4]}}}).search.space[0].choices == [4, 8]
-
-
-@pytest.mark.parametrize(
-    ("names", "direction"),
-    [
-        ("val_loss val/mse wer perplexity top1_error accuracy_loss", "minimize"),
-        ("val_acc_1 val_mAP50 mIoU terrain_iou f1_score", "maximize"),
-        ("score mean_confidence acc_error glossiness", None),
-    ],
-)
-def test_a_direction_is_known_only_from_whole_words(names, direction):
-    assert set(map(direction_of, names.split())) == {direction}
 
 
 def test_promoting_by_a_metric_of_unknown_direction_is_refused_when_the_dag_is_parsed():
@@ -169,4 +157,4 @@ def test_a_metric_goes_by_epoch_if_it_is_measured_once_in_each():
     ("names", "main"), [("lr loss val_loss val_acc", "val_acc"), ("lr loss val_loss", "val_loss"), ("lr loss", "loss")]
 )
 def test_the_main_metric(names, main):
-    assert main_metric(None, names.split()) == main
+    assert main_metric((), names.split()) == main

@@ -3,9 +3,10 @@ import json
 import pytest
 
 from tao_airflow.reporting.status import job_status
-from tao_airflow.training.curves import curves
+from tao_airflow.training.history import MAX_POINTS, carried_over, curves, merge_history
 from tao_airflow.training.own_metrics import OutputMetrics
-from tao_airflow.training.progress import MAX_POINTS, carried_over, latest_values, merge_history, points_of
+from tao_airflow.training.progress import latest_values
+from tao_airflow.training.tao.status_lines import points_of
 from tests.support.fake.world import simulated
 
 PATTERNS = {"loss": r"loss=([0-9.eE+-]+)", "step": r"step (\d+)"}

@@ -119,10 +119,6 @@ class Network:
         return [version for version in VERSIONS if f"{version}-pyt" in self.images]
 
 
-def is_better_when_lower(metric: str) -> bool:
-    return any(word in metric.lower() for word in ("loss", "fid", "err", "fpr", "mpe", "abs_rel", "rmse", "epe"))
-
-
 @cache
 def network_names() -> tuple[str, ...]:
     return tuple(sorted(path.stem for path in DATA.glob("*.json")))

@@ -12,14 +12,9 @@ from tao_airflow.state.attempt import ClusterRef, PodFacts
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.retry import plan_retry
-from tao_airflow.training.progress import (
-    describe_progress,
-    gpu_seconds,
-    latest_values,
-    merge_history,
-    point_of,
-    time_spent,
-)
+from tao_airflow.training.history import merge_history
+from tao_airflow.training.progress import describe_progress, gpu_seconds, latest_values, time_spent
+from tao_airflow.training.tao.status_lines import point_of
 from tests.support.snapshots import NOW, ended, event, job, judged, pod, running, tao_job
 
 NOISE = [{"type": "Failed", "status": "False"}, {"type": "Complete", "status": "False"}, "SomethingNew"]
@@ -180,7 +175,7 @@ def test_progress_keeps_the_last_of_each_value_and_only_finite_numbers():
     assert describe_progress(latest_values(history)) == "epoch 0 of 0 to 11, ETA 1:00, mAP 0.25, loss 2"
     assert [point_of(text) for text in ("", "3 [1]", "x {}", '4 {"torn')] == [None] * 4
     long = merge_history(None, [{"line": line} for line in range(5001)])
-    assert (len(long), long[-1]) == (2501, {"line": 5000})
+    assert (len(long), long[-1]) == (3751, {"line": 5000})
 
 
 def test_time_and_gpu_hours_include_what_was_lost():

@@ -4,10 +4,11 @@ import json
 
 import pytest
 
-from tao_airflow.training.curves import curves
-from tao_airflow.training.progress import MAX_POINTS, by_epoch, carried_over, latest_values, merge_history, points_of
+from tao_airflow.training.history import MAX_POINTS, carried_over, curves, merge_history
+from tao_airflow.training.progress import latest_values
 from tao_airflow.training.tao.checkpoints import SavedFiles, choose
 from tao_airflow.training.tao.networks.catalog import find_network
+from tao_airflow.training.tao.status_lines import by_epoch, points_of
 
 LINK = "train/classifier_model_latest.pth"
 
@@ -71,6 +72,14 @@ def test_a_long_history_keeps_its_values_at_their_epochs_and_its_best():
     assert all(kpi == {"val_acc_1": accuracies[epoch], "train_loss": 100 - epoch} for epoch, kpi in epochs.items())
 
 
+def test_a_long_history_without_epochs_keeps_its_best_its_start_and_its_files():
+    steps = [{"line": at, "step": at, "kpi": {"loss": -1 if at == 1235 else 1}} for at in range(1, 6000)]
+    start, files = {"line": 0, "status": "STARTED"}, {"line": 6000, "saved_files": {"a.pth": 1}}
+    kept = merge_history(None, [start, *steps, files])
+    assert len(kept) <= MAX_POINTS
+    assert (kept[0], kept[-2:], steps[1234] in kept) == (start, [steps[-1], files], True)
+
+
 def test_networks_that_count_otherwise():
     line = '1 {"epoch": 3, "max_epoch": 4, "eta": "0:00:26.591300"}'
     assert points_of(find_network("pointpillars"), [line]) == [
@@ -117,6 +126,7 @@ def test_the_choice_of_checkpoint(choice, names, path, accuracy):
     [
         ("val_acc_5", {}, 1),
         ("val_loss", {}, 0),
+        ("val_mae", {"train": {"checkpointer": {"monitor": "val_mae"}}}, 0),
         ("val_acc_1", {"train": {"checkpointer": {"monitor": "train_loss"}}}, 2),
         ("val_acc_1", {"train": {"checkpointer": {"monitor": "val_acc_1", "mode": "min"}}}, 0),
     ],
