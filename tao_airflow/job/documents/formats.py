@@ -1,14 +1,15 @@
 """Job, bundle and spec files in YAML, JSON and TOML, as people and their editors save them."""
 
 import ast
-import codecs
 import datetime
+import io
 import json
 import re
 import tomllib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jsonc  # type: ignore[import-untyped]
 import tomli_w
 
 from tao_airflow.errors import InvalidInput
@@ -25,36 +26,29 @@ from tao_airflow.job.documents.yaml_format import (
 )
 
 MAX_BYTES = 2 * 1024 * 1024
+_TOO_LARGE = f"it is larger than {MAX_BYTES // 2**20} MiB. Put bulk data on a volume."
 
 KeepText = Callable[[Location], bool]
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_JSON_TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|//.*|\#.*|/\*(?s:.*?)(?:\*/|\Z)|[][{}:,\n]|[^][{}:,"/\#\s]+')
 _LONG_TOML_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH}}}""")
+_TWICE = object()  # The value of a key that JSON gives twice, until its place is known.
 
 
 def parse_document(data: bytes, name: str, *, keep_text: KeepText = lambda at: False) -> dict[Any, Any]:
-    """The mapping in a file, whose format follows from `name`.
+    """The mapping in a file, whose format follows from the suffix of `name`.
 
     Where `keep_text` says so, numbers and booleans stay as typed, so that `1.10` is not read as 1.1.
     """
 
     def read() -> dict[Any, Any]:
         if len(data) > MAX_BYTES:
-            raise Malformed(f"it is larger than {MAX_BYTES // 2**20} MiB. Put bulk data on a volume.")
-        text, bad_line = _decode(data)
-        document = _resolve_scalars(_read_text(_without_fence(text), name), keep_text)
+            raise Malformed(_TOO_LARGE)
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
+        document = _read_text(text, name, keep_text)
         # A Windows code page does no harm in a comment.
-        if bad_line and "\ufffd" in str(document):
-            raise Malformed("it is neither UTF-8 nor UTF-16. Save it as UTF-8.", bad_line)
-        if not isinstance(document, dict):
-            found = "is empty" if document is None else "holds no mapping at its top"
-            raise Malformed(f"it {found}. Write keys with their values, such as `image: ...`.")
+        if "\ufffd" in text and "\ufffd" in str(document):
+            line = text.count("\n", 0, text.index("\ufffd")) + 1
+            raise Malformed("a character is neither UTF-8 nor UTF-16. Save it as UTF-8.", line)
         return document
 
     result: dict[Any, Any] = _reading(name, read)
@@ -66,9 +60,9 @@ def parse_literal(text: str, name: str) -> Any:
 
     def read() -> Any:
         if len(text) > MAX_BYTES:
-            raise Malformed(f"it is larger than {MAX_BYTES // 2**20} MiB. Put bulk data on a volume.")
+            raise Malformed(_TOO_LARGE)
         try:
-            value = _read_json(text)
+            value = _read_json(text, json.loads)
         except _NotJson:
             value = _read_python(text)
         return _resolve_scalars(value, lambda at: False)
@@ -108,44 +102,31 @@ def _reading(name: str, read: Callable[[], Any]) -> Any:
     raise InvalidInput(message)
 
 
-def _decode(data: bytes) -> tuple[str, int | None]:
-    """The text with Unix line ends, and the first line that could not be decoded."""
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    if not encoding:
-        encoding = "utf-16-be" if data[:1] == b"\0" else "utf-16-le" if data[1:2] == b"\0" else "utf-8"
+def _read_text(text: str, name: str, keep_text: KeepText) -> dict[Any, Any]:
+    suffix = name.lower().removesuffix(".txt").rpartition(".")[2]  # Notepad adds .txt unasked.
     try:
-        text, damaged = data.decode(encoding), False
-    except UnicodeDecodeError:
-        text, damaged = data.decode(encoding, "replace"), True
-    text = re.sub(r"\r{0,2}\n|\r", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
-    return text, text.count("\n", 0, text.find("\ufffd")) + 1 if damaged else None
-
-
-def _without_fence(text: str) -> str:
-    """Text copied from a chat or a README brings its Markdown fence along. Line numbers stay as they are."""
-    fenced = re.fullmatch(r"(\s*+)```\w*+[ \t]*+(\n.*\n)```", text.rstrip(), re.DOTALL)
-    return fenced[1] + fenced[2] if fenced else text
-
-
-def _read_text(text: str, name: str) -> Any:
-    try:
-        return _reader(name, text)(text)
+        document = _resolve_scalars(_READERS.get(suffix, _read_without_suffix)(text), keep_text)
+        if not isinstance(document, dict):
+            found = "is empty" if document is None else "holds no mapping at its top"
+            raise Malformed(f"it {found}. Write keys with their values, such as `image: ...`.")
+        return document
     except Malformed as error:
-        line = text.split("\n")[(error.line or 1) - 1 :][:1]
-        if "\xa0" in "".join(line) and "no-break" not in error.what:
+        line = "".join(text.split("\n")[(error.line or 1) - 1 :][:1])
+        if "\xa0" in line and "no-break" not in error.what:
             error.what += " That line holds a no-break space, which looks like a plain one."
+        if line.startswith("```"):
+            error.what += " That line is a Markdown fence. Remove it, and the one at the end."
+        if suffix not in _READERS:
+            error.what += " It was read as YAML. If it is JSON or TOML, end its name with .json or .toml."
         raise
 
 
-def _reader(name: str, text: str) -> Callable[[str], Any]:
-    suffix = name.lower().removesuffix(".txt").rpartition(".")[2]
-    if suffix in ("yaml", "yml"):
-        return read_yaml
-    first = re.search(r"(?m)^[ \t]*+([^#\s].*)", text)
-    start = first[1] if first else ""
-    if suffix in ("json", "jsonc") or (suffix != "toml" and re.match(r'\{\s*("|$)|/[/*]', start)):
-        return _read_json
-    return _read_toml if suffix == "toml" or re.match(r"""\[|[\w."'-]+\s*=""", start) else read_yaml
+def _read_without_suffix(text: str) -> Any:
+    """YAML's parser takes JSON too, but would make a comment in it part of the value before."""
+    unquoted = re.sub(r'"(?:\\.|[^"\\\n])*+"?', "", text) if text.lstrip().startswith("{") else ""
+    if comment := re.search(r"(?<![:/])//|/\*+[^*]*\*/", unquoted):
+        raise Malformed("a comment does not start with #.", unquoted.count("\n", 0, comment.start()) + 1)
+    return read_yaml(text)
 
 
 def _resolve_scalars(document: Any, keep_text: KeepText) -> Any:
@@ -157,6 +138,8 @@ def _resolve_scalars(document: Any, keep_text: KeepText) -> Any:
         count += 1
         if len(at) > MAX_DEPTH or count > MAX_VALUES:
             raise Malformed(TOO_MANY if count > MAX_VALUES else TOO_DEEP)
+        if value is _TWICE:
+            raise Malformed(f"the key {pointer_of(at)} is given twice. Keep one.")
         if isinstance(value, dict):
             keys = [resolve(key, (*at, None)) if isinstance(key, Scalar) else key for key in value]
             if len(set(keys)) < len(keys):
@@ -177,54 +160,32 @@ class _NotJson(Malformed):
     pass
 
 
-def _read_json(text: str) -> Any:
+def _read_json(text: str, loads: Callable[..., Any] = jsonc.loads) -> Any:
     if not text.strip():
         return None
     try:
-        return json.loads(
-            _strict_json(text),
+        return loads(
+            text,
+            object_pairs_hook=_json_object,
             parse_float=lambda typed: Scalar(float(typed), typed),
             parse_int=lambda typed: Scalar(int(typed), typed),
         )
     except json.JSONDecodeError as error:
-        advice = "Check the commas, straight double quotes and backslashes there."
+        advice = "Check the commas, straight double quotes and backslashes there. A comment starts with //."
+        if not text.startswith(error.doc[: error.pos].rstrip()):
+            advice += " The fault may be further down: lines that end in a comment or a trailing comma are not counted."
         raise _NotJson(f"{error.msg.removesuffix(' at')}. {advice}", error.lineno, error.colno) from None
+    except RecursionError:
+        raise Malformed(TOO_DEEP) from None
     except ValueError:
         raise Malformed("a number is too long. Put it in quotes if it is text.") from None
 
 
-def _strict_json(text: str) -> str:
-    """Refuses duplicate keys and deep nesting, and blanks comments and trailing commas, keeping every position."""
-    characters = list(text)
-    scopes: list[dict[str, int]] = [{}]
-    line, last, last_start = 1, "", 0
-    for found in _JSON_TOKEN.finditer(text):
-        token = found[0]
-        if token.startswith(("\n", "/", "#")):
-            characters[found.start() : found.end()] = re.sub(".", " ", token)
-            line += token.count("\n")
-            continue
-        if token in ("{", "["):
-            scopes.append({})
-        elif token in ("}", "]") and len(scopes) > 1:
-            scopes.pop()
-            characters[last_start] = " " if last == "," else characters[last_start]
-        elif token == ":" and last.startswith('"'):
-            key = _json_key(last)
-            if key in scopes[-1]:
-                raise Malformed(duplicate(key, scopes[-1][key]), line)
-            scopes[-1][key] = line
-        if len(scopes) > MAX_DEPTH + 1:
-            raise Malformed(TOO_DEEP, line)
-        last, last_start = token, found.start()
-    return "".join(characters)
-
-
-def _json_key(token: str) -> str:
-    try:
-        return str(json.loads(token))
-    except ValueError:
-        return token
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        found[key] = _TWICE if key in found else value
+    return found
 
 
 def _read_toml(text: str) -> Any:
@@ -250,6 +211,15 @@ def _toml_fault(message: str, text: str) -> Malformed:
             if key := re.match(r"""\s*(?:\[+([\w."' -]+)\]+\s*(?:#|$)|([\w."' -]+)=)""", lines[number - 1]):
                 return Malformed(f"the key {(key[1] or key[2]).strip()} is given twice. Keep one.", number)
     return Malformed(f"{what}. Check the quotes and brackets there; text needs straight quotes.", line, column)
+
+
+_READERS: dict[str, Callable[[str], Any]] = {
+    "yaml": read_yaml,
+    "yml": read_yaml,
+    "json": _read_json,
+    "jsonc": _read_json,
+    "toml": _read_toml,
+}
 
 
 class _PythonData(ast.NodeTransformer):

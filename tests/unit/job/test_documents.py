@@ -31,14 +31,21 @@ def test_every_format_reads_the_same_however_it_is_saved(name, encoding, newline
     assert parse_document(TEXTS[name].replace("\n", newline).encode(encoding), name) == EXPECTED
 
 
-@pytest.mark.parametrize("name", TEXTS)
-def test_a_file_without_a_suffix_is_recognised(name):
-    assert parse_document(TEXTS[name].encode(), "job") == EXPECTED
+@pytest.mark.parametrize(
+    "text", [TEXTS["a.yaml"], json.dumps(EXPECTED, indent="\t"), json.dumps(EXPECTED)[:-1] + ",}"], ids=range(3)
+)
+def test_yaml_and_json_need_no_suffix(text):
+    assert parse_document(text.encode(), "job") == EXPECTED
+
+
+def test_addresses_and_patterns_are_no_comments():
+    value = {"a": "s3://bucket/*.pth", "b": "/*/a", "c": "//host", "d": "file:///a", "e": 'print("a", 4 // 2)'}
+    assert parse_document(json.dumps(value).encode(), "job") == value
 
 
 @pytest.mark.parametrize("name", TEXTS)
-def test_a_markdown_fence_is_ignored(name):
-    assert parse_document(f"```text\n{TEXTS[name]}\n```\n".encode(), name) == EXPECTED
+def test_the_suffix_that_notepad_adds_is_passed_over(name):
+    assert parse_document(TEXTS[name].encode(), f"{name}.txt") == EXPECTED
 
 
 def test_a_windows_code_page_is_tolerated_only_in_comments():
@@ -77,7 +84,17 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for
     ("name", "text", "said"),
     [
         ("a.yaml", "a: 1\nb:\n  c: 1\n  'c': 2", "line 4, column 3: the key c is given twice, first on line 3"),
-        ("a.json", '{"b": {"c": 1},\n"c": 1,\n"\\u0063": 2}', "line 3: the key c is given twice, first on line 2"),
+        ("a.json", '{"b": {"c": 1},\n"c": 1,\n"\\u0063": 2}', "the key c is given twice"),
+        ("a.json", '{"b": [{"c": 1, "c": 1}]}', "the key b[0].c is given twice"),
+        ("a.json", '{"a": "(\\d+)"}', "line 1, column 9: Invalid \\escape"),
+        ("a.json", '# note\n{"a": 1}', "A comment starts with //"),
+        ("a.json", '// note\n{"a": hunter2}', "may be further down"),
+        ("job", "a = 1\nb = 2", "end its name with .json or .toml"),
+        ("job", '{"a":\n1 // hunter2\n}', "line 2: a comment does not start with #. It was read as YAML"),
+        ("job", '{"a": 1/*hunter2*/}', "end its name with .json"),
+        *((name, f"```text\n{text}\n```", "is a Markdown fence") for name, text in TEXTS.items()),
+        ("a.yaml", "a: 1\n\x1a", "line 2: it holds a control character"),
+        ("a.json", '{"a":' * 51 + "1" + "}" * 51, "nested more than 50"),
         ("a.toml", "c = 1\nc = [\n2]\n", "line 2: the key c is given twice"),
         ("a.toml", "[c]\n[c]\n", "line 2: the key c is given twice"),
         ("a.yaml", "a: 1\nb: hunter2: x", "line 2, column 11"),
