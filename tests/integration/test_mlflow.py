@@ -9,7 +9,7 @@ import pytest
 from tao_airflow import TaoClient
 from tao_airflow.configuration import read_settings
 from tao_airflow.context import open_context
-from tao_airflow.errors import Refused, Unavailable
+from tao_airflow.errors import InvalidInput, Refused, Unavailable
 from tao_airflow.reporting.mlflow import registry, runs
 from tao_airflow.reporting.mlflow.api import address_of
 from tao_airflow.state.attempt import Code, PodFacts
@@ -152,8 +152,15 @@ def test_an_alias_moves_only_to_a_better_model_and_no_version_is_made_twice(mlfl
         ({"host": "https://mlflow.example/base/"}, "https://mlflow.example/base"),
         ({"host": "http://mlflow/base", "port": 5000}, "http://mlflow:5000/base"),
         ({"host": "mlflow", "schema": "https"}, "https://mlflow"),
+        ({"host": "[::1]:5000/a", "port": 80, "schema": "b/c"}, "http://[::1]:5000/a/b/c"),
         ({"host": "mlflow", "conn_type": "https", "port": 8443, "schema": "base"}, "https://mlflow:8443/base"),
     ],
 )
 def test_a_connections_address(fields, address):
     assert address_of(SimpleNamespace(**{"conn_type": "http", "schema": None, "port": None} | fields)) == address
+
+
+@pytest.mark.parametrize("host", [None, "http://", "ada:hunter2@mlflow", "mlflow:port"])
+def test_a_host_that_is_no_address_is_refused(host):
+    with pytest.raises(InvalidInput, match="needs MLflow's address as its host"):
+        address_of(SimpleNamespace(conn_id="mlflow", conn_type="http", schema=None, port=None, host=host))

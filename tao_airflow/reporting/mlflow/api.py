@@ -4,10 +4,11 @@ import asyncio
 import base64
 import re
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import aiohttp
+from yarl import URL
 
 from tao_airflow.compat.connections import find_connection, missing_connection
 from tao_airflow.errors import InvalidInput, MissingConnection, Refused, Unavailable
@@ -69,7 +70,7 @@ async def connect(conn_id: str) -> AsyncIterator[Mlflow]:
     if not (connection := await asyncio.to_thread(find_connection, conn_id)):
         raise MissingConnection(missing_connection(conn_id))
     headers = {"Authorization": f"Bearer {connection.password}"} if connection.password else {}
-    if connection.login:
+    if connection.login:  # aiohttp 3.14 deprecates BasicAuth, and 3.13 lacks its successor.
         pair = f"{connection.login}:{connection.password or ''}"
         headers = {"Authorization": f"Basic {base64.b64encode(pair.encode()).decode()}"}
     timeout = aiohttp.ClientTimeout(total=_REQUEST_SECONDS)
@@ -80,16 +81,16 @@ async def connect(conn_id: str) -> AsyncIterator[Mlflow]:
 def address_of(connection: Any) -> str:
     """From an HTTP Connection. One that was written as a URI has its path in `schema`."""
     host, schema = (connection.host or "").strip().rstrip("/"), (connection.schema or "").strip("/")
-    if not host or "@" in host:
-        raise InvalidInput(
-            f"Connection {connection.conn_id!r} needs MLflow's address as its host, as in https://mlflow.example, "
-            "with any login and password in their own fields."
-        )
     schemes = [each for each in (schema, connection.conn_type) if each in ("http", "https")]
-    scheme, _, rest = (host if "://" in host else f"{(*schemes, 'http')[0]}://{host}").partition("://")
-    server, slash, path = rest.partition("/")
-    port = f":{connection.port}" if connection.port and not re.search(r":\d+$", server) else ""
-    return f"{scheme}://{server}{port}{slash}{path}" + (f"/{schema}" if schema and schema not in schemes else "")
+    with suppress(ValueError):
+        url = URL(host if "://" in host else f"{(*schemes, 'http')[0]}://{host}")
+        if url.host and "@" not in host:
+            url = url.with_port(url.explicit_port or connection.port or None)
+            return str(url if schema in schemes else url / schema).rstrip("/")
+    raise InvalidInput(
+        f"Connection {connection.conn_id!r} needs MLflow's address as its host, as in https://mlflow.example, "
+        "with any login and password in their own fields."
+    )
 
 
 def valid_name(name: str) -> str:
