@@ -10,7 +10,6 @@ from tao_airflow.job.model import TaoJob
 from tao_airflow.pod.facts import condition, container_states, is_finished
 from tao_airflow.scheduling.capacity.resources import amounts
 from tao_airflow.state import labels
-from tao_airflow.state.attempt import FORMAT_1_DEFAULTS
 from tao_airflow.state.outcome import Outcome, Wait
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.snapshot import JobSnapshot
@@ -133,16 +132,17 @@ def _pod_wait(job: TaoJob, pod: Json, snapshot: JobSnapshot, autoscaled: bool) -
 def _init_wait(job: TaoJob, pod: Json) -> Wait | None:
     """The job's own init containers may fetch for hours. One that a webhook added has only start_timeout."""
     declared = [each.get("name") for each in (job.pod_overlay.get("spec") or {}).get("initContainers") or ()]
-    is_strict = job.start_timeout < FORMAT_1_DEFAULTS["start_timeout"]
     for status in pod["status"].get("initContainerStatuses", ()):
         name, is_sidecar = status["name"], status["name"] in pod["spec"].get("sidecars", ())
         if "running" not in status.get("state", {}) or (is_sidecar and status.get("started", True)):
             continue
         message = f"Init container {name} is running."
-        if (name == FETCH_CONTAINER and job.storage_tier != "A") or (name in declared and not is_strict):
+        if (name == FETCH_CONTAINER and job.storage_tier != "A") or name in declared:
             return Wait("busy", Reason.INITIALIZING, message)
-        origin = "`pod_overlay` adds it" if name in declared else "A webhook of the cluster added it"
-        remedy = f"{origin}. Read its output with `tao-airflow logs`, or raise `start_timeout` if it is only slow."
+        remedy = (
+            "A webhook of the cluster added it. "
+            "Read its output with `tao-airflow logs`, or raise `start_timeout` if it is only slow."
+        )
         return Wait("stuck", Reason.INITIALIZING, message, remedy)
     return None
 

@@ -243,7 +243,7 @@ def test_words_in_a_volumes_name_or_a_path_decide_nothing():
         ("fetch", {}, "stuck"),
         ("fetch", {"inputs": {"/inputs/a": "s3://bucket/a"}, "start_timeout": 5}, "busy"),
         ("own", {}, "busy"),
-        ("own", {"start_timeout": 60}, "stuck"),
+        ("own", {"start_timeout": 60}, "busy"),
     ],
 )
 def test_only_the_jobs_own_init_containers_may_outlast_start_timeout(name, fields, kind):
