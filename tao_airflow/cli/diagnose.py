@@ -1,7 +1,8 @@
 """`tao-airflow diagnose`: tries the failure rules on a file."""
 
+import io
+import json
 from collections import deque
-from typing import BinaryIO
 
 import click
 
@@ -9,7 +10,6 @@ from tao_airflow.cli.output import as_json, show_json, show_table
 from tao_airflow.configuration import read_settings
 from tao_airflow.engine.diagnosis.log_causes import explain
 from tao_airflow.engine.diagnosis.log_rules import load_rules
-from tao_airflow.engine.logs.display import readable_lines
 from tao_airflow.errors import Refused
 
 
@@ -17,10 +17,12 @@ from tao_airflow.errors import Refused
 @click.argument("log_file", type=click.File("rb"))
 @click.option("--rules", help="A file of rules to try first. Default: [tao] failure_rules.")
 @as_json
-def diagnose(log_file: BinaryIO, rules: str | None, as_json: bool) -> None:
+def diagnose(log_file: io.RawIOBase, rules: str | None, as_json: bool) -> None:
     """Explain the failure at the end of a log file, as for a job. Exits 1 if the log shows none."""
-    tail = b"".join(deque(log_file, maxlen=5000))
-    found = explain(readable_lines(tail), rules=load_rules(rules or read_settings().failure_rules))
+    data = io.BufferedReader(log_file)
+    # PowerShell redirects in UTF-16. A log that was truncated in place begins with NULs.
+    lines = io.TextIOWrapper(data, json.detect_encoding(data.peek().lstrip(b"\0")), "replace", newline="\n")
+    found = explain(list(deque(lines, maxlen=5000)), rules=load_rules(rules or read_settings().failure_rules))
     if not found:
         raise Refused("The end of that log shows no error.")
     rule = found.rule

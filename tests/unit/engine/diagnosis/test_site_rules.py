@@ -28,6 +28,20 @@ def test_a_sites_rule_outranks_ours(tmp_path, monkeypatch):
     assert diagnose() == ["LicenseServer", "ERR_INFRA", True]
 
 
+LOG = "10%|#\r100%|##\nValueError: café\n"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [LOG.encode("utf-8-sig"), LOG.replace("\n", "\r\n").encode("utf-16"), b"\0" * 9 + LOG.encode()],
+    ids=["Notepad", "PowerShell", "truncated in place"],
+)
+def test_a_log_is_diagnosed_however_it_was_saved(tmp_path, data):
+    (tmp_path / "train.log").write_bytes(data)
+    result = CliRunner().invoke(main, ["diagnose", str(tmp_path / "train.log"), "--json"])
+    assert json.loads(result.stdout)["log_lines"] == ["ValueError: café"]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "complaint"),
     [
