@@ -1,14 +1,13 @@
 """`tao-airflow networks`: what is known about TAO's networks. It needs no cluster."""
 
 import json
-import math
 from typing import Any
 
 import click
 
 from tao_airflow.cli.output import as_json, show, show_json, show_table
 from tao_airflow.errors import InvalidInput
-from tao_airflow.job.documents.nested import pointer_of
+from tao_airflow.job.documents.nested import finite_or_text, pointer_of
 from tao_airflow.job.documents.validation import meant_key
 from tao_airflow.training.directions import direction_of
 from tao_airflow.training.tao.networks.catalog import TRAINING_ACTIONS, Network, find_network, network_names
@@ -59,14 +58,10 @@ def _details(network: Network, release: Release) -> dict[str, Any]:
             if action in actions
         },
         "keys": [
-            {"key": pointer_of(at), "type": str(field.type), "default": _fit_for_json(field.default)}
+            {"key": pointer_of(at), "type": str(field.type), "default": finite_or_text(field.default)}
             for at, field in schema.leaves()
         ],
     }
-
-
-def _fit_for_json(value: Any) -> Any:
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _show_all(summaries: list[dict[str, Any]], as_json: bool) -> None:

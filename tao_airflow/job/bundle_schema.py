@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from tao_airflow.job import values as field_types
 from tao_airflow.job.documents.validation import StrictModel
 
-Shape = Annotated[Literal["file", "folder"], field_types.Choice]
+_FileOrFolder = Annotated[Literal["file", "folder"], field_types.Choice]
 
 
 def _read_source(value: Any) -> str:
@@ -20,7 +20,7 @@ def _read_source(value: Any) -> str:
 
 class DeclaredInput(StrictModel):
     spec_key: field_types.Pointer
-    type: Shape
+    type: _FileOrFolder
     uri: Annotated[str, BeforeValidator(_read_source)]
     optional: field_types.Flag = False
 
@@ -35,7 +35,7 @@ class DeclaredInput(StrictModel):
 
 class DeclaredOutput(StrictModel):
     spec_key: field_types.Pointer
-    type: Shape
+    type: _FileOrFolder
 
 
 class ComputeShape(StrictModel):

@@ -23,7 +23,7 @@ _INT32 = 2**31 - 1
 # Linux passes no single argument or variable of 128 KiB or more to a process.
 _MAX_TEXT_BYTES = 120 * 1024
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:_[0-9]+)*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?")
-_QUANTITY = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,9})?)\s*([A-Za-z]*)")
+_MEMORY = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,9})?)\s*([A-Za-z]*)")
 _UNITS = {"": 1, "k": 10**3, "Ki": 2**10} | {
     letter + binary: (1024 if binary else 1000) ** power
     for power, letter in enumerate("MGTP", start=2)
@@ -107,7 +107,7 @@ def matching(pattern: str, kind: str) -> BeforeValidator:
 
 
 def _read_memory(value: Any) -> str:
-    found = _QUANTITY.fullmatch(read_text(value).strip())
+    found = _MEMORY.fullmatch(read_text(value).strip())
     if not found or not Decimal(found[1]):
         raise ValueError("must be a size above 0 with a unit, such as 512Mi or 16Gi.")
     number, unit = found.groups()

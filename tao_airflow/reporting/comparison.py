@@ -1,8 +1,8 @@
 """Jobs side by side, in the form of a sweep's trials."""
 
-import math
 from typing import Any
 
+from tao_airflow.job.documents.nested import finite_or_text
 from tao_airflow.reporting.differences import settings_of
 from tao_airflow.reporting.status import summarise
 from tao_airflow.state.attempt import Attempt
@@ -29,7 +29,7 @@ def compare(store: Store, attempts: list[Attempt], metric: str, now: float) -> d
     for status, history, own in zip(statuses, histories, settings, strict=True):
         axis, curve = curve_of(history, metric)
         row = {name: status[name] for name in ("state", "reason", "gpu_hours")} | {"job_id": status["id"]}
-        row |= {"params": {key: _shown(own.get(key)) for key in keys}, "value": status["metrics"].get(metric)}
+        row |= {"params": {key: finite_or_text(own.get(key)) for key in keys}, "value": status["metrics"].get(metric)}
         rows.append(row | {"axis": axis, "curve": shortened(curve, _CURVE_POINTS)})
     direction = direction_of(metric)
     ranked = [row for row in rows if direction and row["state"] == "COMPLETE" and row["value"] is not None]
@@ -41,8 +41,3 @@ def compare(store: Store, attempts: list[Attempt], metric: str, now: float) -> d
         "best": (min if direction == "minimize" else max)(ranked, key=lambda row: row["value"], default=None),
         "trials": rows,
     }
-
-
-def _shown(value: Any) -> Any:
-    """JSON has no infinity."""
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -6,7 +6,7 @@ _BYTES_BEFORE = 500  # Bytes shown before the match, in a line too long to show 
 _BYTES_AFTER = 4000
 
 
-class Search:
+class TextSearch:
     """Plain text, in which the case of ASCII letters does not matter. A line is reported once."""
 
     def __init__(self, text: str) -> None:

@@ -11,7 +11,7 @@ from tao_airflow.engine.logs.collector import streams_in
 from tao_airflow.engine.logs.display import readable_lines
 from tao_airflow.engine.logs.follower import pod_copy_path
 from tao_airflow.engine.logs.parser import LogParser, gap_line
-from tao_airflow.engine.logs.search import Search
+from tao_airflow.engine.logs.search import TextSearch
 from tao_airflow.errors import InvalidInput, TaoError, Unavailable
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.kube.client import ApiError
@@ -83,7 +83,7 @@ class LogView:
         """An item for each piece that was read, with its matches. Ends after MAX_MATCHES of them."""
         room = MAX_MATCHES
         for stream in streams:
-            search = Search(text)
+            search = TextSearch(text)
             async with aclosing(self.pieces(stream)) as pieces:
                 async for piece in pieces:
                     found = await asyncio.to_thread(search.feed, piece, room)

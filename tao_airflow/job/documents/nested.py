@@ -1,6 +1,7 @@
 """Nested data as users give it: mappings, lists and scalars, some of which Airflow has yet to resolve."""
 
 import enum
+import math
 import numbers
 import os
 import re
@@ -85,6 +86,11 @@ def _scalar(value: Any, at: Location) -> Any:
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     return value
+
+
+def finite_or_text(value: Any) -> Any:
+    """JSON has no infinity."""
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def deep_merge(below: Any, above: Any, replace: Callable[[Any, Any], Any] = lambda below, above: above) -> Any:

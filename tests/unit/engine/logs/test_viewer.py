@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tao_airflow.context import open_context
-from tao_airflow.engine.logs.search import Search
+from tao_airflow.engine.logs.search import TextSearch
 from tao_airflow.engine.logs.viewer import MAX_MATCHES, LogView
 from tao_airflow.errors import InvalidInput
 from tao_airflow.settings import Settings
@@ -32,14 +32,14 @@ def with_context(store, work):
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.text("aAb \n", max_size=12), max_size=8), st.sampled_from(["a", "Ab", "b a"]))
 def test_a_search_finds_the_same_lines_however_the_log_is_cut(pieces, text):
-    search = Search(text)
+    search = TextSearch(text)
     found = [match for piece in [*pieces, "\n"] for match in search.feed(piece.encode(), 999)]
     lines = enumerate("".join(pieces).split("\n"), 1)
     assert found == [(number, line) for number, line in lines if text.lower() in line.lower()]
 
 
 def test_a_match_deep_in_an_endless_line_is_shown_and_reported_once():
-    search = Search("NaN")
+    search = TextSearch("NaN")
     pieces = [b"first\n", *[b"loss 0.1\r" * 9000] * 3, b"loss na", b"n\r" + b"loss nan\r" * 9000, b"\nnan\n"]
     assert [match for piece in pieces for match in search.feed(piece, 999)] == [(2, "loss nan"), (3, "nan")]
 
