@@ -1,10 +1,12 @@
 """Reads the `[tao]` settings. Importing Airflow takes a second, so a process without it reads the same sources."""
 
 import configparser
+import io
 import json
 import math
 import os
 import sys
+from contextlib import suppress
 from dataclasses import MISSING, Field, fields
 from pathlib import Path
 from typing import Any
@@ -26,9 +28,12 @@ def airflow_option(section: str, key: str) -> str:
         path = Path(os.environ.get("AIRFLOW_CONFIG", home / "airflow.cfg")).expanduser()
         parser = configparser.ConfigParser()
         try:
-            parser.read(path, encoding="utf-8")
+            with suppress(OSError), path.open("rb") as file:
+                parser.read_file(io.TextIOWrapper(file, json.detect_encoding(file.peek())))
             value = parser.get(section, key, fallback="")
-        except (configparser.Error, UnicodeDecodeError) as error:
+        except UnicodeDecodeError as error:
+            raise InvalidInput(f"{path} cannot be read: {error}. Save it as UTF-8.") from None
+        except configparser.Error as error:  # Its text quotes the line, which may hold a password.
             raise InvalidInput(f"{path} cannot be read ({type(error).__name__}). Correct that file.") from None
     return os.path.expandvars(value).strip()
 
@@ -49,11 +54,14 @@ def read_settings() -> Settings:
 
 def _parse(setting: Field[Any], text: str) -> Any:
     default = setting.default
+    subject = "The setting " + " or ".join(filter(None, (f"[tao] {setting.name}", setting.metadata["variable"])))
+    if text[0] == text[-1] and text[0] in "\"'":
+        raise InvalidInput(f"{subject} is in quotes, which would become part of its value. Remove them.")
     if isinstance(default, str):
         return text
     if isinstance(default, tuple):
         return tuple(part.strip() for part in text.split(",") if part.strip())
-    try:
+    with suppress(ValueError, KeyError, AttributeError):
         if default is MISSING:
             expected = 'a JSON object of job fields, such as {"image_pull_secret": "ngc"}'
             return dict(json.loads(text).items())
@@ -63,7 +71,4 @@ def _parse(setting: Field[Any], text: str) -> Any:
         expected = "a number of seconds above 0"
         if 0 < float(text) < math.inf:
             return float(text)
-    except (ValueError, KeyError, AttributeError):
-        pass
-    names = " or ".join(filter(None, (f"[tao] {setting.name}", setting.metadata["variable"])))
-    raise InvalidInput(f"The setting {names} must be {expected}. Correct it in airflow.cfg or the environment.")
+    raise InvalidInput(f"{subject} must be {expected}. Correct it in airflow.cfg or the environment.")
