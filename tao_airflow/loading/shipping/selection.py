@@ -1,5 +1,6 @@
 """Which files of a job's `code` are shipped."""
 
+import json
 import os
 import re
 import stat
@@ -162,8 +163,9 @@ def _ignores_above(root: Path) -> _Ignores:
 def _read_ignores(folder: Path, file: Path) -> _Ignores:
     if not file.is_file():
         return []
-    lines = file.read_text("utf-8-sig", "surrogateescape").splitlines()
+    data = file.read_bytes()
     try:
+        lines = data.decode(json.detect_encoding(data), "surrogateescape").splitlines()
         return [(folder, GitIgnoreSpec.from_lines(lines))]
     except (ValueError, re.error) as error:
         raise InvalidInput(f"{file} has a pattern that cannot be read: {error}. Correct that line.") from None

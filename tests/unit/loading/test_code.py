@@ -45,6 +45,11 @@ def test_what_is_shipped_is_what_git_would_add(tmp_path):
     assert 5 < len(by_git) < len(names)
 
 
+def test_a_gitignore_that_powershell_wrote_counts(tmp_path):
+    root = write(tmp_path, {".gitignore": "data/\r\n".encode("utf-16"), "data/x": "", "train.py": ""})
+    assert shipped(root) == [".gitignore", "train.py"]
+
+
 def test_a_folder_that_git_ignores_is_shipped_if_it_is_named(tmp_path):
     write(tmp_path, {".git/HEAD": "", ".gitignore": "build/\n", "build/train.py": ""})
     assert shipped(tmp_path / "build") == ["train.py"]
