@@ -115,8 +115,8 @@ def _read_text(text: str, name: str, keep_text: KeepText) -> dict[Any, Any]:
         if "\xa0" in line and "no-break" not in error.what:
             error.what += " That line holds a no-break space, which looks like a plain one."
         if line.startswith("```"):
-            error.what += " That line is a Markdown fence. Remove it, and the one at the end."
-        if suffix not in _READERS:
+            error.what = "that line is a Markdown fence. Remove it, and the one at the end."
+        elif suffix not in _READERS:
             error.what += " It was read as YAML. If it is JSON or TOML, end its name with .json or .toml."
         raise
 
