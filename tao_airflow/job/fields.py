@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from tao_airflow.job import values as field_types
-from tao_airflow.job.clouds import S3, Cloud, cloud_of, in_bucket, is_whole_bucket
+from tao_airflow.job.clouds import Cloud, cloud_of, in_bucket, is_whole_bucket
 from tao_airflow.job.documents.nested import pointer_of
 from tao_airflow.job.documents.validation import StrictModel
 from tao_airflow.job.overlay import Mount, overlay_mounts
@@ -176,10 +176,6 @@ class JobFields(StrictModel):
     def clouds(self) -> set[Cloud]:
         """Those that hold its inputs or results."""
         return {cloud for cloud in (self.results_cloud, *map(cloud_of, self.inputs.values())) if cloud}
-
-    @property
-    def uses_s3(self) -> bool:
-        return S3 in self.clouds
 
     @property
     def storage_tier(self) -> Literal["A", "B", "C"]:

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tao_airflow.errors import InvalidInput
+from tao_airflow.job.clouds import S3
 from tao_airflow.job.model import TaoJob, parse_draft, parse_job
 from tao_airflow.job.parts import SecretRef, Volume, parse_secret_ref
 
@@ -48,12 +49,7 @@ def test_defaults():
     assert (plain.gpu_count, plain.num_nodes, plain.shm_size, plain.master_port) == (1, 1, "16Gi", 29500)
     assert (plain.ttl_seconds_after_finished, plain.start_timeout, plain.grace_period) == (3600, 600, 120)
     assert (plain.queue_timeout, plain.run_timeout, plain.stall_timeout, plain.namespace) == (None,) * 4
-    assert (plain.storage_tier, plain.uses_s3, plain.needs_nccl_probe, plain.max_infra_retries) == (
-        "A",
-        False,
-        False,
-        3,
-    )
+    assert (plain.storage_tier, plain.needs_nccl_probe, plain.max_infra_retries) == ("A", False, 3)
     assert plain.to_dict() == BASE
 
 
@@ -204,8 +200,8 @@ def test_a_structure_that_holds_itself_is_refused():
 def test_storage_tier_and_volume_follow_the_paths():
     assert job(inputs={"/data/coco": "s3://b/coco/"}).storage_tier == "B"
     assert job(inputs={"/data/coco": "s3://b/coco/", "/in/a": "s3://b/a"}).storage_tier == "C"
-    assert (job(results_root="s3://b").storage_tier, job(results_root="s3://b").uses_s3) == ("C", True)
-    assert not job(inputs={"/in/model": "hf://org/model/"}).uses_s3
+    assert (job(results_root="s3://b").storage_tier, job(results_root="s3://b").clouds) == ("C", {S3})
+    assert not job(inputs={"/in/model": "hf://org/model/"}).clouds
     assert job(results_root="/out", pod_overlay=overlay_mounting({"hostPath": {"path": "/mnt"}})).storage_tier == "A"
     nested = job(volumes=[*BASE["volumes"], Volume(claim="inner", mount_path="/data/in")])
     assert [nested.volume_of(path).claim for path in ("/data/in/x", "/data/in/../x")] == ["inner", "coco"]
