@@ -35,7 +35,7 @@ _TWICE = object()  # The value of a key that JSON gives twice, until its place i
 
 
 def parse_document(data: bytes, name: str, *, keep_text: KeepText = lambda at: False) -> dict[Any, Any]:
-    """The mapping in a file, whose format follows from the suffix of `name`.
+    """The mapping in a file, whose format follows from the suffix of `name`, or else from its first line.
 
     Where `keep_text` says so, numbers and booleans stay as typed, so that `1.10` is not read as 1.1.
     """
@@ -103,9 +103,8 @@ def _reading(name: str, read: Callable[[], Any]) -> Any:
 
 
 def _read_text(text: str, name: str, keep_text: KeepText) -> dict[Any, Any]:
-    suffix = name.lower().removesuffix(".txt").rpartition(".")[2]  # Notepad adds .txt unasked.
     try:
-        document = _resolve_scalars(_READERS.get(suffix, _read_without_suffix)(text), keep_text)
+        document = _resolve_scalars(_reader(name, text)(text), keep_text)
         if not isinstance(document, dict):
             found = "is empty" if document is None else "holds no mapping at its top"
             raise Malformed(f"it {found}. Write keys with their values, such as `image: ...`.")
@@ -116,17 +115,18 @@ def _read_text(text: str, name: str, keep_text: KeepText) -> dict[Any, Any]:
             error.what += " That line holds a no-break space, which looks like a plain one."
         if line.startswith("```"):
             error.what = "that line is a Markdown fence. Remove it, and the one at the end."
-        elif suffix not in _READERS:
-            error.what += " It was read as YAML. If it is JSON or TOML, end its name with .json or .toml."
         raise
 
 
-def _read_without_suffix(text: str) -> Any:
-    """YAML's parser takes JSON too, but would make a comment in it part of the value before."""
-    unquoted = re.sub(r'"(?:\\.|[^"\\\n])*+"?', "", text) if text.lstrip().startswith("{") else ""
-    if comment := re.search(r"(?<![:/])//|/\*+[^*]*\*/", unquoted):
-        raise Malformed("a comment does not start with #.", unquoted.count("\n", 0, comment.start()) + 1)
-    return read_yaml(text)
+def _reader(name: str, text: str) -> Callable[[str], Any]:
+    suffix = name.lower().removesuffix(".txt").rpartition(".")[2]  # Notepad adds .txt unasked.
+    if suffix in ("yaml", "yml"):
+        return read_yaml
+    first = re.search(r"(?m)^[ \t]*+([^#\s].*)", text)
+    start = first[1] if first else ""
+    if suffix in ("json", "jsonc") or (suffix != "toml" and re.match(r'\{\s*("|$)|/[/*]', start)):
+        return _read_json
+    return _read_toml if suffix == "toml" or re.match(r"""\[|[\w."'-]+\s*=""", start) else read_yaml
 
 
 def _resolve_scalars(document: Any, keep_text: KeepText) -> Any:
@@ -211,15 +211,6 @@ def _toml_fault(message: str, text: str) -> Malformed:
             if key := re.match(r"""\s*(?:\[+([\w."' -]+)\]+\s*(?:#|$)|([\w."' -]+)=)""", lines[number - 1]):
                 return Malformed(f"the key {(key[1] or key[2]).strip()} is given twice. Keep one.", number)
     return Malformed(f"{what}. Check the quotes and brackets there; text needs straight quotes.", line, column)
-
-
-_READERS: dict[str, Callable[[str], Any]] = {
-    "yaml": read_yaml,
-    "yml": read_yaml,
-    "json": _read_json,
-    "jsonc": _read_json,
-    "toml": _read_toml,
-}
 
 
 class _PythonData(ast.NodeTransformer):

@@ -31,11 +31,9 @@ def test_every_format_reads_the_same_however_it_is_saved(name, encoding, newline
     assert parse_document(TEXTS[name].replace("\n", newline).encode(encoding), name) == EXPECTED
 
 
-@pytest.mark.parametrize(
-    "text", [TEXTS["a.yaml"], json.dumps(EXPECTED, indent="\t"), json.dumps(EXPECTED)[:-1] + ",}"], ids=range(3)
-)
-def test_yaml_and_json_need_no_suffix(text):
-    assert parse_document(text.encode(), "job") == EXPECTED
+@pytest.mark.parametrize("name", TEXTS)
+def test_a_file_without_a_suffix_is_recognised(name):
+    assert parse_document(TEXTS[name].encode(), "job") == EXPECTED
 
 
 def test_addresses_and_patterns_are_no_comments():
@@ -89,9 +87,6 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for
         ("a.json", '{"a": "(\\d+)"}', "line 1, column 9: Invalid \\escape"),
         ("a.json", '# note\n{"a": 1}', "A comment starts with //"),
         ("a.json", '// note\n{"a": hunter2}', "may be further down"),
-        ("job", "a = 1\nb = 2", "end its name with .json or .toml"),
-        ("job", '{"a":\n1 // hunter2\n}', "line 2: a comment does not start with #. It was read as YAML"),
-        ("job", '{"a": 1/*hunter2*/}', "end its name with .json"),
         *((name, f"```text\n{text}\n```", "is a Markdown fence") for name, text in TEXTS.items()),
         ("a.yaml", "a: 1\n\x1a", "line 2: it holds a control character"),
         ("a.json", '{"a":' * 51 + "1" + "}" * 51, "nested more than 50"),
