@@ -56,7 +56,7 @@ from tao_airflow.supervisor.gc_actions import GcAction, GcOptions
 from tao_airflow.supervisor.janitor import Janitor
 from tao_airflow.supervisor.supervising import supervise
 from tao_airflow.sweeps.status import sweep_status
-from tao_airflow.training.curves import curves
+from tao_airflow.training.history import curves
 
 T = TypeVar("T")
 JobSource = TaoJob | Mapping[str, Any] | str | os.PathLike[str]

@@ -63,7 +63,8 @@ class Janitor:
             actions += await asyncio.gather(*(guarded(job_id, partial(self._visit, job_id)) for job_id in active))
             for state in ("PENDING", "RUNNING"):
                 metrics.gauge("jobs", self._states[state], state=state)
-            actions.append(await guarded("leases", self._take_over_unwatched))
+            reported = {each.subject for group in actions for each in group if self._dry_run or each.failed}
+            actions.append(await guarded("leases", partial(self._take_over_unwatched, reported)))
             actions.append(await Leftovers(self._ctx, self._contact, dry_run=self._dry_run).collect())
             actions.append(await guarded(f"{JANITOR_FILE}.json", self._note_run))
         return [action for group in actions for action in group]
@@ -73,13 +74,15 @@ class Janitor:
             await self._ctx.store.replace_json(JANITOR_FILE, {"ran_at": self._ctx.now()})
         return []
 
-    async def _take_over_unwatched(self) -> list[GcAction]:
+    async def _take_over_unwatched(self, reported: set[str]) -> list[GcAction]:
         """Outside Airflow it has no DAG's settings, and leaves their jobs alone."""
         ctx = dataclasses.replace(self._ctx, shared_watches=True)
         work = [
             guarded(name, partial(self._take_over, ctx, name, subject))
             for name, subject in (await ctx.store.query(handover.find_unwatched, ctx.now())).items()
-            if (self._task_end or not subject.origin) and not await self._contact.error(subject.cluster)
+            if (self._task_end or not subject.origin)
+            and subject.id not in reported
+            and not await self._contact.error(subject.cluster)
         ]
         return [action for group in await asyncio.gather(*work) for action in group]
 

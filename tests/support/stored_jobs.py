@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.records import new_record
 from tao_airflow.state.attempt import Attempt, ClusterRef, PodFacts, TaskRef
-from tao_airflow.state.attempt_parts import LogStream
+from tao_airflow.state.attempt_parts import ArchiveState, Cleanup, LogStream
 from tao_airflow.state.log_cursor import Cursor
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.record import TERMINAL, Record, Transition, timestamp
@@ -60,10 +60,10 @@ def add_job(store, job_id, state="COMPLETE", *, dag_id="nightly", ago=0, hours=1
         "origin": TaskRef("", dag_id, "scheduled__1", "train.status") if dag_id else None,
         "outcome": Outcome(state, state.title(), "It ended.") if over else None,
         "pods": {pod.name: pod for pod in pods},
-        "streams": {stream.name: stream for stream in streams},
+        "archive": ArchiveState({stream.name: stream for stream in streams}),
         "ended_at": end if over else None,
         "finalized": over,
-        "cleaned_up": over,
+        "cleanup": Cleanup(is_done=over),
     } | extras
     place = {"results_dir": f"s3://bucket/runs/{job_id}", "namespace": "tao"}
     run = Attempt(id=job_id, key=job_id, job=job, requested_at=start - 40, **place, **fields)

@@ -8,10 +8,11 @@ from itertools import count
 import pytest
 
 from tao_airflow.engine import launching
-from tao_airflow.engine.watching import close_by_force
+from tao_airflow.engine.watching import close_by_force, watch_attempt
 from tao_airflow.reporting import bad_nodes
 from tao_airflow.reporting.status import job_status
 from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.lease import Host
 from tao_airflow.triggers.wait_for import WaitFor
 from tao_airflow.triggers.waits import wait
 from tests.support import builders
@@ -124,14 +125,14 @@ async def test_a_wait_through_an_outage_ends_when_the_job_is_closed_by_force(wor
     await world.collect_garbage()
 
 
-@pytest.mark.parametrize(
-    ("secrets", "each_attempt", "jobs"), [({}, False, 3), ({}, True, 2), ({"KEY": "env:PATH"}, False, 1)]
-)
-def test_the_trigger_submits_retries_unless_that_takes_the_workers_variables(secrets, each_attempt, jobs):
+@pytest.mark.parametrize(("fault", "each_attempt", "jobs"), [(STALE, False, 3), (ECC, True, 2), (STALE, True, 1)])
+def test_the_trigger_submits_retries_with_the_secret_that_the_worker_made(fault, each_attempt, jobs):
     async def scenario(world):
-        in_turn(world, STALE, STALE, "echo done")
-        first = await world.submit("train", infra_retries=2, secrets=secrets)
-        await world.run(lambda ctx: wait(ctx, WaitFor("end", first, each_attempt=each_attempt), world.log))
+        in_turn(world, fault, STALE, "echo done")
+        first = await world.submit("train", infra_retries=2)
+        await world.run(
+            lambda ctx: wait(ctx, WaitFor("end", first, each_attempt=each_attempt), world.log), Host.TRIGGERER
+        )
         assert len(world.jobs_created()) == jobs
         assert (await world.watch(first)).outcome.state == "COMPLETE"
 
@@ -155,13 +156,13 @@ def test_a_retried_request_is_logged_once_with_its_cause(caplog):
 @simulated
 async def test_all_jobs_avoid_a_blamed_node_until_it_is_forgiven_or_its_time_is_up(world):
     world.settings = type(world.settings)(store="/store", namespace="tao", avoid_node_for=600)
-    assert await node_of(world, "finds", ECC) == "gpu-1"
+    assert await node_of(world, "finds", ECC, infra_retries=0) == "gpu-1"
     [node] = await bad_nodes.list_blamed(world.admin.store, world.now())
     assert (node["node"], node["avoided"], node["evidence"][0]["reason"]) == ("gpu-1", True, "GpuFault")
     assert await node_of(world, "avoids") == "gpu-2"
 
     both = await world.watch(await world.submit("echo ran", key="both", num_nodes=2, gpu_count=8, nccl_probe=False))
-    assert (both.outcome.state, both.must_avoid_blamed) == ("COMPLETE", False)
+    assert (both.outcome.state, both.avoidance.must_avoid_blamed) == ("COMPLETE", False)
 
     await asyncio.sleep(600)
     assert (await node_of(world, "later"), await blamed(world)) == ("gpu-1", {})
@@ -171,7 +172,7 @@ async def test_all_jobs_avoid_a_blamed_node_until_it_is_forgiven_or_its_time_is_
 async def test_a_job_at_the_gate_learns_of_a_blame_and_of_its_end(world):
     commands = {"gpu-1": f"sleep 60; {ECC}", "gpu-2": "sleep 9000"}
     world.controllers.command_of = lambda pod: commands[pod["spec"]["nodeName"]]
-    holders = [await world.submit("train", key=key, gpu_count=8) for key in "ab"]
+    holders = [await world.submit("train", key=key, gpu_count=8, infra_retries=0) for key in "ab"]
     waiter = await world.open("train", key="waits", gpu_count=8)
     launched = world.launch(waiter)
     await world.watch(holders[0])
@@ -199,7 +200,7 @@ async def test_broken_jobs_cannot_condemn_more_than_a_fifth_of_the_nodes(world):
     for number in range(8):
         world.api.add("nodes", builders.node(f"more-{number}"))
     for key in "abcdefg":
-        await node_of(world, key, ECC)
+        await node_of(world, key, ECC, infra_retries=0)
     assert len(await blamed(world)) > sum((await blamed(world)).values()) == 2
 
 
@@ -210,8 +211,8 @@ def test_a_retry_probes_nccl_again_only_if_its_workaround_is_old(seconds, probes
         await world.admin.store.update_attempt(job_id, Attempt.mark_probed, {"NCCL_P2P_DISABLE": "1"}, world.now())
         await world.launch(job_id)
         assert "NCCL_P2P_DISABLE=1" in status(world, job_id)["warnings"][0]
-        await world.run(lambda ctx: launching.watch_attempt(ctx, job_id))
-        retry = await world.run(lambda ctx: launching.next_attempt(ctx, job_id, world.log))
+        await world.run(lambda ctx: watch_attempt(ctx, job_id))
+        retry = await world.admin.store.latest_attempt(job_id)
         assert launching.is_unprobed(retry) == probes_again
         await world.cancel(job_id)
 

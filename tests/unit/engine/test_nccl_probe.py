@@ -7,6 +7,7 @@ import pytest
 
 from tao_airflow.engine.helper_jobs import nccl_probe
 from tao_airflow.state.attempt import PodFacts
+from tao_airflow.state.attempt_parts import ArchiveState
 from tao_airflow.state.outcome import Outcome
 from tests.support.fake.world import simulate
 
@@ -21,7 +22,9 @@ def test_a_workaround_needs_a_second_hang_and_is_remembered_briefly(monkeypatch,
         trials.append(nccl_env)
         hangs = not nccl_env and trials.count({}) <= plain_hangs
         outcome = Outcome("ERROR", "NcclTransport", "") if hangs else Outcome("COMPLETE", "Completed", "")
-        return SimpleNamespace(outcome=outcome, streams={}, pods={node: PodFacts(node, 0, node) for node in "ab"})
+        return SimpleNamespace(
+            outcome=outcome, archive=ArchiveState(), pods={node: PodFacts(node, 0, node) for node in "ab"}
+        )
 
     async def scenario(world):
         attempt, job = await world.admin.store.attempt(await world.open("sleep 1")), world.job("sleep 1")

@@ -60,16 +60,18 @@ async def test_a_refused_clean_up_does_not_block_the_next_attempt(world):
     await world.collect_garbage()
 
 
-@pytest.mark.parametrize("outage", [300, 2000])
-def test_an_outage_of_the_secrets_backend_does_not_end_a_job(monkeypatch, outage):
+@pytest.mark.parametrize(("outage", "is_secret_kept"), [(300, False), (2000, False), (2000, True)])
+def test_an_outage_of_the_secrets_backend_does_not_end_a_job(monkeypatch, outage, is_secret_kept):
     async def scenario(world):
         monkeypatch.setattr(secret_values, "find_variable", lambda _: "value")
         first = await running(world, "sleep 60", infra_retries=1, secrets={"KEY": "variable:key"})
         back_at = world.now() + outage
+        if not is_secret_kept:
+            await world.cluster.delete("Secret", world.namespace, f"tao-creds-{first}")
         monkeypatch.setattr(secret_values, "find_variable", lambda _: "value" if world.now() > back_at else None)
         await world.evict(*await world.pods(first, "Running"))
         tries = [await asyncio.gather(world.watch(first), return_exceptions=True) for _ in range(3)]
-        assert sum("backend may be down" in str(each) for each in tries) == outage // 900
+        assert sum("backend may be down" in str(each) for each in tries) == (0 if is_secret_kept else outage // 900)
         assert (tries[-1][0].number, tries[-1][0].outcome.state) == (2, "COMPLETE")
 
     simulate(scenario)
@@ -170,7 +172,7 @@ async def test_a_dead_cluster_costs_one_ping_and_its_jobs_can_be_closed(world):
     assert [status(world, lost[1])[key] for key in ("state", "reason")] == ["CANCELED", "ClusterGone"]
 
     world.dead_clusters = set()
-    assert [each.action for each in await world.collect_garbage()] == ["delete"] * 19
+    assert [each.action for each in await world.collect_garbage()] == ["watch", *["delete"] * 19]
     assert status(world, lost[0])["state"] == "RUNNING"
     await world.cancel(lost[0])
 

@@ -10,6 +10,7 @@ from tao_airflow.errors import Unavailable
 from tao_airflow.state.attempt import Attempt, Phase
 from tao_airflow.state.outcome import Wait
 from tao_airflow.state.reasons import Reason
+from tao_airflow.supervisor.jobs import look_after_job
 from tests.support.fake.api_server import failure
 from tests.support.fake.world import simulate, simulated
 from tests.support.scenarios import SAVES_ON_STOP
@@ -17,7 +18,7 @@ from tests.support.scenarios import SAVES_ON_STOP
 
 @simulated
 async def test_a_silent_job_is_stopped_at_its_stall_timeout(world):
-    job_id = await world.submit("echo started; sleep 100; echo alive; sleep 9000", stall_timeout=300)
+    job_id = await world.submit("echo started; sleep 100; echo alive; sleep 9000", stall_timeout=300, infra_retries=0)
     began = world.now()
     await world.watch(job_id)
     assert world.now() - began == pytest.approx(400, abs=10)
@@ -39,7 +40,7 @@ async def test_an_outage_is_no_stall(world):
 @simulated
 async def test_a_lasting_outage_leaves_the_job_running_for_the_next_watcher(world):
     job_id = await world.submit("echo started; sleep 3000; echo done")
-    watcher = world.watch(job_id)
+    watcher = asyncio.ensure_future(world.run(lambda ctx: look_after_job(ctx, job_id, world.log, world.log)))
     await world.until_logged("started")
     world.intercept = lambda method, path: failure(503)
     with pytest.raises(Unavailable, match="which was left running"):

@@ -45,6 +45,11 @@ def test_what_is_shipped_is_what_git_would_add(tmp_path):
     assert 5 < len(by_git) < len(names)
 
 
+def test_a_gitignore_that_powershell_wrote_counts(tmp_path):
+    root = write(tmp_path, {".gitignore": "data/\r\n".encode("utf-16"), "data/x": "", "train.py": ""})
+    assert shipped(root) == [".gitignore", "train.py"]
+
+
 def test_a_folder_that_git_ignores_is_shipped_if_it_is_named(tmp_path):
     write(tmp_path, {".git/HEAD": "", ".gitignore": "build/\n", "build/train.py": ""})
     assert shipped(tmp_path / "build") == ["train.py"]
@@ -120,7 +125,7 @@ def test_the_commit_is_recorded_and_whether_the_code_differs_from_it(tmp_path):
 def test_paths_start_at_the_job_file_and_a_dag_cannot_ship_what_is_outside_its_folders(tmp_path):
     write(tmp_path, {"dags/jobs/job.yaml": "code: ../trainer"})
     job = load_job("jobs/job.yaml", base=tmp_path / "dags", folders=[tmp_path / "dags"], defaults=JOB)
-    assert ([os.path.normpath(path) for path in job.code], job.max_infra_retries) == ([f"{tmp_path}/dags/trainer"], 3)
+    assert ([os.path.normpath(path) for path in job.code], job.infra_retries) == ([f"{tmp_path}/dags/trainer"], 3)
     with pytest.raises(InvalidInput, match="outside the folders that DAGs may read"):
         load_job(JOB | {"code": ["..", "jobs"]}, base=tmp_path / "dags", folders=[tmp_path / "dags"])
 

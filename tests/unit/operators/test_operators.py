@@ -122,7 +122,7 @@ def test_the_group_is_a_chain_with_setups_and_teardowns(fields, probe):
     def named(tasks):
         return [each.task_id.removeprefix("train.") for each in tasks]
 
-    assert named(each for each in dag.tasks if each.is_setup) == ["record", "secret", *probe, "submit"]
+    assert named(each for each in dag.tasks if each.is_setup) == ["record", "capacity", "secret", *probe, "submit"]
     assert named(each for each in dag.tasks if each.is_teardown) == ["archive", "cleanup"]
     assert named(each for each in dag.tasks if each.execution_timeout) == ["status"]
     assert named(dag.get_task("after").upstream_list) == ["status"]

@@ -17,6 +17,7 @@ from tao_airflow.pod.manifests import render_manifests
 from tao_airflow.pod.templates import as_yaml
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.attempt_parts import Avoidance
 from tao_airflow.state.ids import derive_id
 from tests.support.snapshots import tao_job
 
@@ -154,7 +155,7 @@ def test_a_blamed_node_is_ruled_out_of_every_term_of_the_users_affinity():
     required = "requiredDuringSchedulingIgnoredDuringExecution"
     terms = [{"matchExpressions": [{"key": "zone", "operator": "In", "values": [zone]}]} for zone in "ab"]
     job = tao_job(pod_overlay={"spec": {"affinity": {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}}}})
-    run = replace(Plan(job, ClusterRef(), "tao").first_attempt("key"), avoid_nodes=["bad"])
+    run = replace(Plan(job, ClusterRef(), "tao").first_attempt("key"), avoidance=Avoidance(["bad"]))
     affinity = pod_of(render_manifests(job, run, Settings(), store="s", minimums=None))["affinity"]["nodeAffinity"]
     elsewhere = {"matchFields": [{"key": "metadata.name", "operator": "NotIn", "values": ["bad"]}]}
     assert affinity[required]["nodeSelectorTerms"] == [term | elsewhere for term in terms]

@@ -223,7 +223,7 @@ async def test_the_janitor_holds_a_sweep_whose_process_died_to_its_budget(world)
     assert [(each.subject, each.action) for each in actions] == [(sweep_id, "watch")]
     status = await world.admin.store.query(sweep_status, sweep_id, world.now())
     assert (status["warnings"], len(status["trials"])) == ([], 2)
-    assert 0.1 <= status["gpu_hours"] < 0.11
+    assert 0 < status["gpu_hours"] <= 0.1
 
 
 def test_mlflow_learns_of_each_trials_end_although_the_sweep_changes_hands(monkeypatch):

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from tao_airflow.engine.diagnosis.failure import after_progress
 from tao_airflow.state.attempt import Attempt, ClusterRef, PodFacts
+from tao_airflow.state.attempt_parts import EarlierAttempts
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
 from tao_airflow.training.goodput import goodput_seconds, has_progressed
@@ -37,7 +38,7 @@ def parts(*arguments, now=0):
 def test_the_first_wait_for_gpus_does_not_count_and_a_retrys_does():
     assert goodput_seconds(attempt(), [], T) == {}
     assert parts(attempt(pod(0, 20, 120), outcome=COMPLETE), []) == {"starting": 20, "training": 100}
-    assert parts(attempt(earlier_seconds={"training": 7}), []) == {"training": 7, "waiting": 500}
+    assert parts(attempt(earlier=EarlierAttempts(seconds={"training": 7})), []) == {"training": 7, "waiting": 500}
 
 
 def test_an_epoch_that_was_cut_short_is_done_twice_and_what_goes_beyond_an_epoch_is_a_hang():
@@ -52,7 +53,7 @@ def test_a_running_job_is_given_the_time_since_its_last_step():
 
 def test_lines_that_a_retry_only_sends_again_are_no_steps():
     resent = [{"line": -1, "step": 9}, {"line": 1, "step": 9}]
-    retry = attempt(pod(0, 5, 60), outcome=COMPLETE, reached={"step": [9]})
+    retry = attempt(pod(0, 5, 60), outcome=COMPLETE, earlier=EarlierAttempts(reached={"step": [9]}))
     found = parts(retry, [*resent, *history((40, 9), (50, 10), (60, 11))])
     assert found == {"starting": 30, "repeated": 10, "training": 20}
 
@@ -85,7 +86,10 @@ def test_the_parts_add_up_to_the_time_that_the_job_took(pairs, outcome):
 )
 def test_progress_is_a_further_step_or_without_steps_a_new_checkpoint(points, saved, reason, expected):
     reached = {"epoch step": [2, 50]} if points else {}
-    assert has_progressed(attempt(pod(0, 1, 2, saved=saved), reached=reached), reason, points) == expected
+    assert (
+        has_progressed(attempt(pod(0, 1, 2, saved=saved), earlier=EarlierAttempts(reached=reached)), reason, points)
+        == expected
+    )
 
 
 @pytest.mark.parametrize(

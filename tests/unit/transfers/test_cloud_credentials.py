@@ -11,6 +11,7 @@ from tao_airflow.errors import InvalidInput, Refused
 from tao_airflow.job.model import parse_job
 from tao_airflow.pod.templates import script
 from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.attempt_parts import SecretFacts
 from tao_airflow.store.store import Store
 
 KEY = {"type": "service_account", "client_email": "a@b.iam.gserviceaccount.com", "private_key": "first\nsecond\n"}
@@ -142,7 +143,11 @@ def test_a_log_reader_gets_the_readers_key_only_if_it_is_the_jobs(lake, store, g
     lake(login="acme", password=given)
     reader = job(**ON_AZURE)
     owner, values = Plan(reader, ClusterRef(), "tao").first_attempt("key"), secret_values(reader, store)
-    owner.set_secret("secret", masked_variables(reader, values), access_key_digest(values, reader.results_cloud))
+    owner.set_secret(
+        SecretFacts(
+            "secret", masked_variables(reader, values), 1, True, access_key_digest(values, reader.results_cloud)
+        )
+    )
     lake(login="acme", password="aLaptops")
     if given == "theWorkers":
         with pytest.raises(Refused, match="Blob Storage credentials here are not those"):
@@ -157,7 +162,11 @@ def test_a_log_reader_gets_the_account_and_nothing_of_another_cloud(store, monke
     named = dict.fromkeys(("AZURE_STORAGE_ACCOUNT_NAME", "AWS_ACCESS_KEY_ID"), "env:OWN") | key
     reader = job(results_root="az://bucket/runs", secrets=named)
     owner, values = Plan(reader, ClusterRef(), "tao").first_attempt("key"), secret_values(reader, store)
-    owner.set_secret("secret", masked_variables(reader, values), access_key_digest(values, reader.results_cloud))
+    owner.set_secret(
+        SecretFacts(
+            "secret", masked_variables(reader, values), 1, True, access_key_digest(values, reader.results_cloud)
+        )
+    )
     assert values_for_reading(reader, owner, store).keys() == {"AZURE_STORAGE_ACCOUNT_NAME", *key}
 
 

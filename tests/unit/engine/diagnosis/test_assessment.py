@@ -9,17 +9,13 @@ from tao_airflow.engine.diagnosis.failure import Output, diagnose, diagnose_hang
 from tao_airflow.engine.planning import Plan
 from tao_airflow.pod.facts import facts_of
 from tao_airflow.state.attempt import ClusterRef, PodFacts
+from tao_airflow.state.attempt_parts import EarlierAttempts
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.retry import plan_retry
-from tao_airflow.training.progress import (
-    describe_progress,
-    gpu_seconds,
-    latest_values,
-    merge_history,
-    point_of,
-    time_spent,
-)
+from tao_airflow.training.history import merge_history
+from tao_airflow.training.progress import describe_progress, gpu_seconds, latest_values, time_spent
+from tao_airflow.training.tao.status_lines import point_of
 from tests.support.snapshots import NOW, ended, event, job, judged, pod, running, tao_job
 
 NOISE = [{"type": "Failed", "status": "False"}, {"type": "Complete", "status": "False"}, "SomethingNew"]
@@ -163,12 +159,18 @@ def test_a_bus_error_names_shm_size():
 
 def test_a_preemption_spends_no_retry_and_nothing_follows_a_cancel():
     preempted = Outcome("ERROR", "Preempted", "", err_class="ERR_INFRA", retriable=True)
-    queued, plain = tao_job(queue={"volcano": "a"}, infra_retries=0), tao_job(infra_retries=1)
-    assert plan_retry(queued, run_of(queued, outcome=preempted)).retries_used == 0
-    assert plan_retry(plain, run_of(plain, outcome=preempted, retries_used=1)).retries_used == 1
-    assert plan_retry(tao_job(priority=0), run_of(tao_job(priority=0), outcome=preempted)).retries_used == 0
-    assert plan_retry(tao_job(), run_of(tao_job(), outcome=preempted)) is None  # It may not be safe to run twice.
-    assert plan_retry(queued, run_of(queued, outcome=preempted, retries_blocked=True)) is None
+    spent = EarlierAttempts(retries_used=1)
+    assert plan_retry(run_of(tao_job(infra_retries=1), outcome=preempted, earlier=spent)).retries_used == 1
+    assert plan_retry(run_of(tao_job(), outcome=preempted)).retries_used == 0
+    assert plan_retry(run_of(tao_job(), outcome=preempted, retries_blocked=True)) is None
+
+
+@pytest.mark.parametrize("fields", [{}, {"queue": {"volcano": "a"}}, {"priority": 0}, {"priority_class": "low"}])
+@pytest.mark.parametrize("reason", ["Preempted", "Evicted", "NodeLost"])
+def test_a_job_without_retries_never_runs_twice(fields, reason):
+    lost = Outcome("ERROR", reason, "", err_class="ERR_INFRA", retriable=True)
+    assert plan_retry(run_of(tao_job(infra_retries=0, **fields), outcome=lost)) is None
+    assert plan_retry(run_of(tao_job(**fields), outcome=lost))
 
 
 def test_progress_keeps_the_last_of_each_value_and_only_finite_numbers():
@@ -180,12 +182,14 @@ def test_progress_keeps_the_last_of_each_value_and_only_finite_numbers():
     assert describe_progress(latest_values(history)) == "epoch 0 of 0 to 11, ETA 1:00, mAP 0.25, loss 2"
     assert [point_of(text) for text in ("", "3 [1]", "x {}", '4 {"torn')] == [None] * 4
     long = merge_history(None, [{"line": line} for line in range(5001)])
-    assert (len(long), long[-1]) == (2501, {"line": 5000})
+    assert (len(long), long[-1]) == (3751, {"line": 5000})
 
 
 def test_time_and_gpu_hours_include_what_was_lost():
     pods = {"a": PodFacts("a", 0, placed_at=110, started_at=130, ended_at=200), "b": PodFacts("b", 1, placed_at=120)}
-    run = run_of(tao_job(gpu_count=4, num_nodes=2), pods=pods, requested_at=100, earlier_gpu_seconds=1000)
+    run = run_of(
+        tao_job(gpu_count=4, num_nodes=2), pods=pods, requested_at=100, earlier=EarlierAttempts(gpu_seconds=1000)
+    )
     assert gpu_seconds(run, 220) == 1000 + 4 * (90 + 100)
     assert time_spent(run, 220) == {"waiting": 10, "starting": 20, "running": 90}
 
@@ -248,7 +252,7 @@ def test_words_in_a_volumes_name_or_a_path_decide_nothing():
         ("fetch", {}, "stuck"),
         ("fetch", {"inputs": {"/inputs/a": "s3://bucket/a"}, "start_timeout": 5}, "busy"),
         ("own", {}, "busy"),
-        ("own", {"start_timeout": 60}, "stuck"),
+        ("own", {"start_timeout": 60}, "busy"),
     ],
 )
 def test_only_the_jobs_own_init_containers_may_outlast_start_timeout(name, fields, kind):
@@ -279,7 +283,7 @@ def test_a_timeout_quotes_the_error_before_the_silence_and_a_stall_is_retried_by
         (ecc,),
     )
     silent = diagnose_hang(job, Reason.STALL_TIMEOUT, ranks, Output({"b": ["step 7"]}), None, False)
-    assert (silent.retriable, silent.log_lines, "Rank 0 has ended" in silent.message) == (False, ("step 7",), True)
+    assert (silent.retriable, silent.log_lines, "Rank 0 has ended" in silent.message) == (True, ("step 7",), True)
     late = PodFacts("b", 0, exit_code=143, reason="DeadlineExceeded")
     assert ecc in diagnose(tao_job(), [late], "", Output({"b": [ecc]})).message
 

@@ -10,6 +10,7 @@ from tao_airflow.engine.preflight.queues import quota_checks
 from tao_airflow.scheduling.capacity.demand import demand_of
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import ClusterRef, PodFacts
+from tao_airflow.state.attempt_parts import JobFacts
 from tao_airflow.state.outcome import Wait
 from tao_airflow.state.record import timestamp
 from tao_airflow.state.snapshot import JobSnapshot
@@ -120,7 +121,7 @@ def test_a_finished_rank_ends_the_attempt_only_if_a_suspension_came_after_it():
 def test_the_generation_tells_of_a_run_that_nobody_saw(was_suspended, saw_pods, steps, is_suspended, unseen):
     pods = {"a": PodFacts("a", 0)} if saw_pods else {}
     manifest = job(suspend=is_suspended) | {"metadata": {"generation": 1 + steps}}
-    attempt = attempt_of(tao_job(), job_generation=1, job_suspended=was_suspended, pods=pods)
+    attempt = attempt_of(tao_job(), seen=JobFacts(generation=1, suspended=was_suspended), pods=pods)
     assert has_run_unseen(attempt, manifest) == unseen
 
 

@@ -116,7 +116,7 @@ def test_a_pruned_model_is_retrained_and_its_graph_goes_to_the_later_stages():
     stages, files = ("train", "prune", "retrain", "export"), FILES | {"pruned": "/data/pruned.pth"}
     retrain, export = (stage(name, fields, files, stages) for name in stages[2:])
     assert (retrain.command, retrain.action) == ("ocdnet train -e {config_path}", "retrain")
-    assert (retrain.gpu_count, retrain.checkpoint, retrain.max_infra_retries) == (4, "best", 3)
+    assert (retrain.gpu_count, retrain.checkpoint, retrain.infra_retries) == (4, "best", 3)
     assert retrain.spec["train"]["resume_training_checkpoint_path"] is None
     graph = {"pruned_graph_path": "/data/pruned.pth", "load_pruned_graph": True}
     assert retrain.spec["model"] == export.spec["model"] == graph
