@@ -247,7 +247,7 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
 
     proxy.decide = lambda request: None
     # The janitor gets only the clean-ups that were refused.
-    assert all(tao.store.attempt(job_id).cleanup_error for job_id in tao.store.active_ids())
+    assert all(tao.store.attempt(job_id).cleanup.error for job_id in tao.store.active_ids())
     tao.cli("gc")
     with suppress(AssertionError):  # Deleted objects take a moment to go. What stays is counted below.
         tao.assert_clean()

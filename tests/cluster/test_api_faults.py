@@ -71,7 +71,7 @@ def test_a_process_that_dies_at_any_write_leaves_what_the_next_can_finish(tao, p
 
     proxy.decide = lambda request: eventually(lambda: process, interval=0.01) and decide(request)
     deaths = -1
-    while not tao.store.attempt(job_id).cleaned_up and deaths < 30:
+    while not tao.store.attempt(job_id).cleanup.is_done and deaths < 30:
         process, deaths = None, deaths + 1
         process = tao.start(everything)
         eventually(lambda process=process: not process.is_alive(), 90, interval=0.05)

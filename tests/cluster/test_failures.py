@@ -162,7 +162,7 @@ def test_a_gpu_fault_is_retried_away_from_its_node(tao):
 
     first, second = attempts(tao, job_id)
     assert first.outcome.reason == "GpuFault"
-    assert second.avoid_nodes == [first.outcome.node]
+    assert second.avoidance.own_nodes == [first.outcome.node]
     assert first.outcome.node not in [pod.node for pod in second.pods.values()]
 
 
@@ -194,7 +194,7 @@ def test_a_lost_node_is_named_and_its_pod_does_not_hold_up_the_next_attempt(tao)
         eventually(lambda: not sandbox.kubectl("get", "node", node, "-o", "jsonpath={.spec.taints}"), 120)
 
     first, second = attempts(tao, job_id)
-    assert (first.outcome.reason, first.outcome.node, second.avoid_nodes) == ("NodeLost", node, [node])
+    assert (first.outcome.reason, first.outcome.node, second.avoidance.own_nodes) == ("NodeLost", node, [node])
     seen, marker = tao.logs(job_id, "--exact").splitlines()
     assert (seen, "may be incomplete" in marker) == ("started", True)
 

@@ -51,7 +51,7 @@ def test_a_hang_is_caught_with_its_stacks_and_retried_from_its_checkpoint(tao):
     assert log.startswith("the job keeps its own sitecustomize")
     assert "tao: stacks: Ranks 0, 2:" in log
     assert tao.json("stacks", first, "--exact")["live"] is False
-    assert all(stream.whole for stream in tao.store.attempt(first).streams.values())
+    assert all(stream.whole for stream in tao.store.attempt(first).archive.streams.values())
     assert tao.status(first)["goodput_seconds"]["hanging"] >= 20
     tao.assert_clean()
 

@@ -23,7 +23,7 @@ def rotations(tao, job_id):
 
 
 def streams(tao, job_id):
-    return [(stream.whole, stream.from_copy) for stream in tao.store.attempt(job_id).streams.values()]
+    return [(stream.whole, stream.from_copy) for stream in tao.store.attempt(job_id).archive.streams.values()]
 
 
 def test_each_line_is_kept_once_across_dropped_connections(tao, proxy):
@@ -86,7 +86,9 @@ def test_output_rotated_away_while_nobody_watched(tao, proxy, may_exec):
     watcher = tao.watch(job_id)
     eventually(
         lambda: [
-            each for each in tao.store.attempt(job_id).streams.values() if tao.store.archive(job_id, each).end()[0]
+            each
+            for each in tao.store.attempt(job_id).archive.streams.values()
+            if tao.store.archive(job_id, each).end()[0]
         ]
     )
     watcher.kill()

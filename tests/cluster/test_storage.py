@@ -298,7 +298,7 @@ def test_a_claim_is_filled_once_and_never_mixed(tao, bucket):
         staging.wait_for("waiting for another job to fill /data/sets/coco")
     os.utime(draft / "alive", (1, 1))
 
-    assert [staging.result().inputs_ready for staging in stagings] == [True, True]
+    assert [staging.result().preparation.inputs_ready for staging in stagings] == [True, True]
     assert sorted(path.name for path in (tao.space.volume / "sets").iterdir()) == [".tao-coco.source", "coco"]
     other = stage(tao, inputs={"/data/sets/coco": bucket.put("other", "3")}).result().outcome
     assert other.reason == "InputConflict"

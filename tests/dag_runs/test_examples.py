@@ -179,7 +179,7 @@ def test_a_classifier_is_exported_again_after_a_clear_and_by_another_pipeline(ai
         assert on_volume(sandbox, exported).read_text() == on_volume(sandbox, checkpoint).read_text()
     spec = yaml.safe_load(on_volume(sandbox, second).with_name("experiment.yaml").read_text())
     assert (spec["dataset"]["num_classes"], spec["encryption_key"]) == (5, "${oc.env:MODEL_KEY}")
-    assert store.find_attempt(run.xcom("model.export")).masked == ["MODEL_KEY"]
+    assert store.find_attempt(run.xcom("model.export")).secret.masked == ["MODEL_KEY"]
 
     existing = on_volume(sandbox, f"/data/{uuid.uuid4().hex}.pth")
     existing.write_text(on_volume(sandbox, checkpoint).read_text())

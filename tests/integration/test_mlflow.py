@@ -50,7 +50,8 @@ def report(store, job_id, steps, **values):
 def end(store, job_id, outcome=COMPLETE):
     def change(attempt):
         attempt.pods = {"pod": PodFacts("pod", 0, checkpoint="model.pt")}
-        attempt.outcome, attempt.ended_at, attempt.finalized, attempt.cleaned_up = outcome, 1.8e9, True, True
+        attempt.outcome, attempt.ended_at, attempt.finalized = outcome, 1.8e9, True
+        attempt.mark_cleaned_up()
 
     store.update_attempt(job_id, change)
     mark(store, job_id, outcome.state)

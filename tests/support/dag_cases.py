@@ -71,7 +71,7 @@ class DagCases:
 
     def output(self, job_id):
         """The archived lines of rank 0."""
-        streams = self.store.attempt(job_id).streams.values()
+        streams = self.store.attempt(job_id).archive.streams.values()
         archive = self.store.archive(job_id, next(one for one in streams if (one.rank, one.container) == (0, "tao")))
         lines = b"".join(archive.texts(archive.end()[0])).decode().splitlines()
         # The shell says the first of its `sleep`, and the wrapper the second if another rank is slow to start.
@@ -86,7 +86,7 @@ class DagCases:
         return sum(event["verb"] == verb and "dryRun" not in event["requestURI"] for event in events)
 
     def assert_gone(self, job_id, reason):
-        eventually(lambda: self.store.attempt(job_id).cleaned_up, 600, f"{job_id} to be cleaned up", interval=0.5)
+        eventually(lambda: self.store.attempt(job_id).cleanup.is_done, 600, f"{job_id} to be cleaned up", interval=0.5)
         run = self.store.attempt(job_id)
         assert (self.store.record(job_id).state, run.outcome.reason) == ("CANCELED", reason)
         eventually(lambda: not self.kinds(job_id), 90, f"the objects of {job_id} to be gone", interval=1)

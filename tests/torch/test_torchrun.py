@@ -120,7 +120,7 @@ def test_an_elastic_job_starts_small_grows_outlives_a_node_and_names_the_rank_th
     assert (watcher.result(300).id, watcher.result().outcome.state) == (job_id, "COMPLETE")
     assert first["metadata"]["name"] in watcher.result().pods
     assert "Rank 1 on gpu-2 was lost (EvictionByEvictionAPI). The job goes on." in watcher.log
-    assert len(watcher.result().streams) == 3
+    assert len(watcher.result().archive.streams) == 3
     assert tao.logs(job_id).count("finished") == 2
     assert 0 < tao.status(job_id)["goodput"] < 1
     assert tao.json("queue") == []

@@ -19,8 +19,6 @@ from airflow.jobs.triggerer_job_runner import TriggerCommsDecoder
 from airflow.models import import_all_models
 from airflow.models.base import Base
 from airflow.models.log import Log
-from airflow.models.taskinstance import TaskInstance
-from airflow.models.trigger import Trigger
 from airflow.sdk import DAG, BaseOperator
 from airflow.sdk.execution_time import comms, context, task_runner
 from airflow.sdk.listener import get_listener_manager
@@ -29,10 +27,10 @@ from sqlalchemy import create_engine
 from sqlalchemy.orm import Session
 
 from tao_airflow.compat import api_server
+from tao_airflow.compat.detached import detached_environment
 from tao_airflow.compat.operators import bundle_path, is_being_unmapped
 from tao_airflow.compat.task_runner import (
     after_deferral,
-    environment_outside_task,
     load_task_state,
     save_task_state,
     task_instance_states,
@@ -129,9 +127,10 @@ def test_before_stopping_is_called_under_a_supervisor(supervisor):
 
 
 def test_airflow_can_be_imported_by_a_child_of_a_task(monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CTX_TASK_ID", "train")
     for section in ("CORE", "DATABASE"):
         monkeypatch.setenv(f"AIRFLOW__{section}__SQL_ALCHEMY_CONN", "airflow-db-not-allowed:///")
-    subprocess.run([sys.executable, "-c", "import airflow"], env=environment_outside_task(), check=True)
+    subprocess.run([sys.executable, "-c", "import airflow"], env=detached_environment(), check=True)
 
 
 @pytest.mark.parametrize(("role", "is_admin"), [("admin", True), ("viewer", False), (None, False)])
@@ -154,19 +153,6 @@ def test_the_rights_that_the_page_asks_for_exist():
 
 def test_a_dags_team_is_looked_up(database):
     assert api_server.dag_details("dag") == api_server.DagDetails(id="dag", team_name=None)
-
-
-def test_deferred_tasks_are_read_from_the_trigger_table(database):
-    triggers = [Trigger("ours", {"what": "capacity"}), Trigger("theirs", {})]
-    database.add_all(triggers)
-    database.flush()
-    for trigger, task_id in zip(triggers, ("train", "other"), strict=True):
-        row = {"dag_id": "dag", "run_id": "run", "task_id": task_id, "map_index": 2, "trigger_id": trigger.id}
-        database.execute(TaskInstance.__table__.insert().values(**row, pool="pool", pool_slots=1))
-    run = {"dag_id": "dag", "run_id": "run", "run_type": "manual", "run_after": trigger.created_date}
-    database.execute(Base.metadata.tables["dag_run"].insert().values(run))
-    [(task, _, arguments)] = api_server.deferred_tasks("ours")
-    assert (task, arguments) == (TASK, {"what": "capacity"})
 
 
 def test_an_audit_event_is_a_row_of_the_log_table(database):

@@ -11,12 +11,14 @@ from tao_airflow.errors import InvalidInput, Refused
 from tao_airflow.job.model import parse_job
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.attempt_parts import Cleanup
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.record import Record
+from tao_airflow.state.retry import needs_no_more_care
 from tao_airflow.state.stored_job import read_stored_job, resolved_fields
 from tao_airflow.store.store import Store
 from tao_airflow.transfers.instructions import exclusions, source_of, staged_fields
-from tao_airflow.transfers.ownership import deletion_conflict, is_over, is_root
+from tao_airflow.transfers.ownership import deletion_conflict, is_root
 
 DATA = {"claim": "data", "mount_path": "/data"}
 S3 = {"results_root": "s3://bucket/results"}
@@ -206,7 +208,7 @@ def test_a_transfer_helper_gets_none_of_the_jobs_other_credentials(values):
 
 def attempt(*, finished=True, **fields):
     run = plan(**fields).first_attempt(json.dumps(fields))
-    run.outcome, run.cleaned_up = Outcome("COMPLETE", "Complete", "") if finished else None, finished
+    run.outcome, run.cleanup = Outcome("COMPLETE", "Complete", "") if finished else None, Cleanup(is_done=finished)
     return run
 
 
@@ -260,9 +262,9 @@ def test_a_volumes_root_and_a_folder_with_a_mount_are_nobodys_own():
 def test_a_job_that_is_due_for_another_attempt_has_not_finished():
     run = attempt(infra_retries=1)
     run.outcome = Outcome("ERROR", "Evicted", "", err_class="ERR_INFRA", retriable=True)
-    assert not is_over(run)
+    assert not needs_no_more_care(run)
     run.retries_blocked = True
-    assert is_over(run)
+    assert needs_no_more_care(run)
 
 
 @pytest.mark.parametrize(("given", "lent"), [(None, False), ("the-workers", False), ("a-laptops", True)])
