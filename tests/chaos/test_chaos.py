@@ -1,4 +1,4 @@
-"""Jobs under real Airflow while workers and the triggerer are killed, pods are evicted and all else misbehaves.
+"""Jobs under real Airflow and from the command line, while their watchers are killed and all else misbehaves.
 
 TAO_CHAOS_JOBS and TAO_CHAOS_SEED choose the run. The seed fixes the jobs and the sequence of faults, not their timing.
 """
@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tao_airflow.state.lease import Host
 from tao_airflow_sandbox import images
 from tao_airflow_sandbox.airflow_local import LocalAirflow
 from tests.support.airflow_api import add_variable, trigger
@@ -25,7 +26,14 @@ from tests.support.tao import leftovers
 JOBS, SEED = int(os.environ.get("TAO_CHAOS_JOBS", "8")), int(os.environ.get("TAO_CHAOS_SEED", "1"))
 LIMIT = 420 + 20 * JOBS
 API_FAULTS = [Fault(429), Fault(500), Fault(503), Fault(lose_reply=True), Fault(cut_after=300), Fault(401)]
-FAULTS = {"evict": 8, "kill worker": 8, "drop connections": 4, "kill triggerer": 2, "stop triggerer": 1}
+FAULTS = {
+    "evict": 8,
+    "kill worker": 8,
+    "kill background": 4,
+    "drop connections": 4,
+    "kill triggerer": 2,
+    "stop triggerer": 1,
+}
 STORE_AND_SERVICE_FAULTS = ["fill store", "hide secret", "refuse cleanups", "damage file"]
 FAULTS |= dict.fromkeys(STORE_AND_SERVICE_FAULTS, 2)
 OUTAGE_SECONDS = 5
@@ -80,6 +88,17 @@ class Injector:
             return True
         return False
 
+    def kill_background(self):
+        """The next command, some time later, starts another."""
+        leases = self._tao.store.leases.holders(time.time()).values()
+        if not (pids := {lease.pid for lease in leases if lease.host == Host.BACKGROUND}):
+            return False
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(self._dice.choice(sorted(pids))).kill()
+        time.sleep(self._dice.uniform(0, OUTAGE_SECONDS))
+        self._tao.cli("list")
+        return True
+
     def drop_connections(self):
         self._proxy.drop_connections()
 
@@ -125,6 +144,11 @@ def gpus_asked(tao):
     return sum(int(each.get("nvidia.com/gpu", 0)) for each in limits)
 
 
+def command_jobs_under_way(tao):
+    attempts = filter(None, map(tao.store.find_attempt, tao.store.active_ids()))
+    return [attempt.id for attempt in attempts if not attempt.origin and not attempt.is_over and attempt.role == "job"]
+
+
 def account(tao, jobs, task_states, evicted):
     """What went wrong, by kind."""
     runs = [tao.store.attempt(job_id) for job_id in tao.store.ids()]
@@ -151,7 +175,11 @@ def account(tao, jobs, task_states, evicted):
             else ("ERROR", "failed", "ERR_PROGRAM")
         )
         record = tao.store.record(last.id)
-        found = (record.terminal_state, task_states[task, index], record.err_class)
+        found = (
+            record.terminal_state,
+            expected[1] if task == "command" else task_states[task, index],
+            record.err_class,
+        )
         if found != expected or last.id not in ends or not {run.id for run in earlier} <= evicted:
             faults["wrong outcomes"].append((task, index, found, [run.outcome for run in attempts]))
         for run in attempts:
@@ -192,21 +220,24 @@ def store(tao, tmp_path):
 
 @pytest.mark.xdist_group("own_airflow")
 @pytest.mark.timeout(LIMIT + 300)
-def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store, tmp_path):
+def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store, background, tmp_path):
     dice, api_dice, injected = random.Random(SEED), random.Random(SEED), Counter()
-    conf, jobs = {"deferred": [], "blocking": []}, {}
+    conf, jobs = {"deferred": [], "blocking": [], "command": []}, {}
     for number in range(JOBS):
-        task = "blocking" if number % 4 == 0 else "deferred"
+        task = "command" if (number + number // 6) % 3 == 1 else "blocking" if number % 4 == 0 else "deferred"
         env = {"LINES": str(dice.randint(40, 140))}
         fields = {"results_dir": f"/data/{number}", "secrets": {"HF_TOKEN": "variable:chaos_key"}, "infra_retries": 10}
         fields |= {"image": images.TRAINER, "status_file": "status.json", "gpu_count": GPUS[number % len(GPUS)]}
+        fields |= {"secrets": {"HF_TOKEN": "env:PATH"}} if task == "command" else {}
         command = WORKLOAD + list(ENDINGS)[number % len(ENDINGS)]
         jobs[task, len(conf[task])] = job = tao.job(command, env_vars=env, ttl_seconds_after_finished=0, **fields)
         conf[task].append(job)
 
     conf |= {
         "trials": TRIALS,
-        "sweep": tao.job(TRIAL, secrets=fields["secrets"], infra_retries=10, ttl_seconds_after_finished=0),
+        "sweep": tao.job(
+            TRIAL, secrets={"HF_TOKEN": "variable:chaos_key"}, infra_retries=10, ttl_seconds_after_finished=0
+        ),
     }
 
     def misbehave(request):
@@ -225,14 +256,16 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
     preload(tmp_path / "airflow")
     with LocalAirflow(tmp_path / "airflow", Path(__file__).with_name("dags"), environment) as airflow:
         add_variable(airflow, "chaos_key", "some-credential")
+        for job in conf.pop("command"):
+            tao.submit(**job)
         run = trigger(airflow, "chaos", conf)
         airflow.kill("dag-processor")  # It would only use the CPU.
         injector, deadline = Injector(tao, proxy, airflow, run), time.monotonic() + LIMIT
         proxy.decide, most_gpus = misbehave, 0
         plan = dice.choices(list(FAULTS), list(FAULTS.values()), k=int(1.5 * JOBS))
-        plan[:0] = ["evict", "kill worker", "kill triggerer", *STORE_AND_SERVICE_FAULTS]
+        plan[:0] = ["kill background", "evict", "kill worker", "kill triggerer", *STORE_AND_SERVICE_FAULTS]
         plan.insert(3 + JOBS // 5, "restart api server")  # Early, since the jobs may end before the plan does.
-        while run.state() not in ("success", "failed"):
+        while run.state() not in ("success", "failed") or command_jobs_under_way(tao):
             assert time.monotonic() < deadline, f"Not done in {LIMIT} s: {run.task_states()}"
             if (
                 plan
@@ -242,7 +275,7 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
                 injector.inject(plan.pop(0))
             most_gpus = max(most_gpus, gpus_asked(tao))
             time.sleep(dice.uniform(1, 4))  # The pace of the injector.
-        task_states = {key: run.task(*key)["state"] for key in jobs}
+        task_states = {key: None if key[0] == "command" else run.task(*key)["state"] for key in jobs}
         sweeps_state = run.task("sweep")["state"]
 
     proxy.decide = lambda request: None
@@ -263,4 +296,5 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
     assert most_gpus <= 16, "Two jobs were admitted for the same GPUs."
     assert totals["waits at the gate"]
     assert injector.counts["kill triggerer"]
+    assert injector.counts["kill background"]
     assert injected["API faults"]

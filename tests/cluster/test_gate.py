@@ -11,7 +11,7 @@ from tests.support.waiting import eventually
 WHOLE_CLUSTER = {"num_nodes": 2, "gpu_count": 8, "nccl_probe": False}
 
 
-def test_the_command_line_queues_in_order_shows_each_place_and_cancels(tao):
+def test_the_command_line_queues_in_order_shows_each_place_and_cancels(tao, background):
     def submit(name, **fields):
         return tao.submit(f"[ $NODE_RANK = 1 ] || echo {name} >>/data/order", **fields)
 

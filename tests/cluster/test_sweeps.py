@@ -61,7 +61,9 @@ def test_a_sweep_stages_once_prunes_from_live_metrics_and_is_tracked(tao, minio,
     assert TaoClient().model_version("swept")["overrides"]["env_vars"] == {"RATE": str(best["params"]["RATE"])}
 
 
-def test_a_sweep_runs_in_the_background_without_mlflow_until_it_is_cancelled(tao, refusing_endpoint, monkeypatch):
+def test_a_sweep_runs_in_the_background_without_mlflow_until_it_is_cancelled(
+    tao, background, refusing_endpoint, monkeypatch
+):
     monkeypatch.setenv("AIRFLOW_CONN_MLFLOW_DEFAULT", refusing_endpoint)
     job = tao.job("sleep 900", tracking={"experiment": "down"})
     sweep_id = tao.cli("sweep", sweep_file(tao, job, trials=9, parallel=2)).stdout.strip()

@@ -1,40 +1,29 @@
 """The released code, taken from git's history, starts a job. This code finishes it."""
 
 import asyncio
-import io
 import json
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
 
 from tao_airflow.triggers.trigger import TaoTrigger
 from tao_airflow_sandbox import images
+from tests.support.releases import FIRST_RELEASE, LAST_RELEASE, unpack_release
 from tests.support.tao import HELD
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
-RELEASE = "2330ee5"
-
-
-@pytest.fixture(scope="module")
-def release_folder(tmp_path_factory):
-    archive = subprocess.run(["git", "archive", RELEASE, "tao_airflow", "templates"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.xfail(f"This checkout lacks the commit {RELEASE}. Run `git fetch --unshallow`.")
-    folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(folder, filter="data")
-    return folder
 
 
 @pytest.fixture
-def released_cli(release_folder):
+def released_cli(request, tmp_path):
+    folder = unpack_release(getattr(request, "param", LAST_RELEASE), tmp_path / "release")
+
     def command(*arguments):
-        main = "import tao_airflow.lifecycle; from tao_airflow.cli import main; main()"  # Only the release has both.
-        return [sys.executable, "-c", f"import sys; sys.path.insert(0, {str(release_folder)!r}); {main}", *arguments]
+        main = "import tao_airflow.lifecycle; from tao_airflow.cli import main; main()"  # Only a release has both.
+        return [sys.executable, "-c", f"import sys; sys.path.insert(0, {str(folder)!r}); {main}", *arguments]
 
     return command
 
@@ -43,6 +32,7 @@ def submit(released_cli, job_file):
     return subprocess.run(released_cli("submit", job_file), capture_output=True, text=True, check=True).stdout.strip()
 
 
+@pytest.mark.parametrize("released_cli", [FIRST_RELEASE], indirect=True)
 def test_a_released_trigger_finishes_a_job_whose_released_watcher_was_killed(tao, released_cli, tmp_path):
     job_id = submit(released_cli, tao.file(HELD, num_nodes=2, nccl_probe=False, secrets={"KEY": "env:PATH"}))
     with subprocess.Popen(released_cli("status", job_id, "--wait"), stderr=subprocess.DEVNULL) as watcher:
@@ -64,6 +54,9 @@ def test_a_released_trigger_finishes_a_job_whose_released_watcher_was_killed(tao
     assert json.loads(back.stdout)["state"] == tao.status(job_id)["state"] == "COMPLETE"
 
 
+@pytest.mark.parametrize(
+    "released_cli", [pytest.param(FIRST_RELEASE, marks=pytest.mark.extended), LAST_RELEASE], indirect=True
+)
 def test_a_training_that_the_release_started_is_retried_and_resumed(tao, released_cli):
     spec = {"train": {"num_epochs": 6}, "stand_in": {"seconds_per_epoch": 2}}
     job_id = submit(released_cli, tao.file("dino train -e {config_path}", image=images.TRAINER, spec=spec))
@@ -72,4 +65,25 @@ def test_a_training_that_the_release_started_is_retried_and_resumed(tao, release
     tao.evict(*tao.pods(job_id))
     status = tao.status(watcher.result().id)
     assert (status["state"], status["attempt"], status["checkpoint_epoch"]) == ("COMPLETE", 2, 5)
+    tao.assert_clean()
+
+
+def test_the_next_command_takes_over_a_sweep_whose_released_process_was_killed(tao, released_cli, background):
+    job = tao.job(f'{HELD}; echo "{{\\"loss\\": $RATE}}" >>"$TAO_METRICS_FILE"')
+    space = {"env_vars": {"RATE": {"choices": [3, 1, 2]}}}
+    (file := tao.folder / "sweep.json").write_text(
+        json.dumps({"job": job, "space": space, "metric": "loss", "trials": 3})
+    )
+    with subprocess.Popen(released_cli("sweep", file, "--wait"), stdout=subprocess.PIPE, text=True) as released:
+        try:
+            sweep_id = released.stdout.readline().strip()
+            first = eventually(lambda: [each.job_id for each in tao.store.sweep(sweep_id).trials if each.job_id], 90)
+            tao.wait_for_pods(first[0], "Running")
+        finally:
+            released.kill()
+    assert f"Nobody was watching {sweep_id}." in tao.cli("list").stderr
+    tao.release()
+    eventually(lambda: tao.store.sweep(sweep_id).outcome, 150)
+    result = tao.status(sweep_id)
+    assert (result["best"]["value"], [each["state"] for each in result["trials"]]) == (1, ["COMPLETE"] * 3)
     tao.assert_clean()

@@ -16,6 +16,7 @@ import yaml
 from playwright.sync_api import expect, sync_playwright
 
 from tao_airflow.state.attempt import ClusterRef, TaskRef
+from tao_airflow.state.attempt_parts import EarlierAttempts
 from tao_airflow.state.blame import Blame
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.store.store import Store
@@ -73,7 +74,15 @@ def _add_past_jobs(store):
     failure = Outcome("ERROR", "Crashed", HOSTILE, "Try less.", "ERR_INFRA", rank=1, log_lines=(HOSTILE,))
     logs = [[b"first rank\n"], [f"{HOSTILE}\n".encode(), b"\x1b[31mred\x1b[0m \xff\n"]]
     add_job(store, "failed", "ERROR", dag_id=DAG, nodes=2, epochs=4, logs=logs, outcome=failure, retried_by="retried")
-    add_job(store, "retried", dag_id=DAG, nodes=2, number=2, retry_of="failed", earlier_gpu_seconds=4 * 3600)
+    add_job(
+        store,
+        "retried",
+        dag_id=DAG,
+        nodes=2,
+        number=2,
+        retry_of="failed",
+        earlier=EarlierAttempts(gpu_seconds=4 * 3600),
+    )
     add_job(store, "from-terminal", dag_id=None)
     add_job(store, "from-elsewhere", origin=TaskRef("http://other.invalid", DAG, "run", "task"), gpus=0)
     add_sweep(store, "sweep.large", 1000, dag_id=DAG, choice=HOSTILE)

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 import uuid
 from concurrent.futures import Future
 from contextlib import suppress
@@ -149,7 +150,7 @@ class Tao:
     def spawn(self, *arguments, output=subprocess.PIPE):
         """The real program, in a process of its own."""
         # A test run that was started in the background ignores SIGINT, and its children would too.
-        command = ["env", "--default-signal=INT", sys.executable, "-m", "tao_airflow.cli", *arguments]
+        command = ["env", "--default-signal=INT,HUP", sys.executable, "-m", "tao_airflow.cli", *arguments]
         self._processes.append(subprocess.Popen(command, stdout=output, stderr=output, text=True))
         return self._processes[-1]
 
@@ -187,6 +188,9 @@ class Tao:
     def status(self, job_id, *flags):
         return self.json("status", job_id, *flags)
 
+    def lease_on(self, job_id):
+        return self.store.leases.holders(time.time()).get(job_id)
+
     def logs(self, job_id, *flags):
         return self.cli("logs", job_id, *flags).stdout_bytes.decode(errors="replace")
 
@@ -218,5 +222,5 @@ class Tao:
             background.kill()
         for process in self._processes:
             process.kill()
-            process.communicate()
+            process.wait()
         self._background, self._processes = [], []

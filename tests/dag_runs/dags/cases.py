@@ -33,16 +33,16 @@ def case(dag_id, *, native=True, default_args=None, **arguments):
 
 
 def interrupt(context):
-    """In the first try, acts on the worker just before or after the function of `steps` that the conf names."""
+    """In the first try, acts on the worker just before or after the function that the conf names."""
     if not (where := context["dag_run"].conf.get("interrupt")) or context["ti"].try_number > 1:
         return
     import asyncio
 
     from tao_airflow.engine import launching
-    from tao_airflow.operators.steps import steps
+    from tao_airflow.operators.steps import job
 
     how, when, name = where.split()
-    module = launching if name == "submit" else steps
+    module = launching if name == "submit" else job
     original = getattr(module, name)
 
     async def interrupted(*arguments, **options):

@@ -12,6 +12,7 @@ from tao_airflow.reporting.index import JobIndex
 from tao_airflow.scheduling.capacity.view import ClusterView, slim_node, slim_pod
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.attempt_parts import EarlierAttempts
 from tao_airflow.state.lease import Host
 from tao_airflow.state.record import Transition
 from tao_airflow.store.store import Store
@@ -44,7 +45,7 @@ def listed(store):
 
 
 def test_the_index_lists_our_jobs_and_other_tools_but_no_helper(store):
-    add_job(store, "done", hours=3, gpus=2, nodes=2, epochs=5, earlier_gpu_seconds=3600)
+    add_job(store, "done", hours=3, gpus=2, nodes=2, epochs=5, earlier=EarlierAttempts(gpu_seconds=3600))
     helper = add_job(store, "probe", "RUNNING", role="nccl-probe")
     (store.folder / "jobs" / f"{helper.id}.json").unlink()
     (store.folder / "jobs/Theirs.1.json").write_bytes(msgspec.json.encode(record_of("Theirs.1", platform="slurm")))

@@ -11,7 +11,7 @@ from tao_airflow.errors import InvalidInput, Refused
 from tao_airflow.job.model import parse_job
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import ClusterRef
-from tao_airflow.state.attempt_parts import Cleanup
+from tao_airflow.state.attempt_parts import Cleanup, SecretFacts
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.record import Record
 from tao_airflow.state.retry import needs_no_more_care
@@ -274,7 +274,11 @@ def test_a_log_reader_gets_the_readers_keys_only_if_they_are_the_jobs(tmp_path, 
         monkeypatch.setenv(name, value)
     job = parse_job({"image": "a", "command": "train", "results_root": "s3://bucket/runs"})
     owner, values = Plan(job, ClusterRef(), "tao").first_attempt("key"), {}
-    owner.set_secret("secret", list(keys) if given else [], access_key_digest({"AWS_ACCESS_KEY_ID": given or ""}))
+    owner.set_secret(
+        SecretFacts(
+            "secret", list(keys) if given else [], 1, True, access_key_digest({"AWS_ACCESS_KEY_ID": given or ""})
+        )
+    )
     with pytest.raises(Refused) if given and not lent else nullcontext():
         values = values_for_reading(job, owner, Store(str(tmp_path)))
     assert (keys.items() <= values.items(), "AWS_SECRET_ACCESS_KEY" in values) == (lent, lent)
