@@ -1,1 +1,1 @@
-"""What is told about jobs and clusters. It only reads."""
+"""What is told about jobs and clusters: to people, and to MLflow."""

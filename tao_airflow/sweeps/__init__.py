@@ -1,1 +1,1 @@
-"""A sweep's decisions, all pure: what to try next, which trial to stop, and when to end."""
+"""What a sweep tries next, which trial it stops, and when it ends. The supervisor runs it."""

@@ -17,7 +17,8 @@ from tao_airflow import TaoJobOperator, TaoJobTaskGroup, TaoSweepOperator
 JOB = {job!r}
 with DAG("upgraded"):
     TaoJobOperator(task_id="job", job=JOB)
-    TaoSweepOperator(task_id="sweep", job=JOB, space={{"env_vars": {{"RATE": {{"choices": [2, 1]}}}}}}, metric="loss", trials=2)
+    space = {{"env_vars": {{"RATE": {{"choices": [2, 1]}}}}}}
+    TaoSweepOperator(task_id="sweep", job=JOB, space=space, metric="loss", trials=2)
 with DAG("gated"):
     TaoJobTaskGroup("group", job=JOB | {{"num_nodes": 2, "gpu_count": 8, "nccl_probe": False}})
 """

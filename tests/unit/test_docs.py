@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -41,7 +42,7 @@ def dags(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)
 def test_every_link_leads_to_a_file_and_a_heading(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / (path or page.name)
@@ -52,6 +53,20 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 def test_the_readmes_dag_is_the_training_dag():
     [shown] = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.S)
     assert shown in (ROOT / "dags/tao_train.py").read_text().replace(', tags=["tao"], doc_md=__doc__', "")
+
+
+def test_the_readmes_figures_are_the_manuals():
+    def figures(text):
+        return {float(each.replace(",", "")) for each in re.findall(r"\d[\d,]*(?:\.\d+)?", text)}
+
+    measured = figures("".join((ROOT / f"docs/{name}.md").read_text() for name in ("performance", "capacity")))
+    shown = figures(PAGES[0].read_text().partition("## Figures")[2].partition("## Manual")[0])
+    assert shown - measured - {100} == set()  # The size of the chaos run.
+
+
+def test_the_changelog_begins_with_this_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert re.search("^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.M)[1] == version
 
 
 def test_the_first_job_file_is_the_training_dags(dags):
