@@ -1,7 +1,7 @@
 """Errors that lie between a job's fields."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from tao_airflow.job.clouds import is_whole_bucket
 from tao_airflow.job.command import find_tao_call, uses_torchrun
@@ -38,7 +38,7 @@ def _missing(job: JobFields) -> Iterator[str]:
         )
 
 
-def _results(job: JobFields) -> Iterator[str]:
+def _results(job: JobFields, *, draft: bool) -> Iterator[str]:
     if job.results_root and job.results_dir:
         yield "results_root and results_dir are both set. Keep results_root for a folder per job, or results_dir."
     for key, place in (("results_root", job.results_root), ("results_dir", job.results_dir)):
@@ -47,18 +47,14 @@ def _results(job: JobFields) -> Iterator[str]:
             yield f"{key} {place} is on the read-only mount {mount.path}. Use a writable volume."
         elif mount and not mount.durable:
             yield f"{key} {place} is on {mount.path}, which is lost with the pod. Use a claim, NFS or a bucket."
-    if job.results_dir and is_whole_bucket(job.results_dir):
-        yield f"results_dir is a whole bucket. Add a prefix, as in {job.results_dir}/run-1, or use results_root."
-
-
-def _results_mounted(job: JobFields) -> Iterator[str]:
-    for key, place in (("results_root", job.results_root), ("results_dir", job.results_dir)):
-        if place and place.startswith("/") and not job.mount_of(place):
-            mounted = ", ".join(mount.path for mount in job.mounts) or "none"
+        elif not mount and place and place.startswith("/") and (job.volumes or not draft):
+            mounted = ", ".join(each.path for each in job.mounts) or "none"
             yield (
                 f"{key} {place} is on no mounted volume (mounted: {mounted}), so the results would be lost with "
                 "the pod. Add the volume to `volumes`, or use s3://bucket/prefix."
             )
+    if job.results_dir and is_whole_bucket(job.results_dir):
+        yield f"results_dir is a whole bucket. Add a prefix, as in {job.results_dir}/run-1, or use results_root."
 
 
 def _mounts(job: JobFields) -> Iterator[str]:
@@ -84,22 +80,6 @@ def _inputs(job: JobFields) -> Iterator[str]:
             yield f"inputs {path} holds the mount {hidden[0]}. Fetch it to another folder."
         if path in _SYSTEM_FOLDERS or (not mount and any(is_within(path, top) for top in _SYSTEM_TREES + OWN_FOLDERS)):
             yield f"inputs {path} is a place that the pod needs for itself. Use a path such as /inputs/data."
-
-
-def _optional_inputs(job: JobFields) -> Iterator[str]:
-    for path in job.optional_inputs:
-        if path not in job.inputs:
-            yield f"optional_inputs names {path}, which is no key of inputs. Add it there, or remove it."
-
-
-def _memory(job: JobFields) -> Iterator[str]:
-    if job.max_memory and job.memory and parse_quantity(job.max_memory) < parse_quantity(job.memory):
-        yield f"max_memory {job.max_memory} is below memory {job.memory}. Raise it, or leave it out."
-
-
-def _memory_given(job: JobFields) -> Iterator[str]:
-    if job.max_memory and not job.memory:
-        yield "max_memory needs memory, the amount that the first attempt gets. Set memory too."
 
 
 def _variables(job: JobFields) -> Iterator[str]:
@@ -131,41 +111,29 @@ def _elastic(job: JobFields) -> Iterator[str]:
         yield "min_nodes cannot be used with post_scope: all, since the job ends with its first pod. Use leader."
 
 
-def _least_nodes(job: JobFields) -> Iterator[str]:
-    if job.min_nodes and job.min_nodes > job.num_nodes:
+def errors_between_fields(job: JobFields, unknown: set[str], *, draft: bool) -> Iterator[str]:
+    """`unknown` names the fields left out of `job` because they are unresolved or faulty. Their absence is no fault."""
+
+    def is_final(*fields: str) -> bool:
+        """Site defaults and overrides may supply what a draft leaves out."""
+        return not draft and unknown.isdisjoint(fields)
+
+    if is_final("image", "command", "results_root", "results_dir"):
+        yield from _missing(job)
+    if unknown.isdisjoint(("volumes", "pod_overlay")):
+        yield from _results(job, draft=draft)
+        yield from _inputs(job)
+    yield from _mounts(job)
+    for path in job.optional_inputs:
+        if path not in job.inputs and is_final("inputs"):
+            yield f"optional_inputs names {path}, which is no key of inputs. Add it there, or remove it."
+    if job.max_memory and job.memory and parse_quantity(job.max_memory) < parse_quantity(job.memory):
+        yield f"max_memory {job.max_memory} is below memory {job.memory}. Raise it, or leave it out."
+    if job.max_memory and not job.memory and is_final("memory"):
+        yield "max_memory needs memory, the amount that the first attempt gets. Set memory too."
+    yield from _variables(job)
+    yield from _elastic(job)
+    if job.min_nodes and job.min_nodes > job.num_nodes and is_final("num_nodes"):
         yield f"min_nodes {job.min_nodes} is above num_nodes {job.num_nodes}, its most. Raise num_nodes."
-
-
-def _mpi(job: JobFields) -> Iterator[str]:
     if job.launcher and find_tao_call(job.command) and "mpi" not in str(job.command):
         yield "launcher: mpi runs the command on the first pod only, and TAO starts its own ranks. Remove launcher."
-
-
-# Each check, with the fields whose absence would make it find a fault that is none.
-_CHECKS: list[tuple[Callable[[JobFields], Iterator[str]], set[str]]] = [
-    (_missing, {"image", "command", "results_root", "results_dir"}),
-    (_results, {"volumes", "pod_overlay"}),
-    (_results_mounted, {"volumes", "pod_overlay"}),
-    (_mounts, set()),
-    (_inputs, {"volumes", "pod_overlay"}),
-    (_optional_inputs, {"inputs"}),
-    (_memory, set()),
-    (_memory_given, {"memory"}),
-    (_variables, set()),
-    (_elastic, set()),
-    (_least_nodes, {"num_nodes"}),
-    (_mpi, set()),
-]
-
-
-def errors_between_fields(job: JobFields, unknown: set[str], *, draft: bool) -> Iterator[str]:
-    """`unknown` names the fields left out of `job` because they are unresolved or faulty."""
-    skipped: set[Callable[[JobFields], Iterator[str]]] = set()
-    if draft:
-        # Site defaults and overrides may supply what a draft leaves out.
-        skipped = {_missing, _memory_given, _optional_inputs, _least_nodes} | (
-            set() if job.volumes else {_results_mounted}
-        )
-    for check, needs in _CHECKS:
-        if check not in skipped and not needs & unknown:
-            yield from check(job)
