@@ -5,6 +5,7 @@ import hashlib
 import posixpath
 import re
 import shlex
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -29,7 +30,7 @@ def is_bundle(fields: Any) -> bool:
 
 
 def bundle_to_fields(
-    fields: Mapping[str, Any], *, read_file: Callable[[str], bytes] | None = None, draft: bool = False
+    fields: Mapping[str, Any], *, read_file: Callable[[str], bytes], draft: bool = False
 ) -> dict[str, Any]:
     """The job that a bundle describes. `read_file` gets the content of a supporting file from its `source`.
 
@@ -46,9 +47,8 @@ def bundle_to_fields(
         return carried
     raise_if_errors("The bundle", [*_mode_faults(bundle), *_launch_faults(bundle), *_repeats(bundle)])
     job = _job_fields(bundle)
-    if bundle.execution.supporting_files and (read_file or not draft):
-        files = bundle.execution.supporting_files
-        job["supporting_files"] = {file.destination: _content(file, read_file) for file in files}
+    if files := bundle.execution.supporting_files:
+        job["supporting_files"] = {file.destination: _checked(file, read_file(file.source)) for file in files}
     return _with_carried(job, carried, bundle.workdir)
 
 
@@ -82,11 +82,9 @@ def _repeats(bundle: Bundle) -> Iterator[str]:
         ("spec_key", [entry.spec_key for entry in declared]),
         ("destination", [file.destination for file in bundle.execution.supporting_files]),
     ):
-        seen: set[str] = set()
-        for name in names:
-            if name in seen:
+        for name, count in Counter(names).items():
+            if count > 1:
                 yield f"the {what} {name} is declared twice. Keep one."
-            seen.add(name)
 
 
 def _job_fields(bundle: Bundle) -> dict[str, Any]:
@@ -193,10 +191,7 @@ def _command(bundle: Bundle, args: list[str]) -> str:
     )
 
 
-def _content(file: SupportingFile, read_file: Callable[[str], bytes] | None) -> str:
-    if read_file is None:
-        raise InvalidInput(f"The supporting file {file.source} cannot be read here. Give the bundle to an operator.")
-    content = read_file(file.source)
+def _checked(file: SupportingFile, content: bytes) -> str:
     # A checkout on Windows changes line ends, and with them the checksum.
     for candidate in (content, content.replace(b"\r\n", b"\n")):
         if hashlib.sha256(candidate).hexdigest() == file.sha256.lower():

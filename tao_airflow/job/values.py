@@ -6,13 +6,12 @@ A reader raises ValueError with the words that follow the field's name, and leav
 import math
 import posixpath
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from decimal import Decimal
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import BeforeValidator
 
 from tao_airflow.job.clouds import AZURE, cloud_of, in_bucket
 from tao_airflow.job.documents.pointers import POINTER
@@ -24,14 +23,9 @@ _INT32 = 2**31 - 1
 _MAX_TEXT_BYTES = 120 * 1024
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:_[0-9]+)*(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,3})?")
 _MEMORY = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,9})?)\s*([A-Za-z]*)")
-_UNITS = {"": 1, "k": 10**3, "Ki": 2**10} | {
-    letter + binary: (1024 if binary else 1000) ** power
-    for power, letter in enumerate("MGTP", start=2)
-    for binary in ("", "i")
-}
+_UNITS = ("", "k", "M", "G", "T", "P", "Ki", "Mi", "Gi", "Ti", "Pi")
 # Below this, a number without a unit was surely not meant as bytes.
 _MIN_UNITLESS_BYTES = 2**26
-_TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _DNS_LABEL = r"[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?"
 _DNS_NAME = r"(?=[^/]{1,253}(?:/|$))[a-z0-9](?:[-a-z0-9]*[a-z0-9])?(?:\.[a-z0-9](?:[-a-z0-9]*[a-z0-9])?)*"
 _LABEL = r"[A-Za-z0-9](?:[-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
@@ -65,12 +59,6 @@ def read_number(value: Any, kind: str = "a number") -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not -1e30 < value < 1e30:
         raise ValueError(f"must be {kind}.")
     return float(value)
-
-
-def read_flag(value: Any) -> bool:
-    if isinstance(value, str | int) and (word := str(value).strip().lower()) in _TRUTHS:
-        return _TRUTHS[word]
-    raise ValueError("must be true or false.")
 
 
 def read_whole(value: Any, least: int, most: int = _INT32) -> int:
@@ -159,20 +147,23 @@ def _read_checkpoint_choice(value: Any) -> int | str:
     raise ValueError(f"must be {choices}.")
 
 
+def _read_script(value: Any) -> str:
+    """Text that is not blank, with its white space kept."""
+    read_word(value)
+    return str(value)
+
+
 def _read_command(value: Any) -> str | list[str]:
     if isinstance(value, str):
-        read_word(value)
-        return value
+        return _read_script(value)
     if not isinstance(value, list) or not value:
         raise ValueError("must be a shell command as text, or a list of a program and its arguments.")
-    arguments = []
     for index, argument in enumerate(value):
         try:
             (read_text if index else read_word)(argument)
         except ValueError as error:
             raise ValueError(f"has an item [{index}] that {error}") from None
-        arguments.append(read_text(argument))
-    return arguments
+    return list(map(str, value))
 
 
 def is_within(path: str, folder: str) -> bool:
@@ -277,23 +268,14 @@ def _read_label(value: Any) -> str:
     return text
 
 
-def _tidied(change: Callable[[str], str]) -> BeforeValidator:
-    return BeforeValidator(lambda value: change(value) if isinstance(value, str) else value)
-
-
-def _not_blank(text: str) -> str:
-    read_word(text)
-    return text
-
-
-Choice = _tidied(lambda text: text.strip().lower())
+Choice = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Text = Annotated[str, BeforeValidator(read_text)]
-Script = Annotated[Text, AfterValidator(_not_blank)]
+Script = Annotated[str, BeforeValidator(_read_script)]
 Line = Annotated[str, BeforeValidator(_read_line)]
 ShortLine = Annotated[str, BeforeValidator(_read_label)]
 CodePaths = Annotated[list[str], BeforeValidator(_read_code)]
 MetricPattern = Annotated[str, BeforeValidator(_read_metric_pattern)]
-Flag = Annotated[bool, BeforeValidator(read_flag)]
+Flag = Annotated[bool, Choice]
 Command = Annotated[str | list[str], BeforeValidator(_read_command)]
 Cpu = Annotated[str, BeforeValidator(_read_cpu)]
 Memory = Annotated[str, BeforeValidator(_read_memory)]

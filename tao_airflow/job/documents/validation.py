@@ -16,6 +16,8 @@ _WORDING = {
     "model_type": "must be a mapping of keys to values.",
     "list_type": "must be a list.",
     "string_type": "must be text. Put it in quotes.",
+    "bool_type": "must be true or false.",
+    "bool_parsing": "must be true or false.",
     "too_short": "is empty. Give at least one entry.",
     "invalid_key": "is not a known key. Remove it.",
     "literal_error": "must be {expected}.",

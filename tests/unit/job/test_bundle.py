@@ -31,7 +31,7 @@ TORCHRUN = {"distributed": {"launcher": "torchrun", "processes_per_node": 2}}
 
 
 def job(base, **changes):
-    return parse_job(bundle_to_fields({**base, **changes}))
+    return parse_job(bundle_to_fields({**base, **changes}, read_file={}.get))
 
 
 def declared(spec_key, kind, uri, **more):
@@ -161,12 +161,12 @@ def test_torchrun_takes_its_topology_from_the_pod(arguments_of, command, target)
 )
 def test_what_cannot_be_honoured_is_refused_by_name(changes, said):
     with pytest.raises(InvalidInput) as caught:
-        parse_draft(bundle_to_fields({**CONFIG, **changes}, draft=True))
+        parse_draft(bundle_to_fields({**CONFIG, **changes}, read_file={}.get, draft=True))
     assert said in str(caught.value)
 
 
 def test_a_templated_bundle_is_checked_as_far_as_it_is_known():
     templated = {**CONFIG, "compute_shape": {"gpus": "{{ params.gpus }}", "nodes": 1}}
-    parse_draft(bundle_to_fields(templated, draft=True))
+    parse_draft(bundle_to_fields(templated, read_file={}.get, draft=True))
     with pytest.raises(InvalidInput, match="memory is ambiguous"):
-        parse_draft(bundle_to_fields({**templated, "memory": 16}, draft=True))
+        parse_draft(bundle_to_fields({**templated, "memory": 16}, read_file={}.get, draft=True))
