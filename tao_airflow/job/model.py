@@ -46,7 +46,7 @@ def parse_draft(fields: Mapping[str, Any]) -> TaoJob:
 
 def tidy_fields(fields: Any, *, draft: bool = False) -> dict[str, Any]:
     """A plain copy of the fields that have a value, with what Jinja turned into text turned back."""
-    if not isinstance(fields, Mapping):
+    if not isinstance(fields, Mapping | TaoJob):
         raise InvalidInput(f"A job is a mapping of keys such as image and command, not a {type(fields).__name__}.")
     tidy = {}
     for key, value in to_plain(fields).items():

@@ -11,7 +11,7 @@ from typing import Any
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.bundle import bundle_to_fields, is_bundle
 from tao_airflow.job.credential_lint import lint, scrub
-from tao_airflow.job.documents.formats import MAX_BYTES, parse_document, parse_literal, parse_value
+from tao_airflow.job.documents.formats import MAX_BYTES, KeepText, parse_document, parse_literal, parse_value
 from tao_airflow.job.documents.nested import (
     Location,
     deep_merge,
@@ -46,7 +46,7 @@ def load_job(
     Relative paths start at `base`. With `folders`, no file outside them is read. Unless the job `runs` as it is, its
     spec is left to be checked with the jobs that are made from it.
     """
-    files = _Files(base, folders)
+    files = Files(base, folders)
     fields, home = _open(source, files, draft=False)
     if is_bundle(fields):
         fields = bundle_to_fields(_with_spec_file(fields, home), read_file=home.read)
@@ -74,7 +74,7 @@ def load_draft(
     if is_unresolved(source):
         lint(known, known.get("allow_literals"))
         return None
-    files = _Files(base, folders)
+    files = Files(base, folders)
     fields, home = _open(source, files, draft=True)
     allowed = known.get("allow_literals", fields.get("allow_literals"))
     lint(known, allowed)
@@ -94,12 +94,8 @@ def load_draft(
     return job.to_dict()
 
 
-def read_file(path: Path) -> bytes:
-    return _Files(Path.cwd(), None).read(str(path))
-
-
 @dataclass(frozen=True)
-class _Files:
+class Files:
     base: Path
     folders: Sequence[Path] | None
 
@@ -130,6 +126,12 @@ class _Files:
             problem = error.strerror
         raise InvalidInput(f"Cannot read {shown}: {problem}. Check the path; a relative one starts at {self.base}.")
 
+    def document(self, name: str, keep_text: KeepText) -> dict[Any, Any]:
+        """A job's or a sweep's file."""
+        fields = parse_document(self.read(name), str(self.locate(name)), keep_text=keep_text)
+        # Editors find a schema by the first key; the second is a place for YAML anchors.
+        return {key: value for key, value in fields.items() if not str(key).startswith(("$schema", "x-"))}
+
     def anchored(self, fields: dict[str, Any], *, draft: bool = False) -> dict[str, Any]:
         """With its paths absolute, so that they mean the same after a merge with fields from elsewhere."""
 
@@ -146,21 +148,16 @@ def _shown(path: Path) -> str:
     return pointer_of([scrub(str(path))])
 
 
-def _open(source: Any, files: _Files, *, draft: bool) -> tuple[dict[str, Any], _Files]:
+def _open(source: Any, files: Files, *, draft: bool) -> tuple[dict[str, Any], Files]:
     """The source's fields, and where its own relative paths start."""
-    if isinstance(source, TaoJob):
-        source = source.given()
-    elif isinstance(source, str) and source.lstrip().startswith("{"):
+    if isinstance(source, str) and source.lstrip().startswith("{"):
         source = parse_literal(source, "the job")
     elif isinstance(source, str | os.PathLike):
         name = to_plain({"job": source})["job"].strip()
         if not name or "\n" in name:
             raise InvalidInput("The job is text, but neither a file's path nor a JSON object. Give one of these.")
-        path = files.locate(name)
-        source = parse_document(files.read(name), str(path), keep_text=is_kept_as_typed)
-        # Editors find a schema by the first key; the second is a place for YAML anchors.
-        source = {key: value for key, value in source.items() if not str(key).startswith(("$schema", "x-"))}
-        files = _Files(path.parent, files.folders)
+        source = files.document(name, is_kept_as_typed)
+        files = Files(files.locate(name).parent, files.folders)
     return tidy_fields(source, draft=draft), files
 
 
@@ -172,11 +169,9 @@ def is_kept_as_typed(at: Location) -> bool:
 
 
 def _read_overrides(overrides: Any, *, draft: bool) -> dict[str, Any]:
-    if isinstance(overrides, TaoJob):
-        overrides = overrides.given()
     if isinstance(overrides, str):
         overrides = None if overrides.strip() in ("", "None") else parse_literal(overrides, "overrides")
-    if not isinstance(overrides, Mapping | None):
+    if not isinstance(overrides, Mapping | TaoJob | None):
         raise InvalidInput(f"overrides must be a mapping of job keys to values, not a {type(overrides).__name__}.")
     fields = tidy_fields(overrides or {}, draft=draft)
     return {
@@ -222,7 +217,7 @@ def typed_like(below: Any, above: Any) -> Any:
 
 
 def _overridden(
-    fields: dict[str, Any], overrides: dict[str, Any], files: _Files, *, draft: bool = False
+    fields: dict[str, Any], overrides: dict[str, Any], files: Files, *, draft: bool = False
 ) -> dict[str, Any]:
     """`spec_values` sets single values by their path, which reaches into lists where a merge cannot."""
     fields = _layer(fields, files.anchored(overrides, draft=draft))
@@ -240,7 +235,7 @@ def _overridden(
     return fields
 
 
-def _with_spec_file(fields: dict[str, Any], files: _Files, *, draft: bool = False) -> dict[str, Any]:
+def _with_spec_file(fields: dict[str, Any], files: Files, *, draft: bool = False) -> dict[str, Any]:
     name, spec = fields.get("spec_file"), fields.get("spec", {})
     if not isinstance(name, str) or (draft and is_unresolved(name)):
         return fields

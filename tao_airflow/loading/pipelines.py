@@ -115,13 +115,16 @@ class Pipeline:
     def _overrides_of(self, stage: str) -> Any:
         return check_stage_overrides(self.stage_overrides).get(stage) or {}
 
+    def _may_name_image(self, stage: str) -> bool:
+        overrides = self._overrides_of(stage)
+        return not isinstance(overrides, dict) or bool(overrides.get("image"))
+
     def _check_settings(self, training: TaoJob, *, draft: bool) -> list[str]:
         stages = self.stages_for(training)
         warnings = self._check_network_has_stages(stages)
         if self.threshold is not None and not (draft and is_unresolved(self.threshold)):
             self._check_threshold(stages.wiring.metrics)
-        engine = self._overrides_of(ENGINE_STAGE)
-        if ENGINE_STAGE in self.stages and training.image and isinstance(engine, dict) and not engine.get("image"):
+        if ENGINE_STAGE in self.stages and training.image and not self._may_name_image(ENGINE_STAGE):
             check_deploy_image(training.image)
         return warnings
 
@@ -135,11 +138,6 @@ class Pipeline:
     def _check_network_has_stages(self, stages: Stages) -> list[str]:
         if not stages.network or not (has := stages_of(stages.network, stages.release)):
             return []
-
-        def names_image(stage: str) -> bool:
-            overrides = self._overrides_of(stage)
-            return not isinstance(overrides, dict) or bool(overrides.get("image"))
-
         lacking = [stage for stage in self.stages if stage not in has]
         if not lacking:
             return []
@@ -147,7 +145,7 @@ class Pipeline:
             f"{stages.network.name} has no {' and no '.join(lacking)} in TAO {stages.release.version}. "
             f"Choose stages among {', '.join(has)}."
         )
-        if stages.release.certain and not all(map(names_image, lacking)):
+        if stages.release.certain and not all(map(self._may_name_image, lacking)):
             raise InvalidInput(message)
         return [message]
 

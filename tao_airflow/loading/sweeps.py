@@ -14,12 +14,12 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job import values as field_types
-from tao_airflow.job.documents.formats import parse_document, parse_literal
+from tao_airflow.job.documents.formats import parse_literal
 from tao_airflow.job.documents.nested import Location, is_unresolved, pointer_of, to_plain, walk
 from tao_airflow.job.documents.pointers import get_at, steps
 from tao_airflow.job.documents.validation import StrictModel, nearest_key, raise_if_errors, validate_into
 from tao_airflow.job.model import TaoJob
-from tao_airflow.loading.jobs import is_kept_as_typed, load_job, read_file, typed_like
+from tao_airflow.loading.jobs import Files, is_kept_as_typed, load_job, typed_like
 from tao_airflow.state.sweep import Dimension, Direction, Search
 from tao_airflow.training.directions import direction_of
 from tao_airflow.training.tao.invocation import invocation_of
@@ -106,11 +106,6 @@ class LoadedSweep(NamedTuple):
     search: Search
 
 
-def read_sweep_file(path: Path) -> dict[str, Any]:
-    fields = parse_document(read_file(path), str(path), keep_text=_is_kept_as_typed)
-    return {key: value for key, value in fields.items() if not str(key).startswith(("$schema", "x-"))}
-
-
 def _is_kept_as_typed(at: Location) -> bool:
     return is_kept_as_typed(at[1:]) if at[:1] == ("job",) else at[:2] != ("space", "spec")
 
@@ -130,7 +125,8 @@ def check_fields(given: Mapping[str, Any], *, draft: bool = False) -> SweepField
 
 def load_sweep_from(source: Mapping[str, Any] | Path, defaults: Mapping[str, Any]) -> LoadedSweep:
     """Outside a DAG. The job's path starts at the sweep file's folder."""
-    fields = check_fields(read_sweep_file(source) if isinstance(source, Path) else source)
+    given = Files(Path.cwd(), None).document(str(source), _is_kept_as_typed) if isinstance(source, Path) else source
+    fields = check_fields(given)
     folder = source.parent if isinstance(source, Path) else Path.cwd()
     return load_sweep(fields, load_job(fields.job, base=folder, defaults=defaults, environ=os.environ, runs=False))
 
