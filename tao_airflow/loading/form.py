@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tao_airflow.errors import InvalidInput
@@ -88,9 +89,9 @@ def _readers(form: FormFields) -> dict[str, Callable[[Any], Any]]:
     if nodes := form.max_nodes:
         readers["num_nodes"] = lambda value: read_whole(value, 1, nodes)
     for key in form.spec_keys:
-        readers[key] = _spec_reader(key, form.data_roots)
+        readers[key] = partial(_read_spec_value, key, form.data_roots)
     for key in form.data_paths:
-        readers[key] = _data_reader(read_uri if key.startswith("/") else read_pod_path, form.data_roots)
+        readers[key] = partial(_read_data_path, read_uri if key.startswith("/") else read_pod_path, form.data_roots)
     return readers
 
 
@@ -111,35 +112,29 @@ def _one_of(value: Any, choices: Sequence[str]) -> str:
     return choice
 
 
-def _spec_reader(key: str, roots: Sequence[str]) -> Callable[[Any], Any]:
-    def read(value: Any) -> Any:
-        if isinstance(value, str):
-            if _AMBIGUOUS_NUMBER.fullmatch(value.strip()):
-                raise ValueError('is ambiguous. Write a number as 1000 or 0.5, a list as [1, 2], and text in "quotes".')
-            # Checked again, because escapes within quotes can spell anything.
-            value = _harmless(key, to_plain({key: parse_value(value.strip(), key)})[key])
-        for _, item in walk(value):
-            if item == MISSING or (isinstance(item, float) and not math.isfinite(item)):
-                raise ValueError(f"is {item}. Give a value, or leave the field empty.")
-            if isinstance(item, str) and _PATH_LIKE.search(item.strip()):
-                _data_reader(_read_place, roots)(item)
-        return value
-
-    return read
+def _read_spec_value(key: str, roots: Sequence[str], value: Any) -> Any:
+    if isinstance(value, str):
+        if _AMBIGUOUS_NUMBER.fullmatch(value.strip()):
+            raise ValueError('is ambiguous. Write a number as 1000 or 0.5, a list as [1, 2], and text in "quotes".')
+        # Checked again, because escapes within quotes can spell anything.
+        value = _harmless(key, to_plain({key: parse_value(value.strip(), key)})[key])
+    for _, item in walk(value):
+        if item == MISSING or (isinstance(item, float) and not math.isfinite(item)):
+            raise ValueError(f"is {item}. Give a value, or leave the field empty.")
+        if isinstance(item, str) and _PATH_LIKE.search(item.strip()):
+            _read_data_path(_read_place, roots, item)
+    return value
 
 
-def _data_reader(read_place: Callable[[Any], str], roots: Sequence[str]) -> Callable[[Any], str]:
-    def read(value: Any) -> str:
-        # After a link, `..` leads elsewhere than it seems to.
-        if ".." in read_word(value).split("/"):
-            raise ValueError("holds `..`. Write the path in full.")
-        place = read_place(value)
-        if not any(is_within(place, _read_place(root)) for root in roots):
-            allowed = f"Choose one under {' or '.join(roots)}." if roots else "This form allows none."
-            raise ValueError(f"is a path outside the allowed folders. {allowed}")
-        return place
-
-    return read
+def _read_data_path(read_place: Callable[[Any], str], roots: Sequence[str], value: Any) -> str:
+    # After a link, `..` leads elsewhere than it seems to.
+    if ".." in read_word(value).split("/"):
+        raise ValueError("holds `..`. Write the path in full.")
+    place = read_place(value)
+    if not any(is_within(place, _read_place(root)) for root in roots):
+        allowed = f"Choose one under {' or '.join(roots)}." if roots else "This form allows none."
+        raise ValueError(f"is a path outside the allowed folders. {allowed}")
+    return place
 
 
 def _read_place(value: Any) -> str:
