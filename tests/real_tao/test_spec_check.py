@@ -16,8 +16,8 @@ from tao_airflow.training.tao.invocation import invocation_of
 from tao_airflow.training.tao.networks.catalog import find_network, network_names
 from tao_airflow.training.tao.networks.versions import Release
 from tao_airflow.training.tao.pipeline.order import ENGINE_STAGE, stages_of
-from tao_airflow.training.tao.spec.check import reviewed
 from tao_airflow.training.tao.spec.prepare import prepare_spec
+from tao_airflow.training.tao.spec.review import review
 from tao_airflow_sandbox.real_tao import environment
 from tests.real_tao.mutations import mutation
 
@@ -32,7 +32,12 @@ def first_action(name):
 
 def fields(name, spec, *arguments):
     command = [name, first_action(name), "-e", "{config_path}", *arguments]
-    return {"image": f"tao:{RELEASE.tag}", "command": command, "spec": spec, "results_root": "s3://bucket/results"}
+    return {
+        "image": f"tao:{RELEASE.version}-{RELEASE.image}",
+        "command": command,
+        "spec": spec,
+        "results_root": "s3://bucket/results",
+    }
 
 
 def refusals(cases):
@@ -49,7 +54,7 @@ def test_we_accept_exactly_what_tao_accepts(real_tao):
             spec, arguments = mutation(seeded, schema)
             job = parse_job(fields(name, spec, *arguments))
             try:
-                in_pod, found = prepare_spec(job, VALUES), reviewed(job, invocation_of(job)).mistakes
+                in_pod, found = prepare_spec(job, VALUES), review(job, invocation_of(job)).mistakes
             except InvalidInput:
                 continue
             # Those on the intervals are of TAO's assertions, which come after its merge.

@@ -16,10 +16,6 @@ class Release(NamedTuple):
     image: str  # pyt or deploy, as in NVIDIA's tags.
     certain: bool
 
-    @property
-    def tag(self) -> str:
-        return f"{self.version}-{self.image}"
-
 
 def is_deploy_image(image: object) -> bool:
     return isinstance(image, str) and "deploy" in image.rpartition("/")[2]

@@ -11,7 +11,7 @@ from tao_airflow.job.documents.pointers import MISSING, get_at
 from tao_airflow.job.documents.validation import raise_if_errors
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.overlay import main_container_entries
-from tao_airflow.training.tao.invocation import Invocation, invocation_of
+from tao_airflow.training.tao.invocation import invocation_of
 from tao_airflow.training.tao.spec.interpolation import references
 from tao_airflow.training.tao.spec.prepare import (
     PLACEHOLDER,
@@ -20,17 +20,15 @@ from tao_airflow.training.tao.spec.prepare import (
     aligned,
     call_with_spec,
     prepare_spec,
-    substitute,
     with_overrides,
 )
-from tao_airflow.training.tao.spec.review import Review, review
-from tao_airflow.training.tao.spec.usage import used_values
+from tao_airflow.training.tao.spec.review import review
+from tao_airflow.training.tao.spec.usage import used_locations
 
 # With the supporting files, it must fit the 1 MiB of a ConfigMap.
 MAX_SPEC_BYTES = 256 * 1024
 _REQUIRED_VARIABLE = re.compile(r"""(?<!\\)\$\{\s*oc\.env:\s*["']?(\w+)["']?\s*\}""")
 _MAX_WARNINGS = 10
-_SAMPLE = {"config_path": "/spec.yaml", "job_id": "sample", "results_dir": "/results"}
 _ALWAYS_SET = {"TAO_JOB_ID", "TAO_RESULTS_ROOT", "HOME", "HOSTNAME", "PATH", *RANK_VARIABLES}
 
 
@@ -46,7 +44,7 @@ def check_spec(job: TaoJob, *, draft: bool = False) -> None:
         errors += _checkpoint_without_epochs(job)
         invocation = invocation_of(job)
         if invocation and invocation.release.certain and not holds_unresolved(job.tao_version):
-            errors += reviewed(job, invocation, draft=draft).mistakes
+            errors += review(job, invocation, draft=draft).mistakes
     if job.spec is not None and not draft:
         errors += [*_unset_variables(job), *_lost_results(job), *_too_large(job)]
     raise_if_errors("The spec", errors)
@@ -56,21 +54,11 @@ def spec_warnings(job: TaoJob) -> list[str]:
     """For a job that has passed `check_spec`."""
     if not (invocation := invocation_of(job)):
         return []
-    found = reviewed(job, invocation)
+    found = review(job, invocation)
     if invocation.release.certain or not found.mistakes:
         return found.warnings
     lead = f"TAO {invocation.release.version} would refuse this job. It runs, since its TAO version is not known:"
     return [" ".join([lead, *found.mistakes[:_MAX_WARNINGS]])]
-
-
-def reviewed(job: TaoJob, invocation: Invocation, *, draft: bool = False) -> Review:
-    # Only keys that TAO takes are added for a job's shape, which a draft may not know yet.
-    spec = None
-    if call_with_spec(job) and isinstance(job.spec, dict):
-        spec = aligned(job, job.spec, _SAMPLE["results_dir"], gpus=1, nodes=1)
-    command = job.command
-    command = substitute(command, _SAMPLE) if isinstance(command, str) else [substitute(w, _SAMPLE) for w in command]
-    return review(job, invocation, spec, command, draft=draft)
 
 
 def _checkpoint_without_epochs(job: TaoJob) -> Iterator[str]:
@@ -103,7 +91,7 @@ def _needs_of_a_spec(job: TaoJob) -> Iterator[str]:
 def _missing_values(job: TaoJob, spec: dict[Any, Any]) -> Iterator[str]:
     # What the job fills in does not depend on its shape, which a draft may not know yet.
     spec = with_overrides(job, aligned(job, spec, UNBOUND["results_dir"], gpus=1, nodes=1), UNBOUND)
-    pending = [at for at, _ in used_values(job, spec)]
+    pending = used_locations(job, spec)
     seen = set(pending)
     for at in pending:
         value = get_at(spec, at)

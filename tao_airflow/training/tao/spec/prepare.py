@@ -13,7 +13,7 @@ from tao_airflow.job.values import is_within, normal_path, overlap
 from tao_airflow.training.tao.invocation import invocation_of
 from tao_airflow.training.tao.networks.versions import is_deploy_image
 from tao_airflow.training.tao.spec.interpolation import resolved_text
-from tao_airflow.training.tao.spec.usage import used_values
+from tao_airflow.training.tao.spec.usage import used_locations
 
 PLACEHOLDER = re.compile(r"(?<!\$)\{(config_path|job_id|results_dir)\}")
 _READ_KEY = re.compile(
@@ -152,7 +152,7 @@ def input_paths(job: TaoJob) -> list[InputPath]:
         return resolved_text(spec, at, _variables(job, UNBOUND)) or ""
 
     found = []
-    for at, _ in used_values(job, spec):
+    for at in used_locations(job, spec):
         key = next(str(step) for step in (*reversed(at), "") if not isinstance(step, int))
         if _READ_KEY.fullmatch(key) or at == (call.action, _ALSO_READ.get(call.action)):
             found.append(InputPath(text_at(at), "file" if invocation and key in _FILE_KEYS else "any"))

@@ -10,7 +10,9 @@ from tao_airflow.job.model import TaoJob
 from tao_airflow.training.tao.invocation import Invocation, hydra_arguments
 from tao_airflow.training.tao.spec.merging import Merge
 from tao_airflow.training.tao.spec.overrides import read_override
+from tao_airflow.training.tao.spec.prepare import aligned, call_with_spec, substitute
 
+_SAMPLE = {"config_path": "/spec.yaml", "job_id": "sample", "results_dir": "/results"}
 # Hydra's own options, after which the arguments may mean something else.
 _SHORT_OPTIONS = ("-h", "-c", "-p", "-r", "-m", "-sc", "-cp", "-cn", "-cd", "-i")
 _LONG_OPTIONS = (
@@ -22,29 +24,27 @@ _LONG_OPTIONS = (
 class Review(NamedTuple):
     mistakes: list[str]  # TAO would fail, or not do what the job says.
     warnings: list[str]
-    config: dict[Any, Any]  # What TAO would run with; empty where that cannot be told.
 
 
-def review(
-    job: TaoJob, invocation: Invocation, spec: dict[Any, Any] | None, command: str | list[str], *, draft: bool
-) -> Review:
-    """`spec` and `command` are as the pod gets them. `spec` is None where only the pod can read it."""
+def review(job: TaoJob, invocation: Invocation, *, draft: bool = False) -> Review:
     mistakes = [*_missing_action(invocation), *_too_many_nodes(job, invocation)]
     if not invocation.schema:
-        return Review(mistakes, [], {})
+        return Review(mistakes, [])
+    spec = None  # So it stays where only the pod can read it.
+    if call_with_spec(job) and isinstance(job.spec, dict):
+        # Only keys that TAO takes are added for a job's shape, which a draft may not know yet.
+        spec = aligned(job, job.spec, _SAMPLE["results_dir"], gpus=1, nodes=1)
     if spec is not None and job.config_format != "yaml" and not holds_unresolved(job.config_format):
         mistakes.append(f"config_format is {job.config_format}, but TAO reads only YAML. Remove that key.")
     merge = Merge(invocation.schema, spec)
-    unreadable = list(_apply_arguments(merge, command, invocation))
+    unreadable = list(_apply_arguments(merge, job.command, invocation))
     mistakes += [*merge.mistakes, *unreadable]
-    if spec is None:
-        return Review(mistakes, [], {})
     # A draft's epochs may yet come from the site's defaults.
     schedule = _Schedule.of(merge.config) if not draft or get_at(spec, ("train", "num_epochs")) else None
-    if not schedule or not invocation.trains:
-        return Review(mistakes, [], merge.config)
+    if spec is None or not schedule or not invocation.trains:
+        return Review(mistakes, [])
     mistakes += [*schedule.impossible(invocation), *schedule.lacks(job.checkpoint)]
-    return Review(mistakes, [] if mistakes else list(schedule.wasteful(invocation)), merge.config)
+    return Review(mistakes, [] if mistakes else list(schedule.wasteful(invocation)))
 
 
 def _missing_action(invocation: Invocation) -> Iterator[str]:
@@ -70,6 +70,7 @@ def _too_many_nodes(job: TaoJob, invocation: Invocation) -> Iterator[str]:
 
 
 def _apply_arguments(merge: Merge, command: str | list[str], invocation: Invocation) -> Iterator[str]:
+    command = substitute(command, _SAMPLE) if isinstance(command, str) else [substitute(w, _SAMPLE) for w in command]
     try:
         arguments = hydra_arguments(command, invocation.call)
     except ValueError:

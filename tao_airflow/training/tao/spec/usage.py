@@ -1,7 +1,6 @@
 """Which values of a TAO spec an action reads. One spec often serves several actions."""
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from tao_airflow.job.command import TAO_ACTIONS
@@ -17,11 +16,9 @@ _SPLITS = {"evaluate": ("test",), "inference": ("infer", "pred"), "quantize": ("
 )
 
 
-def used_values(job: TaoJob, spec: dict[Any, Any]) -> Iterator[tuple[Location, Any]]:
-    """The scalars that the job's action is sure to care about."""
-    for at, value in walk(spec):
-        if at and not isinstance(value, dict | list) and _is_used(job, spec, at):
-            yield at, value
+def used_locations(job: TaoJob, spec: dict[Any, Any]) -> list[Location]:
+    """Of the scalars that the job's action is sure to care about."""
+    return [at for at, value in walk(spec) if at and not isinstance(value, dict | list) and _is_used(job, spec, at)]
 
 
 def _is_used(job: TaoJob, spec: dict[Any, Any], at: Location) -> bool:
