@@ -14,7 +14,6 @@ from tao_airflow.job.model import TaoJob, parse_draft, parse_job
 from tao_airflow.job.values import read_pod_path, read_uri
 from tao_airflow.loading.jobs import load_draft, load_job
 from tao_airflow.training.tao.invocation import invocation_of
-from tao_airflow.training.tao.pipeline.inputs import without_unread_inputs
 from tao_airflow.training.tao.pipeline.order import (
     ENGINE_STAGE,
     TRAINING_STAGES,
@@ -22,7 +21,13 @@ from tao_airflow.training.tao.pipeline.order import (
     check_stage_overrides,
     stages_of,
 )
-from tao_airflow.training.tao.pipeline.stages import Files, Stages, check_deploy_image, check_single_file
+from tao_airflow.training.tao.pipeline.stages import (
+    Files,
+    Stages,
+    check_deploy_image,
+    check_single_file,
+    without_unread_inputs,
+)
 from tao_airflow.training.tao.pipeline.wiring import read_wiring
 from tao_airflow.training.threshold import read_threshold
 

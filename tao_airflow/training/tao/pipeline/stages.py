@@ -8,15 +8,18 @@ from typing import Any
 
 from tao_airflow.errors import InvalidInput, Refused
 from tao_airflow.job.clouds import in_bucket
-from tao_airflow.job.command import TaoCall, find_tao_call
-from tao_airflow.job.documents.nested import pointer_of, walk
+from tao_airflow.job.command import TAO_ACTIONS, TaoCall, find_tao_call
+from tao_airflow.job.documents.nested import Location, pointer_of, walk
 from tao_airflow.job.documents.pointers import MISSING, get_at, steps, with_value
 from tao_airflow.job.model import TaoJob
+from tao_airflow.job.values import overlap
+from tao_airflow.training.tao.invocation import invocation_of
 from tao_airflow.training.tao.networks.catalog import RESUME_KEY, Network, find_network
 from tao_airflow.training.tao.networks.schema import Type
 from tao_airflow.training.tao.networks.versions import Release, release_of
-from tao_airflow.training.tao.pipeline.order import ENGINE_STAGE, TRAINING_STAGES
+from tao_airflow.training.tao.pipeline.order import ENGINE_STAGE, TRAINING_STAGES, USUAL_STAGES
 from tao_airflow.training.tao.pipeline.wiring import Wiring, action_of, required_outputs, stage_schema, wiring_for
+from tao_airflow.training.tao.spec.interpolation import resolved_text
 
 _NEEDS = {"retrain": "pruned", ENGINE_STAGE: "onnx_file"}
 # Named after the job, because TAO refuses to overwrite an ONNX file, and a new attempt keeps the results folder.
@@ -191,6 +194,30 @@ class Stages:
             )
         text = f"{parts[0]}{parts[1]}{action_of(stage)}{parts[2]}"
         return text if isinstance(command, str) else text.split("\0")
+
+
+def without_unread_inputs(job: TaoJob) -> dict[str, Any]:
+    """A stage holds its GPU while it fetches, so it does not fetch the data that only other stages read."""
+    spec, invocation = job.spec or {}, invocation_of(job)
+    paths = [(at, resolved_text(spec, at, job.env_vars) or "") for at, value in walk(spec) if isinstance(value, str)]
+    elsewhere = repr([job.command, job.env_vars])
+
+    def is_read(at: Location) -> bool:
+        return not _is_of_other_stages(job.action, at) or bool(invocation and invocation.network.reads(job.action, at))
+
+    def is_needed(path: str) -> bool:
+        users = [at for at, text in paths if text.startswith("/") and overlap(text, path)]
+        return bool(job.pre_commands) or path in elsewhere or not users or any(map(is_read, users))
+
+    inputs = {path: address for path, address in job.inputs.items() if is_needed(path)}
+    return job.to_dict() | {"inputs": inputs, "optional_inputs": [at for at in job.optional_inputs if at in inputs]}
+
+
+def _is_of_other_stages(stage: str, at: Location) -> bool:
+    if at[0] == "dataset" and len(at) > 1:
+        splits = ("train_",) if stage == "evaluate" else ("train_", "val_", "test_", "infer_")
+        return stage in USUAL_STAGES and str(at[1]).startswith(splits)
+    return at[0] in TAO_ACTIONS and at[0] != stage and not (at[0] == "train" and stage in TRAINING_STAGES)
 
 
 def check_single_file(spec: Any, stage: str) -> None:
