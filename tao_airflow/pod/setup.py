@@ -43,9 +43,9 @@ class PodSetup:
     files: dict[str, str]
     binary_files: dict[str, str] = field(default_factory=dict)
 
-    def add_part(self, part: str, **env: str) -> None:
-        """Switch on one of the wrapper's parts, `templates/pod/part-<part>.sh`."""
-        self.files[f"part-{part}.sh"] = script(f"part-{part}.sh")
+    def add_part(self, part: str, *scripts: str, **env: str) -> None:
+        """Switch on one of the wrapper's parts, `templates/pod/part-<part>.sh`, with the scripts that it needs."""
+        self.files |= {name: script(name) for name in (f"part-{part}.sh", *scripts)}
         self.env["TAO_RUN_PARTS"] = f"{self.env.get('TAO_RUN_PARTS', '')} {part}".strip()
         self.env |= env
 
@@ -78,8 +78,7 @@ def set_up_pod(job: TaoJob, attempt: Attempt, settings: Settings, minimums: Mini
     if isinstance(command, str):
         setup.env |= {"TAO_RUN_SCRIPT": "1", "TAO_RUN_ON_TERM": on_term(command)}
     if attempt.role == Role.JOB and may_hide_a_crash(command):
-        setup.add_part("script")
-        setup.files["bash-env.sh"] = script("bash-env.sh")
+        setup.add_part("script", "bash-env.sh")
     _add_files(setup, job, values)
     _add_code(setup, attempt)
     for name in (*_FETCH_FILES * needs_fetching(job, attempt), *_HELPER_FILES.get(attempt.role, ())):
@@ -87,8 +86,7 @@ def set_up_pod(job: TaoJob, attempt: Attempt, settings: Settings, minimums: Mini
     if attempt.role == Role.JOB and in_bucket(attempt.results_dir):
         _add_upload(setup, job, attempt, settings)
     if attempt.secret.masked:
-        setup.add_part("mask", TAO_RUN_MASK=" ".join(attempt.secret.masked))
-        setup.files["mask.py"] = script("mask.py")
+        setup.add_part("mask", "mask.py", TAO_RUN_MASK=" ".join(attempt.secret.masked))
     if minimums and job.gpu_count:
         required = [word for word in ("driver", "CUDA") if minimums.enforces(word.lower())]
         versions = {"TAO_RUN_MIN_DRIVER": minimums.driver, "TAO_RUN_MIN_CUDA": minimums.cuda}
@@ -109,8 +107,7 @@ def _add_launcher(setup: PodSetup, job: TaoJob) -> None:
     if job.is_elastic:
         setup.add_part("elastic", TAO_RUN_RDZV_CONF=RENDEZVOUS_CONF)
     if job.launcher == "mpi":
-        setup.add_part("mpi", TAO_RUN_MPI_PORT=str(mpi_port(job)))
-        setup.files["mpi.py"] = script("mpi.py")
+        setup.add_part("mpi", "mpi.py", TAO_RUN_MPI_PORT=str(mpi_port(job)))
 
 
 def _add_code(setup: PodSetup, attempt: Attempt) -> None:
@@ -121,19 +118,15 @@ def _add_code(setup: PodSetup, attempt: Attempt) -> None:
 
 def _add_reporting(setup: PodSetup, job: TaoJob, attempt: Attempt, values: dict[str, str]) -> None:
     if status_file := status_path(job, values):
-        setup.add_part("status", TAO_RUN_STATUS_FILE=status_file)
-        setup.files["records.sh"] = script("records.sh")
+        setup.add_part("status", "records.sh", TAO_RUN_STATUS_FILE=status_file)
         if job.success_states:
             setup.env["TAO_RUN_SUCCESS_STATES"] = "\n".join(job.success_states)
     if variables := action_variables(job, values, attempt.resumes or attempt.first_attempt):
-        setup.add_part("action", **variables)
+        setup.add_part("action", "checkpoints.sh", **variables)
     elif is_pattern(job.checkpoint):
-        setup.add_part("resume", TAO_RUN_CHECKPOINTS=str(job.checkpoint))
-    if variables or is_pattern(job.checkpoint):
-        setup.files["checkpoints.sh"] = script("checkpoints.sh")
+        setup.add_part("resume", "checkpoints.sh", TAO_RUN_CHECKPOINTS=str(job.checkpoint))
     setup.add_part("metrics")
-    setup.add_part("stacks")
-    setup.files["stack_hook.py"] = script("stack_hook.py")
+    setup.add_part("stacks", "stack_hook.py")
     if _METRICS_FILE not in job.secrets:
         setup.env.setdefault(_METRICS_FILE, f"{values['results_dir']}/metrics-{attempt.training_id}.jsonl")
     if patterns := listed_patterns(job, values):
@@ -141,9 +134,9 @@ def _add_reporting(setup: PodSetup, job: TaoJob, attempt: Attempt, values: dict[
 
 
 def _add_upload(setup: PodSetup, job: TaoJob, attempt: Attempt, settings: Settings) -> None:
-    setup.files["upload.sh"] = script("upload.sh")
     setup.add_part(
         "upload",
+        "upload.sh",
         TAO_RUN_UPLOAD_TO=attempt.results_dir,
         TAO_RUN_UPLOAD_PATIENCE=str(round(settings.outage_timeout)),
         TAO_RUN_EXCLUDES="\n".join(exclusions(job.upload_excludes)),
