@@ -2,13 +2,12 @@
 
 import asyncio
 import logging
+import random
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_random_exponential
-
 T = TypeVar("T")
-_backoff = wait_random_exponential(multiplier=0.2, max=5)
+_FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.2, 5.0
 
 
 def monotonic() -> float:
@@ -25,17 +24,14 @@ async def retry_for(
     seconds: float, call: Callable[[], Awaitable[T]], when: Callable[[BaseException], bool], what: str
 ) -> T:
     deadline = monotonic() + seconds
-    try:
-        return await call()  # Nearly every call succeeds at once, and tenacity would double its cost.
-    except Exception as error:
-        if not when(error) or monotonic() >= deadline:
-            raise
-        log_retry(what, error)
-        await asyncio.sleep(getattr(error, "retry_after", 0.0))
-    retry = retry_if_exception(when)
-    return await AsyncRetrying(retry=retry, wait=_delay, stop=lambda _: monotonic() >= deadline, reraise=True)(call)
-
-
-def _delay(state: RetryCallState) -> float:
-    error = state.outcome.exception() if state.outcome else None
-    return max(_backoff(state), getattr(error, "retry_after", 0.0))
+    backoff = 0.0  # The first repeat follows at once.
+    while True:
+        try:
+            return await call()
+        except Exception as error:
+            if not when(error) or monotonic() >= deadline:
+                raise
+            if not backoff:
+                log_retry(what, error)
+            await asyncio.sleep(max(random.uniform(0, backoff), getattr(error, "retry_after", 0.0)))
+            backoff = min(2 * backoff or _FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS)
