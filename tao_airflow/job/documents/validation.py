@@ -1,13 +1,13 @@
 """Validation that ends in one message. It names fields and never repeats a refused value, which may be a credential."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tao_airflow.errors import InvalidInput
-from tao_airflow.job.documents.nested import Location, holds_unresolved, is_unresolved, pointer_of
+from tao_airflow.job.documents.nested import Location, holds_unresolved, pointer_of
 
 _MAX_ERRORS_SHOWN = 20
 _WORDING = {
@@ -90,14 +90,14 @@ def validate_into(part: StrictModel, fields: dict[Any, Any], *, draft: bool = Fa
     try:
         part.__pydantic_validator__.validate_python(fields, self_instance=part)
     except ValidationError as error:
-        details = error.errors(include_input=False, include_url=False)
+        details = error.errors(include_url=False)
     else:
         return {}
     errors, listed = {}, set()
     for detail in details:
         at = tuple(step for step in detail["loc"] if step != "[key]")
-        about_key = at != detail["loc"] or detail["type"] == "extra_forbidden"
-        if draft and not about_key and _is_unresolved_at(fields, at):
+        about_key = at != detail["loc"] or detail["type"] in ("extra_forbidden", "invalid_key", "missing")
+        if draft and not about_key and holds_unresolved(detail["input"]):
             continue
         if detail["type"] == "extra_forbidden":
             what = unknown_key(at[-1], _keys_at(type(part), at[:-1]))
@@ -110,16 +110,6 @@ def validate_into(part: StrictModel, fields: dict[Any, Any], *, draft: bool = Fa
             what = detail["msg"].removeprefix("Input ") + "."
         errors[detail["loc"]] = f"{pointer_of(at)} {what}".lstrip()
     return errors
-
-
-def _is_unresolved_at(value: Any, at: Location) -> bool:
-    for step in at:
-        if is_unresolved(value):
-            return True
-        if not (step in value if isinstance(value, Mapping) else isinstance(value, list) and isinstance(step, int)):
-            return False
-        value = value[step]
-    return holds_unresolved(value)
 
 
 def _keys_at(model: type[StrictModel], at: Location) -> list[str]:

@@ -293,3 +293,8 @@ def test_any_value_gives_a_message_or_a_job_that_survives_json(key, value):
 def test_importing_the_job_loads_neither_airflow_nor_a_client():
     code = "import sys, tao_airflow.job.model; print(sorted({'airflow', 'kubernetes', 'aiohttp'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
+
+
+def test_an_unresolved_value_does_not_excuse_a_missing_key_beside_it():
+    with pytest.raises(InvalidInput, match=r"volumes\[0\]\.mount_path is missing"):
+        TaoJob(volumes=[{"claim": "{{ params.claim }}"}])
