@@ -98,6 +98,10 @@ def _reading(name: str, read: Callable[[], Any]) -> Any:
     except Malformed as error:
         place = "".join(f", {unit} {n}" for unit, n in (("line", error.line), ("column", error.column)) if n)
         message = f"Cannot read {name}{place}: {error.what}"
+    except RecursionError:
+        message = f"Cannot read {name}: {TOO_DEEP}"
+    except ValueError:  # Python's limit on the digits of an integer.
+        message = f"Cannot read {name}: a number is too long. Put it in quotes if it is text."
     # Raised out here, it has no context: a parser's own error carries the text that it failed on.
     raise InvalidInput(message)
 
@@ -175,10 +179,6 @@ def _read_json(text: str, loads: Callable[..., Any] = jsonc.loads) -> Any:
         if not text.startswith(error.doc[: error.pos].rstrip()):
             advice += " The fault may be further down: lines that end in a comment or a trailing comma are not counted."
         raise _NotJson(f"{error.msg.removesuffix(' at')}. {advice}", error.lineno, error.colno) from None
-    except RecursionError:
-        raise Malformed(TOO_DEEP) from None
-    except ValueError:
-        raise Malformed("a number is too long. Put it in quotes if it is text.") from None
 
 
 def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -195,10 +195,6 @@ def _read_toml(text: str) -> Any:
         return tomllib.loads(text, parse_float=lambda typed: Scalar(float(typed), typed)) or None
     except tomllib.TOMLDecodeError as error:
         raise _toml_fault(str(error), text) from None
-    except RecursionError:
-        raise Malformed(TOO_DEEP) from None
-    except ValueError:
-        raise Malformed("a number is too long. Put it in quotes if it is text.") from None
 
 
 def _toml_fault(message: str, text: str) -> Malformed:
