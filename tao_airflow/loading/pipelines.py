@@ -14,7 +14,6 @@ from tao_airflow.job.model import TaoJob, parse_draft, parse_job
 from tao_airflow.job.values import read_pod_path, read_uri
 from tao_airflow.loading.jobs import load_draft, load_job
 from tao_airflow.training.tao.invocation import invocation_of
-from tao_airflow.training.tao.pipeline.inputs import without_unread_inputs
 from tao_airflow.training.tao.pipeline.order import (
     ENGINE_STAGE,
     TRAINING_STAGES,
@@ -22,7 +21,13 @@ from tao_airflow.training.tao.pipeline.order import (
     check_stage_overrides,
     stages_of,
 )
-from tao_airflow.training.tao.pipeline.stages import Files, Stages, check_deploy_image, check_single_file
+from tao_airflow.training.tao.pipeline.stages import (
+    Files,
+    Stages,
+    check_deploy_image,
+    check_single_file,
+    without_unread_inputs,
+)
 from tao_airflow.training.tao.pipeline.wiring import read_wiring
 from tao_airflow.training.threshold import read_threshold
 
@@ -115,13 +120,16 @@ class Pipeline:
     def _overrides_of(self, stage: str) -> Any:
         return check_stage_overrides(self.stage_overrides).get(stage) or {}
 
+    def _may_name_image(self, stage: str) -> bool:
+        overrides = self._overrides_of(stage)
+        return not isinstance(overrides, dict) or bool(overrides.get("image"))
+
     def _check_settings(self, training: TaoJob, *, draft: bool) -> list[str]:
         stages = self.stages_for(training)
         warnings = self._check_network_has_stages(stages)
         if self.threshold is not None and not (draft and is_unresolved(self.threshold)):
             self._check_threshold(stages.wiring.metrics)
-        engine = self._overrides_of(ENGINE_STAGE)
-        if ENGINE_STAGE in self.stages and training.image and isinstance(engine, dict) and not engine.get("image"):
+        if ENGINE_STAGE in self.stages and training.image and not self._may_name_image(ENGINE_STAGE):
             check_deploy_image(training.image)
         return warnings
 
@@ -135,11 +143,6 @@ class Pipeline:
     def _check_network_has_stages(self, stages: Stages) -> list[str]:
         if not stages.network or not (has := stages_of(stages.network, stages.release)):
             return []
-
-        def names_image(stage: str) -> bool:
-            overrides = self._overrides_of(stage)
-            return not isinstance(overrides, dict) or bool(overrides.get("image"))
-
         lacking = [stage for stage in self.stages if stage not in has]
         if not lacking:
             return []
@@ -147,7 +150,7 @@ class Pipeline:
             f"{stages.network.name} has no {' and no '.join(lacking)} in TAO {stages.release.version}. "
             f"Choose stages among {', '.join(has)}."
         )
-        if stages.release.certain and not all(map(names_image, lacking)):
+        if stages.release.certain and not all(map(self._may_name_image, lacking)):
             raise InvalidInput(message)
         return [message]
 
