@@ -11,7 +11,7 @@ import sys
 import threading
 from pathlib import Path
 
-import psutil  # type: ignore[import-untyped]
+import psutil
 
 from tao_airflow_sandbox import linux
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from tao_airflow.cli.output import log, show_json
+from tao_airflow.cli.output import answer, log
 from tao_airflow.errors import InvalidInput, MissingConnection, TaoError
 
 _EXAMPLES = """\b
@@ -68,8 +68,7 @@ class _Main(click.Group):
             return super().invoke(ctx)
         except TaoError as error:
             log(f"Error: {error}")
-            if ctx.meta.get("as_json"):
-                show_json({"error": str(error)})
+            answer({"error": str(error)})
             ctx.exit(2 if isinstance(error, InvalidInput | MissingConnection) else 1)
         except KeyboardInterrupt:
             ctx.exit(130)

@@ -5,11 +5,11 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from tao_airflow.cli.output import live_progress, log, show, show_end
+from tao_airflow.cli.output import live_progress, log, show_end, show_id
 from tao_airflow.cli.running import looking_after, run_async, with_store
 from tao_airflow.context import Context, open_context
 from tao_airflow.engine.planning import Plan
-from tao_airflow.reporting.status import job_status
+from tao_airflow.reporting.status import latest_status
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.settings import INTERACTIVE_OUTAGE_SECONDS
 from tao_airflow.state.attempt import Attempt
@@ -29,7 +29,7 @@ def with_context(work: Callable[[Context], Awaitable[T]], *, patient: bool = Fal
     return run_async(run())
 
 
-def submit_plan(make_plan: Callable[[Context], Awaitable[Plan]], *, wait: bool, as_json: bool) -> None:
+def submit_plan(make_plan: Callable[[Context], Awaitable[Plan]], *, wait: bool) -> None:
     """Prints the id as soon as there is one, and exits as the job does."""
     opened: list[str] = []
 
@@ -39,24 +39,20 @@ def submit_plan(make_plan: Callable[[Context], Awaitable[Plan]], *, wait: bool, 
             with live_progress() as log_live:
                 attempt = await submitting.open_checked(ctx, plan, log_live)
             opened.append(attempt.id)
-            (log if as_json else show)(attempt.id)  # Between two displays, whose last line it would otherwise join.
+            show_id(attempt.id)  # Between two displays, whose last line it would otherwise join.
             with live_progress() as log_live:
                 await submitting.start(ctx, attempt, log_live)
 
     with looking_after(opened):
         with_context(start, patient=wait)
-        shown_id = follow(opened[0]) if wait else opened[0]
-    show_end(with_store(lambda store: store.query(job_status, shown_id, time.time())), as_json)
+        if wait:
+            follow(opened[0])
+    show_end(with_store(lambda store: store.query(latest_status, opened[0], time.time())))
 
 
-def follow(job_id: str) -> str:
-    """Returns the id of its last attempt, once that has ended."""
-
-    async def run(ctx: Context) -> str:
-        with live_progress() as log_live:
-            return (await submitting.follow(ctx, await ctx.store.latest_attempt(job_id), log_live)).id
-
-    return with_context(run, patient=True)
+def follow(either_id: str) -> None:
+    with live_progress() as log_live:
+        with_context(lambda ctx: submitting.follow(ctx, either_id, log_live), patient=True)
 
 
 def refresh(attempt: Attempt) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from tao_airflow.cli.cluster_access import submit_plan, with_context
-from tao_airflow.cli.output import as_json, log, show, show_json, show_table
+from tao_airflow.cli.output import answer, exit_with, json_option, log, show, wants_json
 from tao_airflow.cli.running import exact_option, job_id_argument, takes_over_unwatched, with_store
 from tao_airflow.cli.terminal import local_streams
 from tao_airflow.context import Context
@@ -25,40 +25,37 @@ from tao_airflow.reporting.differences import differences
 @click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="A key is a path, such as env_vars.LR.")
 @click.option("--resume", is_flag=True, help="Go on from the job's checkpoint, in its own results.")
 @click.option("--wait", is_flag=True, help="Watch the job, as `submit --wait` does.")
-@as_json
+@json_option
 @takes_over_unwatched
-def rerun(job_id: str, settings: tuple[str, ...], resume: bool, wait: bool, as_json: bool) -> None:
+def rerun(job_id: str, settings: tuple[str, ...], resume: bool, wait: bool) -> None:
     """Run the same job with the same code again, and print the new id."""
     if not all("=" in setting[1:] for setting in settings):
         raise InvalidInput("--set takes KEY=VALUE, as in --set env_vars.LR=0.001.")
     changes = dict(setting.split("=", 1) for setting in settings)
-    submit_plan(lambda ctx: plan_rerun(ctx, job_id, changes, resume=resume), wait=wait, as_json=as_json)
+    submit_plan(lambda ctx: plan_rerun(ctx, job_id, changes, resume=resume), wait=wait)
 
 
 @click.command(epilog="Example: tao-airflow cp dino-train-3fa9c2:checkpoint model.pth")
 @click.argument("source", metavar="ID:PATH")
 @click.argument("destination", metavar="DEST", type=click.Path())
-@as_json
-def cp(source: str, destination: str, as_json: bool) -> None:
+@json_option
+def cp(source: str, destination: str) -> None:
     """Fetch a file or folder from a job's results. PATH starts there; `checkpoint` is the job's checkpoint."""
     job_id, colon, path = source.partition(":")
     if not colon:
         raise InvalidInput(f"The source is ID:PATH, as in {job_id}:checkpoint, or {job_id}:. for all results.")
     target: Path = with_context(lambda ctx: fetch_results(ctx, job_id, path, destination, log))
-    if as_json:
-        show_json({"id": job_id, "path": path, "destination": str(target)})
-    else:
-        show(str(target))
+    answer({"id": job_id, "path": path, "destination": str(target)}, str(target))
 
 
 @click.command(epilog="Example: tao-airflow shell dino-train-3fa9c2 --rank 1 -- nvidia-smi")
 @job_id_argument
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 @click.option("--rank", type=click.IntRange(0), default=0, show_default=True)
-@as_json
-def shell(job_id: str, command: tuple[str, ...], rank: int, as_json: bool) -> None:
+@json_option
+def shell(job_id: str, command: tuple[str, ...], rank: int) -> None:
     """Open a shell, or run COMMAND, in the job's running pod, or else in a copy of it that is removed afterwards."""
-    if as_json and not command:
+    if wants_json() and not command:
         raise InvalidInput("--json needs a command, as in `tao-airflow shell ID --json -- ls`.")
 
     async def run(ctx: Context) -> int:
@@ -66,19 +63,19 @@ def shell(job_id: str, command: tuple[str, ...], rank: int, as_json: bool) -> No
             with local_streams() as streams:
                 return await pod.run(in_working_directory(command), streams)
 
-    if as_json:
-        show_json(result := with_context(lambda ctx: run_command(ctx, job_id, rank, command, log)))
+    if wants_json():
+        answer(result := with_context(lambda ctx: run_command(ctx, job_id, rank, command, log)))
         code = result["exit_code"]
     elif (code := with_context(run)) and command:
         log(f"The command exited {code}.")
-    click.get_current_context().exit(int(bool(code)))
+    exit_with(failed=code)
 
 
 @click.command(epilog="Example: tao-airflow stacks dino-train-3fa9c2")
 @job_id_argument
 @exact_option
-@as_json
-def stacks(job_id: str, exact: bool, as_json: bool) -> None:
+@json_option
+def stacks(job_id: str, exact: bool) -> None:
     """Show where each rank is now, with alike ranks grouped. The job goes on. Exits 1 if no stack could be taken.
 
     For a job that a timeout has ended, these are the stacks that were taken then.
@@ -86,33 +83,24 @@ def stacks(job_id: str, exact: bool, as_json: bool) -> None:
     found = with_context(lambda ctx: stacks_of(ctx, job_id, exact=exact))
     if not found["live"]:
         log(f"These were taken at {found['at']}, before a timeout.")
-    if as_json:
-        show_json(found)
-    else:
-        show(found["text"])
-    click.get_current_context().exit(int(not any(process["frames"] for process in found["processes"])))
+    answer(found, found["text"])
+    exit_with(failed=not any(process["frames"] for process in found["processes"]))
 
 
 @click.command(epilog="Example: tao-airflow diff dino-train-3fa9c2 dino-train-77b01e")
 @click.argument("first", metavar="A")
 @click.argument("second", metavar="B")
-@as_json
-def diff(first: str, second: str, as_json: bool) -> None:
+@json_option
+def diff(first: str, second: str) -> None:
     """Show what differs between two jobs, in their keys, spec, code and metrics."""
     found = with_store(lambda store: store.query(differences, first, second, time.time()))
-    if as_json:
-        show_json(found)
-        return
     prefixes = {"job": "", "spec": "spec.", "metrics": "metrics."}
     rows = [
         [prefix + key, *map(_shown, pair)] for part, prefix in prefixes.items() for key, pair in found[part].items()
     ]
-    if rows:
-        show_table(["KEY", *found["ids"]], rows)
-    for name, text in found["code"].items():
+    answer(found, rows, ["KEY", *found["ids"]], if_none="They do not differ." * (not found["code"]))
+    for name, text in () if wants_json() else found["code"].items():
         show(f"\n{name}\n{text}")
-    if not rows and not found["code"]:
-        log("They do not differ.")
 
 
 def _shown(value: Any) -> str:

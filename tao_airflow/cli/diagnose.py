@@ -6,7 +6,7 @@ from collections import deque
 
 import click
 
-from tao_airflow.cli.output import as_json, show_json, show_table
+from tao_airflow.cli.output import answer, json_option
 from tao_airflow.configuration import read_settings
 from tao_airflow.engine.diagnosis.log_causes import explain
 from tao_airflow.engine.diagnosis.log_rules import load_rules
@@ -16,8 +16,8 @@ from tao_airflow.errors import Refused
 @click.command(epilog="Example: tao-airflow diagnose train.log --rules rules.yaml")
 @click.argument("log_file", type=click.File("rb"))
 @click.option("--rules", help="A file of rules to try first. Default: [tao] failure_rules.")
-@as_json
-def diagnose(log_file: io.RawIOBase, rules: str | None, as_json: bool) -> None:
+@json_option
+def diagnose(log_file: io.RawIOBase, rules: str | None) -> None:
     """Explain the failure at the end of a log file, as for a job. Exits 1 if the log shows none."""
     data = io.BufferedReader(log_file)
     # PowerShell redirects in UTF-16. A log that was truncated in place begins with NULs.
@@ -27,7 +27,5 @@ def diagnose(log_file: io.RawIOBase, rules: str | None, as_json: bool) -> None:
         raise Refused("The end of that log shows no error.")
     rule = found.rule
     fields = {"reason": rule.reason, "err_class": rule.err_class, "message": found.message, "suggestion": rule.remedy}
-    if as_json:
-        show_json(fields | {"retriable": rule.retriable, "log_lines": found.lines})
-    else:
-        show_table([], [*map(list, fields.items()), ["retried", "yes" if rule.retriable else "no"]])
+    rows = [*map(list, fields.items()), ["retried", "yes" if rule.retriable else "no"]]
+    answer(fields | {"retriable": rule.retriable, "log_lines": found.lines}, rows)

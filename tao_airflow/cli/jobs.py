@@ -5,9 +5,9 @@ from typing import Any
 import click
 
 from tao_airflow.cli.cluster_access import with_context
-from tao_airflow.cli.output import as_json, log, show, show_json, show_table, stdout
+from tao_airflow.cli.output import answer, json_option, log, stdout, wants_json
 from tao_airflow.cli.running import exact_option, job_id_argument, takes_over_unwatched
-from tao_airflow.cli.sweeps import cancel_sweep
+from tao_airflow.cli.sweeps import show_sweep
 from tao_airflow.context import Context
 from tao_airflow.engine import results
 from tao_airflow.engine.inspection.log_reading import read_logs
@@ -24,9 +24,9 @@ from tao_airflow.supervisor import submitting
 @click.option("--tail", type=click.IntRange(0), help="Only the last lines of each container.")
 @click.option("--follow", "-f", is_flag=True, help="Go on until the job ends.")
 @exact_option
-@as_json
+@json_option
 @takes_over_unwatched
-def logs(job_id: str, rank: int | None, tail: int | None, follow: bool, exact: bool, as_json: bool) -> None:
+def logs(job_id: str, rank: int | None, tail: int | None, follow: bool, exact: bool) -> None:
     """Print a job's output, live or archived."""
     out, collected = stdout().buffer, bytearray()
 
@@ -36,12 +36,13 @@ def logs(job_id: str, rank: int | None, tail: int | None, follow: bool, exact: b
 
     async def read(ctx: Context) -> str:
         attempt = await (ctx.store.attempt if exact else ctx.store.latest_attempt)(job_id)
-        await read_logs(ctx, attempt, collected.extend if as_json else write, log, rank=rank, tail=tail, follow=follow)
+        await read_logs(
+            ctx, attempt, collected.extend if wants_json() else write, log, rank=rank, tail=tail, follow=follow
+        )
         return attempt.id
 
     shown = with_context(read, patient=follow)
-    if as_json:
-        show_json({"id": shown, "lines": collected.decode(errors="replace").split("\n")[:-1]})
+    answer({"id": shown, "lines": collected.decode(errors="replace").split("\n")[:-1]})
 
 
 @click.command(epilog="Example: tao-airflow cancel dino-train-3fa9c2")
@@ -49,12 +50,16 @@ def logs(job_id: str, rank: int | None, tail: int | None, follow: bool, exact: b
 @click.option("--force", is_flag=True, help="If the job's cluster cannot be reached, close its record all the same.")
 @click.option("--namespace", help="Where to look for the job if the store cannot be read. Default: [tao] namespace.")
 @click.option("--kubernetes-conn-id", "conn_id", default=ClusterRef().conn_id, help="Likewise, its Connection.")
-@as_json
+@json_option
 @takes_over_unwatched
-def cancel(job_id: str, force: bool, namespace: str | None, conn_id: str, as_json: bool) -> None:
+def cancel(job_id: str, force: bool, namespace: str | None, conn_id: str) -> None:
     """Stop a job or a sweep, save the logs and wait until the pods are gone. A finished one keeps its outcome."""
     if is_sweep_id(job_id):
-        cancel_sweep(job_id, force=force, as_json=as_json)
+        with_context(
+            lambda ctx: submitting.cancel_sweep(ctx, job_id, "the command line", log, force=force), patient=True
+        )
+        show_sweep(job_id)
+        return
 
     async def stop(ctx: Context) -> dict[str, Any]:
         try:
@@ -66,18 +71,15 @@ def cancel(job_id: str, force: bool, namespace: str | None, conn_id: str, as_jso
         return await ctx.store.query(job_status, attempt.id, ctx.now())
 
     found = with_context(stop, patient=True)
-    if as_json:
-        show_json(found)
-    else:
-        show_table([], [[found["id"], found["state"], found["message"]]])
+    answer(found, [[found["id"], found["state"], found["message"]]])
 
 
 @click.command("delete-results", epilog="Example: tao-airflow delete-results dino-train-3fa9c2 --dry-run")
 @job_id_argument
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @click.option("--dry-run", is_flag=True, help="Only check, and say what would be deleted.")
-@as_json
-def delete_results(job_id: str, yes: bool, dry_run: bool, as_json: bool) -> None:
+@json_option
+def delete_results(job_id: str, yes: bool, dry_run: bool) -> None:
     """Delete a finished job's results folder or bucket prefix, for good. Its record and archived logs stay."""
     attempt = with_context(lambda ctx: results.check_deletable(ctx, job_id))[-1]
     if not dry_run:
@@ -85,10 +87,8 @@ def delete_results(job_id: str, yes: bool, dry_run: bool, as_json: bool) -> None
             log("Nothing was deleted.")
             click.get_current_context().exit(1)
         with_context(lambda ctx: results.delete(ctx, job_id, log))
-    if as_json:
-        show_json({"id": attempt.id, "results_dir": attempt.results_dir, "dry_run": dry_run})
-    else:
-        show(f"{'Would delete' if dry_run else 'Deleted'} {attempt.results_dir}")
+    done = f"{'Would delete' if dry_run else 'Deleted'} {attempt.results_dir}"
+    answer({"id": attempt.id, "results_dir": attempt.results_dir, "dry_run": dry_run}, done)
 
 
 def _confirmed(question: str) -> bool:

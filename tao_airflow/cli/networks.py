@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from tao_airflow.cli.output import as_json, show, show_json, show_table
+from tao_airflow.cli.output import answer, json_option, show, show_table, wants_json
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.documents.nested import finite_or_text, pointer_of
 from tao_airflow.job.documents.validation import meant_key
@@ -18,17 +18,17 @@ from tao_airflow.training.tao.pipeline.order import stages_of
 @click.command(epilog="Example: tao-airflow networks dino | grep optim")
 @click.argument("name", required=False)
 @click.option("--tao-version", help="Default: the newest that is known.")
-@as_json
-def networks(name: str | None, tao_version: str | None, as_json: bool) -> None:
+@json_option
+def networks(name: str | None, tao_version: str | None) -> None:
     """List TAO's networks with their actions and metrics, or one network's spec keys."""
     release = release_of("", tao_version or VERSIONS[0], "train")
     if not release.certain:
         raise InvalidInput(f"TAO {tao_version} is not known. Use one of: {', '.join(VERSIONS)}.")
     known = {each: found for each in network_names() if (found := find_network(each)) and found.actions(release)}
     if name is None:
-        _show_all([_summary(network, release) for network in known.values()], as_json)
+        _show_all([_summary(network, release) for network in known.values()])
     elif name in known:
-        _show_one(_summary(known[name], release) | _details(known[name], release), as_json)
+        _show_one(_summary(known[name], release) | _details(known[name], release))
     else:
         advice = f"Did you mean {meant}?" if (meant := meant_key(name, known)) else f"Use one of: {', '.join(known)}."
         raise InvalidInput(f"TAO {release.version} has no network {name[:100]!r}. {advice}")
@@ -64,20 +64,17 @@ def _details(network: Network, release: Release) -> dict[str, Any]:
     }
 
 
-def _show_all(summaries: list[dict[str, Any]], as_json: bool) -> None:
-    if as_json:
-        show_json(summaries)
-        return
+def _show_all(summaries: list[dict[str, Any]]) -> None:
     rows = [
         [each["name"], each["metric"], each["direction"], _nodes(each), ", ".join(each["actions"])]
         for each in summaries
     ]
-    show_table(["NETWORK", "METRIC", "DIRECTION", "NODES", "ACTIONS"], rows)
+    answer(summaries, rows, ["NETWORK", "METRIC", "DIRECTION", "NODES", "ACTIONS"])
 
 
-def _show_one(facts: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        show_json(facts)
+def _show_one(facts: dict[str, Any]) -> None:
+    if wants_json():
+        answer(facts)
         return
     rows = [
         ["network", f"{facts['name']} in TAO {facts['tao_version']}"],

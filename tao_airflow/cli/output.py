@@ -2,9 +2,9 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 from rich.console import Console
@@ -26,12 +26,17 @@ _COLOURS = {
 }
 
 
-def _note_json(ctx: click.Context, _: click.Parameter, wanted: bool) -> bool:
+def _note_json(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
     ctx.meta["as_json"] = wanted
-    return wanted
 
 
-as_json = click.option("--json", "as_json", is_flag=True, callback=_note_json, help="Print one JSON document.")
+json_option = click.option(
+    "--json", is_flag=True, callback=_note_json, expose_value=False, help="Print one JSON document."
+)
+
+
+def wants_json() -> bool:
+    return bool(click.get_current_context().meta.get("as_json"))
 
 
 def stdout() -> Any:
@@ -46,8 +51,27 @@ def show(text: str) -> None:
     click.echo(text, file=stdout())
 
 
-def show_json(document: object) -> None:
-    show(json.dumps(document, indent=2))
+def show_id(either_id: str) -> None:
+    """As soon as there is one. With --json, stdout is kept for the document."""
+    (log if wants_json() else show)(either_id)
+
+
+def answer(
+    document: object, text: str | Iterable[list[str]] = "", header: Sequence[str] = (), *, if_none: str = ""
+) -> None:
+    """The document with --json, and else the text or table. `if_none` is logged in place of an empty one."""
+    if wants_json():
+        show(json.dumps(document, indent=2))
+    elif not (content := text if isinstance(text, str) else list(text)):
+        click.echo(if_none, err=True, nl=bool(if_none))
+    elif isinstance(content, str):
+        show(content)
+    else:
+        show_table(list(header), content)
+
+
+def exit_with(*, failed: object) -> NoReturn:
+    click.get_current_context().exit(int(bool(failed)))
 
 
 def show_table(header: list[str], rows: Iterable[list[str]]) -> None:
@@ -87,13 +111,12 @@ def live_progress() -> Iterator[LogFn]:
         yield log_live
 
 
-def show_end(status: dict[str, Any], as_json: bool) -> None:
+def show_end(status: dict[str, Any]) -> None:
     """After a submit or a wait, where the job's failure is the command's."""
-    if as_json:
-        show_json(status)
+    answer(status)
     if status["state"] not in ("PENDING", "RUNNING"):
         log("\n".join(f"{name}: {value}" if name else value for name, value in status_rows(status)))
-        click.get_current_context().exit(int(status["state"] != "COMPLETE"))
+        exit_with(failed=status["state"] != "COMPLETE")
 
 
 def describe_tags(tags: dict[str, str]) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tao_airflow.cli.output import as_json, log
+from tao_airflow.cli.output import answer, json_option, log, wants_json
 from tao_airflow_sandbox import host, images, objects
 from tao_airflow_sandbox.real_tao import environment
 
@@ -36,8 +36,8 @@ def sandbox() -> None:
 @click.option("--nodes", type=click.IntRange(1, 16), default=2, show_default=True, help="Nodes of 8 GPUs each.")
 @click.option("--foreground", is_flag=True, help="Keep running, and stop the sandbox on Ctrl-C.")
 @click.option("--tao", is_flag=True, help="First install NVIDIA's TAO, as `install-tao` does.")
-@as_json
-def up(directory: Path, nodes: int, foreground: bool, tao: bool, as_json: bool) -> None:
+@json_option
+def up(directory: Path, nodes: int, foreground: bool, tao: bool) -> None:
     """Start a sandbox, and print the shell lines that select it."""
     host.require_privileges()  # before the imports that only Linux has
     from tao_airflow_sandbox import launch  # noqa: PLC0415
@@ -47,7 +47,7 @@ def up(directory: Path, nodes: int, foreground: bool, tao: bool, as_json: bool) 
     if tao:
         environment.prefix(log)
     with launch.running(directory, nodes, log, detach=not foreground) as cluster:
-        click.echo(_describe(cluster, as_json))
+        click.echo(_describe(cluster))
         stop = "Ctrl-C" if foreground else f"`tao-airflow sandbox down --dir {shlex.quote(str(cluster.dir))}`"
         log(f"Ready. The claim tao-data in the namespace tao is the folder {cluster.volume}. Stop with {stop}.")
         if foreground:
@@ -57,32 +57,30 @@ def up(directory: Path, nodes: int, foreground: bool, tao: bool, as_json: bool) 
 @sandbox.command()
 @_directory
 @click.option("--purge", is_flag=True, help="Also delete the folder, with the results on its volume.")
-@as_json
-def down(directory: Path, purge: bool, as_json: bool) -> None:
+@json_option
+def down(directory: Path, purge: bool) -> None:
     """Stop a sandbox and all its pods. The results on its volume stay."""
     host.require_privileges()
     from tao_airflow_sandbox import launch  # noqa: PLC0415
 
     stopped = launch.down(directory, purge)
     log(f"Stopped the sandbox in {directory}." if stopped else f"No sandbox was running in {directory}.")
-    if as_json:
-        click.echo(json.dumps({"dir": str(directory.resolve()), "stopped": stopped}))
+    answer({"dir": str(directory.resolve()), "stopped": stopped})
 
 
 @sandbox.command()
-@as_json
-def install_tao(as_json: bool) -> None:
+@json_option
+def install_tao() -> None:
     """Install NVIDIA's TAO for the CPU, about 2 GB. Sandboxes that are running can use it at once."""
     host.require_privileges()
 
     prefix = environment.prefix(log)
     log(f"TAO is installed in {prefix}. Jobs on a sandbox get it with the image {images.TAO}.")
-    if as_json:
-        click.echo(json.dumps({"prefix": str(prefix), "image": images.TAO}))
+    answer({"prefix": str(prefix), "image": images.TAO})
 
 
-def _describe(cluster: "Sandbox", as_json: bool) -> str:
-    if as_json:
+def _describe(cluster: "Sandbox") -> str:
+    if wants_json():
         facts = {
             "dir": cluster.dir,
             "kubeconfig": cluster.kubeconfig,

@@ -2,18 +2,17 @@
 
 import time
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 
-from tao_airflow.cli.cluster_access import with_context
+from tao_airflow.cli.cluster_access import follow, with_context
 from tao_airflow.cli.job_files import connection_option
-from tao_airflow.cli.output import as_json, log, show, show_json, show_table
+from tao_airflow.cli.output import answer, exit_with, json_option, log, show, show_id, show_table, wants_json
 from tao_airflow.cli.running import looking_after, takes_over_unwatched, with_store
 from tao_airflow.configuration import read_settings
 from tao_airflow.loading.sweeps import load_sweep_from
 from tao_airflow.supervisor import submitting
-from tao_airflow.supervisor.supervising import supervise
 from tao_airflow.sweeps.status import sweep_status
 
 
@@ -21,9 +20,9 @@ from tao_airflow.sweeps.status import sweep_status
 @click.argument("sweep_file", metavar="FILE", type=click.Path(dir_okay=False, readable=False, path_type=Path))
 @click.option("--wait", is_flag=True, help="Run it here, and show its trials at the end. Ctrl-C detaches.")
 @connection_option
-@as_json
+@json_option
 @takes_over_unwatched
-def sweep(sweep_file: Path, wait: bool, conn_id: str, as_json: bool) -> None:
+def sweep(sweep_file: Path, wait: bool, conn_id: str) -> None:
     """Search over a job's spec values and variables, and print the sweep's id.
 
     Without --wait it is left to a process in the background. `status` and `cancel` take its id.
@@ -31,32 +30,18 @@ def sweep(sweep_file: Path, wait: bool, conn_id: str, as_json: bool) -> None:
     loaded = load_sweep_from(sweep_file, read_settings().job_defaults)
     sweep_id = with_context(lambda ctx: submitting.open_checked_sweep(ctx, loaded, conn_id, log)).id
     with looking_after([sweep_id]):
-        (log if as_json else show)(sweep_id)
+        show_id(sweep_id)
         if wait:
-            with_context(lambda ctx: supervise(ctx, sweep_id, log), patient=True)
-    if wait or as_json:
-        _show_sweep(sweep_id, has_waited=wait, as_json=as_json)
+            follow(sweep_id)
+    if wait or wants_json():
+        result = show_sweep(sweep_id)
+        exit_with(failed=wait and result["state"] != "COMPLETE")
 
 
-def show_sweep_status(sweep_id: str, *, wait: bool, as_json: bool) -> NoReturn:
-    if wait:
-        with looking_after([sweep_id]):
-            with_context(lambda ctx: supervise(ctx, sweep_id, log), patient=True)
-    _show_sweep(sweep_id, has_waited=wait, as_json=as_json)
-
-
-def _show_sweep(sweep_id: str, *, has_waited: bool, as_json: bool) -> NoReturn:
+def show_sweep(sweep_id: str) -> dict[str, Any]:
     result = with_store(lambda store: store.query(sweep_status, sweep_id, time.time()))
-    if as_json:
-        show_json(result)
-    else:
-        _show_trials(result)
-    click.get_current_context().exit(int(has_waited and result["state"] != "COMPLETE"))
-
-
-def cancel_sweep(sweep_id: str, *, force: bool, as_json: bool) -> NoReturn:
-    with_context(lambda ctx: submitting.cancel_sweep(ctx, sweep_id, "the command line", log, force=force), patient=True)
-    _show_sweep(sweep_id, has_waited=False, as_json=as_json)
+    (answer if wants_json() else _show_trials)(result)
+    return result
 
 
 def _show_trials(result: dict[str, Any]) -> None:

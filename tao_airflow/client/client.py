@@ -10,6 +10,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -27,13 +28,11 @@ from tao_airflow.client.types import (
 from tao_airflow.configuration import read_settings
 from tao_airflow.context import Context, open_context
 from tao_airflow.engine import results
-from tao_airflow.engine.admitting import capacity_of
 from tao_airflow.engine.inspection.copying import fetch_results
 from tao_airflow.engine.inspection.log_reading import read_logs
 from tao_airflow.engine.inspection.shell import run_command
 from tao_airflow.engine.inspection.stacks import stacks_of
-from tao_airflow.engine.planning import Plan, default_target, plan_job
-from tao_airflow.engine.preflight.checks import preflight
+from tao_airflow.engine.planning import Plan, plan_job
 from tao_airflow.engine.rerunning import plan_rerun
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.jobs import load_job
@@ -42,7 +41,7 @@ from tao_airflow.reporting import bad_nodes
 from tao_airflow.reporting.differences import differences
 from tao_airflow.reporting.listing import list_queue, list_statuses
 from tao_airflow.reporting.mlflow.registry import holder_of
-from tao_airflow.reporting.status import job_status
+from tao_airflow.reporting.status import latest_status
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.settings import INTERACTIVE_OUTAGE_SECONDS
@@ -54,7 +53,6 @@ from tao_airflow.state.updates import StatusUpdate
 from tao_airflow.supervisor import handover, submitting
 from tao_airflow.supervisor.gc_actions import GcAction, GcOptions
 from tao_airflow.supervisor.janitor import Janitor
-from tao_airflow.supervisor.supervising import supervise
 from tao_airflow.sweeps.status import sweep_status
 from tao_airflow.training.history import curves
 
@@ -86,18 +84,10 @@ class TaoClient:
         return Plan(loaded, ClusterRef(), loaded.namespace or settings.namespace).preview(settings).all
 
     def preflight(self, job: JobSource | None = None) -> builtins.list[Check]:
-        async def check(ctx: Context) -> builtins.list[Check]:
-            plan = await plan_job(ctx, _load(job), self._conn_id) if job else None
-            cluster, namespace = (plan.cluster, plan.namespace) if plan else await default_target(ctx, self._conn_id)
-            return await preflight(ctx, cluster, namespace, plan)
-
-        return _call(check)
+        return _call(lambda ctx: submitting.check(ctx, _load(job) if job else None, self._conn_id))
 
     def capacity(self, job: JobSource) -> CapacityVerdict:
-        async def ask(ctx: Context) -> CapacityVerdict:
-            return await capacity_of(ctx, await plan_job(ctx, _load(job), self._conn_id))
-
-        return _call(ask)
+        return _call(lambda ctx: submitting.forecast(ctx, _load(job), self._conn_id))
 
     def submit(self, job: JobSource, *, overrides: Mapping[str, Any] | None = None, wait: bool = False) -> JobStatus:
         loaded = _load(job, overrides)
@@ -111,16 +101,14 @@ class TaoClient:
 
     def status(self, job_id: str, *, wait: bool = False) -> JobStatus:
         """Of the job's latest attempt. With `wait`, once the job has ended."""
-
-        async def ask(ctx: Context) -> JobStatus:
-            step = submitting.follow if wait else submitting.refresh
-            await step(ctx, await ctx.store.latest_attempt(job_id), self._log)
-            return await _status(ctx, (await ctx.store.latest_attempt(job_id)).id)
-
-        if not _call(lambda ctx: ctx.store.find_attempt(job_id)):  # Another tool's job has only a record.
-            return _call(lambda ctx: _status(ctx, job_id))
-        with handover.background_afterwards([job_id] * wait, self._log):
-            return self._taking_over(_call(ask, patient=wait))
+        # Another tool's job has only a record.
+        if _call(lambda ctx: ctx.store.find_attempt(job_id)):
+            if wait:
+                self._follow(job_id)
+            else:
+                attempt = _call(lambda ctx: ctx.store.latest_attempt(job_id))
+                _call(lambda ctx: submitting.refresh(ctx, attempt, self._log))
+        return self._status(job_id)
 
     def logs(self, job_id: str, *, rank: int | None = None, tail: int | None = None) -> str:
         async def read(ctx: Context) -> str:
@@ -136,11 +124,9 @@ class TaoClient:
         return cast(Curves, curves(_call(lambda ctx: ctx.store.progress(latest))))
 
     def cancel(self, job_id: str, *, force: bool = False) -> JobStatus:
-        async def stop(ctx: Context) -> JobStatus:
-            stopped = await submitting.cancel(ctx, job_id, "TaoClient", self._log, force=force, conn_id=self._conn_id)
-            return await _status(ctx, stopped.id)
-
-        return _call(stop, patient=True)
+        stop = partial(submitting.cancel, job_id=job_id, who="TaoClient", log=self._log, conn_id=self._conn_id)
+        _call(lambda ctx: stop(ctx, force=force), patient=True)
+        return self._status(job_id)
 
     def list(
         self, *, state: State | None = None, name: str | None = None, tags: Mapping[str, str | None] | None = None
@@ -188,8 +174,7 @@ class TaoClient:
 
     def sweep_status(self, sweep_id: str, *, wait: bool = False) -> SweepResult:
         if wait:
-            with handover.background_afterwards([sweep_id], self._log):
-                _call(lambda ctx: supervise(ctx, sweep_id, self._log), patient=True)
+            self._follow(sweep_id)
         result = _call(lambda ctx: ctx.store.query(sweep_status, sweep_id, ctx.now()))
         return self._taking_over(cast(SweepResult, result))
 
@@ -217,29 +202,33 @@ class TaoClient:
         handover.take_over_unwatched(self._log)
         return result
 
+    def _status(self, job_id: str) -> JobStatus:
+        return self._taking_over(cast(JobStatus, _call(lambda ctx: ctx.store.query(latest_status, job_id, ctx.now()))))
+
+    def _follow(self, either_id: str) -> None:
+        with handover.background_afterwards([either_id], self._log):
+            _call(lambda ctx: submitting.follow(ctx, either_id, self._log), patient=True)
+
     def _submit(self, make_plan: Callable[[Context], Awaitable[Plan]], wait: bool) -> JobStatus:
         opened: builtins.list[str] = []
 
-        async def run(ctx: Context) -> str:
+        async def run(ctx: Context) -> None:
             plan = await make_plan(ctx)
             with capacity_feed(ctx, plan.cluster):
                 opened.append((attempt := await submitting.open_checked(ctx, plan, self._log)).id)
                 self._log(f"Opened the record of job {attempt.id}.")
                 await submitting.start(ctx, attempt, self._log)
-            return (await submitting.follow(ctx, attempt, self._log) if wait else attempt).id
+            if wait:
+                await submitting.follow(ctx, attempt.id, self._log)
 
         with handover.background_afterwards(opened, self._log):
-            last_id = _call(run, patient=wait)
-        return self._taking_over(_call(lambda ctx: _status(ctx, last_id)))
+            _call(run, patient=wait)
+        return self._status(opened[0])
 
 
 def _load(job: JobSource, overrides: Mapping[str, Any] | None = None) -> TaoJob:
     defaults = read_settings().job_defaults
     return load_job(job, base=Path.cwd(), defaults=defaults, overrides=overrides or {}, environ=os.environ)
-
-
-async def _status(ctx: Context, job_id: str) -> JobStatus:
-    return cast(JobStatus, await ctx.store.query(job_status, job_id, ctx.now()))
 
 
 def _call(work: Callable[[Context], Awaitable[T]], *, patient: bool = False) -> T:

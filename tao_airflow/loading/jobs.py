@@ -12,14 +12,7 @@ from tao_airflow.errors import InvalidInput
 from tao_airflow.job.bundle import bundle_to_fields, is_bundle
 from tao_airflow.job.credential_lint import lint, scrub
 from tao_airflow.job.documents.formats import MAX_BYTES, KeepText, parse_document, parse_literal, parse_value
-from tao_airflow.job.documents.nested import (
-    Location,
-    deep_merge,
-    holds_unresolved,
-    is_unresolved,
-    pointer_of,
-    to_plain,
-)
+from tao_airflow.job.documents.nested import Location, deep_merge, holds_unresolved, is_unresolved, pointer_of, to_plain
 from tao_airflow.job.documents.pointers import get_at, steps, with_value
 from tao_airflow.job.documents.validation import raise_if_errors
 from tao_airflow.job.model import TaoJob, parse_draft, parse_job, tidy_fields

@@ -33,6 +33,11 @@ def job_status(
     return status
 
 
+def latest_status(store: Store, job_id: str, now: float) -> dict[str, Any]:
+    """Of the job's last attempt."""
+    return job_status(store, store.latest_attempt(job_id).id if store.has_attempt(job_id) else job_id, now)
+
+
 def place_in_queue(attempt: Attempt, waiting: Waiting) -> dict[str, Any]:
     """The fields of a status that only the queue has up to date."""
     if attempt.outcome or attempt.id not in waiting:

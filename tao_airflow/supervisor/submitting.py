@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from tao_airflow.context import Context
 from tao_airflow.engine import launching
+from tao_airflow.engine.admitting import capacity_of
 from tao_airflow.engine.contact import is_cluster_gone, is_silence
 from tao_airflow.engine.opening import force_hint, open_attempt, refuse_never
 from tao_airflow.engine.planning import Plan, default_target, plan_job
@@ -14,9 +15,13 @@ from tao_airflow.engine.records import record_lost_contact
 from tao_airflow.engine.stopping import request_stop
 from tao_airflow.engine.watching import close_by_force, refresh_job, stop_job
 from tao_airflow.errors import DamagedFile, Refused, RetryableError, Unavailable, WrongCluster
+from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.sweeps import LoadedSweep
 from tao_airflow.reporting.mlflow.runs import track_briefly
+from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.state.attempt import Attempt, ClusterRef, Phase
+from tao_airflow.state.checks import Check
+from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.sweep import Sweep
@@ -28,10 +33,21 @@ from tao_airflow.supervisor.trial_runner import optuna_search
 from tao_airflow.sweeps.opening import open_sweep
 
 
+async def check(ctx: Context, job: TaoJob | None, conn_id: str) -> list[Check]:
+    """Without a job, only the set-up."""
+    plan = await plan_job(ctx, job, conn_id) if job else None
+    cluster, namespace = (plan.cluster, plan.namespace) if plan else await default_target(ctx, conn_id)
+    return await preflight(ctx, cluster, namespace, plan)
+
+
+async def forecast(ctx: Context, job: TaoJob, conn_id: str) -> CapacityVerdict:
+    return await capacity_of(ctx, await plan_job(ctx, job, conn_id))
+
+
 async def open_checked(ctx: Context, plan: Plan, log: LogFn) -> Attempt:
     """Its Secret is made here, where its variables are. From then on any process can submit it."""
     began = ctx.now()
-    await _check(ctx, plan, log)
+    await _require_preflight(ctx, plan, log)
     attempt = await open_attempt(ctx, plan, uuid.uuid4().hex, requested_at=began, after_preflight=True)
     await launching.ensure_secret(ctx, attempt.id)
     return await ctx.store.update_attempt(attempt.id, Attempt.request_submit)
@@ -39,16 +55,16 @@ async def open_checked(ctx: Context, plan: Plan, log: LogFn) -> Attempt:
 
 async def open_checked_sweep(ctx: Context, loaded: LoadedSweep, conn_id: str, log: LogFn) -> Sweep:
     await optuna_search()
-    await _check(ctx, plan := await plan_job(ctx, loaded.job, conn_id), log)
+    await _require_preflight(ctx, plan := await plan_job(ctx, loaded.job, conn_id), log)
     await refuse_never(ctx, plan)
     return await ensure_sweeps_secret(ctx, await open_sweep(ctx, plan, loaded.search, uuid.uuid4().hex))
 
 
-async def _check(ctx: Context, plan: Plan, log: LogFn) -> None:
+async def _require_preflight(ctx: Context, plan: Plan, log: LogFn) -> None:
     checks = await preflight(ctx, plan.cluster, plan.namespace, plan)
-    for check in checks:
-        if check.status in ("warning", "unchecked"):
-            log(f"Preflight {check}")
+    for each in checks:
+        if each.status in ("warning", "unchecked"):
+            log(f"Preflight {each}")
     refuse_failures(checks)
 
 
@@ -60,12 +76,12 @@ async def start(ctx: Context, attempt: Attempt, log: LogFn) -> None:
         log(f"Job {attempt.id} waits at the gate. `tao-airflow queue` shows its place.")
 
 
-async def follow(ctx: Context, attempt: Attempt, log: LogFn) -> Attempt:
-    """Looks after the job until its end, and returns its last attempt."""
-    if attempt.phase == Phase.OPEN and not attempt.origin:  # Its command may have died before it got that far.
+async def follow(ctx: Context, either_id: str, log: LogFn) -> None:
+    """Looks after a job or a sweep until its end."""
+    attempt = None if is_sweep_id(either_id) else await ctx.store.latest_attempt(either_id)
+    if attempt and attempt.phase == Phase.OPEN and not attempt.origin:  # Its command may have died before asking.
         await ctx.store.update_attempt(attempt.id, Attempt.request_submit)
-    await supervise(ctx, attempt.id, log, log)
-    return await ctx.store.latest_attempt(attempt.id)
+    await supervise(ctx, either_id, log, log)
 
 
 async def refresh(ctx: Context, attempt: Attempt, log: LogFn) -> Attempt:

@@ -22,7 +22,7 @@ def released_cli(request, tmp_path):
     folder = unpack_release(getattr(request, "param", LAST_RELEASE), tmp_path / "release")
 
     def command(*arguments):
-        main = "import tao_airflow.lifecycle; from tao_airflow.cli import main; main()"  # Only a release has both.
+        main = f"import tao_airflow.cli as cli; assert cli.__file__.startswith({str(folder)!r}); cli.main()"
         return [sys.executable, "-c", f"import sys; sys.path.insert(0, {str(folder)!r}); {main}", *arguments]
 
     return command
