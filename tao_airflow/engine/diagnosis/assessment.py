@@ -75,9 +75,8 @@ def assess(job: TaoJob, snapshot: JobSnapshot, pods: dict[str, PodFacts], *, aut
     if job.is_elastic and not manifest["spec"].get("suspend"):
         return _assess_elastic(job, snapshot, ranks, autoscaled=autoscaled)
     if not manifest["spec"].get("suspend") and not manifest["spec"].get("backoffLimit"):
-        if crashed or any(is_on_lost_node(pod) or _failed_in_place(pod) for pod in snapshot.pods):
-            return diagnose(job, ranks, "")
-        if _has_lost_a_rank(job, manifest, ranks):
+        has_lost_pod = any(is_on_lost_node(pod) or _failed_in_place(pod) for pod in snapshot.pods)
+        if crashed or has_lost_pod or _has_lost_a_rank(job, manifest, ranks):
             return diagnose(job, ranks, "")
         if any(_is_ending(facts_of(pod)) for pod in (*snapshot.pods, *snapshot.gone_pods)) and _all_ran(job, ranks):
             return None  # Only the Job controller knows whether this pod's end counts.
@@ -152,7 +151,7 @@ def expiry(job: TaoJob, attempt: Attempt, now: float) -> tuple[float, Outcome] |
     if not wait and job.run_timeout and job.kueue_queue and was_resumed:  # A pod's own deadline begins anew.
         left = job.run_timeout - seconds_running(attempt.pods.values(), now) - attempt.seen.unseen_seconds
         message = f"Its runs between suspensions add up to more than run_timeout ({job.run_timeout} s)."
-        return now + left, Outcome("ERROR", Reason.RUN_TIMEOUT, message, POD_RULES[0].suggestion, "ERR_PROGRAM")
+        return now + left, Outcome("ERROR", Reason.RUN_TIMEOUT, message, POD_RULES[0].remedy, "ERR_PROGRAM")
     if wait and wait.kind == "queue" and job.queue_timeout and attempt.waiting_since:
         return attempt.waiting_since + job.queue_timeout, queue_timeout(job.queue_timeout, wait.message)
     if wait and wait.kind == "stuck":

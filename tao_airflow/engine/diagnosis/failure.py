@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tao_airflow.engine.diagnosis.log_causes import Explanation, explain
+from tao_airflow.engine.diagnosis.log_causes import REPORTED_ERROR, Explanation, explain
 from tao_airflow.engine.diagnosis.log_errors import was_launcher_terminated, without_footers
-from tao_airflow.engine.diagnosis.log_rules import Rules
-from tao_airflow.engine.diagnosis.pod_rules import DELETED, HIDDEN_CRASH, INTERRUPTED, POD_RULES, TERMINATED, PodRule
+from tao_airflow.engine.diagnosis.log_rules import Rule, Rules
+from tao_airflow.engine.diagnosis.pod_rules import DELETED, HIDDEN_CRASH, INTERRUPTED, POD_RULES, TERMINATED
 from tao_airflow.engine.diagnosis.stacks import Stacks
 from tao_airflow.job.containers import FETCH_CONTAINER, MAIN_CONTAINER
 from tao_airflow.job.model import TaoJob
@@ -166,25 +166,13 @@ def _suspect(
 
 
 def _by_log(found: Explanation, pod: PodFacts, output: Output) -> Outcome:
-    rule, notes = found.rule, []
+    rule, message = found.rule, f"{_subject(pod)}{found.message}"
     if HIDDEN_CRASH.applies(pod):
-        notes.append(f"The script hid that: {pod.detail.partition(', after ')[0]}.")
-    recurs = rule.once and output.earlier_reason == rule.reason
-    if recurs:
-        notes.append("The attempt before failed alike, so it is not tried again.")
-    return Outcome(
-        "ERROR",
-        Reason(rule.reason),
-        " ".join([f"{_subject(pod)}{found.message}", *notes]),
-        rule.remedy,
-        err_class="ERR_PROGRAM" if recurs else rule.err_class,
-        retriable=rule.retriable and not recurs,
-        blames_node=rule.blames_node and not recurs,
-        rank=pod.rank,
-        node=pod.node,
-        exit_code=pod.exit_code,
-        log_lines=tuple(found.lines),
-    )
+        message += f" The script hid that: {pod.detail.partition(', after ')[0]}."
+    if rule.once and output.earlier_reason == rule.reason:
+        message += " The attempt before failed alike, so it is not tried again."
+        rule = replace(rule, retry=False, stated_class=None)
+    return _outcome(rule, pod, message, tuple(found.lines))
 
 
 def _deleted_first(pod: PodFacts, failure: str) -> bool:
@@ -196,15 +184,18 @@ def _subject(pod: PodFacts) -> str:
     return "" if pod.container == MAIN_CONTAINER else f"Init container {pod.container} exited {pod.exit_code}. "
 
 
-def _by_rule(rule: PodRule, pod: PodFacts, lines: tuple[str, ...]) -> Outcome:
+def _by_rule(rule: Rule, pod: PodFacts, lines: tuple[str, ...]) -> Outcome:
     has_word = pod.note or pod.container == FETCH_CONTAINER
     said = lines[-1] if has_word and lines and lines[-1].startswith("tao: ") else " ".join(pod.message.split())
-    said = pod.detail or said
+    return _outcome(rule, pod, f"{_subject(pod)}{rule.summary} {pod.detail or said}".strip(), lines)
+
+
+def _outcome(rule: Rule, pod: PodFacts, message: str, lines: tuple[str, ...]) -> Outcome:
     return Outcome(
         "ERROR",
-        rule.reason,
-        f"{_subject(pod)}{rule.message} {said}".strip(),
-        rule.suggestion,
+        Reason(rule.reason),
+        message,
+        rule.remedy,
         err_class=rule.err_class,
         retriable=rule.retriable,
         blames_node=rule.blames_node,
@@ -220,13 +211,12 @@ def _by_exit_code(pod: PodFacts, lines: tuple[str, ...]) -> Outcome:
     message = _subject(pod).strip() or f"The command exited {pod.exit_code}{names.get(pod.exit_code or 0, '')}."
     if last := next((line.strip() for line in reversed(lines) if line.strip()), ""):
         message += f" Its last line: {last[:400]}"
-    rule = PodRule(bool, Reason.EXIT_CODE, "ERR_PROGRAM", message, "Read its output with `tao-airflow logs`.")
-    return replace(_by_rule(rule, pod, lines), message=message)
+    return _outcome(REPORTED_ERROR, pod, message, lines)
 
 
 def _without_pod_evidence(job: TaoJob, failure: str) -> Outcome:
     if failure.startswith("DeadlineExceeded"):
-        return Outcome("ERROR", Reason.RUN_TIMEOUT, failure, POD_RULES[0].suggestion, err_class="ERR_PROGRAM")
+        return Outcome("ERROR", Reason.RUN_TIMEOUT, failure, POD_RULES[0].remedy, err_class="ERR_PROGRAM")
     return Outcome(
         "ERROR",
         Reason.POD_LOST,

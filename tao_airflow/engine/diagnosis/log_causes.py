@@ -19,7 +19,7 @@ _EXPLAINING_LINES = 200  # How long before a failure a line can still explain it
 _TRACEBACK = LogRule(
     "Traceback", "The program raised an exception.", "Fix the code, spec or data that the exception points to."
 )
-_REPORTED_ERROR = LogRule("ExitCode", "The program reported an error.", "Read its output with `tao-airflow logs`.")
+REPORTED_ERROR = LogRule("ExitCode", "The program reported an error.", "Read its output with `tao-airflow logs`.")
 _SIGNALLED = LogRule(
     "Crash",
     "A process was ended by a signal.",
@@ -38,7 +38,7 @@ class Explanation(NamedTuple):
     @property
     def is_certain(self) -> bool:
         """That the program failed. A line that only calls itself an error may be noise."""
-        return self.rule is not _REPORTED_ERROR
+        return self.rule is not REPORTED_ERROR
 
 
 def explain(lines: Sequence[str], exit_code: int | None = None, rules: Rules | None = None) -> Explanation | None:
@@ -66,7 +66,7 @@ def explain(lines: Sequence[str], exit_code: int | None = None, rules: Rules | N
         details.insert(0, first.details[first.details.index("Last error:") + 1])
     rest = [each.text for each in (*telling, *failure, *before) if each.kind != "signal" or first.kind != "signal"]
     texts = dict.fromkeys(map(_shorten, (first.text, *details[:2], *rest, *details[2:])))
-    fallback = {"exception": _TRACEBACK, "signal": _SIGNALLED}.get(first.kind, _REPORTED_ERROR)
+    fallback = {"exception": _TRACEBACK, "signal": _SIGNALLED}.get(first.kind, REPORTED_ERROR)
     return Explanation(rule or fallback, list(texts)[:_MAX_LINES_QUOTED])
 
 

@@ -2,7 +2,7 @@
 
 import re
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -18,15 +18,30 @@ _UNITS = {"bytes": 2**-30, "KiB": 2**-20, "MiB": 2**-10, "GiB": 1}
 _SIZE = r"(\d+(?:\.\d+)?) (bytes|[KMG]iB)"
 
 
-class LogRule(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True, rename={"stated_class": "class"}):
-    """`docs/failures.md` explains the fields."""
+class Rule(msgspec.Struct, frozen=True, forbid_unknown_fields=True, rename={"stated_class": "class"}):
+    """A cause of failure, and what follows from it. `docs/failures.md` explains the fields."""
 
     reason: Annotated[str, msgspec.Meta(pattern=r"^[A-Z][A-Za-z0-9]{1,60}$")]
     summary: str
     remedy: str
     retry: Any = False
-    once: bool = False
     stated_class: ErrClass | None = None
+
+    @property
+    def retriable(self) -> bool:
+        return self.retry not in (False, "no")
+
+    @property
+    def blames_node(self) -> bool:
+        return bool(self.retry == "elsewhere")
+
+    @property
+    def err_class(self) -> ErrClass:
+        return self.stated_class or ("ERR_INFRA" if self.retriable else "ERR_PROGRAM")
+
+
+class LogRule(Rule, frozen=True, dict=True):
+    once: bool = False
     fatal: tuple[str, ...] = ()
     common: tuple[str, ...] = ()
     signal: str = ""
@@ -43,25 +58,13 @@ class LogRule(msgspec.Struct, frozen=True, dict=True, forbid_unknown_fields=True
         if self.retriable and self.stated_class == "ERR_PROGRAM":
             raise ValueError("an ERR_PROGRAM is never retried")
 
-    @property
-    def retriable(self) -> bool:
-        return self.retry not in (False, "no")
-
-    @property
-    def blames_node(self) -> bool:
-        return bool(self.retry == "elsewhere")
-
-    @property
-    def err_class(self) -> ErrClass:
-        return self.stated_class or ("ERR_INFRA" if self.retriable else "ERR_PROGRAM")
-
     @cached_property
     def patterns(self) -> dict[str, list[re.Pattern[str]]]:
         return {"fatal": list(map(re.compile, self.fatal)), "common": list(map(re.compile, self.common))}
 
     def matches(self, kind: Literal["fatal", "common"], text: str) -> bool:
         found = any(pattern.search(text) for pattern in self.patterns[kind])
-        return found and (not self.only_if or _CONDITIONS[self.only_if](text))
+        return found and (not self.only_if or _gpu_held_by_others(text))
 
 
 Rules = Sequence[LogRule]
@@ -119,6 +122,3 @@ def _gpu_held_by_others(text: str) -> bool:
     own = gib("this process has {}", "{} reserved in total") or reserved
     has_figures = bool(re.search("this process has|reserved in total|allocated by PyTorch", text))
     return has_figures and total - free - own > max(0.4 * total, 3) and own + gib("Tried to allocate {}") < 0.9 * total
-
-
-_CONDITIONS: dict[str, Callable[[str], bool]] = {"gpu_held_by_others": _gpu_held_by_others}
