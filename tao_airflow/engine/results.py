@@ -4,22 +4,19 @@ import asyncio
 from contextlib import suppress
 
 from tao_airflow.context import Context
-from tao_airflow.engine.helper_jobs.jobs import for_transfers, without_gpus
-from tao_airflow.engine.helper_jobs.placement import in_training_image
+from tao_airflow.engine.helper_jobs.placement import beside_results
 from tao_airflow.engine.helper_jobs.runner import temporary_helper, watch_helper
 from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.records import new_record
 from tao_airflow.errors import DamagedFile, Refused
-from tao_airflow.job.clouds import in_bucket
 from tao_airflow.job.values import overlap
 from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.retry import needs_no_more_care
-from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn
 from tao_airflow.transfers.instructions import CONFIG
 from tao_airflow.transfers.ownership import deletion_conflict, is_root
 
-_QUEUE_SECONDS = 60.0
+_QUEUE_SECONDS = 60.0  # Somebody waits at the prompt.
 
 
 async def check_deletable(ctx: Context, job_id: str) -> list[Attempt]:
@@ -64,14 +61,10 @@ async def check_deletable(ctx: Context, job_id: str) -> list[Attempt]:
 async def delete(ctx: Context, job_id: str, log: LogFn) -> None:
     """A pod does it: only pods reach the volume, and the bucket's endpoint is the one that pods use."""
     attempts = await check_deletable(ctx, job_id)
-    attempt, job = attempts[-1], job_of(attempts[-1])
+    attempt = attempts[-1]
     await require_same_cluster(ctx, attempt)
     command = ["sh", f"{CONFIG}/remove.sh", attempt.results_dir, *(each.id for each in attempts)]
-    if in_bucket(attempt.results_dir):
-        remover = for_transfers(job, ctx.settings.transfer_image, command)
-    else:
-        remover = await in_training_image(ctx, attempt, without_gpus(job, command))
-    remover = remover.model_copy(update={"queue_timeout": _QUEUE_SECONDS})  # Somebody waits at the prompt.
+    remover = await beside_results(ctx, attempt, command, queue_timeout=_QUEUE_SECONDS)
     async with temporary_helper(ctx, attempt, Role.RESULTS_REMOVER, remover) as helper:
         outcome = (await watch_helper(ctx, helper.id, log, output=log)).outcome
     assert outcome

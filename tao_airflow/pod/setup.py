@@ -24,7 +24,7 @@ _HELPER_FILES = {
     Role.NCCL_PROBE: ("nccl_probe.py",),
     Role.PATH_PROBE: ("path_probe.sh",),
     Role.STAGING: _FETCH_FILES,
-    Role.LOG_READER: ("rclone.sh",),
+    Role.LOG_READER: ("rclone.sh", "idle.sh"),
     Role.RESULTS_REMOVER: ("rclone.sh", "remove.sh"),
     Role.CODE_WRITER: ("rclone.sh", "idle.sh"),
     Role.RESULTS_READER: ("rclone.sh", "idle.sh"),

@@ -3,7 +3,8 @@
 from collections.abc import AsyncIterator
 
 from tao_airflow.context import Context
-from tao_airflow.engine.helper_jobs.idle_pod import beside_results, idle_pod
+from tao_airflow.engine.helper_jobs.idle_pod import IDLE, idle_pod
+from tao_airflow.engine.helper_jobs.placement import beside_results
 from tao_airflow.errors import Refused
 from tao_airflow.job.clouds import in_bucket
 from tao_airflow.pod.code import path_in_results, travels_in_config_maps
@@ -33,7 +34,7 @@ async def write_code(ctx: Context, attempt: Attempt, log: LogFn) -> Outcome | No
         script = f'{_RECEIVE} && sh {CONFIG}/rclone.sh copyto "$draft" "$3"'
         arguments = [f"{WORK}/code", size, rclone_remote(target)]
     try:
-        async with idle_pod(ctx, attempt, Role.CODE_WRITER, await beside_results(ctx, attempt), log) as pod:
+        async with idle_pod(ctx, attempt, Role.CODE_WRITER, await beside_results(ctx, attempt, IDLE), log) as pod:
             await pod.check(script, *arguments, stdin=_chunks(archive))
     except Refused as error:
         remedy = (

@@ -6,18 +6,14 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from tao_airflow.context import Context
-from tao_airflow.engine.helper_jobs.jobs import for_transfers, without_gpus
-from tao_airflow.engine.helper_jobs.placement import in_training_image
 from tao_airflow.engine.helper_jobs.runner import describe_state, temporary_helper, watch_until
 from tao_airflow.errors import Refused, TaoError
-from tao_airflow.job.clouds import in_bucket
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.api import Api
 from tao_airflow.kube.exec import Streams, run_in_pod
 from tao_airflow.pod.facts import current_ranks
 from tao_airflow.state.attempt import Attempt, Role
-from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, StatusUpdate
 from tao_airflow.transfers.instructions import CONFIG, WORK
 
@@ -36,6 +32,10 @@ class Pod:
     async def run(self, command: list[str], streams: Streams) -> int:
         return await run_in_pod(self.api, self.namespace, self.name, MAIN_CONTAINER, command, streams)
 
+    def output(self, command: list[str]) -> AsyncIterator[bytes]:
+        """At the reader's pace. Raises unless the command exits 0."""
+        return self.api.execute(self.namespace, self.name, MAIN_CONTAINER, command)
+
     async def check(
         self,
         script: str,
@@ -49,16 +49,10 @@ class Pod:
             raise Refused(errors[-1000:].decode(errors="replace").strip() or f"The command in the pod exited {code}.")
 
 
-async def beside_results(ctx: Context, attempt: Attempt) -> TaoJob:
-    """A helper that reaches the job's results as the job does."""
-    job = job_of(attempt)
-    if in_bucket(attempt.results_dir):
-        return for_transfers(job, ctx.settings.transfer_image, IDLE)
-    return await in_training_image(ctx, attempt, without_gpus(job, IDLE))
-
-
 @asynccontextmanager
-async def idle_pod(ctx: Context, parent: Attempt, role: Role, job: TaoJob, log: LogFn) -> AsyncIterator[Pod]:
+async def idle_pod(
+    ctx: Context, parent: Attempt, role: Role, job: TaoJob, log: LogFn, seconds: float = _START_SECONDS
+) -> AsyncIterator[Pod]:
     api = ctx.clusters[parent.cluster]
     if not await api.allowed("get", "", "pods/exec", parent.namespace):
         raise Refused(f"That takes the permission pods/exec in namespace {parent.namespace}, as in `tao-airflow rbac`.")
@@ -69,7 +63,7 @@ async def idle_pod(ctx: Context, parent: Attempt, role: Role, job: TaoJob, log: 
         return update.kind == "running"
 
     async with temporary_helper(ctx, parent, role, job.model_copy(update={"queue_timeout": _QUEUE_SECONDS})) as helper:
-        helper = await watch_until(ctx, helper.id, _START_SECONDS, has_started)
+        helper = await watch_until(ctx, helper.id, seconds, has_started)
         if helper.outcome or helper.wait or not helper.pods:
             raise Refused(f"Its pod did not start. {describe_state(helper)}")
         pod = Pod(api, parent.namespace, current_ranks(helper.pods)[0].name)

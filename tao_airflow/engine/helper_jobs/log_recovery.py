@@ -5,33 +5,27 @@ job's did, so the copies are read through exec.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
 from tao_airflow.engine.diagnosis.failure import rank_in_name
-from tao_airflow.engine.helper_jobs.jobs import for_transfers, without_gpus
-from tao_airflow.engine.helper_jobs.placement import in_training_image
-from tao_airflow.engine.helper_jobs.runner import describe_state, remove_helper, temporary_helper, watch_until
+from tao_airflow.engine.helper_jobs.idle_pod import IDLE, Pod, idle_pod
+from tao_airflow.engine.helper_jobs.placement import beside_results
+from tao_airflow.engine.helper_jobs.runner import remove_helper
 from tao_airflow.engine.logs.collector import label_of, save_progress
 from tao_airflow.engine.logs.display import readable_lines
 from tao_airflow.engine.logs.follower import SEGMENT_BYTES, output_metrics, pod_copy_path
 from tao_airflow.engine.opening import require_same_cluster
-from tao_airflow.errors import Refused, TaoError
+from tao_airflow.errors import TaoError
 from tao_airflow.job.clouds import in_bucket
 from tao_airflow.job.containers import MAIN_CONTAINER
-from tao_airflow.job.model import TaoJob
-from tao_airflow.job.overlay_merge import merge_overlay
-from tao_airflow.pod.affinity import named, preferring
-from tao_airflow.pod.facts import current_ranks
 from tao_airflow.pod.setup import logs_folder
 from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.attempt_parts import ArchiveState, LogStream
 from tao_airflow.state.log_cursor import Cursor
-from tao_airflow.state.stored_job import job_of
-from tao_airflow.state.updates import LogFn
+from tao_airflow.state.updates import LogFn, no_log
 from tao_airflow.transfers.instructions import RCLONE, rclone_remote
 
 _START_TIMEOUT_SECONDS = 90.0
@@ -53,14 +47,12 @@ async def fill_gaps(ctx: Context, attempt: Attempt, archive: ArchiveState, log: 
     log("The log archive may have gaps; reading the pods' own copies.")
     try:
         await require_same_cluster(ctx, attempt)
-        if not await ctx.clusters[attempt.cluster].allowed("get", "", "pods/exec", attempt.namespace):
-            raise Refused("That takes the permission pods/exec.")
-        async with temporary_helper(ctx, attempt, Role.LOG_READER, await _idle_reader(ctx, attempt)) as reader:
-            source = _Copies(ctx, attempt, await _running_pod(ctx, reader.id))
-            for pod in await source.pods():
+        job = await beside_results(ctx, attempt, IDLE, start_timeout=20)
+        async with idle_pod(ctx, attempt, Role.LOG_READER, job, no_log, _START_TIMEOUT_SECONDS) as reader:
+            for pod in await _pods_with_copies(attempt, reader):
                 stream = LogStream(pod, MAIN_CONTAINER, rank_in_name(pod))
                 if not streams.get(stream.name, stream).whole and (
-                    copied := await _refill(ctx, attempt, stream, source, log)
+                    copied := await _refill(ctx, attempt, stream, reader, log)
                 ):
                     streams[stream.name] = copied
         unseen = len({stream.pod for stream in streams.values()} | attempt.pods.keys()) < attempt.seen.pods_made
@@ -85,59 +77,22 @@ async def remove_readers(ctx: Context, attempt: Attempt) -> None:
                 await remove_helper(ctx, reader_id)
 
 
-async def _idle_reader(ctx: Context, attempt: Attempt) -> TaoJob:
-    job, command = job_of(attempt), ["sleep", "3600"]
-    if in_bucket(attempt.results_dir):
-        return for_transfers(job, ctx.settings.transfer_image, command, start_timeout=20)
-    # The job's own nodes have its image, which others might not pull in time.
-    healthy = {pod.node for pod in attempt.pods.values() if pod.node} - {
-        attempt.outcome and attempt.outcome.blames_node and attempt.outcome.node
-    }
-    terms = [named(str(node)) for node in sorted(healthy)]
-    overlay = merge_overlay(job.pod_overlay, {"spec": preferring(job.pod_overlay.get("spec") or {}, terms[:8])})
-    reader = without_gpus(job.model_copy(update={"pod_overlay": overlay}), command, start_timeout=20)
-    return await in_training_image(ctx, attempt, reader)
+async def _pods_with_copies(attempt: Attempt, reader: Pod) -> list[str]:
+    folder = logs_folder(attempt)
+    command = ["sh", "-c", '[ ! -d "$0" ] || ls "$0"', folder]
+    if in_bucket(folder):
+        command = [*_RCLONE, "lsf", f"{rclone_remote(folder)}/"]
+    names = b"".join([chunk async for chunk in reader.output(command)]).decode(errors="replace").split("\n")
+    # The workload can write there too, and a name becomes part of a path in the store.
+    stems = [name.removesuffix(".log") for name in names if name.endswith(".log")]
+    return [stem for stem in stems if stem.startswith(f"{attempt.id}-") and stem.replace("-", "").isalnum()]
 
 
-async def _running_pod(ctx: Context, reader_id: str) -> str:
-    reader = await watch_until(ctx, reader_id, _START_TIMEOUT_SECONDS, lambda update: update.kind == "running")
-    if reader.outcome or reader.wait or not reader.pods:
-        raise Refused(describe_state(reader))
-    return current_ranks(reader.pods)[0].name
-
-
-class _Copies:
-    def __init__(self, ctx: Context, attempt: Attempt, reader_pod: str) -> None:
-        self._api, self._attempt, self._pod = ctx.clusters[attempt.cluster], attempt, reader_pod
-        self._in_bucket = in_bucket(attempt.results_dir)
-
-    async def pods(self) -> list[str]:
-        command = ["sh", "-c", '[ ! -d "$0" ] || ls "$0"', logs_folder(self._attempt)]
-        if self._in_bucket:
-            command = [*_RCLONE, "lsf", f"{rclone_remote(logs_folder(self._attempt))}/"]
-        names = b"".join([chunk async for chunk in self._execute(command)]).decode(errors="replace").split("\n")
-        # The workload can write there too, and a name becomes part of a path in the store.
-        stems = [name.removesuffix(".log") for name in names if name.endswith(".log")]
-        return [stem for stem in stems if stem.startswith(f"{self._attempt.id}-") and stem.replace("-", "").isalnum()]
-
-    def read(self, stream: LogStream) -> AsyncIterator[bytes]:
-        copy = str(pod_copy_path(self._attempt, stream))
-        return self._execute([*_RCLONE, "cat", rclone_remote(copy)] if self._in_bucket else ["cat", copy])
-
-    def _execute(self, command: list[str]) -> AsyncIterator[bytes]:
-        return self._api.execute(self._attempt.namespace, self._pod, MAIN_CONTAINER, command)
-
-
-async def _refill(ctx: Context, attempt: Attempt, stream: LogStream, source: _Copies, log: LogFn) -> LogStream | None:
+async def _refill(ctx: Context, attempt: Attempt, stream: LogStream, reader: Pod, log: LogFn) -> LogStream | None:
     """Archives the copy beside what was collected. Fixed-size segments come out alike for all who race to do so."""
     copied, in_output = replace(stream, from_copy=True), output_metrics(attempt, stream)
-    archive, cursor, number, pending, last = (
-        ctx.store.blocking.archive(attempt.id, copied),
-        Cursor(),
-        0,
-        bytearray(),
-        b"",
-    )
+    archive, path = ctx.store.blocking.archive(attempt.id, copied), str(pod_copy_path(attempt, stream))
+    cursor, number, pending, last = Cursor(), 0, bytearray(), b""
 
     async def save(text: bytes) -> None:
         nonlocal number, last
@@ -147,7 +102,7 @@ async def _refill(ctx: Context, attempt: Attempt, stream: LogStream, source: _Co
         if in_output and (points := await asyncio.to_thread(in_output.feed, text, cursor.offset)):
             await save_progress(ctx, attempt.id, points)
 
-    async for chunk in source.read(stream):
+    async for chunk in reader.output([*_RCLONE, "cat", rclone_remote(path)] if in_bucket(path) else ["cat", path]):
         pending += chunk
         while len(pending) >= SEGMENT_BYTES:
             await save(bytes(pending[:SEGMENT_BYTES]))

@@ -3,12 +3,16 @@
 Elsewhere it could fill a small node's disk with the training image, or bind a new volume where the job cannot run.
 """
 
+from typing import Any
+
 from tao_airflow.context import Context
+from tao_airflow.engine.helper_jobs.jobs import for_transfers, without_gpus
 from tao_airflow.engine.planning import Plan
+from tao_airflow.job.clouds import in_bucket
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.overlay_merge import merge_overlay
-from tao_airflow.pod.affinity import GPU_NODE_LABELS, preferring, requiring
+from tao_airflow.pod.affinity import GPU_NODE_LABELS, named, preferring, requiring
 from tao_airflow.scheduling.capacity.demand import HOSTNAME
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.scheduling.capacity.fit import eligible_nodes
@@ -43,8 +47,20 @@ async def on_gpu_nodes(ctx: Context, parent: Attempt, helper: TaoJob) -> TaoJob 
     return helper.model_copy(update={"pod_overlay": merge_overlay(helper.pod_overlay, {"spec": affinity})})
 
 
-async def in_training_image(ctx: Context, parent: Attempt, helper: TaoJob) -> TaoJob:
-    """The job's image has the user who owns its files. With no GPU node up, the small transfer image must do."""
+async def beside_results(ctx: Context, parent: Attempt, command: list[str], **fields: Any) -> TaoJob:
+    """A helper that reaches the job's results as the job does.
+
+    The job's image has the user who owns its files. With no GPU node up, the small transfer image must do.
+    """
+    job = job_of(parent)
+    if in_bucket(parent.results_dir):
+        return for_transfers(job, ctx.settings.transfer_image, command, **fields)
+    # The job's own nodes have its image, which others might not pull in time.
+    blamed = parent.outcome.node if parent.outcome and parent.outcome.blames_node else None
+    healthy = sorted({pod.node for pod in parent.pods.values() if pod.node and pod.node != blamed})
+    affinity = preferring(job.pod_overlay.get("spec") or {}, [named(node) for node in healthy[:8]])
+    job = job.model_copy(update={"pod_overlay": merge_overlay(job.pod_overlay, {"spec": affinity})})
+    helper = without_gpus(job, command, **fields)
     if placed := await on_gpu_nodes(ctx, parent, helper):
         return placed
     pod = helper.pod_overlay["spec"]

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import IO
 
 from tao_airflow.context import Context
-from tao_airflow.engine.helper_jobs.idle_pod import beside_results, idle_pod
+from tao_airflow.engine.helper_jobs.idle_pod import IDLE, idle_pod
+from tao_airflow.engine.helper_jobs.placement import beside_results
 from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.watching import refresh_job
 from tao_airflow.errors import InvalidInput, Refused
@@ -58,7 +59,9 @@ async def fetch_results(ctx: Context, job_id: str, path: str, destination: str, 
     try:
         await asyncio.to_thread(target.parent.mkdir, parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=target.parent) as archive:
-            async with idle_pod(ctx, attempt, Role.RESULTS_READER, await beside_results(ctx, attempt), log) as pod:
+            async with idle_pod(
+                ctx, attempt, Role.RESULTS_READER, await beside_results(ctx, attempt, IDLE), log
+            ) as pod:
                 await pod.check(script, *arguments, stdout=archive.write)
             await asyncio.to_thread(_unpack, archive, name, target)
     except (Refused, OSError, tarfile.TarError) as error:
