@@ -9,7 +9,6 @@ from contextlib import closing, suppress
 from tao_airflow.context import Context
 from tao_airflow.engine import admitting
 from tao_airflow.engine.diagnosis.assessment import expiry, failure_of
-from tao_airflow.engine.diagnosis.ending import plan_ending
 from tao_airflow.engine.finalize import output_of_ranks
 from tao_airflow.engine.gang import GangPlacement
 from tao_airflow.engine.hangs import HangDetector
@@ -25,15 +24,18 @@ from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.client import ApiError
 from tao_airflow.kube.job_feed import Subscription
 from tao_airflow.pod.facts import condition, current_ranks, is_finished, is_on_lost_node, is_working, parse_time
+from tao_airflow.pod.launchers import has_mpi_peers
 from tao_airflow.retrying import monotonic
-from tao_airflow.state.attempt import Attempt, Phase
+from tao_airflow.state.attempt import Attempt, Phase, Role
 from tao_airflow.state.outcome import Outcome, Wait
+from tao_airflow.state.reasons import Reason
 from tao_airflow.state.snapshot import JobSnapshot
 from tao_airflow.state.updates import LogFn, no_log
 
 _LOG_CONNECT_SECONDS, _LAST_LINES_SECONDS = 10.0, 1.0
 # A kubelet that is merely slow gets this long beyond the grace period before its pod is deleted by force.
 _LOST_NODE_MARGIN_SECONDS = 15.0
+_DISRUPTIONS = (Reason.EVICTED, Reason.PREEMPTED, Reason.POD_DELETED)
 
 
 async def watch_to_end(ctx: Context, job_id: str, log: LogFn, output: LogFn | None) -> tuple[Attempt, set[str]]:
@@ -99,11 +101,11 @@ class _Watcher:
                 ) as subscription:
                     gang = GangPlacement(self._ctx, self._log, subscription.wake)
                     with closing(gang), closing(Resizer(self._ctx, self._log, subscription.wake)) as resizer:
-                        while not self._attempt.outcome:
+                        while not (outcome := self._attempt.outcome):
                             await self._observe(subscription, gang, resizer)
                     if self._job.is_elastic:
                         await admitting.end_growth(self._ctx, self._attempt)
-                    await self._terminate(subscription)
+                    await self._terminate(subscription, outcome)
             drained = await self._logs.drain(self._attempt.pods)
         return await self._observer.save(), drained
 
@@ -141,30 +143,41 @@ class _Watcher:
             self._has_kept_place = True
             await admitting.keep_place_for_retry(self._ctx, self._attempt)
 
-    async def _terminate(self, subscription: Subscription) -> None:
+    async def _terminate(self, subscription: Subscription, outcome: Outcome) -> None:
         """Ends when none of the job's work runs and no pod holds a GPU."""
-        ending, deleted = plan_ending(self._attempt, self._job), False
-        if ending.may_stop_peers_early and await self._has_failed_by_itself():
-            ending = ending._replace(comes_by_itself=False)
+        may_be_retried = outcome.state == "ERROR" and not self._attempt.runs_once
+        # A pod counts for the scheduler until a second after its container's end. That matters if another follows.
+        nothing_follows = outcome.state == "COMPLETE" and self._attempt.role != Role.NCCL_PROBE
+        ends_by_itself, deleted = await self._ends_by_itself(outcome), False
         while True:
             snapshot = await self._snapshot(subscription)
             holding = [pod for pod in snapshot.pods if not is_finished(pod)]
-            if snapshot.job and not deleted and (not ending.comes_by_itself or self._is_held_up(snapshot)):
+            if snapshot.job and not deleted and (not ends_by_itself or self._is_held_up(snapshot)):
                 await self._logs.wait_until_connected(_LOG_CONNECT_SECONDS)
-                if ending.may_be_retried:
+                if may_be_retried:
                     await detach_secret(self._ctx, self._attempt)
                 if not await self._delete_job(snapshot):
                     return
                 deleted = True
             # Its retry need not wait until the cluster has noticed. The gate holds that back for as long as it must.
-            if ending.may_be_retried and snapshot.job and self._have_all_told_their_end():
+            if may_be_retried and snapshot.job and self._have_all_told_their_end():
                 return
             if deleted or not snapshot.job or "deletionTimestamp" in snapshot.job["metadata"]:
                 if not snapshot.job and not await self._delete_orphans(snapshot):
                     return
-            elif not holding or (ending.nothing_follows and not any(map(is_working, holding))):
+            elif not holding or (nothing_follows and not any(map(is_working, holding))):
                 return
             await subscription.changed(await self._force_delete_lost_pods(snapshot))
+
+    async def _ends_by_itself(self, outcome: Outcome) -> bool:
+        """Otherwise the Job has to be deleted."""
+        job, has_peers = self._job, self._job.num_nodes > 1
+        if outcome.state == "COMPLETE":
+            return True
+        if not outcome.provisional or job.is_elastic or (has_peers and outcome.reason in _DISRUPTIONS):
+            return False
+        may_stop_peers_early = has_peers and not self._attempt.runs_once and not job.queue and not has_mpi_peers(job)
+        return not (may_stop_peers_early and await self._has_failed_by_itself())
 
     async def _has_failed_by_itself(self) -> bool:
         """Whether a rank has, of a fault that may pass. Stopping its peers early then hides no cause."""
