@@ -14,8 +14,8 @@ from tao_airflow.cli.terminal import local_streams
 from tao_airflow.context import Context
 from tao_airflow.engine.inspection.copying import fetch_results
 from tao_airflow.engine.inspection.shell import in_working_directory, pod_for_shell, run_command
-from tao_airflow.engine.inspection.stacks import stacks_of
 from tao_airflow.engine.rerunning import plan_rerun
+from tao_airflow.engine.stacks import stacks_of
 from tao_airflow.errors import InvalidInput
 from tao_airflow.reporting.differences import differences
 

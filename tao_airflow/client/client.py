@@ -31,10 +31,10 @@ from tao_airflow.engine.admitting import capacity_of
 from tao_airflow.engine.inspection.copying import fetch_results
 from tao_airflow.engine.inspection.log_reading import read_logs
 from tao_airflow.engine.inspection.shell import run_command
-from tao_airflow.engine.inspection.stacks import stacks_of
 from tao_airflow.engine.planning import Plan, default_target, plan_job
 from tao_airflow.engine.preflight.checks import preflight
 from tao_airflow.engine.rerunning import plan_rerun
+from tao_airflow.engine.stacks import stacks_of
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.jobs import load_job
 from tao_airflow.loading.sweeps import load_sweep_from

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from tao_airflow.compat import metrics
 from tao_airflow.context import Context
 from tao_airflow.engine.bad_nodes import record_blame
 from tao_airflow.engine.diagnosis.failure import Output, after_progress, diagnose
@@ -13,7 +14,6 @@ from tao_airflow.engine.diagnosis.stacks import LOG_PREFIX
 from tao_airflow.engine.logs.collector import save_progress
 from tao_airflow.engine.logs.display import readable_lines
 from tao_airflow.engine.logs.follower import pod_copy_path
-from tao_airflow.engine.metrics import count_end
 from tao_airflow.errors import InvalidInput, PermanentError
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.pod.facts import current_ranks
@@ -22,7 +22,8 @@ from tao_airflow.state.attempt_parts import ArchiveState, LogStream
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, no_log
-from tao_airflow.training.goodput import has_progressed
+from tao_airflow.training.goodput import goodput, goodput_seconds, has_progressed
+from tao_airflow.training.progress import Point, gpu_seconds, time_spent
 from tao_airflow.training.tao.invocation import network_of
 from tao_airflow.training.tao.status_lines import points_of
 
@@ -55,9 +56,24 @@ async def finalize(ctx: Context, attempt: Attempt, archive: ArchiveState, log: L
 
     attempt = await ctx.store.update_attempt(attempt.id, change)
     if attempt.role == Role.JOB and not was_finalized[-1]:  # Of several watchers, only one tells others.
-        count_end(attempt, history, ctx.now())
+        _count_end(attempt, history, ctx.now())
         await record_blame(ctx, attempt, log)
     return attempt
+
+
+def _count_end(attempt: Attempt, history: list[Point], now: float) -> None:
+    """`docs/production.md` lists these metrics."""
+    assert attempt.outcome
+    dag_id = attempt.origin.dag_id if attempt.origin else "none"
+    metrics.count("attempts.ended", state=attempt.outcome.state, reason=str(attempt.outcome.reason), dag_id=dag_id)
+    metrics.count("gpu_seconds", round(gpu_seconds(attempt, now) - attempt.earlier.gpu_seconds), dag_id=dag_id)
+    for phase, spent in time_spent(attempt, now).items():
+        metrics.timing("attempts.duration", spent, phase=phase, dag_id=dag_id)
+    seconds = goodput_seconds(attempt, history, now)
+    for part, total in seconds.items():
+        metrics.count("goodput_seconds", round(total - attempt.earlier.seconds.get(part, 0)), part=part, dag_id=dag_id)
+    if (share := goodput(seconds)) is not None:
+        metrics.gauge("goodput", share, dag_id=dag_id)
 
 
 def _may_have_run_unseen(attempt: Attempt) -> bool:

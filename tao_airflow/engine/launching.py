@@ -10,9 +10,8 @@ from msgspec.structs import replace
 from tao_airflow.context import Context
 from tao_airflow.engine import admitting
 from tao_airflow.engine.admitting import Passage
-from tao_airflow.engine.helper_jobs.code_writer import needs_writing, write_code
 from tao_airflow.engine.helper_jobs.nccl_probe import probe_nccl
-from tao_airflow.engine.helper_jobs.staging import stage_inputs
+from tao_airflow.engine.helper_jobs.staging import needs_writing, stage_inputs, write_code
 from tao_airflow.engine.job_secret import create_secret, renew_secret
 from tao_airflow.engine.stopping import abort_on_refusal
 from tao_airflow.engine.submission import create_job, find_lost_job
