@@ -94,7 +94,7 @@ class _Watcher:
         return self._observer.job
 
     async def watch(self) -> tuple[Attempt, set[str]]:
-        with self._logs:
+        with closing(self._logs):
             async with self._ctx.job_feed(self._attempt) as feed:
                 with feed.subscribe(
                     self._attempt.id, str(self._attempt.job_uid), queue_kind(self._job)

@@ -14,9 +14,9 @@ from tao_airflow.engine.diagnosis.failure import rank_in_name
 from tao_airflow.engine.helper_jobs.idle_pod import IDLE, Pod, idle_pod
 from tao_airflow.engine.helper_jobs.placement import beside_results
 from tao_airflow.engine.helper_jobs.runner import remove_helper
-from tao_airflow.engine.logs.collector import label_of, save_progress
+from tao_airflow.engine.logs.collector import save_progress
 from tao_airflow.engine.logs.display import readable_lines
-from tao_airflow.engine.logs.follower import SEGMENT_BYTES, output_metrics, pod_copy_path
+from tao_airflow.engine.logs.follower import SEGMENT_BYTES, label_of, output_metrics, pod_copy_path
 from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.errors import TaoError
 from tao_airflow.job.clouds import in_bucket

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from tao_airflow.context import Context
 from tao_airflow.engine.helper_jobs.log_recovery import fill_gaps_again
-from tao_airflow.engine.logs.collector import label_of
+from tao_airflow.engine.logs.follower import label_of
 from tao_airflow.engine.logs.parser import gap_line
 from tao_airflow.engine.logs.viewer import LogView
 from tao_airflow.engine.observer import observe_once

@@ -3,12 +3,10 @@
 import asyncio
 from contextlib import suppress
 from functools import partial
-from typing import Self
 
 from tao_airflow.context import Context
 from tao_airflow.engine.logs.follower import LogFollower
 from tao_airflow.errors import TaoError
-from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.pod.facts import facts_of, own_containers
 from tao_airflow.retrying import monotonic
 from tao_airflow.state.attempt import Attempt, PodFacts
@@ -32,19 +30,8 @@ def streams_in(snapshot: JobSnapshot) -> dict[str, LogStream]:
     return {stream.name: stream for stream in streams}
 
 
-def label_of(attempt: Attempt, stream: LogStream) -> str:
-    """Tells a line's origin where a job has several."""
-    rank = [f"rank {stream.rank}"] if attempt.job_field("num_nodes") > 1 else []
-    words = rank + ([] if stream.container == MAIN_CONTAINER else [stream.container])
-    return f"[{' '.join(words)}] " if words else ""
-
-
 async def save_progress(ctx: Context, job_id: str, points: list[Point]) -> None:
     await ctx.store.update_progress(job_id, partial(merge_history, points=points))
-
-
-def _show(output: LogFn, label: str, line: str) -> None:
-    output(label + line)
 
 
 class LogCollector:
@@ -57,10 +44,7 @@ class LogCollector:
         self._told, self._told_at = "", -_PROGRESS_SECONDS
         self._telling_later: asyncio.TimerHandle | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         self._cancel_telling()
         for follower in self.followers.values():
             follower.close()
@@ -69,10 +53,9 @@ class LogCollector:
         pods = attempt.pods
         for name, stream in streams_in(snapshot).items():
             if name not in self.followers:
-                show = partial(_show, self._output, label_of(attempt, stream)) if self._output else None
                 on_progress = partial(self._on_progress, attempt.id)
                 self.followers[name] = LogFollower(
-                    self._ctx, attempt, stream, show, self._log, on_progress, self._idle_timeout
+                    self._ctx, attempt, stream, self._output, self._log, on_progress, self._idle_timeout
                 )
         states = {pod["metadata"]["name"]: own_containers(pod) for pod in snapshot.pods}
         for follower in self.followers.values():

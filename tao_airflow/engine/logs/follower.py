@@ -43,6 +43,13 @@ def pod_copy_path(attempt: Attempt, stream: LogStream) -> str | None:
     return f"{logs_folder(attempt)}/{stream.pod}.log" if keeps_one else None
 
 
+def label_of(attempt: Attempt, stream: LogStream) -> str:
+    """Tells a line's origin where a job has several."""
+    rank = [f"rank {stream.rank}"] if attempt.job_field("num_nodes") > 1 else []
+    words = rank + ([] if stream.container == MAIN_CONTAINER else [stream.container])
+    return f"[{' '.join(words)}] " if words else ""
+
+
 def returned_file(job_id: str) -> str:
     """Where the store has a function's return value, as JSON text."""
     return f"runs/{job_id}/returned"
@@ -86,7 +93,7 @@ class LogFollower:
         )
         self._namespace, self._job_id, self._copy = attempt.namespace, attempt.id, pod_copy_path(attempt, stream)
         self._show, self._warn, self._on_progress, self._idle_timeout = show, warn, on_progress, idle_timeout
-        self._display = Display(attempt.id, self.heard_at)
+        self._display, self._label = Display(attempt.id, self.heard_at), label_of(attempt, stream)
         self._began = self.heard_at
         self._parser = LogParser(Cursor(), attempt.id, self._copy)
         self._segments, self._stored = 0, Cursor()
@@ -267,7 +274,7 @@ class LogFollower:
     async def _print(self, lines: list[str]) -> None:
         for number, line in enumerate(lines, 1):
             if self._show:
-                self._show(line)
+                self._show(self._label + line)
             if number % 100 == 0:
                 await asyncio.sleep(0)
 

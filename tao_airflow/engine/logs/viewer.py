@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, nullcontext, suppress
+from io import BytesIO
 from typing import Any
 
 from tao_airflow.context import Context
@@ -61,9 +62,9 @@ class LogView:
         size = cursor.offset
         async for more in self._beyond(stream, self._parser(stream, cursor)):
             text, size = (text + more)[-_TAIL_BYTES:], size + len(more)
-        last = text.removesuffix(b"\n").rsplit(b"\n", lines)
-        shown = await asyncio.to_thread(readable_lines, b"\n".join(last[-lines:]) + b"\n" * bool(text))
-        return _about(stream) | {"lines": shown, "truncated": len(last) > lines or size > len(text), "bytes": size}
+        last = _last_lines(text, lines)
+        shown = await asyncio.to_thread(readable_lines, last)
+        return _about(stream) | {"lines": shown, "truncated": size > len(last), "bytes": size}
 
     async def download(self, streams: list[LogStream]) -> AsyncIterator[bytes]:
         """Every byte. Where there are several containers, a line names each."""
@@ -100,19 +101,17 @@ class LogView:
         archive = self._ctx.store.blocking.archive(self._attempt.id, stream)
         segments, cursor = await self._ctx.store.call(archive.end)
         parser = self._parser(stream, cursor)
-
-        async def so_far() -> AsyncGenerator[bytes]:
-            if tail is not None:
-                yield await self._ctx.store.call(archive.tail, segments, tail)
-            for number in range(1, segments + 1) if tail is None else ():
+        if tail is None:
+            for number in range(1, segments + 1):
                 yield (await self._ctx.store.call(archive.segment, number))[1]
             async with aclosing(self._beyond(stream, parser)) as beyond:
                 async for piece in beyond:
                     yield piece
-
-        async with aclosing(so_far() if tail is None else _last_lines(so_far(), tail)) as pieces:
-            async for piece in pieces:
-                yield piece
+        else:
+            text = await self._ctx.store.call(archive.tail, segments, tail)
+            async for piece in self._beyond(stream, parser):
+                text = _last_lines(text + piece, tail)
+            yield _last_lines(text, tail)
         while follow and self._live:
             follow = await self._is_running(stream)
             with suppress(Unavailable) if follow else nullcontext():
@@ -168,11 +167,5 @@ def _about(stream: LogStream) -> dict[str, Any]:
     return {"rank": stream.rank, "pod": stream.pod, "container": stream.container}
 
 
-async def _last_lines(texts: AsyncIterator[bytes], count: int) -> AsyncGenerator[bytes]:
-    lines: deque[bytes] = deque(maxlen=count)
-    unfinished = b""
-    async for text in texts:
-        *whole, unfinished = (unfinished + text).split(b"\n")
-        lines.extend(line + b"\n" for line in whole[-count:])
-    lines.extend([unfinished] if unfinished else [])
-    yield b"".join(lines)
+def _last_lines(text: bytes, count: int) -> bytes:
+    return b"".join(deque(BytesIO(text), maxlen=count))
