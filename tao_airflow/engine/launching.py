@@ -1,7 +1,7 @@
 """From an open record to a Job: staging, the gate, the probe, the Secret, and the submit."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import Callable
+from contextlib import aclosing
 from functools import partial
 from typing import TypeVar
 
@@ -67,32 +67,25 @@ async def stage(ctx: Context, attempt: Attempt, log: LogFn) -> Attempt:
     return attempt
 
 
-@asynccontextmanager
-async def _at_gate(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncIterator[AsyncIterator[Passage]]:
-    """Ends the job if it can never fit."""
+async def _pass_gate(ctx: Context, attempt: Attempt, log: LogFn, until: Callable[[Passage], bool]) -> Passage:
+    """Ends the job if it can never fit, or has waited too long."""
     async with (
         abort_on_refusal(partial(stop_job, ctx, attempt.id)),
         aclosing(admitting.passages(ctx, attempt, log)) as passages,
     ):
-        yield passages
-
-
-async def _unless_timed_out(ctx: Context, passage: Passage) -> Passage:
-    return Passage(await stop_job(ctx, passage.attempt.id, passage.timed_out)) if passage.timed_out else passage
+        while not until(passage := await anext(passages)):
+            pass
+    return Passage(await stop_job(ctx, attempt.id, passage.timed_out)) if passage.timed_out else passage
 
 
 async def ask_gate(ctx: Context, attempt: Attempt, log: LogFn) -> Passage:
     """A job that must wait keeps its place for a while, for the caller to hand on."""
-    async with _at_gate(ctx, attempt, log) as passages:
-        first = await anext(passages)
-    return await _unless_timed_out(ctx, first)
+    return await _pass_gate(ctx, attempt, log, until=lambda _: True)
 
 
 async def wait_at_gate(ctx: Context, job_id: str, log: LogFn) -> Attempt:
-    async with _at_gate(ctx, await ctx.store.latest_attempt(job_id), log) as passages:
-        while (passage := await anext(passages)).must_wait:
-            pass
-    return (await _unless_timed_out(ctx, passage)).attempt
+    attempt = await ctx.store.latest_attempt(job_id)
+    return (await _pass_gate(ctx, attempt, log, until=lambda passage: not passage.must_wait)).attempt
 
 
 async def run_prerequisites(ctx: Context, job_id: str, log: LogFn) -> Attempt:
