@@ -9,6 +9,7 @@ from tao_airflow.context import Context
 from tao_airflow.engine.helper_jobs.idle_pod import IDLE, Pod, idle_pod
 from tao_airflow.engine.helper_jobs.jobs import copy_of_pod
 from tao_airflow.engine.helper_jobs.placement import on_gpu_nodes
+from tao_airflow.engine.logs.viewer import check_rank
 from tao_airflow.engine.observer import observe_once
 from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.secret_values import secret_values
@@ -42,9 +43,8 @@ async def run_command(ctx: Context, job_id: str, rank: int, command: Sequence[st
 @asynccontextmanager
 async def pod_for_shell(ctx: Context, job_id: str, rank: int, log: LogFn) -> AsyncIterator[Pod]:
     attempt = await ctx.store.latest_attempt(job_id)
-    api, namespace, ranks = ctx.clusters[attempt.cluster], attempt.namespace, attempt.job_field("num_nodes")
-    if rank >= ranks:
-        raise InvalidInput(f"Job {attempt.id} has no rank {rank}. Its last is {ranks - 1}.")
+    api, namespace = ctx.clusters[attempt.cluster], attempt.namespace
+    check_rank(attempt, rank)
     await require_same_cluster(ctx, attempt)
     if not await api.allowed("create", "", SHELL_PERMISSION.resource, namespace):
         raise Refused(

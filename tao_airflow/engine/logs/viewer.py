@@ -27,13 +27,17 @@ _MAX_IDLE_SECONDS = 300.0
 MAX_MATCHES = 1000
 
 
+def check_rank(attempt: Attempt, rank: int | None) -> None:
+    ranks = attempt.job_field("num_nodes")
+    if rank is not None and not 0 <= rank < ranks:
+        raise InvalidInput(f"Job {attempt.id} has no rank {rank}. Its ranks are 0 to {ranks - 1}.")
+
+
 class LogView:
     """The archive, then whatever the cluster has beyond it. Without the cluster, `warnings` says what is missing."""
 
     def __init__(self, ctx: Context, attempt: Attempt, rank: int | None) -> None:
-        ranks = attempt.job_field("num_nodes")
-        if rank is not None and not 0 <= rank < ranks:
-            raise InvalidInput(f"Job {attempt.id} has no rank {rank}. Its ranks are 0 to {ranks - 1}.")
+        check_rank(attempt, rank)
         self._ctx, self._attempt, self._rank = ctx, attempt, rank
         self._live = bool(attempt.job_uid) and attempt.phase < Phase.FINALIZED
         self.warnings: list[str] = []
