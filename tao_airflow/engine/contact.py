@@ -16,7 +16,7 @@ class Contact:
 
     def __init__(self, ctx: Context, seconds: float) -> None:
         self._ctx, self._seconds = ctx, seconds
-        self._pings: dict[ClusterRef, tuple[float, asyncio.Task[TaoError | None]]] = {}
+        self._pings: dict[ClusterRef, tuple[float, asyncio.Task[None]]] = {}
         self._answers: dict[ClusterRef, TaoError | None] = {}
 
     async def error(self, cluster: ClusterRef, within: float | None = None) -> TaoError | None:
@@ -26,21 +26,20 @@ class Contact:
             ping = asyncio.create_task(self._ping(cluster))
             self._pings[cluster] = monotonic(), ping
         with suppress(TimeoutError):
-            return await asyncio.wait_for(asyncio.shield(ping), within)
+            await asyncio.wait_for(asyncio.shield(ping), within)
         return self._answers.get(cluster)
 
     def close(self) -> None:
         for _, ping in self._pings.values():
             ping.cancel()
 
-    async def _ping(self, cluster: ClusterRef) -> TaoError | None:
+    async def _ping(self, cluster: ClusterRef) -> None:
         try:
             await self._ctx.clusters[cluster].ping()
         except TaoError as error:
             self._answers[cluster] = error
         else:
             self._answers[cluster] = None
-        return self._answers[cluster]
 
 
 async def is_cluster_gone(ctx: Context, attempt: Attempt, *, force: bool) -> bool:

@@ -84,8 +84,7 @@ def for_transfers(job: TaoJob, image: str, command: list[str], **fields: Any) ->
 
 def copy_of_pod(job: TaoJob, command: list[str]) -> TaoJob:
     """All that the job's command would find, but its GPUs and its peers."""
-    fields = job.to_dict()
-    return without_gpus(job, command, **{key: fields[key] for key in _FOR_COPY if key in fields})
+    return without_gpus(job, command, **_shared(job, *_FOR_COPY))
 
 
 def nccl_probe(job: TaoJob, seconds: float, probe_id: str) -> TaoJob:

@@ -85,18 +85,14 @@ def _of_job(ctx: Context, plan: Plan, demand: Demand, version: Json) -> Sequence
     if name := demand.runtime_class:
         fix = "`kubectl get runtimeclass` lists those that exist. Correct [tao] runtime_class or `pod_overlay`."
         checks.append(exists("runtime class", f"RuntimeClass {name}", api.get("RuntimeClass", None, name), fix))
-    if demand.priority_class:
-        checks.append(_priority_class(ctx, plan, demand))
+    if name := demand.priority_class:
+        fix = "`kubectl get priorityclass` lists those that exist. Correct `priority_class` or `pod_overlay`."
+        checks.append(exists("priority class", f"PriorityClass {name}", _has_priority_class(api, name), fix))
     return [*checks, check_queue(ctx, plan, demand)]
 
 
-async def _priority_class(ctx: Context, plan: Plan, demand: Demand) -> list[Check]:
-    async def lookup() -> bool:
-        classes = await ctx.clusters[plan.cluster].items("PriorityClass", None)
-        return any(each["metadata"]["name"] == demand.priority_class for each in classes)
-
-    fix = "`kubectl get priorityclass` lists those that exist. Correct `priority_class` or `pod_overlay`."
-    return await exists("priority class", f"PriorityClass {demand.priority_class}", lookup(), fix)
+async def _has_priority_class(api: Api, name: str) -> bool:
+    return any(each["metadata"]["name"] == name for each in await api.items("PriorityClass", None))
 
 
 def _context_namespace(used: str, of_context: str | None) -> list[Check]:
