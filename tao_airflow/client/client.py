@@ -31,9 +31,9 @@ from tao_airflow.engine import results
 from tao_airflow.engine.inspection.copying import fetch_results
 from tao_airflow.engine.inspection.log_reading import read_logs
 from tao_airflow.engine.inspection.shell import run_command
-from tao_airflow.engine.inspection.stacks import stacks_of
 from tao_airflow.engine.planning import Plan, plan_job
 from tao_airflow.engine.rerunning import plan_rerun
+from tao_airflow.engine.stacks import stacks_of
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.jobs import load_job
 from tao_airflow.loading.sweeps import load_sweep_from
