@@ -9,9 +9,9 @@ from functools import partial
 from typing import Self
 
 from tao_airflow.configuration import read_settings
+from tao_airflow.kube.api import ClusterPool
 from tao_airflow.kube.client import Client
 from tao_airflow.kube.job_feed import JobFeed
-from tao_airflow.kube.pool import ClusterPool
 from tao_airflow.settings import Settings
 from tao_airflow.shared_objects import SharedObjects
 from tao_airflow.state import labels

@@ -1,11 +1,12 @@
 """The Kubernetes calls that the provider makes, by kind of object."""
 
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import Any
 from urllib.parse import quote
 
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.kube.client import ApiError, Client
+from tao_airflow.state.attempt import ClusterRef
 
 _RESOURCES = {
     "ConfigMap": ("api/v1", "configmaps"),
@@ -176,3 +177,20 @@ class Api:
     async def execute(self, namespace: str, pod: str, container: str, command: list[str]) -> AsyncIterator[bytes]:
         async for chunk in self.client.execute(await self.path("Pod", namespace, pod), command, container):
             yield chunk
+
+
+class ClusterPool:
+    """One client for each cluster, made on first use."""
+
+    def __init__(self, connect: Callable[[ClusterRef], Client]) -> None:
+        self._connect = connect
+        self._apis: dict[ClusterRef, Api] = {}
+
+    def __getitem__(self, cluster: ClusterRef) -> Api:
+        if cluster not in self._apis:
+            self._apis[cluster] = Api(self._connect(cluster))
+        return self._apis[cluster]
+
+    async def close(self) -> None:
+        for api in self._apis.values():
+            await api.client.close()

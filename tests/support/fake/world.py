@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import looptime
 
 from tao_airflow.context import Context
+from tao_airflow.kube.api import ClusterPool
 from tao_airflow.kube.client import Client
-from tao_airflow.kube.pool import ClusterPool
 from tao_airflow.settings import Settings
 from tao_airflow.store.async_store import AsyncStore
 from tao_airflow.store.store import Store
