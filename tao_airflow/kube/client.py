@@ -2,7 +2,9 @@
 
 import asyncio
 import contextvars
+import threading
 from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -13,7 +15,7 @@ import msgspec
 from tao_airflow.compat import metrics
 from tao_airflow.errors import Refused, TaoError, Unavailable
 from tao_airflow.job.documents.nested import Json
-from tao_airflow.kube.credentials import Credentials, DaemonThreads
+from tao_airflow.kube.credentials import Credentials
 from tao_airflow.kube.exec_plugin import PluginFailed
 from tao_airflow.kube.proxy import HOW_TO_BYPASS, without_password
 from tao_airflow.retrying import monotonic, retry_for
@@ -115,9 +117,8 @@ class Client:
     async def _in_thread(self, call: Callable[[], T]) -> T:
         """A secrets backend, or a person at a terminal, may never answer. Its thread is then left behind."""
         if monotonic() >= self._hung_until:
-            work = asyncio.get_running_loop().run_in_executor(DaemonThreads(), contextvars.copy_context().run, call)
             with suppress(TimeoutError):
-                return await asyncio.wait_for(work, _LOAD_TIMEOUT_SECONDS)
+                return await asyncio.wait_for(_in_daemon_thread(call), _LOAD_TIMEOUT_SECONDS)
             self._hung_until = monotonic() + _LOAD_TIMEOUT_SECONDS
         raise TransientApiError(
             f"The credentials for Connection {self._ref.conn_id!r} did not load within {_LOAD_TIMEOUT_SECONDS:g} s "
@@ -294,6 +295,21 @@ class Client:
                 min(float(after), 60.0) if after.isdigit() else 0.0,
             )
         return ApiError(status, message)
+
+
+def _in_daemon_thread(call: Callable[[], T]) -> asyncio.Future[T]:
+    """A pool's threads are joined at exit, which a hung exec plugin would prevent."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+    return asyncio.wrap_future(future)
 
 
 def _is_transient(error: BaseException) -> bool:

@@ -8,8 +8,7 @@ import os
 import socket
 import ssl
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -75,23 +74,6 @@ class Credentials:
         if self._plugin and (token := self._plugin.token()):
             headers = {"Authorization": f"Bearer {token}"}
         return [*headers.items(), *self._impersonation]
-
-
-class DaemonThreads(Executor):
-    """A pool's threads are joined at exit, which a hung exec plugin would prevent."""
-
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-        future.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                future.set_result(fn(*args, **kwargs))
-            except BaseException as error:
-                future.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
-        return future
 
 
 def _connection_fields(conn_id: str) -> dict[str, Any] | None:

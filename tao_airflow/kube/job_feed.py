@@ -83,15 +83,12 @@ class JobFeed:
 
     def informer(self, kind: str) -> Informer:
         if kind not in self._informers:
-            self._informers[kind] = self._informer(kind)
+            transform = {"Job": _slim_job, "Pod": _slim_pod, "Event": _slim_event}.get(kind, _slim_queued)
+            selectors = {"labelSelector": self._selector} if kind in ("Job", "Pod") else {}
+            self._informers[kind] = Informer(
+                self._api, kind, self._namespace, partial(self._changed, kind), transform=transform, **selectors
+            )
         return self._informers[kind]
-
-    def _informer(self, kind: str) -> Informer:
-        transform = {"Job": _slim_job, "Pod": _slim_pod, "Event": _slim_event}.get(kind, _slim_queued)
-        selectors = {"labelSelector": self._selector} if kind in ("Job", "Pod") else {}
-        return Informer(
-            self._api, kind, self._namespace, partial(self._changed, kind), transform=transform, **selectors
-        )
 
     def _changed(self, kind: str, item: Json | None, gone: bool) -> None:
         if item is None:
