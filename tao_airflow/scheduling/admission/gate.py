@@ -103,8 +103,8 @@ class _Gate:
             self._changed.set()
         return await waiter
 
-    def _on_change(self, node: str | None) -> None:
-        if node is None:
+    def _on_change(self, is_passing_pod: bool) -> None:
+        if not is_passing_pod:
             self._judged = {}
         self._changed.set()
 

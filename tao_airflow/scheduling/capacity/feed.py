@@ -21,8 +21,8 @@ T = TypeVar("T")
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 _UNWATCHED_TTL_SECONDS = 30.0
 _LINGER_SECONDS = 60.0  # Tasks that come one after the other must not each list every pod.
-# Called with the node of a pod that came, went or changed ("" if it has none), and with None for any wider change.
-Listener = Callable[[str | None], None]
+# Called on every change, with whether it is only about a pod of those that come and go.
+Listener = Callable[[bool], None]
 
 
 def capacity_feed(ctx: Context, cluster: ClusterRef) -> "AbstractContextManager[CapacityFeed]":
@@ -97,9 +97,10 @@ class CapacityFeed:
         shared, quotas, limit_ranges = self._shared[with_pods], listed.get("ResourceQuota"), listed.get("LimitRange")
         denied = [f"list {plural(each.kind)}" for each in informers if each.denied]
         return replace(
-            fixed,
-            nodes=shared.nodes,
-            pods=shared.pods,
+            shared,
+            volumes=fixed.volumes,
+            runtime_class=fixed.runtime_class,
+            priority_classes=fixed.priority_classes,
             quotas=None if quotas is None else list(quotas),
             limit_ranges=None if limit_ranges is None else list(limit_ranges),
             denied=(*(f"{what} in all namespaces" if what == "list pods" else what for what in denied), *fixed.denied),
@@ -123,4 +124,4 @@ class CapacityFeed:
         self._shared.clear()
         is_passing_pod = item is not None and item.get("resident") is False
         for listener in self._listeners:
-            listener((item["node"] or "") if item and is_passing_pod else None)
+            listener(is_passing_pod)

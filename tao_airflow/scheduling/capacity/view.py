@@ -1,8 +1,8 @@
 """What the capacity gate knows of a cluster, in a form that is small to keep and quick to judge."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from tao_airflow.job.documents.nested import Json
@@ -94,42 +94,12 @@ class Usage:
     resident: dict[str, Amounts]
 
 
-class Pods:
-    """Slim pods that remember their sums, so that many gates add them up once."""
-
-    def __init__(self, pods: Iterable[Json]) -> None:
-        self._pods = tuple(pods)
-        self._usage: dict[int | None, Usage] = {}
-        self._parts: dict[frozenset[str | None], Pods] = {}
-
-    def __iter__(self) -> Iterator[Json]:
-        return iter(self._pods)
-
-    def on(self, nodes: frozenset[str | None]) -> "Pods":
-        if nodes not in self._parts:
-            self._parts[nodes] = Pods([pod for pod in self._pods if pod["node"] in nodes])
-        return self._parts[nodes]
-
-    def usage(self, preempts_below: int | None) -> Usage:
-        """What is held by the pods that cannot be preempted."""
-        if preempts_below not in self._usage:
-            total: dict[str, Amounts] = defaultdict(dict)
-            resident: dict[str, Amounts] = defaultdict(dict)
-            for pod in self._pods:
-                if pod["node"] and (preempts_below is None or pod["priority"] >= preempts_below):
-                    add(total[pod["node"]], pod["takes"])
-                    if pod["resident"]:
-                        add(resident[pod["node"]], pod["takes"])
-            self._usage[preempts_below] = Usage(dict(total), dict(resident))
-        return self._usage[preempts_below]
-
-
 @dataclass
 class ClusterView:
     """A snapshot of a cluster. None means that it could not be read, and `denied` names the missing permissions.
 
-    Nodes and pods are slim; the rest is as the API sends it. Views made with `dataclasses.replace`, or from
-    another view's `pods`, share the sums over the pods.
+    Nodes and pods are slim; the rest is as the API sends it. Views made with `dataclasses.replace` share the sums
+    over the pods, so that many gates add them up once. Other pods therefore take a new view.
     """
 
     nodes: Iterable[Json] | None = None
@@ -140,16 +110,23 @@ class ClusterView:
     limit_ranges: list[Json] | None = None
     denied: tuple[str, ...] = ()
     priority_classes: list[Json] | None = None
+    _usage: dict[int | None, Usage] = field(default_factory=dict, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if self.nodes is not None:
             self.nodes = tuple(self.nodes)
-        if self.pods is not None and not isinstance(self.pods, Pods):
-            self.pods = Pods(self.pods)
-
-    def of_nodes(self, names: frozenset[str | None]) -> "ClusterView":
-        nodes = [node for node in self.nodes or () if node["metadata"]["name"] in names]
-        return replace(self, nodes=nodes, pods=self.pods.on(names) if isinstance(self.pods, Pods) else None)
+        if self.pods is not None:
+            self.pods = tuple(self.pods)
 
     def usage(self, preempts_below: int | None) -> Usage:
-        return self.pods.usage(preempts_below) if isinstance(self.pods, Pods) else Usage({}, {})
+        """What is held by the pods that cannot be preempted."""
+        if preempts_below not in self._usage:
+            total: dict[str, Amounts] = defaultdict(dict)
+            resident: dict[str, Amounts] = defaultdict(dict)
+            for pod in self.pods or ():
+                if pod["node"] and (preempts_below is None or pod["priority"] >= preempts_below):
+                    add(total[pod["node"]], pod["takes"])
+                    if pod["resident"]:
+                        add(resident[pod["node"]], pod["takes"])
+            self._usage[preempts_below] = Usage(dict(total), dict(resident))
+        return self._usage[preempts_below]
