@@ -35,6 +35,9 @@ class Standing:
     avoided: list[str]  # The blamed nodes of its cluster.
 
 
+_Waiters = dict[asyncio.Future[Standing | None], str]  # Each with the key of its entry.
+
+
 async def standings(ctx: Context, cluster: ClusterRef, key: str, entry: QueueEntry) -> AsyncGenerator[Standing]:
     """Keeps an entry of the queue alive, and tells after each round where it stands. Ends if the entry is gone."""
     shared_as = _Gate, cluster, entry.cluster[0]
@@ -85,7 +88,7 @@ class _Gate:
         self._avoided: list[str] = []
         self._avoided_at = -_POLL_SECONDS
         self._told: set[str] = set()  # Those that have had their first answer.
-        self._waiters: dict[str, list[asyncio.Future[Standing | None]]] = {}
+        self._waiters: _Waiters = {}
         self._error: Exception | None = None
         # Fresh context variables, since this outlives the trigger that started it.
         self._task = asyncio.create_task(self._run(), context=contextvars.Context())
@@ -98,7 +101,7 @@ class _Gate:
         if self._error:
             raise self._error
         waiter: asyncio.Future[Standing | None] = asyncio.get_running_loop().create_future()
-        self._waiters.setdefault(key, []).append(waiter)
+        self._waiters[waiter] = key
         if key not in self._told:
             self._changed.set()
         return await waiter
@@ -124,7 +127,7 @@ class _Gate:
                         await asyncio.wait_for(self._changed.wait(), _POLL_SECONDS - _REST_SECONDS)
         except Exception as error:
             self._error = error
-            for waiter in (waiter for waiters in self._waiters.values() for waiter in waiters if not waiter.done()):
+            for waiter in (waiter for waiter in self._waiters if not waiter.done()):
                 waiter.set_exception(error)
 
     async def _round(self, feed: CapacityFeed, queue: GateQueue) -> tuple[GateQueue, float]:
@@ -134,7 +137,7 @@ class _Gate:
         while True:
             state = await _look(self._ctx, feed, queue, self._fingerprint, self._judged)
             began, own, is_decided = monotonic(), set(self.own), []
-            asked = {key: len(waiters) for key, waiters in self._waiters.items()}
+            asked = dict(self._waiters)
 
             def change(queue: GateQueue, now: float) -> None:
                 is_decided.append(decide(queue, own, state, now))  # noqa: B023
@@ -151,17 +154,15 @@ class _Gate:
             self._avoided, self._avoided_at = blames.avoided(self._fingerprint), monotonic()
         return self._avoided
 
-    def _publish(self, queue: GateQueue, state: ClusterState, asked: dict[str, int], avoided: list[str]) -> None:
+    def _publish(self, queue: GateQueue, state: ClusterState, asked: _Waiters, avoided: list[str]) -> None:
         """Whoever came during the round may have joined the queue too late for it, and waits for the next."""
         waiting, entries = queue.waiting(), queue.on_cluster(self._fingerprint)
-        self._told = asked.keys() & entries.keys()
-        for key, count in asked.items():
+        self._told = entries.keys() & asked.values()
+        for waiter, key in asked.items():
             standing = None
             if entry := entries.get(key):
                 position, _ = waiting.get(entry.job_id, (None, None))
                 standing = Standing(entry, state.verdict_on(entry), position, avoided)
-            for waiter in self._waiters[key][:count]:
-                if not waiter.done():
-                    waiter.set_result(standing)
-            del self._waiters[key][:count]
-        self._waiters = {key: waiters for key, waiters in self._waiters.items() if waiters}
+            if not waiter.done():
+                waiter.set_result(standing)
+            del self._waiters[waiter]
