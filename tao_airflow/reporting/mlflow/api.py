@@ -19,35 +19,21 @@ _REQUEST_SECONDS = 30.0
 _MAX_NAME, _MAX_VALUE = 250, 5000
 
 
-class MlflowError(Refused):
-    def __init__(self, message: str, code: str) -> None:
-        super().__init__(message)
-        self.code = code
-
-
 class Mlflow:
     def __init__(self, session: aiohttp.ClientSession, url: str, conn_id: str) -> None:
         self._session, self.url, self._conn_id = session, url, conn_id
 
-    async def find(self, path: str, **query: str) -> Json | None:
-        try:
-            return await self._call("GET", path, params=query)
-        except MlflowError as error:
-            if error.code != "RESOURCE_DOES_NOT_EXIST":
-                raise
-        return None
+    async def find(self, path: str, **query: str) -> Json:
+        """Empty if there is no such thing."""
+        return await self._call("GET", path, tolerate="RESOURCE_DOES_NOT_EXIST", params=query)
 
     async def post(self, path: str, **body: Any) -> Json:
         return await self._call("POST", path, json=body)
 
     async def create_if_absent(self, path: str, **body: Any) -> None:
-        try:
-            await self.post(path, **body)
-        except MlflowError as error:
-            if error.code != "RESOURCE_ALREADY_EXISTS":
-                raise
+        await self._call("POST", path, tolerate="RESOURCE_ALREADY_EXISTS", json=body)
 
-    async def _call(self, method: str, path: str, **content: Any) -> Json:
+    async def _call(self, method: str, path: str, *, tolerate: str = "", **content: Any) -> Json:
         where = f"MLflow at {self.url} (Connection {self._conn_id!r})"
         try:
             async with self._session.request(method, f"{self.url}/api/2.0/mlflow/{path}", **content) as response:
@@ -61,7 +47,9 @@ class Mlflow:
         if response.status >= 500 or response.status in (408, 429):
             raise Unavailable(f"{problem} Check its log.")
         code = answer.get("error_code", "") if isinstance(answer, dict) else ""
-        raise MlflowError(problem if code else f"{problem} Check the Connection's address and login.", code)
+        if code and code == tolerate:
+            return {}
+        raise Refused(problem if code else f"{problem} Check the Connection's address and login.")
 
 
 @asynccontextmanager

@@ -105,7 +105,7 @@ async def _holder(mlflow: Mlflow, name: str, alias: str) -> dict[str, Any] | Non
     aliases = found["registered_model"].get("aliases", ()) if found else ()
     if not (version := next((each["version"] for each in aliases if each["alias"] == alias), None)):
         return None
-    described: Json = (await mlflow.find("model-versions/get", name=name, version=version) or {})["model_version"]
+    described: Json = (await mlflow.find("model-versions/get", name=name, version=version))["model_version"]
     tags = by_key(described.get("tags"))
     metrics: dict[str, float] = {}
     for key, text in tags.items():
@@ -121,7 +121,7 @@ async def _holder(mlflow: Mlflow, name: str, alias: str) -> dict[str, Any] | Non
 async def _register(ctx: Context, mlflow: Mlflow, model: Candidate) -> str:
     """The same file of the same job is the same version."""
     key = hashlib.sha256(repr((model.name, model.job_id, model.source)).encode()).hexdigest()[:32]
-    found = await mlflow.find("model-versions/search", filter=f"tags.`tao.key` = '{key}'") or {}
+    found = await mlflow.find("model-versions/search", filter=f"tags.`tao.key` = '{key}'")
     if versions := [int(each["version"]) for each in found.get("model_versions", ())]:
         return str(min(versions))
     tags = {"tao.key": key, "tao.job_id": model.job_id, "tao.checkpoint": model.checkpoint}

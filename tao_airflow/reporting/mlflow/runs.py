@@ -24,7 +24,7 @@ async def track(ctx: Context, either_id: str) -> str | None:
         run_id = await _run_id(ctx, mlflow, contents)
         found = await mlflow.find("runs/get", run_id=run_id)
         is_kept = found and found["run"]["info"].get("lifecycle_stage") != "deleted"
-        if found and is_kept:
+        if is_kept:
             await _update(mlflow, found["run"], contents)
     if contents.status != "RUNNING":
         await ctx.store.call(ctx.store.blocking.mark_tracked, contents.id)
@@ -85,7 +85,6 @@ async def _run_id(ctx: Context, mlflow: Mlflow, contents: RunContents) -> str:
     if not (found := await mlflow.find("experiments/get-by-name", experiment_name=name)):
         await mlflow.create_if_absent("experiments/create", name=name)
         found = await mlflow.find("experiments/get-by-name", experiment_name=name)
-    assert found
     experiment, key = found["experiment"]["experiment_id"], f"{await ctx.store.identity()}/{contents.id}"
     earlier = await mlflow.post("runs/search", experiment_ids=[experiment], filter=f"tags.`tao.key` = '{key}'")
     if runs := earlier.get("runs"):  # Its maker died before saving it.
