@@ -1,28 +1,9 @@
-"""Who holds each cluster's GPUs. The watches behind it stay open for as long as somebody keeps asking."""
+"""Who holds a cluster's GPUs."""
 
 from typing import Any
 
-from tao_airflow.context import Context
 from tao_airflow.job.documents.nested import Json
-from tao_airflow.scheduling.capacity.demand import Demand
-from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.scheduling.capacity.view import ClusterView
-from tao_airflow.state.attempt import ClusterRef
-
-
-class Clusters:
-    def __init__(self, ctx: Context) -> None:
-        self._ctx = ctx
-
-    async def known(self) -> dict[ClusterRef, str]:
-        """Those where a job has run, or else the default one, each with one of our namespaces."""
-        settings = self._ctx.settings
-        known = await self._ctx.store.known_namespaces()
-        return dict(known) or {ClusterRef(context=settings.context): settings.namespace}
-
-    async def view(self, cluster: ClusterRef, namespace: str) -> ClusterView:
-        with capacity_feed(self._ctx, cluster) as feed:
-            return await feed.view(Demand(namespace, 1, "", {}))
 
 
 def gpus_by_node(view: ClusterView) -> list[dict[str, Any]]:
@@ -37,7 +18,7 @@ def gpus_by_node(view: ClusterView) -> list[dict[str, Any]]:
             if not total or not resource.startswith("nvidia.com/"):
                 continue
             pods = [
-                {"namespace": pod["metadata"]["namespace"], "name": pod["metadata"]["name"], "gpus": gpus}
+                pod["metadata"] | {"job_id": pod["job"] and pod["job"]["id"], "gpus": gpus}
                 for pod in on_node.get(name, ())
                 if (gpus := pod["takes"].get(resource))
             ]

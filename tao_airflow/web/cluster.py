@@ -7,16 +7,19 @@ from typing import Annotated, Any
 from fastapi import APIRouter, HTTPException, Query
 
 from tao_airflow.compat.api_server import add_audit_event
+from tao_airflow.context import Context
 from tao_airflow.errors import TaoError
 from tao_airflow.reporting import bad_nodes
 from tao_airflow.reporting.cluster_usage import gpus_by_node
 from tao_airflow.reporting.index import IndexEntry
+from tao_airflow.scheduling.capacity.demand import Demand
+from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.queue import Waiting
 from tao_airflow.state.reasons import Reason
 from tao_airflow.web.access import Visitor, VisitorDep
 from tao_airflow.web.job_list import task_of
-from tao_airflow.web.service import Service, ServiceDep
+from tao_airflow.web.service import ServiceDep
 
 router = APIRouter()
 _JobNames = dict[tuple[str | None, str], str]  # From the namespace and name of a Job, or a helper's, to the id.
@@ -28,20 +31,22 @@ async def show_cluster(
 ) -> dict[str, Any]:
     if not await asyncio.to_thread(visitor.may_see_nodes):
         raise HTTPException(403, "This view takes the right to read Cluster Activity. Ask an admin.")
-    (entries, _), known, in_queue = await asyncio.gather(
-        service.index.entries(), service.clusters.known(), service.waiting()
+    ctx = service.ctx
+    (entries, _), places, in_queue = await asyncio.gather(
+        service.index.entries(), ctx.store.known_namespaces(), service.waiting()
     )
+    known = dict(places) or {ClusterRef(context=ctx.settings.context): ctx.settings.namespace}
     visible = [entry for entry in entries if visitor.sees(entry.task)]
     jobs = {(each.namespace, name): each.id for each in visible if not each.final for name in (each.id, *each.helpers)}
-    clusters = await asyncio.gather(*(_cluster(service, visitor, *target, jobs) for target in known.items()))
+    clusters = await asyncio.gather(*(_cluster(ctx, visitor, *target, jobs) for target in known.items()))
     waiting = [_waiting_job(entry, visitor, in_queue) for entry in visible if _is_waiting(entry)]
     return {
         "clusters": clusters,
         "waiting": sorted(waiting, key=lambda each: (each["position"] or 0, each["since"])),
         "others_waiting": sum(map(_is_waiting, entries)) - len(waiting),
-        "blamed": _blamed(await bad_nodes.list_blamed(service.ctx.store, service.ctx.now()), visible, visitor),
+        "blamed": _blamed(await bad_nodes.list_blamed(ctx.store, ctx.now()), visible, visitor),
         "may_forgive": visitor.is_admin,
-        "gpu_hours": _hours_by_dag(visible, days, service.ctx.now()),
+        "gpu_hours": _hours_by_dag(visible, days, ctx.now()),
     }
 
 
@@ -66,33 +71,25 @@ def _blamed(nodes: list[dict[str, Any]], visible: list[IndexEntry], visitor: Vis
 
 
 async def _cluster(
-    service: Service, visitor: Visitor, cluster: ClusterRef, namespace: str, jobs: _JobNames
+    ctx: Context, visitor: Visitor, cluster: ClusterRef, namespace: str, jobs: _JobNames
 ) -> dict[str, Any]:
     about = {"conn_id": cluster.conn_id, "context": cluster.context}
     try:
-        view = await service.clusters.view(cluster, namespace)
+        with capacity_feed(ctx, cluster) as feed:  # Its watches stay open for as long as somebody keeps asking.
+            view = await feed.view(Demand(namespace, 1, "", {}))
     except TaoError as error:
         return about | {"nodes": [], "problem": str(error)}
     nodes = gpus_by_node(view)
     for node in nodes:
         holders: Counter[tuple[str | None, str | None]] = Counter()
         for pod in node.pop("pods"):
-            job_id = _job_of(pod, jobs)
+            job_id = jobs.get((pod["namespace"], pod["job_id"]))
             name = f"{pod['namespace']}/{pod['name']}" if visitor.is_admin and not job_id else None
             holders[job_id, name] += pod["gpus"]
         node["holders"] = [{"job_id": job_id, "pod": name, "gpus": gpus} for (job_id, name), gpus in holders.items()]
     unseen = "list nodes" if view.nodes is None else "list pods in all namespaces" if view.pods is None else None
     problem = unseen and f"Airflow's account may not {unseen}. `tao-airflow rbac` prints the roles."
     return about | {"nodes": nodes, "problem": problem}
-
-
-def _job_of(pod: dict[str, Any], jobs: _JobNames) -> str | None:
-    """A pod's name begins with that of its Job."""
-    name: str = pod["name"]
-    while name := name.rpartition("-")[0]:
-        if (pod["namespace"], name) in jobs:
-            return jobs[pod["namespace"], name]
-    return None
 
 
 def _is_waiting(entry: IndexEntry) -> bool:

@@ -11,7 +11,6 @@ from fastapi import Depends, Request
 from tao_airflow.context import Context, open_context
 from tao_airflow.engine.contact import Contact, is_silence
 from tao_airflow.errors import TaoError
-from tao_airflow.reporting.cluster_usage import Clusters
 from tao_airflow.reporting.index import JobIndex
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.lease import Holders, Host
@@ -52,10 +51,6 @@ class Service:
 
     async def lease_holders(self) -> Holders:
         return await self.ctx.store.lease_holders(self.ctx.now())
-
-    @cached_property
-    def clusters(self) -> Clusters:
-        return Clusters(self.ctx)
 
     async def warm_up(self) -> None:
         """Makes the first list as quick as the rest, but holds up the server's start only briefly."""
