@@ -14,6 +14,7 @@ from pathlib import Path
 import httpx
 
 from tao_airflow.job.documents.nested import Json
+from tao_airflow.reporting.index import INDEX_FILE
 from tao_airflow.store.store import Store
 from tao_airflow_sandbox.airflow_local import LocalAirflow
 from tests.support.minio import Minio
@@ -63,7 +64,7 @@ def measure(name: str, home: Path, location: str, records: int) -> None:
             http.headers["Authorization"] = f"Bearer {login.json()['access_token']}"
             eventually(lambda: ask({})[1]["total"] == records, 3600, "the index to be built", interval=1)
             build = time.perf_counter() - began
-            eventually(lambda: Store(location).read_json("index/jobs-1"), 120, "the index to be saved")
+            eventually(lambda: Store(location).read_json(INDEX_FILE), 120, "the index to be saved")
 
             airflow.kill("api-server")
             airflow.start("api-server")

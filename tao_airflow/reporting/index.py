@@ -23,7 +23,7 @@ from tao_airflow.training.curves import main_metric
 from tao_airflow.training.progress import gpu_seconds
 from tao_airflow.training.tao.invocation import ranked_by
 
-_INDEX_FILE = "index/jobs-3"  # Another shape of IndexEntry takes another name, so that two releases can share a store.
+INDEX_FILE = "index/jobs-3"  # Another shape of IndexEntry takes another name, so that two releases can share a store.
 _READERS = 3  # For each of the two tasks, which leaves some of the store's threads to requests.
 _SAVE_INTERVAL_SECONDS = 60.0
 
@@ -171,7 +171,7 @@ class JobIndex:
     async def _load(self) -> None:
         def load() -> list[IndexEntry]:
             try:
-                return msgspec.convert(self._ctx.store.blocking.read_json(_INDEX_FILE) or [], list[IndexEntry])
+                return msgspec.convert(self._ctx.store.blocking.read_json(INDEX_FILE) or [], list[IndexEntry])
             except (DamagedFile, NewerFormat, msgspec.ValidationError):
                 return []
 
@@ -215,4 +215,4 @@ class JobIndex:
             self._unsaved, self._saved_at = False, monotonic()
             final = [entry for entry in self._entries.values() if entry.final]
             with suppress(TaoError):  # An API server may be allowed only to read the store.
-                await asyncio.to_thread(self._ctx.store.blocking.replace_json, _INDEX_FILE, final)
+                await asyncio.to_thread(self._ctx.store.blocking.replace_json, INDEX_FILE, final)

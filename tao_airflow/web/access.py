@@ -59,9 +59,9 @@ VisitorDep = Annotated[Visitor, Depends()]
 
 async def refuse_cross_site(request: Request) -> None:
     """Browsers say where a request comes from; over plain HTTP only in `Origin`. Other clients send neither."""
-    ctx, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
-    if ctx is not None:
-        allowed = ctx in ("same-origin", "none")
+    site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
+    if site is not None:
+        allowed = site in ("same-origin", "none")
     else:
         hosts = {request.headers.get("host"), urlsplit(airflow_url()).netloc} - {""}
         allowed = origin is None or origin.partition("://")[2] in hosts
