@@ -35,7 +35,8 @@ class BucketBackend(ABC):
     def _get(self, key: str) -> StoredObject | None: ...
 
     @abstractmethod
-    def _exists(self, key: str) -> bool: ...
+    def _head(self, key: str) -> object:
+        """The metadata, which is empty or None if there is no such object."""
 
     @abstractmethod
     def _put(self, key: str, data: bytes, replaces: StoredObject | None) -> bool:
@@ -57,7 +58,7 @@ class BucketBackend(ABC):
         for _ in range(_MAX_RACES):
             if self._put(key, data, None):
                 return True
-            if self._exists(key):
+            if self._head(key):
                 return False
         raise self._contended(key)
 

@@ -41,8 +41,8 @@ class ObstoreBackend(BucketBackend):
 
         return self._call(get)
 
-    def _exists(self, key: str) -> bool:
-        return self._call(lambda client: client.head(self._prefix + key)) is not None
+    def _head(self, key: str) -> object:
+        return self._call(lambda client: client.head(self._prefix + key))
 
     def _put(self, key: str, data: bytes, replaces: StoredObject | None) -> bool:
         mode = replaces.version if replaces else "create"

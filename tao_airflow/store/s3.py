@@ -18,9 +18,6 @@ class S3Backend(BucketBackend):
         reply = self._call("get_object", Key=self._prefix + key, tolerate={"NoSuchKey"})
         return StoredObject(reply["Body"], reply["ETag"]) if reply else None
 
-    def _exists(self, key: str) -> bool:
-        return bool(self._head(key))
-
     def _head(self, key: str) -> dict[str, Any]:
         return self._call("head_object", Key=self._prefix + key, tolerate={"404"})
 

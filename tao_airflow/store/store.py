@@ -71,15 +71,17 @@ class Store:
             self.location = f"{url.scheme}://{bucket}{url.path}".rstrip("/")
             kind = S3Backend if cloud is S3 else ObstoreBackend
             self._backend: Backend = backend or kind(cloud, self.conn_id, bucket, url.path.strip("/"))
-            return
-        self.folder = Path(unquote(url.path) if url.scheme == "file" else location).expanduser()
-        if not self.folder.is_absolute():
-            raise InvalidInput(
-                "[tao] store (or TAO_STATE_DIR) is neither an absolute folder nor s3://conn_id@bucket/prefix "
-                "(or gs://, az://). Set it to one of those; keys belong in the Connection."
-            )
-        self.location = str(self.folder)
-        self._backend = backend or FolderBackend(self.folder)
+        else:
+            self.folder = Path(unquote(url.path) if url.scheme == "file" else location).expanduser()
+            if not self.folder.is_absolute():
+                raise InvalidInput(
+                    "[tao] store (or TAO_STATE_DIR) is neither an absolute folder nor s3://conn_id@bucket/prefix "
+                    "(or gs://, az://). Set it to one of those; keys belong in the Connection."
+                )
+            self.location = str(self.folder)
+            self._backend = backend or FolderBackend(self.folder)
+        self.code = CodeStore(self._backend, self.location)
+        self.leases = LeaseStore(self._backend)
 
     @cached_property
     def identity(self) -> str:
@@ -139,8 +141,7 @@ class Store:
         self._backend.delete_folder(f"runs/{check_id(attempt.id)}")
 
     def ids(self) -> list[str]:
-        stems = [name.removesuffix(".json") for name in self._backend.names("jobs") if name.endswith(".json")]
-        return [stem for stem in stems if is_id(stem)]
+        return list(filter(is_id, self._json_files("jobs")))
 
     def active_ids(self) -> list[str]:
         """The attempts that are not cleaned up, found without reading every record."""
@@ -162,18 +163,13 @@ class Store:
         return is_id(sweep_id) and self._backend.read(_sweep_key(sweep_id)) is not None
 
     def update_sweep(self, sweep_id: str, change: Callable[[Sweep], object]) -> Sweep:
-        sweep = self._update(_sweep_key(sweep_id), Sweep, change, sweep_id, msgspec.json.encode)
+        sweep = self._update(_sweep_key(sweep_id), Sweep, change, sweep_id)
         if sweep.outcome and not sweep.secret.name:
             self._backend.delete(f"active-sweeps/{sweep_id}")
         return sweep
 
     def sweep_ids(self) -> list[str]:
-        return list(
-            filter(
-                is_sweep_id,
-                (name.removesuffix(".json") for name in self._backend.names("sweeps") if name.endswith(".json")),
-            )
-        )
+        return list(filter(is_sweep_id, self._json_files("sweeps")))
 
     def active_sweep_ids(self) -> list[str]:
         return list(filter(is_sweep_id, self._backend.names("active-sweeps")))
@@ -187,14 +183,6 @@ class Store:
 
     def archive(self, job_id: str, stream: LogStream) -> Archive:
         return Archive(self._backend, check_id(job_id), stream)
-
-    @property
-    def code(self) -> CodeStore:
-        return CodeStore(self._backend, self.location)
-
-    @property
-    def leases(self) -> LeaseStore:
-        return LeaseStore(self._backend)
 
     def has_attempt(self, job_id: str) -> bool:
         """Also a damaged one."""
@@ -239,7 +227,8 @@ class Store:
         self._backend.update(key, rewrite)
 
     def queue(self, now: float) -> GateQueue:
-        queue = self._queue(self._backend.read(_QUEUE_KEY))
+        """A damaged one reads as empty, and its jobs join again."""
+        queue = self._or_empty(_QUEUE_KEY, self._backend.read(_QUEUE_KEY), GateQueue)
         queue.drop_expired(now)
         return queue
 
@@ -247,7 +236,7 @@ class Store:
         """`change` gets the time of each try, since a write may lose many races."""
 
         def rewrite(data: bytes | None) -> bytes:
-            queue, now = self._queue(data), clock()
+            queue, now = self._or_empty(_QUEUE_KEY, data, GateQueue), clock()
             before = msgspec.to_builtins(queue)
             queue.drop_expired(now)
             change(queue, now)
@@ -255,11 +244,7 @@ class Store:
             stored = msgspec.json.decode(data) if data and before["entries"] else before
             return msgspec.json.encode(with_unknown_fields(stored, before, msgspec.to_builtins(queue)))
 
-        return self._queue(self._backend.update(_QUEUE_KEY, rewrite))
-
-    def _queue(self, data: bytes | None) -> GateQueue:
-        """A damaged one reads as empty, and its jobs join again."""
-        return self._or_empty(_QUEUE_KEY, data, GateQueue)
+        return self._or_empty(_QUEUE_KEY, self._backend.update(_QUEUE_KEY, rewrite), GateQueue)
 
     def blames(self, now: float) -> Blames:
         blames = self._or_empty(_BLAMES_KEY, self._backend.read(_BLAMES_KEY), Blames)
@@ -337,20 +322,16 @@ class Store:
         data = msgspec.json.encode(_JsonFile(value=value))
         self._backend.update(f"{name}.json", lambda _: data)
 
-    def _update(
-        self,
-        key: str,
-        kind: type[T],
-        change: Callable[[T], object],
-        job_id: str,
-        encode: Callable[[object], bytes] | None = None,
-    ) -> T:
+    def _json_files(self, folder: str) -> list[str]:
+        return [name.removesuffix(".json") for name in self._backend.names(folder) if name.endswith(".json")]
+
+    def _update(self, key: str, kind: type[T], change: Callable[[T], object], job_id: str) -> T:
         def rewrite(data: bytes | None) -> bytes:
             value = self._decode(key, data, kind, job_id)
             before = _as_stored(value)
             change(value)
             changed = with_unknown_fields(msgspec.json.decode(data or b""), before, _as_stored(value))
-            return (encode or _encode)(changed)
+            return msgspec.json.encode(changed) if kind is Sweep else _encode(changed)
 
         return self._decode(key, self._backend.update(key, rewrite), kind, job_id)
 
