@@ -90,7 +90,7 @@ def set_up_pod(job: TaoJob, attempt: Attempt, settings: Settings, minimums: Mini
         setup.add_part("mask", TAO_RUN_MASK=" ".join(attempt.secret.masked))
         setup.files["mask.py"] = script("mask.py")
     if minimums and job.gpu_count:
-        required = [word for word in ("driver", "CUDA") if minimums.enforces(word.lower())]
+        required = [word for word in ("driver", "CUDA") if word.lower() in minimums.enforced]
         versions = {"TAO_RUN_MIN_DRIVER": minimums.driver, "TAO_RUN_MIN_CUDA": minimums.cuda}
         setup.add_part("host", **versions, TAO_RUN_REQUIRED=" ".join(required))
     if job.num_nodes > 1:

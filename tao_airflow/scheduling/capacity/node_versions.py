@@ -19,17 +19,10 @@ _FIRST_STRICT_TAO = 7
 
 @dataclass(frozen=True)
 class MinimumVersions:
-    """Where `strict`, too old is an error, except for the parts in `advisory`, which nobody asked for."""
-
     driver: str
     cuda: str
     container_toolkit: str
-    strict: bool
-    advisory: tuple[str, ...] = ()
-
-    def enforces(self, part: str) -> bool:
-        """Whether too old a `driver`, `cuda` or `container_toolkit` stops the job."""
-        return self.strict and part not in self.advisory
+    enforced: frozenset[str]  # Those of the three for which too old a version stops the job.
 
 
 def minimums_for(
@@ -44,10 +37,9 @@ def minimums_for(
                 source = f"The job's minimum {part} version" if own else variable
                 raise InvalidInput(f"{source} is {version!r}, which is no version. Write it like {_DEFAULTS[part]}.")
             stated[part] = version
-    versions = _DEFAULTS | stated
     # A job that asks for driver 535 must not fail on the default CUDA 13.0, which only driver 580 has.
-    advisory = () if _is_new_tao(image) or not stated else tuple(part for part in _DEFAULTS if part not in stated)
-    return MinimumVersions(**versions, strict=bool(stated) or _is_new_tao(image), advisory=advisory)
+    enforced = frozenset(_DEFAULTS if _is_new_tao(image) else stated)
+    return MinimumVersions(**_DEFAULTS | stated, enforced=enforced)
 
 
 def _is_new_tao(image: str) -> bool:
@@ -119,7 +111,7 @@ def _check_part(part: _Part, minimums: MinimumVersions, labels: dict[str, dict[s
             spoilt = [labels[name] for names in old.values() for name in names]
             remedy += f" Or keep the job on newer nodes with {_selector(part, [labels[n] for n in good], spoilt)}."
         message = f"Older than the minimum {minimum}: {found}."
-        return Check(part.title, "failed" if minimums.enforces(part.field) else "warning", message, remedy)
+        return Check(part.title, "failed" if part.field in minimums.enforced else "warning", message, remedy)
     if untold or not good:
         where = f"No label tells whether {some_of(untold)} meets" if untold else "No node is known that could meet"
         return Check(

@@ -6,6 +6,7 @@ from tao_airflow.scheduling.capacity.node_versions import MinimumVersions, check
 from tao_airflow.scheduling.capacity.view import slim_node
 from tests.support.builders import node
 
+ALL_PARTS = frozenset({"driver", "cuda", "container_toolkit"})
 TAO = "nvcr.io/nvidia/tao/tao-toolkit:7.1.0-pyt"
 
 
@@ -55,12 +56,12 @@ def test_a_reply_without_a_version_is_refused():
     ],
 )
 def test_the_defaults_are_strict_for_tao_7_and_later(image, strict):
-    assert minimums(image) == MinimumVersions("580", "13.0", "1.19.0", strict)
+    assert minimums(image) == MinimumVersions("580", "13.0", "1.19.0", ALL_PARTS if strict else frozenset())
 
 
 def test_the_jobs_minimum_comes_before_the_environments():
     found = minimums(driver="590", TAO_MIN_DRIVER_VERSION="535", TAO_MIN_CONTAINER_TOOLKIT_VERSION="1.19.1")
-    assert found == MinimumVersions("590", "13.0", "1.19.1", strict=True)
+    assert found == MinimumVersions("590", "13.0", "1.19.1", ALL_PARTS)
 
 
 def test_a_bad_minimum_names_its_source():
