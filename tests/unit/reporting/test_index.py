@@ -11,6 +11,7 @@ from tao_airflow.reporting.cluster_usage import gpus_by_node
 from tao_airflow.reporting.index import JobIndex
 from tao_airflow.scheduling.capacity.view import ClusterView, slim_node, slim_pod
 from tao_airflow.settings import Settings
+from tao_airflow.state import labels
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.attempt_parts import EarlierAttempts
 from tao_airflow.state.lease import Host
@@ -132,3 +133,14 @@ def test_gpus_are_free_only_on_nodes_that_take_pods():
     counts = [(each["name"], each["used"], each["free"]) for each in gpus_by_node(ClusterView(nodes, pods))]
     assert counts == [("a", 3, 5), ("b", 0, 0)]
     assert gpus_by_node(ClusterView(nodes, None))[0]["free"] is None
+
+
+def test_a_pod_is_a_jobs_by_its_labels_and_not_by_its_name():
+    def pod(name, own_labels):
+        spec = {"nodeName": "a", "containers": [{"name": "c", "resources": {"requests": {"nvidia.com/gpu": "1"}}}]}
+        return slim_pod({"metadata": {"name": name, "namespace": "n", "labels": own_labels}, "spec": spec})
+
+    node = slim_node({"metadata": {"name": "a"}, "status": {"allocatable": {"nvidia.com/gpu": "8"}}})
+    ours = pod("train-0a1b2c-0-x7k2p", {labels.STORE: "store", labels.JOB_ID: "train-0a1b2c"})
+    [gpus] = gpus_by_node(ClusterView([node], [ours, pod("train-0a1b2c-debug", {})]))
+    assert [each["job_id"] for each in gpus["pods"]] == ["train-0a1b2c", None]
