@@ -179,7 +179,14 @@ def test_volcano_gets_a_gang_and_its_preemption_spends_no_retry(tao):
 
 def test_under_a_volcano_that_forms_no_gang_a_partly_placed_job_gives_its_gpus_back(tao):
     tao.configure(gang_timeout=2)
-    job_id = tao.launch(queue={"volcano": "team"}, **TWO_RANKS)
+    holder = tao.launch(HELD, gpu_count=8, node_selector={"kubernetes.io/hostname": "gpu-2"})
+    tao.wait_for_pods(holder, "Running")  # With room for both ranks, the job would resume at once.
+    job_id = tao.launch(queue={"volcano": "team"}, gpu_count=8, **TWO_RANKS)
     put(tao.space, "PodGroup", "g", job=tao.space.get("job", job_id), spec={"minMember": 1})
     bind(tao, tao.wait_for_pods(job_id, "Pending", 2)[:1])
     tao.watch(job_id).wait_for("PENDING Yielded")
+    eventually(lambda: not tao.pods(job_id), what="the placed rank to give its GPUs back")
+    assert tao.space.get("job", job_id)["spec"]["suspend"]
+
+    tao.release()
+    tao.wait_for_pods(job_id, "Pending", 2)
