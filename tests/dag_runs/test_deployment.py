@@ -17,7 +17,7 @@ mount -t tmpfs tmpfs /var/run/ && mkdir -p $at && cp "$0"/* $at && exec "$@"
 """
 
 
-pytestmark = [pytest.mark.xdist_group("own_airflow"), pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.extended, pytest.mark.xdist_group("own_airflow"), pytest.mark.timeout(1500)]
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,6 @@ def namespace(sandbox):
 
 @pytest.fixture(scope="module")
 def airflow(sandbox, minio, namespace, tmp_path_factory):
-    """The last two tests change it for good, so their order matters."""
     with Deployment(tmp_path_factory.mktemp("deployment"), sandbox, minio, namespace) as deployment:
         deployment.up()
         deployment.wait_until(lambda: deployment.client.dag("tao_train"), "the DAG to be parsed")
@@ -55,31 +54,36 @@ def test_a_store_on_a_local_disk_is_refused(airflow, sandbox, namespace):
         return set(sandbox.kubectl("get", "jobs", "--namespace", namespace, "-o", "name").split())
 
     before = jobs()
-    airflow.stop("worker")
-    airflow.start("worker", AIRFLOW__TAO__STORE=str(airflow.folder / "worker/store"))
-    run = airflow.run_dag("tao_train", "failed")
+    with airflow.changed("worker", AIRFLOW__TAO__STORE=str(airflow.folder / "worker/store")):
+        run = airflow.run_dag("tao_train", "failed")
     assert run.task_states()["train.preflight"] == "failed"
     assert "is on a local disk, which the workers of CeleryExecutor" in airflow.task_logs("worker", run)
     assert jobs() <= before
 
 
-def test_training_with_in_cluster_credentials(airflow, sandbox, minio, namespace):
+@pytest.fixture
+def no_connection(airflow):
     airflow.client.call("DELETE", "/connections/kubernetes_default")
-    account = airflow.folder / "account"
+    yield
+    airflow.initialize()
+
+
+@pytest.mark.usefixtures("no_connection")
+def test_training_with_in_cluster_credentials(airflow, sandbox, minio, namespace, tmp_path):
+    account = tmp_path / "account"
     account.mkdir()
     cluster = json.loads(sandbox.kubectl("config", "view", "--flatten", "-o", "json"))["clusters"][0]["cluster"]
     (account / "ca.crt").write_bytes(base64.b64decode(cluster["certificate-authority-data"]))
     (account / "token").write_text(sandbox.kubectl("create", "token", "tao-airflow", "--namespace", namespace).strip())
     server = urlsplit(sandbox.server)
-    for name in ("worker", "triggerer"):
-        airflow.stop(name)
-        airflow.start(
-            name,
-            through=["unshare", "--mount", "--propagation=private", "sh", "-c", AS_IN_A_POD, account],
-            KUBERNETES_SERVICE_HOST=server.hostname,
-            KUBERNETES_SERVICE_PORT=str(server.port),
-        )
-    train(airflow, minio, namespace)
+    with airflow.changed(
+        "worker",
+        "triggerer",
+        through=["unshare", "--mount", "--propagation=private", "sh", "-c", AS_IN_A_POD, account],
+        KUBERNETES_SERVICE_HOST=server.hostname,
+        KUBERNETES_SERVICE_PORT=str(server.port),
+    ):
+        train(airflow, minio, namespace)
 
 
 def train(airflow, minio, namespace):

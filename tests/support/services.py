@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 from tao_airflow_sandbox import binaries, component_supervisor
@@ -71,12 +72,15 @@ class Deployment:
         self._start_postgres()
         redis = [programs("redis-server") / "redis-server", "--bind", "127.0.0.1", "--port", str(self.ports["redis"])]
         self._spawn("redis", [*redis, "--save", ""], {})
-        self.run("init", self.services["init"]["command"])
+        self.initialize()
         for name in ("api-server", "scheduler", "dag-processor", "triggerer", "worker"):
             self.start(name)
         self.wait_until(lambda: answers(self.ports["api-server"]), "the API server")
         password = json.loads(self.services["api-server"]["environment"]["PASSWORDS"])["admin"]
         self.client = AirflowClient(f"http://127.0.0.1:{self.ports['api-server']}", "admin", password)
+
+    def initialize(self):
+        self.run("init", self.services["init"]["command"])
 
     def start(self, name, *, through=(), **variables):
         command = [*through, *(self._here(name, word) for word in self.services[name]["command"])]
@@ -86,6 +90,15 @@ class Deployment:
         process = self._processes.pop(name)
         process.send_signal(signal.SIGHUP)
         process.communicate()
+
+    @contextmanager
+    def changed(self, *names, **options):
+        """The services run with these options of `start`, and afterwards as the file says again."""
+        self._restart(names, options)
+        try:
+            yield
+        finally:
+            self._restart(names, {})
 
     def run(self, name, command, *, check=True, **variables):
         """As `docker compose exec` would."""
@@ -115,6 +128,11 @@ class Deployment:
             return condition()
 
         return eventually(holds, _PATIENCE, what, interval=1)
+
+    def _restart(self, names, options):
+        for name in names:
+            self.stop(name)
+            self.start(name, **options)
 
     def _start_postgres(self):
         tools, data = programs("postgresql"), self.folder / "postgres"
