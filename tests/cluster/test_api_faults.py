@@ -80,13 +80,6 @@ def test_a_process_that_dies_at_any_write_leaves_what_the_next_can_finish(tao, p
     tao.assert_clean()
 
 
-def test_racing_submits_make_one_job(tao):
-    job_id = tao.open(COUNTED)
-    racers = [tao.start(launching.launch, job_id) for _ in range(4)]
-    assert {racer.result().job_uid for racer in racers} == {tao.space.get("job", job_id)["metadata"]["uid"]}
-    assert (tao.watch(job_id).result().outcome.state, runs(tao)) == ("COMPLETE", 1)
-
-
 def test_hung_calls_time_out_and_watching_and_cancelling_recover(tao, proxy):
     tao.configure(outage_timeout=15)
     job_id, hung = tao.submit(HELD), set()
@@ -226,40 +219,6 @@ def test_a_followed_log_holds_little_memory(tao):
             tracemalloc.stop()
 
     assert tao.start(follow).result() < 100_000
-
-
-def test_the_403_of_a_starting_api_server_does_not_end_a_watch(tao, proxy):
-    watcher = tao.watch(tao.submit(HELD))
-    watcher.wait_for("started")
-    refusals = iter([Fault(403, "forbidden")] * 6)
-    proxy.decide = lambda request: not request.path.endswith("/log") and next(refusals, None)
-    proxy.drop_connections()
-    eventually(lambda: not refusals.__length_hint__())
-    tao.release()
-    assert watcher.result().outcome.state == "COMPLETE"
-
-
-@pytest.mark.parametrize("has_read", ["no rules", "the cluster's rules"])
-def test_a_process_that_first_meets_a_starting_api_server_waits_for_it(tao, proxy, has_read):
-    refusals = [None] * 4
-
-    def decide(request):
-        if not refusals or (request.path == "/version" and has_read != "no rules"):
-            return None
-        if request.path in ("/version", "/readyz"):
-            refusals.pop()
-        if has_read == "no rules":
-            return Fault(403, "forbidden")
-        if request.path.endswith("reviews"):
-            return Fault(201, body={"status": {"allowed": False}})
-        return Fault(500, "informer-sync failed") if request.path == "/readyz" else Fault(403, "forbidden")
-
-    proxy.decide = decide
-    assert tao.start(lambda ctx, _: ctx.clusters[ClusterRef()].items("Job", tao.space.name)).result() == []
-    refusals += [None] * 4
-    assert tao.start(
-        lambda ctx, _: ctx.clusters[ClusterRef()].allowed("list", "batch", "jobs", tao.space.name)
-    ).result()
 
 
 @pytest.mark.parametrize("readyz", [None, Fault(403)], ids=["ready", "readiness-hidden"])

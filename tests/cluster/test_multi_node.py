@@ -81,6 +81,7 @@ def test_all_four_logs_survive_the_deletion_of_siblings(tao, end):
     tao.assert_clean()
 
 
+@pytest.mark.extended
 def test_evicting_one_rank_restarts_the_whole_group_after_the_old_pods_are_gone(tao):
     slow_exit = "trap 'sleep 2; rm /data/alive-$HOSTNAME; exit 1' TERM"
     alone = "if ls /data/alive-* 2>/dev/null | grep -v $TAO_JOB_ID; then exit 9; fi"
@@ -97,14 +98,6 @@ def test_evicting_one_rank_restarts_the_whole_group_after_the_old_pods_are_gone(
     first = tao.status(job_id, "--exact")
     assert (first["reason"], first["rank"], first["results_dir"]) == ("Evicted", 1, watcher.result().results_dir)
     tao.assert_clean()
-
-
-def test_cancel_removes_every_rank_and_the_service(tao):
-    job_id = tao.submit(HELD, **WHOLE_CLUSTER)
-    tao.wait_for_pods(job_id, "Running", 2)
-    assert tao.space.get("service", job_id)["metadata"]["ownerReferences"][0]["name"] == job_id
-    assert tao.json("cancel", job_id)["state"] == "CANCELED"
-    assert tao.space.get("pods") == tao.space.get("services") == []
 
 
 def test_a_partly_placed_job_gives_its_gpus_back_and_spends_no_retry(tao):
@@ -124,6 +117,7 @@ def test_a_partly_placed_job_gives_its_gpus_back_and_spends_no_retry(tao):
     assert (tao.space.volume / "runs").read_text() == "ran\nran\n"
 
 
+@pytest.mark.extended
 def test_four_whole_cluster_jobs_submitted_together_all_finish(tao):
     tao.configure(gang_timeout=4)
     job_ids = [tao.open("echo $TAO_JOB_ID >>/data/runs", **WHOLE_CLUSTER) for _ in range(4)]

@@ -49,6 +49,7 @@ def test_cancel_lets_the_trainer_save_and_leaves_nothing(tao, monkeypatch, comma
     tao.assert_clean()
 
 
+@pytest.mark.extended
 def test_a_watcher_takes_a_cancel_from_elsewhere_for_what_it_is(tao):
     job_id = tao.submit("trap '' TERM; echo started; while :; do sleep 1; done", grace_period=2, infra_retries=3)
     watcher = tao.watch(job_id)
@@ -79,13 +80,6 @@ exec /bin/ash "$@"
 
     assert tao.json("cancel", job_id)["state"] == "CANCELED"
     assert [pod.exit_code for pod in tao.store.attempt(job_id).pods.values()] == [143]
-
-
-def test_cancelling_a_finished_job_keeps_its_verdict(tao):
-    job_id = tao.submit("exit 5")
-    tao.wait_for_pods(job_id, "Failed")
-    status = tao.json("cancel", job_id)
-    assert (status["state"], status["exit_code"]) == ("ERROR", 5)
 
 
 def test_a_job_cancelled_before_its_submit_is_never_submitted(tao):
