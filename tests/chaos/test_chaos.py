@@ -188,6 +188,7 @@ def store(tao, tmp_path):
         yield
 
 
+@pytest.mark.extended
 @pytest.mark.xdist_group("own_airflow")
 @pytest.mark.timeout(LIMIT + 300)
 def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store, tmp_path):

@@ -52,6 +52,7 @@ def test_the_demo_trains_a_good_model_with_real_tao_and_stops_everything(demo, r
     eventually(lambda: not processes_in(tmp_path), what="the demo's processes to end")
 
 
+@pytest.mark.extended
 def test_up_leaves_the_ui_on_loopback_until_down(demo, tmp_path):
     facts = told(demo("up"))
     user, password = facts["Login"].split(" / ")

@@ -13,6 +13,7 @@ from airflow.triggers.base import BaseTrigger
 
 from tests.support.airflow_api import query, trigger
 from tests.support.dag_cases import SECRETS
+from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.timeout(1800)
@@ -20,9 +21,7 @@ together = pytest.mark.together
 
 
 @together
-@pytest.mark.parametrize(
-    "form", ["group_deferred", pytest.param("operator_deferred", marks=pytest.mark.extended), "no_retries"]
-)
+@pytest.mark.parametrize("form", [extended("group_deferred"), extended("operator_deferred"), "no_retries"])
 def test_clearing_a_finished_task_trains_again(dag_cases, form):
     case = dag_cases.start(form, counts_tries=form == "no_retries")
     case.finish()
@@ -38,7 +37,9 @@ def test_clearing_a_finished_task_trains_again(dag_cases, form):
 
 
 @together
-@pytest.mark.parametrize(("dag_id", "task_id"), [("mapped_group", "each.train.status"), ("mapped_operator", "train")])
+@pytest.mark.parametrize(
+    ("dag_id", "task_id"), [extended("mapped_group", "each.train.status"), ("mapped_operator", "train")]
+)
 def test_mapped_tasks_each_get_a_job_and_their_xcom_is_not_rendered(dag_cases, dag_id, task_id):
     case = dag_cases.start(dag_id, 'echo "$VARIANT"')
 
@@ -51,7 +52,9 @@ def test_mapped_tasks_each_get_a_job_and_their_xcom_is_not_rendered(dag_cases, d
 
 
 @together
-@pytest.mark.parametrize("where", ["before open_attempt", "after open_attempt", "before submit", "after submit"])
+@pytest.mark.parametrize(
+    "where", [extended("before open_attempt"), "after open_attempt", extended("before submit"), "after submit"]
+)
 def test_a_worker_killed_on_its_way_to_the_submit_is_made_up_for(dag_cases, where):
     case = dag_cases.start("operator_deferred", secrets=SECRETS, conf={"interrupt": f"kill {where}"}, counts_tries=True)
     case.finish()
@@ -62,7 +65,7 @@ def test_a_worker_killed_on_its_way_to_the_submit_is_made_up_for(dag_cases, wher
 
 
 @together
-@pytest.mark.parametrize("form", [pytest.param("group_blocking", marks=pytest.mark.extended), "operator_blocking"])
+@pytest.mark.parametrize("form", [extended("group_blocking"), "operator_blocking"])
 def test_a_watching_worker_may_be_terminated_and_killed(dag_cases, form):
     case = dag_cases.start(form)
     case.training()
@@ -77,7 +80,7 @@ def test_a_watching_worker_may_be_terminated_and_killed(dag_cases, form):
 
 
 @together
-@pytest.mark.parametrize("mode", ["deferred", "blocking"])
+@pytest.mark.parametrize("mode", ["deferred", extended("blocking")])
 def test_execute_may_be_called_twice_in_one_try(dag_cases, mode):
     case = dag_cases.start(f"twice_{mode}", released=True)
     assert dag_cases.requests(case.assert_trained_once(), "create") == 1
@@ -172,6 +175,7 @@ def test_triggerers_may_restart_die_and_stall(dag_cases, airflow):
         assert case.task(case.watcher)["try_number"] == 1
 
 
+@pytest.mark.extended
 def test_a_cleared_group_does_not_wait_at_the_gate_for_its_own_old_job(dag_cases, airflow):
     case = dag_cases.start("group_deferred", gpu_count=8, node_selector={"kubernetes.io/hostname": "gpu-2"})
     old = case.training()

@@ -17,6 +17,16 @@ from tests.support.waiting import eventually
 pytestmark = pytest.mark.timeout(1200)
 PATIENCE = 900
 STAGES = ("train", "evaluate", "export", "gen_trt_engine")
+# The DAG and the conf of the run that `test_the_<key>_example` looks at.
+EXAMPLES = {
+    "training": ("tao_train", {}),
+    "multi_node": ("tao_multi_node", {}),
+    "single_steps": ("tao_steps", {"epochs": 2}),
+    "pipeline": ("tao_pipeline", {}),
+    "missed_threshold": ("tao_pipeline", {"min_map": 0.99}),
+    "sweep": ("tao_sweep", {"learning_rates": [2e-6, 5, 2e-4]}),
+    "own_code": ("own_code", {}),
+}
 
 
 def test_every_example_imports(airflow):
@@ -28,17 +38,10 @@ def test_every_example_imports(airflow):
 
 
 @pytest.fixture(scope="module")
-def example_runs(airflow):
-    """All are started at once, since a DAG run mostly waits."""
-    return {
-        "training": trigger(airflow, "tao_train"),
-        "multi_node": trigger(airflow, "tao_multi_node"),
-        "single_steps": trigger(airflow, "tao_steps", {"epochs": 2}),
-        "pipeline": trigger(airflow, "tao_pipeline"),
-        "missed_threshold": trigger(airflow, "tao_pipeline", {"min_map": 0.99}),
-        "sweep": trigger(airflow, "tao_sweep", {"learning_rates": [2e-6, 5, 2e-4]}),
-        "own_code": trigger(airflow, "own_code"),
-    }
+def example_runs(request, airflow):
+    """Those of the selected tests are started at once, since a DAG run mostly waits."""
+    selected = {item.name for item in request.session.items}
+    return {name: trigger(airflow, *run) for name, run in EXAMPLES.items() if f"test_the_{name}_example" in selected}
 
 
 @pytest.fixture
@@ -55,6 +58,7 @@ def test_the_training_example(example_runs, store, file):
     assert f"Job {job_id} left its results in {results}" in run.log("report")
 
 
+@pytest.mark.extended
 def test_the_multi_node_example(example_runs, store, file):
     succeed(run := example_runs["multi_node"])
     assert set(run.task_states().values()) == {"success"}
@@ -92,6 +96,7 @@ def test_the_pipeline_example(example_runs, store, file):
     assert event["train_job_id"] == train["id"]
 
 
+@pytest.mark.extended
 def test_the_missed_threshold_example(example_runs, store, file):
     succeed(run := example_runs["missed_threshold"])
     assert [run.task_states()[f"dino.{stage}"] for stage in STAGES] == ["success", "success", "skipped", "skipped"]
@@ -101,6 +106,7 @@ def test_the_missed_threshold_example(example_runs, store, file):
     assert asset_events(run) == []
 
 
+@pytest.mark.extended
 def test_the_sweep_example(example_runs, store, file):
     succeed(run := example_runs["sweep"])
     trials = slow, reckless, good = [run.xcom("train", "status", map_index=number) for number in range(3)]
@@ -116,7 +122,8 @@ def test_the_sweep_example(example_runs, store, file):
     assert spec["train"]["optim"]["lr"] == 2e-4
 
 
-def test_functions_take_xcoms_run_on_two_nodes_and_fail_at_the_users_own_line(example_runs, airflow):
+def test_the_own_code_example(example_runs, airflow):
+    """Functions take XComs, run on two nodes and fail at the user's own line."""
     run = example_runs["own_code"]
     assert run.wait(PATIENCE) == "failed"
     assert run.task_states() == {"plain": "success", "describe": "success", "divide": "failed"}, run.log()[-6000:]
@@ -130,6 +137,7 @@ def test_functions_take_xcoms_run_on_two_nodes_and_fail_at_the_users_own_line(ex
         assert links["TAO job"].endswith(f"/jobs/{run.xcom(task_id, 'job_id')}")
 
 
+@pytest.mark.extended
 def test_the_lightning_example_resumes_and_the_function_example_fits(airflow, sandbox, store, real_tao):
     run, functions = trigger(airflow, "tao_lightning", {"epochs": 60}), trigger(airflow, "tao_function")
     run.wait_for_task("finetune", "deferred", timeout=PATIENCE)
@@ -149,6 +157,7 @@ def test_the_lightning_example_resumes_and_the_function_example_fits(airflow, sa
     assert functions.xcom("fit", "metrics", map_index=1)["loss"] < 1e-6
 
 
+@pytest.mark.extended
 def test_the_demo_says_why_it_falls_back_to_the_stand_in(airflow, sandbox, tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "_stack", lambda *_, **__: contextlib.nullcontext((sandbox, airflow)))
     monkeypatch.setattr("platform.machine", lambda: "aarch64")
@@ -189,6 +198,7 @@ def test_a_classifier_is_exported_again_after_a_clear_and_by_another_pipeline(ai
     assert on_volume(sandbox, untrained.xcom("model.export", "onnx_file")).read_text() == existing.read_text()
 
 
+@pytest.mark.extended
 def test_a_pipeline_hands_its_files_on_through_s3(airflow, sandbox, minio):
     connection = json.loads(minio.connection(f"http://{sandbox.expose(minio.port)}"))
     add_connection(airflow, "pipeline_bucket", **connection)

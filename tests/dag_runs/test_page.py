@@ -103,13 +103,15 @@ def browser():
         pytest.skip("Chromium is not installed. `make setup` installs it.")
     expect.set_options(timeout=PATIENCE * 1000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--no-proxy-server"])
+        yield playwright.chromium.launch(executable_path=chromium, args=["--no-proxy-server", "--disable-gpu"])
 
 
 @pytest.fixture
 def page(airflow, api, browser):
     """Logged in as the admin. The test fails on a script error, a breach of the policy or a request to elsewhere."""
-    context = browser.new_context(base_url=airflow.url, viewport={"width": 1440, "height": 900}, color_scheme="light")
+    # Without a GPU, animations keep the CPU busy.
+    looks = {"viewport": {"width": 1440, "height": 900}, "color_scheme": "light", "reduced_motion": "reduce"}
+    context = browser.new_context(base_url=airflow.url, **looks)
     context.set_default_timeout(PATIENCE * 1000)
     context.add_cookies([{"name": "_token", "value": api["admin"].cookies["_token"], "url": airflow.url}])
     page, faults = context.new_page(), []

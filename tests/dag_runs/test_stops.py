@@ -5,11 +5,19 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from tests.support.dag_cases import SECRETS
+from tests.support.tiers import extended
 
 pytestmark = [pytest.mark.together, pytest.mark.timeout(1800)]
 FORMS = ["group_deferred", "group_blocking", "operator_deferred", "operator_blocking"]
-MAIN_FORMS = [pytest.param(form, marks=pytest.mark.extended if form == "group_blocking" else ()) for form in FORMS]
-MODES = ["deferred", "blocking"]
+MAIN_FORMS = [extended(form) if form.startswith("group") else form for form in FORMS]
+MODES = ["deferred", extended("blocking")]
+# Each action is in `make test` once. A group costs eight tasks where an operator costs one.
+MAIN_STOPS = {
+    "mark_failed": "group_deferred",
+    "mark_success": "operator_blocking",
+    "run_marked_failed": "operator_deferred",
+    "dagrun_timeout": "operator_blocking",
+}
 
 
 def run_out_of_time(case):
@@ -53,11 +61,7 @@ def test_execution_timeout_stops_the_job_and_is_not_retried(dag_cases, form):
 
 @pytest.mark.parametrize(
     ("form", "action"),
-    [  # Each form and each action is in `make test` once.
-        pytest.param(form, action, marks=() if row == column else pytest.mark.extended)
-        for row, form in enumerate(FORMS)
-        for column, action in enumerate(ACTIONS)
-    ],
+    [(form, action) if MAIN_STOPS[action] == form else extended(form, action) for form in FORMS for action in ACTIONS],
 )
 def test_a_stop_saves_the_logs_and_removes_everything(dag_cases, form, action):
     stop, run_state = ACTIONS[action]

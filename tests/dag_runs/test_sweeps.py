@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.dag_cases import SECRETS
+from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.together, pytest.mark.timeout(1800)]
@@ -11,7 +12,7 @@ SCORES = 'echo "{\\"score\\": $WIDTH}" >>"$TAO_METRICS_FILE"; touch "$TAO_RESULT
 
 @pytest.mark.parametrize(
     "secrets",
-    [pytest.param(SECRETS, marks=pytest.mark.extended), {"KEY": "env:PATH"}],
+    [extended(SECRETS), {"KEY": "env:PATH"}],
     ids=["Connection", "worker's variable"],
 )
 def test_the_best_trial_reaches_the_next_task(dag_cases, secrets):

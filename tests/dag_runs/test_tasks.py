@@ -17,6 +17,7 @@ from tao_airflow_sandbox import images
 from tao_airflow_sandbox.airflow_local import LocalAirflow
 from tests.support.airflow_api import IS_AIRFLOW_3_2, Run, add_connection, query, trigger
 from tests.support.dag_cases import CONNECTION_CANARY, SECRETS, TRAINER, VARIABLE_CANARY
+from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.together, pytest.mark.timeout(1800)]
@@ -130,7 +131,7 @@ def test_a_refused_run_has_a_record_that_says_why(dag_cases):
     assert "Service account absent does not exist" in status["message"]
 
 
-@pytest.mark.parametrize("form", ["group_deferred", "operator_deferred", "operator_blocking"])
+@pytest.mark.parametrize("form", ["group_deferred", extended("operator_deferred"), "operator_blocking"])
 def test_a_program_error_is_explained_and_never_retried(dag_cases, form):
     case = dag_cases.start(form, TRAINER + CRASH, infra_retries=3, counts_tries=True)
     case.finish()
@@ -151,7 +152,7 @@ def test_a_program_error_is_explained_and_never_retried(dag_cases, form):
         assert case.job_ids() == [job_id]
 
 
-@pytest.mark.parametrize("mode", ["deferred", "blocking"])
+@pytest.mark.parametrize("mode", ["deferred", extended("blocking")])
 def test_an_init_containers_output_shows_live_and_its_failure_is_named(dag_cases, mode):
     script = 'echo "no such bucket"; until [ -e /data/release-$0 ]; do sleep 1; done; exit 7'
     key = os.urandom(4).hex()

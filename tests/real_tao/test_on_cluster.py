@@ -4,6 +4,7 @@ import json
 import signal
 
 import psutil
+import pytest
 import yaml
 
 from tao_airflow.training.curves import curves
@@ -76,6 +77,7 @@ def test_a_spec_mistake_is_refused_or_else_explained(real_tao, tao):
     assert status["message"].endswith("Key 'lrr' not in 'OptimConfig' full_key: train.optim.lrr")
 
 
+@pytest.mark.extended
 def test_a_sweep_finds_its_metric_and_hands_on_the_best_checkpoint(real_tao, tao):
     spec = tao_data.write("classification_pyt", tao.space.volume / "set", "/data/set")
     job = tao.job("classification_pyt train -e {config_path}", image=images.TAO, spec=spec)

@@ -1,10 +1,12 @@
-"""Our check of a spec against TAO's own merge, for every network. TAO_SPEC_CASES sets the cases for each."""
+"""Our check of a spec against TAO's own merge, for every network. TAO_SPEC_CASES sizes the extended run."""
 
 import json
 import os
 import random
 import subprocess
 from pathlib import Path
+
+import pytest
 
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.documents.yaml_format import dump_yaml
@@ -20,6 +22,7 @@ from tao_airflow.training.tao.spec.check import reviewed
 from tao_airflow.training.tao.spec.prepare import prepare_spec
 from tao_airflow_sandbox.real_tao import environment
 from tests.real_tao.mutations import mutation
+from tests.support.tiers import extended
 
 RELEASE = Release(environment.VERSION, "pyt", certain=True)
 CASES = int(os.environ.get("TAO_SPEC_CASES", "40"))
@@ -41,11 +44,12 @@ def refusals(cases):
     return json.loads(subprocess.check_output(oracle, input=json.dumps(cases).encode(), env=variables))
 
 
-def test_we_accept_exactly_what_tao_accepts(real_tao):
+@pytest.mark.parametrize("count", [8, extended(CASES)])
+def test_we_accept_exactly_what_tao_accepts(real_tao, count):
     cases, ours = [], []
     for name in network_names():
         seeded, schema = random.Random(name), find_network(name).actions(RELEASE)[first_action(name)].schema
-        for number in range(CASES):
+        for number in range(count):
             spec, arguments = mutation(seeded, schema)
             job = parse_job(fields(name, spec, *arguments))
             try:
@@ -54,13 +58,15 @@ def test_we_accept_exactly_what_tao_accepts(real_tao):
                 continue
             # Those on the intervals are of TAO's assertions, which come after its merge.
             ours.append([mistake for mistake in found if "above the" not in mistake])
-            cases.append({"network": name, "spec": dump_yaml(in_pod), "arguments": arguments, "whole": number < 2})
+            cases.append(
+                {"network": name, "spec": dump_yaml(in_pod), "arguments": arguments, "whole": number < count / 20}
+            )
 
     theirs = refusals(cases)
     assert [
         (case, our, their) for case, our, their in zip(cases, ours, theirs, strict=True) if bool(our) != bool(their)
     ] == []
-    assert 0.2 < sum(map(bool, theirs)) / (len(network_names()) * CASES) < 0.8
+    assert 0.2 < sum(map(bool, theirs)) / (len(network_names()) * count) < 0.8
 
 
 def test_tao_accepts_every_key_that_we_add(real_tao):

@@ -82,6 +82,7 @@ def test_a_probe_that_always_hangs_fails_the_job_before_it_takes_its_gpus(tao, j
 
 
 @pytest.mark.xfail(binaries.KUBERNETES_MINOR < 31, reason="Elastic jobs take Kubernetes 1.31.", run=False)
+@pytest.mark.extended
 def test_an_elastic_job_starts_small_grows_outlives_a_node_and_names_the_rank_that_hangs(tao, job):
     volume, on_second_node = tao.space.volume, {"kubernetes.io/hostname": "gpu-2"}
 
