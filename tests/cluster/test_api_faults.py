@@ -13,6 +13,7 @@ from tao_airflow.kube.client import ApiError
 from tao_airflow.state.attempt import ClusterRef
 from tests.support.fault_proxy import Fault
 from tests.support.tao import HELD
+from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 COUNTED = "echo ran >>/data/runs; echo output"
@@ -51,6 +52,7 @@ def test_a_refusal_is_not_repeated(tao, proxy):
     assert sum(method == "POST" and "/jobs" in path for method, path in proxy.requests) == 3
 
 
+@pytest.mark.extended
 def test_a_process_that_dies_at_any_write_leaves_what_the_next_can_finish(tao, proxy, monkeypatch):
     monkeypatch.setenv("MY_KEY", "some-credential")
     job_id = tao.open(COUNTED, secrets={"HF_TOKEN": "env:MY_KEY"})
@@ -80,6 +82,7 @@ def test_a_process_that_dies_at_any_write_leaves_what_the_next_can_finish(tao, p
     tao.assert_clean()
 
 
+@pytest.mark.extended
 def test_hung_calls_time_out_and_watching_and_cancelling_recover(tao, proxy):
     tao.configure(outage_timeout=15)
     job_id, hung = tao.submit(HELD), set()
@@ -118,7 +121,7 @@ def test_a_restart_of_the_api_server_is_ridden_out(tao):
     assert tao.logs(job_id) == "started\nreleased\n"
 
 
-@pytest.mark.parametrize("source", ["exec plugin", "token file"])
+@pytest.mark.parametrize("source", ["exec plugin", extended("token file")])
 def test_tokens_that_expire_every_few_seconds_keep_working(tao, proxy, tmp_path, source):
     token_file, refused = tmp_path / "token", []
     token_file.write_text("token-0")
@@ -145,6 +148,7 @@ def test_tokens_that_expire_every_few_seconds_keep_working(tao, proxy, tmp_path,
     assert len(refused) >= 2
 
 
+@pytest.mark.extended
 def test_a_lasting_fault_ends_in_a_clear_error_and_the_record_stays_true(tao, proxy):
     job_id = tao.submit(HELD)
     tao.configure(outage_timeout=6)
@@ -162,6 +166,7 @@ def test_a_lasting_fault_ends_in_a_clear_error_and_the_record_stays_true(tao, pr
     assert tao.status(job_id, "--wait")["state"] == "COMPLETE"
 
 
+@pytest.mark.extended
 def test_the_store_on_s3_rides_out_a_restart(tao, minio, monkeypatch):
     monkeypatch.setenv("AIRFLOW_CONN_RECORDS", minio.connection())
     tao.configure(store=f"s3://records@{minio.bucket()}/tao")

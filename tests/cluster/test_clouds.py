@@ -3,6 +3,7 @@
 import pytest
 
 from tao_airflow_sandbox import images
+from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 
@@ -18,7 +19,7 @@ def cloud(request, tao, sandbox, monkeypatch):
     tao.close()
 
 
-@pytest.mark.parametrize("cloud", ["gcs", "azurite"], indirect=True)
+@pytest.mark.parametrize("cloud", ["gcs", extended("azurite")], indirect=True)
 def test_an_evicted_job_resumes_its_results_are_deleted_and_no_key_shows(tao, cloud):
     url = f"{cloud.scheme}://{(bucket := cloud.bucket())}"
     cloud.put(bucket, "set/a.txt", b"an input\n")
@@ -47,7 +48,7 @@ def test_an_evicted_job_resumes_its_results_are_deleted_and_no_key_shows(tao, cl
     tao.assert_clean()
 
 
-@pytest.mark.parametrize("cloud", ["minio", "gcs", "azurite"], indirect=True)
+@pytest.mark.parametrize("cloud", ["minio", extended("gcs"), extended("azurite")], indirect=True)
 def test_the_log_of_a_job_that_nobody_watched_is_recovered_from_the_bucket(tao, cloud):
     job_id = tao.launch("seq 500", results_root=f"{cloud.scheme}://{cloud.bucket()}", **{cloud.conn_key: "lake"})
     (pod,) = tao.wait_for_pods(job_id, "Succeeded")

@@ -5,6 +5,7 @@ import pytest
 from tao_airflow_sandbox import images
 from tao_airflow_sandbox.binaries import KUBERNETES_MINOR
 from tests.support.tao import HELD, least_privileged_kubeconfig
+from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 RESUMING = f"cd {{results_dir}}; if [ -e checkpoint ]; then echo resumed; else touch checkpoint; {HELD}; fi"
@@ -27,7 +28,7 @@ def attempts(tao, job_id):
     return runs
 
 
-@pytest.mark.parametrize("reason", STUCK)
+@pytest.mark.parametrize("reason", ["ImagePull", *map(extended, sorted(STUCK.keys() - {"ImagePull"}))])
 def test_a_stuck_job_says_why_and_is_deleted_at_its_start_timeout(tao, reason):
     fields, evidence = STUCK[reason]
     job_id = tao.launch(**fields)
@@ -45,6 +46,7 @@ def test_a_stuck_job_says_why_and_is_deleted_at_its_start_timeout(tao, reason):
     assert tao.space.get("jobs") == tao.space.get("pods") == []
 
 
+@pytest.mark.extended
 def test_a_job_held_up_by_a_quota_starts_when_it_is_lifted(tao):
     tao.space.apply(
         {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "q"}, "spec": {"hard": {"pods": 1}}}
@@ -57,6 +59,7 @@ def test_a_job_held_up_by_a_quota_starts_when_it_is_lifted(tao):
     assert watcher.result().outcome.state == "COMPLETE"
 
 
+@pytest.mark.extended
 def test_a_pod_that_fits_no_node_is_stuck_but_one_that_waits_for_gpus_is_queued(tao, tmp_path, monkeypatch):
     tao.space.sandbox.kubectl("delete", "clusterrolebinding", f"tao-airflow-capacity-{tao.space.name}")
     blind = least_privileged_kubeconfig(tao.space.sandbox, tao.space.name, tmp_path / "blind", namespace_only=True)
@@ -86,6 +89,7 @@ def test_what_cannot_heal_fails_at_once(tao):
     tao.assert_clean()
 
 
+@pytest.mark.extended
 def test_a_suspended_job_waits_and_both_of_its_pods_are_kept(tao):
     job_id = tao.submit(RESUMING)
     watcher = tao.watch(job_id)
@@ -142,6 +146,7 @@ def test_an_evicted_job_resumes_in_a_new_attempt_until_its_retries_are_spent(tao
     assert [(run.id, run.outcome.reason) for run in [tao.watch(spent).result()]] == [(spent, "Evicted")]
 
 
+@pytest.mark.extended
 def test_preemption_is_named(tao):
     name = f"urgent-{tao.space.name}"
     tao.space.sandbox.kubectl("create", "priorityclass", name, "--value=1000")
@@ -166,6 +171,7 @@ def test_a_gpu_fault_is_retried_away_from_its_node(tao):
     assert first.outcome.node not in [pod.node for pod in second.pods.values()]
 
 
+@pytest.mark.extended
 def test_a_pod_that_the_kubelet_cannot_admit_is_an_infrastructure_failure(tao):
     on_one_node = {"gpu_count": 8, "pod_overlay": {"spec": {"nodeName": "gpu-1"}}}
     tao.wait_for_pods(tao.submit(HELD, **on_one_node), "Running")
@@ -174,6 +180,7 @@ def test_a_pod_that_the_kubelet_cannot_admit_is_an_infrastructure_failure(tao):
     assert "nvidia.com/gpu" in status["message"]
 
 
+@pytest.mark.extended
 def test_a_lost_node_is_named_and_its_pod_does_not_hold_up_the_next_attempt(tao):
     sandbox = tao.space.sandbox
     at_once = {
@@ -206,6 +213,7 @@ def test_run_timeout_holds_with_nobody_watching(tao):
     assert (status["state"], status["reason"], status["err_class"]) == ("ERROR", "RunTimeout", "ERR_PROGRAM")
 
 
+@pytest.mark.extended
 def test_stall_timeout_ends_a_silent_job_and_spares_a_talking_one_and_a_progress_bar(tao):
     steps = "for i in $(seq 25); do echo step $i; sleep 0.3; done"
     bar = "for i in $(seq 30); do printf '\\r%s/30' $i; sleep 0.3; done"

@@ -1,5 +1,7 @@
 """Stacks from real Python processes in real pods."""
 
+import pytest
+
 from tao_airflow_sandbox import images
 from tests.support.waiting import eventually
 
@@ -56,6 +58,7 @@ def test_a_hang_is_caught_with_its_stacks_and_retried_from_its_checkpoint(tao):
     tao.assert_clean()
 
 
+@pytest.mark.extended
 def test_stacks_say_why_there_are_none_and_are_taken_before_a_run_timeout(tao):
     waits = "import time; print('started'); time.sleep(900)"
     isolated = tao.launch(["python3", "-I", "-u", "-c", waits], image=images.TRAINER)

@@ -6,6 +6,7 @@ from tao_airflow.state.attempt import PodFacts
 from tao_airflow_sandbox import images
 from tests.support.fault_proxy import Fault
 from tests.support.tao import HELD
+from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 PAD = "x" * 990
@@ -55,6 +56,7 @@ def test_invalid_bytes_survive_and_a_long_progress_bar_is_collapsed(tao):
     assert len(watcher.log) < 5000
 
 
+@pytest.mark.extended
 def test_three_rotations_lose_nothing_and_memory_stays_flat(tao):
     # Two megabytes a second, for 50 MB at least and until the kubelet, which looks every ten seconds, has rotated.
     batch = f"seq $((n + 1)) $((n + 2000)) | sed 's/$/ {PAD}/'"
@@ -78,7 +80,7 @@ def test_three_rotations_lose_nothing_and_memory_stays_flat(tao):
     assert f"{count} {PAD}" in watcher.said
 
 
-@pytest.mark.parametrize("may_exec", [True, False])
+@pytest.mark.parametrize("may_exec", [True, extended(False)])
 def test_output_rotated_away_while_nobody_watched(tao, proxy, may_exec):
     proxy.decide = lambda request: request.path.endswith("/exec") and not may_exec and Fault(403)
     flood, flooded = numbered(1, 11_000)
@@ -122,6 +124,7 @@ def test_a_pod_that_came_and_went_unwatched_is_read_from_its_copy(tao):
     tao.assert_clean()
 
 
+@pytest.mark.extended
 def test_a_pod_last_seen_before_its_start_is_read_from_its_copy_and_a_dead_readers_objects_go(tao, proxy):
     job_id = tao.submit(HELD)
     [pod] = tao.wait_for_pods(job_id, "Running")
@@ -154,6 +157,7 @@ def test_a_ttl_of_zero_loses_neither_verdict_nor_logs(tao):
     assert (tao.status(job_id)["state"], tao.logs(job_id)) == ("COMPLETE", "kept\n")
 
 
+@pytest.mark.extended
 def test_a_log_api_that_always_fails_does_not_change_the_verdict(tao, proxy):
     proxy.decide = lambda request: request.path.endswith("/log") and Fault(500)
     status = tao.run("echo fine")
@@ -161,6 +165,7 @@ def test_a_log_api_that_always_fails_does_not_change_the_verdict(tao, proxy):
     assert streams(tao, status["id"]) == [(True, True)]
 
 
+@pytest.mark.extended
 def test_two_watchers_at_once_archive_each_line_once_and_both_show_all(tao):
     job_id = tao.submit(f"{HELD}; for i in $(seq 40); do echo line $i; sleep 0.15; done")
     watchers = [tao.watch(job_id), tao.watch(job_id)]
@@ -176,6 +181,7 @@ def test_two_watchers_at_once_archive_each_line_once_and_both_show_all(tao):
     assert [each.state for each in tao.store.record(job_id).transitions].count("COMPLETE") == 1
 
 
+@pytest.mark.extended
 def test_a_failing_init_container_is_named_with_its_exit_code_and_output(tao):
     init = {"name": "warm-up", "image": images.BUSYBOX, "command": ["sh", "-c", "echo no data today; exit 7"]}
     job_id = tao.submit(pod_overlay={"spec": {"initContainers": [init]}})
@@ -188,6 +194,7 @@ def test_a_failing_init_container_is_named_with_its_exit_code_and_output(tao):
     assert tao.logs(job_id) == "[warm-up] no data today\n"
 
 
+@pytest.mark.extended
 def test_a_job_that_empties_its_results_folder_keeps_its_verdict_its_archive_and_its_copy(tao):
     status = tao.run("echo before; rm -r {results_dir}/*; echo after")
     assert (status["state"], tao.logs(status["id"])) == ("COMPLETE", "before\nafter\n")
@@ -195,6 +202,7 @@ def test_a_job_that_empties_its_results_folder_keeps_its_verdict_its_archive_and
     assert [path.read_text() for path in tao.space.volume.rglob("*.log")] == ["before\nafter\n"]
 
 
+@pytest.mark.extended
 def test_a_full_volume_loses_no_output_though_nobody_watched(tao):
     small = {"name": "small", "emptyDir": {"medium": "Memory", "sizeLimit": "64Ki"}}
     mounts = [{"name": "small", "mountPath": "/data/run/tao-logs"}]

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.conda_jobs import on_two_nodes_with
+from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 PROGRAM = """
@@ -33,7 +34,7 @@ with socket.create_connection((sys.argv[1], 29501)) as connection:
 """
 
 
-@pytest.fixture(params=["openmpi", "mpich"])
+@pytest.fixture(params=["openmpi", extended("mpich")])
 def job(request, tao, monkeypatch):
     monkeypatch.setenv("SOME_KEY", "some-credential")
     (tao.space.volume / "program.py").write_text(PROGRAM)
@@ -69,6 +70,7 @@ def test_mpirun_reaches_every_pod_outlives_a_lost_one_and_fails_as_a_rank_does(t
     tao.assert_clean()
 
 
+@pytest.mark.extended
 def test_a_stop_lets_every_rank_save_and_a_job_that_succeeds_ends_all_its_pods(tao, job):
     (hold := tao.space.volume / "hold").touch()
     watcher = tao.watch(job_id := tao.launch(["mpirun", "python3", "/data/program.py"], **job))

@@ -4,6 +4,7 @@ import yaml
 from tao_airflow.engine import launching
 from tao_airflow_sandbox import images
 from tests.support.tao import HELD
+from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 WHOLE_CLUSTER = {"num_nodes": 2, "gpu_count": 8, "nccl_probe": False}
@@ -32,6 +33,7 @@ def test_each_rank_of_a_tao_job_gets_a_writable_spec_that_agrees_with_the_job(ta
         assert (train["num_nodes"], train["num_gpus"], train["gpu_ids"]) == (2, 8, list(range(8)))
 
 
+@pytest.mark.extended
 def test_the_command_waits_for_a_late_rank_and_the_job_is_not_running_meanwhile(tao):
     job_id = tao.open("echo ran", **WHOLE_CLUSTER)
     wrong = {"clusterIP": "None", "selector": {"job-name": "nobody"}}
@@ -46,6 +48,7 @@ def test_the_command_waits_for_a_late_rank_and_the_job_is_not_running_meanwhile(
     assert tao.logs(job_id).split().count("ran") == 2
 
 
+@pytest.mark.extended
 def test_a_rank_outwaits_start_timeout_for_a_peer_that_is_only_slow(tao):
     job_id = tao.launch("echo ran", **WHOLE_CLUSTER, queue={"kueue": "none"}, start_timeout=10)
     holder = tao.wait_for_pods(tao.submit(HELD, gpu_count=8), "Running")
@@ -58,6 +61,7 @@ def test_a_rank_outwaits_start_timeout_for_a_peer_that_is_only_slow(tao):
     assert tao.watch(job_id).result().outcome.state == "COMPLETE"
 
 
+@pytest.mark.extended
 def test_a_rank_that_never_resolves_is_named(tao):
     no_dns = {"spec": {"dnsPolicy": "None", "dnsConfig": {"nameservers": ["127.0.0.1"]}}}
     status = tao.run(**WHOLE_CLUSTER, start_timeout=15, pod_overlay=no_dns)
@@ -65,7 +69,7 @@ def test_a_rank_that_never_resolves_is_named(tao):
     assert f"{status['id']}-0.{status['id']}" in status["message"]
 
 
-@pytest.mark.parametrize("end", ["crash", "deadline"])
+@pytest.mark.parametrize("end", ["crash", extended("deadline")])
 def test_all_four_logs_survive_the_deletion_of_siblings(tao, end):
     crash = "until [ $(ls /data/up-* | wc -l) = 4 ]; do sleep 0.1; done; echo 'ValueError: bad batch'; exit 9"
     start = "trap 'echo bye; exit 0' TERM; echo hi $NODE_RANK; touch /data/up-$NODE_RANK"

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.fault_proxy import Fault
 from tests.support.small_disk import filled, small_disk
 from tests.support.tao import HELD
@@ -28,6 +30,7 @@ def test_cancel_frees_the_gpus_while_the_store_is_full_or_down_and_that_is_recor
         tao.assert_clean()
 
 
+@pytest.mark.extended
 def test_a_refused_clean_up_leaves_the_job_complete(tao, proxy):
     job_id = tao.launch(secrets={"KEY": "env:PATH"})
     proxy.decide = lambda request: request.method in ("PATCH", "DELETE") and Fault(403, "See the guidelines.")
@@ -51,6 +54,7 @@ def test_a_patch_for_a_job_with_another_uid_does_nothing(tao):
     assert not tao.space.get("job", job_id)["spec"]["suspend"]
 
 
+@pytest.mark.extended
 def test_a_job_whose_cluster_is_gone_reads_unknown_until_it_is_closed_by_force(tao, proxy):
     job_id = tao.launch(HELD)
     eventually(lambda: tao.status(job_id)["state"] == "RUNNING", interval=0.5)
@@ -72,6 +76,7 @@ def test_force_stops_a_job_as_usual_where_its_cluster_answers(tao):
     tao.assert_clean()
 
 
+@pytest.mark.extended
 def test_results_that_another_job_reached_through_a_link_are_not_deleted(tao):
     first = tao.run(results_dir="/data/a")["id"]
     (tao.space.volume / "link").symlink_to("a")

@@ -12,6 +12,7 @@ import pytest
 from tao_airflow.state.attempt import TaskRef
 from tao_airflow_sandbox import images
 from tests.support.tao import HELD
+from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 CANARY = "c4nary-Zx9/+q=7 $(HOME)"
@@ -37,7 +38,7 @@ def test_a_tao_job_leaves_results_metrics_and_a_record(tao):
     tao.assert_clean()
 
 
-@pytest.mark.parametrize("image", [images.BUSYBOX, images.TRAINER])
+@pytest.mark.parametrize("image", [images.BUSYBOX, extended(images.TRAINER)])
 def test_a_credential_is_only_in_its_secret_even_when_printed(tao, monkeypatch, image):
     monkeypatch.setenv("AIRFLOW_VAR_HF", CANARY)
     monkeypatch.setenv("AIRFLOW_CONN_NGC", json.dumps({"conn_type": "generic", "password": "first-line\nsecond-line"}))
@@ -107,6 +108,7 @@ def test_the_pod_has_its_folder_its_shared_memory_and_no_service_links(tao):
     assert second.split()[:2] == ["tmpfs", str(96 * 1024)]
 
 
+@pytest.mark.extended
 def test_exit_zero_after_a_final_failure_is_an_error_and_an_earlier_failure_is_not(tao):
     job = {"command": "dino train -e {config_path}", "image": images.TRAINER, "results_dir": "/data/run"}
     failing = {"train": {"num_epochs": 2}, "stand_in": {"fail_at_epoch": 1, "exit_zero_on_failure": True}}
@@ -120,6 +122,7 @@ def test_exit_zero_after_a_final_failure_is_an_error_and_an_earlier_failure_is_n
     assert (recovered["state"], recovered["metrics"]) == ("COMPLETE", {"acc": 0.5})
 
 
+@pytest.mark.extended
 def test_progress_shows_in_status_while_the_job_runs(tao):
     spec = {"train": {"num_epochs": 500}, "stand_in": {"seconds_per_epoch": 0.5}}
     job_id = tao.submit("classification_pyt train -e {config_path}", image=images.TRAINER, spec=spec)
@@ -170,6 +173,7 @@ def test_a_terminal_shows_the_state_live_and_the_id_on_a_line_of_its_own(tao, mo
     assert not [line for line, after in pairwise(lines) if line.startswith("PENDING") and line == after]
 
 
+@pytest.mark.extended
 def test_following_a_log_ends_when_its_reader_does(tao):
     follower = tao.spawn("logs", tao.submit("while echo line; do sleep 0.2; done"), "--follow")
     assert follower.stdout.readline() == "line\n"

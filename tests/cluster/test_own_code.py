@@ -14,6 +14,7 @@ from tao_airflow import TaoClient
 from tao_airflow.client.types import JobStatus
 from tao_airflow_sandbox import images
 from tests.support.tao import HELD, least_privileged_kubeconfig
+from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 ODD_NAMES = ["-rf", "a b/c'd\"$(e)", "line\nbreak", "é" * 100 + "/long", os.fsdecode(b"\xff")]
@@ -87,7 +88,7 @@ def test_a_folder_runs_on_two_nodes_resumes_after_a_lost_pod_and_can_be_run_agai
     tao.assert_clean()
 
 
-@pytest.mark.parametrize(("image", "megabytes"), [(images.BUSYBOX, 3), (images.TRAINER, 100)])
+@pytest.mark.parametrize(("image", "megabytes"), [(images.BUSYBOX, 3), extended(images.TRAINER, 100)])
 def test_odd_names_links_and_much_code_arrive_whole_for_any_user(tao, code, image, megabytes):
     data = random.Random(1).randbytes(megabytes << 20)
     for name, content in {"data": data, **dict.fromkeys(ODD_NAMES, b"odd")}.items():
@@ -101,6 +102,7 @@ def test_odd_names_links_and_much_code_arrive_whole_for_any_user(tao, code, imag
     tao.assert_clean()
 
 
+@pytest.mark.extended
 def test_a_million_points_are_thinned_and_a_bad_line_gets_one_warning(tao):
     watcher = tao.watch(tao.submit(["python3", "-c", MANY_POINTS], image=images.TRAINER))
     status = tao.status(job_id := watcher.result().id)
@@ -146,6 +148,7 @@ def test_a_shell_takes_its_own_right_and_reaches_a_running_pod_and_a_copy_of_an_
     tao.assert_clean()
 
 
+@pytest.mark.extended
 def test_a_copy_of_a_pod_goes_by_itself_when_its_user_is_killed(tao, with_shell):
     process = tao.spawn("shell", tao.run()["id"], "--", "sh", "-c", "echo inside; sleep 600")
     assert process.stdout.readline() == "inside\n"

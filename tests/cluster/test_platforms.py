@@ -168,6 +168,7 @@ def test_on_openshift_a_transfer_names_no_user_and_a_refused_one_is_told_at_once
     assert stage().reason == "CreateContainerConfigError"
 
 
+@pytest.mark.extended
 def test_with_no_gpu_node_up_results_are_deleted_from_the_transfer_image(tao, sandbox, rare_gpus):
     job_id = tao.run(**rare_gpus)["id"]
     offer_rare_gpus(sandbox, None)

@@ -123,6 +123,7 @@ def test_paths_are_proven_from_inside_a_pod_as_the_jobs_user(tao):
     tao.assert_clean()
 
 
+@pytest.mark.extended
 def test_a_probe_that_cannot_start_is_unchecked_and_removed(tao):
     assert "paths" in names(findings(tao, tao.file(image="sandbox.local/absent:1"))["unchecked"])
     assert tao.space.get("jobs") == tao.space.get("pods") == []
@@ -137,6 +138,7 @@ def test_never_is_refused_with_what_each_node_lacks_and_opens_no_record(tao):
     assert tao.json("list") == []
 
 
+@pytest.mark.extended
 def test_later_waits_without_a_pod_until_gpus_are_freed(tao):
     for _ in range(2):
         tao.wait_for_pods(tao.submit(HELD, gpu_count=5), "Running")
@@ -154,6 +156,7 @@ def test_later_waits_without_a_pod_until_gpus_are_freed(tao):
     assert waiting.result().verdict == "now"
 
 
+@pytest.mark.extended
 def test_waiting_gates_share_their_requests_and_each_passes_when_its_own_job_fits(tao, proxy):
     holders = [tao.submit(HELD, gpu_count=count) for count in (8, 5, 3)]
     for holder in holders:

@@ -83,6 +83,7 @@ def test_a_default_queue_admits_preempts_and_admits_again_within_one_attempt(tao
     assert "UID" not in watcher.log
 
 
+@pytest.mark.extended
 def test_a_resumed_job_whose_pods_are_refused_is_not_called_running(tao, kueue):
     job_id = tao.submit(RESUMING, **TEAM, **TWO_RANKS, start_timeout=15)
     watcher = watch_until_started(tao, job_id)
@@ -95,6 +96,7 @@ def test_a_resumed_job_whose_pods_are_refused_is_not_called_running(tao, kueue):
     assert "RUNNING" not in watcher.log.partition("Preempted")[2]
 
 
+@pytest.mark.extended
 def test_pods_that_never_get_ready_end_with_their_own_cause(tao, kueue):
     absent = {"name": "absent", "configMap": {"name": "absent"}}
     mount = {"name": "tao", "volumeMounts": [{"name": "absent", "mountPath": "/absent"}]}
@@ -107,6 +109,7 @@ def test_pods_that_never_get_ready_end_with_their_own_cause(tao, kueue):
     tao.assert_clean()
 
 
+@pytest.mark.extended
 def test_a_flavors_toleration_lets_a_job_onto_tainted_nodes(tao, kueue):
     kueue.flavor_tolerations = [{"key": "reserved", "operator": "Exists"}]
     tao.space.kubectl("taint", "nodes", "--all", "reserved=team:NoSchedule")
@@ -116,6 +119,7 @@ def test_a_flavors_toleration_lets_a_job_onto_tainted_nodes(tao, kueue):
         tao.space.kubectl("taint", "nodes", "--all", "reserved-")
 
 
+@pytest.mark.extended
 def test_a_preemption_after_one_rank_has_finished_starts_all_ranks_again(tao, kueue):
     job_id = tao.submit("echo $NODE_RANK >>/data/runs", post_commands=[HELD], **TEAM, **TWO_RANKS)
     watcher = tao.watch(job_id)
@@ -130,6 +134,7 @@ def test_a_preemption_after_one_rank_has_finished_starts_all_ranks_again(tao, ku
     assert sorted((tao.space.volume / "runs").read_text().split()) == ["0", "0", "1", "1"]
 
 
+@pytest.mark.extended
 def test_a_run_that_nobody_watched_is_recovered_by_helpers_in_the_jobs_queue(tao, kueue):
     kueue.manages_all = True
     job_id = tao.submit(RESUMING, **TEAM, **TWO_RANKS)

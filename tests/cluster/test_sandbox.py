@@ -17,6 +17,7 @@ from tao_airflow_sandbox import host_supervisor, images, launch
 from tao_airflow_sandbox.cluster import Sandbox
 from tao_airflow_sandbox.folder import Folder
 from tests.support.sandbox import Space, skip_unless_privileged
+from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 CLI = [sys.executable, "-c", "from tao_airflow.cli.sandbox import sandbox; sandbox()"]
@@ -53,6 +54,7 @@ def test_a_pod_sized_for_a_gpu_server_runs_and_writes_to_the_claim(space):
     assert (space.volume / "out").read_text() == "probe\n"
 
 
+@pytest.mark.extended
 def test_the_stand_in_trains_in_its_image(space):
     (space.volume / "spec.yaml").write_text("results_dir: /data")
     start_pod(space, "dino train -e /data/spec.yaml train.num_epochs=2", images.TRAINER)
@@ -91,6 +93,7 @@ except socket.gaierror as error:
     assert output_of(space).splitlines() == ["200", "200", "no such name", "10.88.0.0/16", "10.96.0.0/16"]
 
 
+@pytest.mark.extended
 def test_pods_reach_a_server_exposed_from_the_hosts_loopback(sandbox, space, minio):
     bucket = minio.bucket()
     minio.client.put_object(Bucket=bucket, Key="greeting", Body=b"hello")
@@ -104,6 +107,7 @@ def test_pods_reach_a_server_exposed_from_the_hosts_loopback(sandbox, space, min
     assert output_of(space) == "hello"
 
 
+@pytest.mark.extended
 def test_a_gpu_pod_outlives_restarts_of_its_kubelet_and_the_api_server(sandbox, space):
     script = "touch /data/started; until [ -e /data/go ]; do sleep 0.1; done; echo survived"
     start_pod(space, script, limits={"nvidia.com/gpu": 1}, nodeSelector={"kubernetes.io/hostname": "gpu-2"})
@@ -178,7 +182,7 @@ def guest(tmp_path):
     launch.down(tmp_path / "a sandbox")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill-9"])
+@pytest.mark.parametrize("number", [signal.SIGINT, extended(signal.SIGKILL)], ids=["ctrl-c", "kill-9"])
 def test_a_start_that_is_cut_short_leaves_nothing(guest, number):
     with guest.command("up") as up:
         read_until(up.stderr, "Starting the control plane")
@@ -188,6 +192,7 @@ def test_a_start_that_is_cut_short_leaves_nothing(guest, number):
     guest.assert_gone()
 
 
+@pytest.mark.extended
 def test_a_crash_blocks_nothing_and_down_leaves_only_the_results(guest):
     with guest.command("up") as up:
         read_until(up.stderr, "Starting the control plane")

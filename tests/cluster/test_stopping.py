@@ -9,6 +9,7 @@ from tao_airflow.state.attempt import Phase
 from tao_airflow.supervisor.janitor import Janitor
 from tao_airflow_sandbox import images
 from tests.support.tao import HELD
+from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 TRAINER = """
@@ -29,8 +30,8 @@ LAUNCHER = "import subprocess; subprocess.run(['python3', '/data/trainer.py'])"
     ("command", "exit_code"),
     [
         (["python3", "/data/trainer.py"], 42),
-        ("cd /data && python3 trainer.py; echo went on", 42),
-        (["python3", "-c", LAUNCHER], 143),
+        extended("cd /data && python3 trainer.py; echo went on", 42),
+        extended(["python3", "-c", LAUNCHER], 143),
     ],
     ids=["argv", "shell", "launcher that dies"],
 )
@@ -89,7 +90,7 @@ def test_a_job_cancelled_before_its_submit_is_never_submitted(tao):
     assert tao.space.get("jobs") == []
 
 
-@pytest.mark.parametrize(("command", "state"), [("echo done", "COMPLETE"), ("echo done; exit 1", "ERROR")])
+@pytest.mark.parametrize(("command", "state"), [("echo done", "COMPLETE"), extended("echo done; exit 1", "ERROR")])
 def test_an_injected_sidecar_does_not_keep_a_finished_job_alive(tao, command, state):
     sidecar = {"name": "proxy", "image": images.BUSYBOX, "command": ["sh", "-c", "echo proxy; exec sleep 600"]}
     status = tao.run(command, grace_period=1, pod_overlay={"spec": {"containers": [sidecar]}})
@@ -97,12 +98,13 @@ def test_an_injected_sidecar_does_not_keep_a_finished_job_alive(tao, command, st
     assert tao.space.get("pods") == []
 
 
+@pytest.mark.extended
 def test_a_daemon_left_by_the_command_does_not_keep_the_job_alive(tao):
     status = tao.run("sleep 600 & echo done")
     assert (status["state"], tao.logs(status["id"])) == ("COMPLETE", "done\n")
 
 
-@pytest.mark.parametrize("cascade", ["background", "orphan"])
+@pytest.mark.parametrize("cascade", ["background", extended("orphan")])
 def test_a_job_deleted_by_someone_else_is_unknown_and_leaves_no_pod(tao, cascade):
     job_id = tao.submit(f"trap 'exit 0' TERM; {HELD}")
     watcher = tao.watch(job_id)
@@ -192,6 +194,7 @@ def test_gc_counts_neither_the_wait_at_the_gate_nor_a_retired_cluster_against_an
     assert tao.store.attempt(job_id).outcome is None
 
 
+@pytest.mark.extended
 def test_gc_during_a_failed_attempts_last_grace_period_does_not_prevent_its_retry(tao):
     fault = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
     slow_to_stop = f"trap 'touch /data/stopping; {HELD}; exit 1' TERM; touch /data/up; sleep 600 & wait"

@@ -156,6 +156,7 @@ def test_an_evicted_job_resumes_from_the_uploaded_checkpoint(tao, bucket):
     tao.assert_clean()
 
 
+@pytest.mark.extended
 def test_uploads_go_on_during_a_job_and_after_its_failure_and_never_spoil_a_good_file(tao, bucket):
     whole = zipped({"data.pkl": os.urandom(4000)})
     for name in ("open.pth", "cut.pth", "peers.txt"):
@@ -255,6 +256,7 @@ def test_every_missing_input_and_an_unwritable_prefix_are_named_before_gpus_are_
     tao.assert_clean()
 
 
+@pytest.mark.extended
 def test_a_failed_fetch_shows_its_container_its_exit_code_and_its_log(tao, bucket):
     address = bucket.put("set.tar", archive({"fine": b"", "../escaped": b""}, "w"))
     watcher = tao.watch(tao.launch(inputs={"/inputs/set": address}, s3_conn_id="lake"))
@@ -409,6 +411,7 @@ def test_a_bundle_in_config_mode_runs_as_it_is(tao, bucket):
     assert tao.store.record(status["id"]).upload_excludes == ["inputs/"]
 
 
+@pytest.mark.extended
 def test_a_bundle_in_args_mode_runs_as_it_is(tao, bucket):
     table = bucket.put("exp/results 1.csv", "a,b\n")
     status = submit_bundle(
@@ -455,6 +458,7 @@ def test_results_on_a_volume_are_deleted_only_when_finished_and_confirmed(tao):
     tao.assert_clean()
 
 
+@pytest.mark.extended
 def test_own_code_resumes_from_a_bucket_and_its_results_can_be_fetched(tao, bucket, tmp_path):
     (code := tmp_path / "code").mkdir()
     (code / "large").write_bytes(os.urandom(13 << 20))

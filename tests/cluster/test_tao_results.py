@@ -7,6 +7,7 @@ import pytest
 
 from tao_airflow.training.curves import curves
 from tao_airflow_sandbox import images
+from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 TRAIN = "classification_pyt train -e {config_path}"
@@ -44,6 +45,7 @@ def test_the_metrics_are_the_checkpoints(tao):
     assert "trained up to epoch 2" in status["message"]
 
 
+@pytest.mark.extended
 def test_the_best_epoch_is_handed_on(tao):
     status = train(tao, 8, train={"optim": {"lr": 5e-3}}, checkpoint="best")
     accuracies = curves(tao.store.progress(status["id"]))["series"]["val_acc_1"]
@@ -51,6 +53,7 @@ def test_the_best_epoch_is_handed_on(tao):
     assert accuracies[epoch_in(tao, status["checkpoint"])] == max(accuracies)
 
 
+@pytest.mark.extended
 def test_a_pattern_names_the_checkpoint_of_any_program(tao):
     command = 'cd "$TAO_RESULTS_ROOT"; mkdir out; touch -t 202001010000 out/z.ckpt; touch "out/a b.ckpt"'
     status = tao.run(command, checkpoint="out/*.ckpt")
@@ -66,6 +69,7 @@ def test_an_earlier_jobs_finished_training_is_not_passed_off_as_new(tao):
     assert "already holds an earlier job's checkpoint" in tao.logs(longer["id"])
 
 
+@pytest.mark.extended
 def test_a_crash_before_the_first_step_leaves_nothing_to_resume_from(tao):
     crashed, mended = (
         train(tao, 1, f"dino train -e {{config_path}} {argument}", results_dir="/data/run")
@@ -75,6 +79,7 @@ def test_a_crash_before_the_first_step_leaves_nothing_to_resume_from(tao):
     assert "resume" not in tao.logs(mended["id"])
 
 
+@pytest.mark.extended
 def test_an_interrupted_training_fails_and_runs_no_post_commands(tao):
     command = SIGNAL.replace("{command}", TRAIN + " stand_in.seconds_per_epoch=0.2")
     status = train(tao, 5000, command, post_commands=["echo published"], infra_retries=0)
@@ -83,7 +88,7 @@ def test_an_interrupted_training_fails_and_runs_no_post_commands(tao):
     assert "published" not in tao.logs(status["id"])
 
 
-@pytest.mark.parametrize("as_argument", [False, True])
+@pytest.mark.parametrize("as_argument", [False, extended(True)])
 def test_a_retry_goes_on_from_its_own_checkpoint_and_not_from_the_one_that_is_named(tao, as_argument):
     named = train(tao, 1)["checkpoint"]
     key = "resume_training_checkpoint_path"
@@ -100,6 +105,7 @@ def test_a_retry_goes_on_from_its_own_checkpoint_and_not_from_the_one_that_is_na
     assert "Received SIGTERM" in tao.logs(first, "--exact")
 
 
+@pytest.mark.extended
 def test_a_retry_with_nothing_left_to_train_has_the_metrics_that_nobody_saw(tao):
     command = TRAIN + "; [ -e /data/trained ] || { touch /data/trained; sleep 600; }"
     first = tao.submit(command, image=images.TRAINER, spec={"train": {"num_epochs": 2}})

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tao_airflow_sandbox import images
 from tests.support.tao import HELD
 from tests.support.waiting import eventually
@@ -33,6 +35,7 @@ def test_a_crash_that_the_shell_hides_is_an_error_and_a_fine_script_is_not(tao):
     assert (unclear["state"], "RuntimeError: boom" in unclear["message"]) == ("COMPLETE", True)
 
 
+@pytest.mark.extended
 def test_a_job_that_signals_its_group_is_judged_by_its_exit_code(tao):
     jobs = [
         (f"trap 'kill 0' EXIT; sleep 600 & echo done; exit {code}", {"image": image, "infra_retries": 1})
@@ -61,6 +64,7 @@ print("last", line)
     assert (status["state"], status["metrics"], len(tao.store.progress(status["id"]))) == ("COMPLETE", {"loss": 39}, 40)
 
 
+@pytest.mark.extended
 def test_a_stall_after_a_gpu_fault_names_it_and_is_retried_elsewhere(tao):
     [status] = side_by_side(tao, (["python3", "-c", HANGS], {"stall_timeout": 5, "infra_retries": 1}))
     assert (status["reason"], status["err_class"], status["attempt"]) == ("StallTimeout", "ERR_INFRA", 2)
@@ -68,6 +72,7 @@ def test_a_stall_after_a_gpu_fault_names_it_and_is_retried_elsewhere(tao):
     assert status["node"] != tao.status(status["retry_of"], "--exact")["node"]
 
 
+@pytest.mark.extended
 def test_the_status_says_that_a_rank_has_ended_while_another_runs(tao):
     job_id = tao.launch(f"[ $NODE_RANK = 0 ] || {{ {HELD}; }}", num_nodes=2, nccl_probe=False)
     said = "Rank 0 has ended with exit code 0, and rank 1 still runs."
@@ -75,12 +80,14 @@ def test_the_status_says_that_a_rank_has_ended_while_another_runs(tao):
     tao.watch(job_id).wait_for(said)
 
 
+@pytest.mark.extended
 def test_a_user_id_without_a_name_works(tao):
     program = "import getpass, pathlib; (pathlib.Path.home() / getpass.getuser()).touch()"
     as_user = {"pod_overlay": {"spec": {"securityContext": {"runAsUser": 1234}}}}
     assert side_by_side(tao, (["python3", "-c", program], as_user))[0]["state"] == "COMPLETE"
 
 
+@pytest.mark.extended
 def test_an_init_container_that_the_job_does_not_know_meets_start_timeout(tao):
     added = {"name": "login", "image": images.BUSYBOX, "command": ["sh", "-c", "echo denied; sleep 600"]}
     job_id = tao.launch(pod_overlay={"spec": {"initContainers": [added]}}, grace_period=1)

@@ -235,6 +235,7 @@ def test_a_sweep_of_a_thousand_trials_is_sorted_paged_and_stays_text(page, api):
     assert page.title() != "1"
 
 
+@pytest.mark.extended
 def test_ticked_jobs_are_compared_and_the_address_keeps_the_view(page, api):
     assert api["viewer"].get("compare?jobs=failed,from-terminal").status_code == 404
     page.goto("/plugin/tao-jobs/tao/")
@@ -254,6 +255,7 @@ def test_ticked_jobs_are_compared_and_the_address_keeps_the_view(page, api):
     expect(frame.get_by_role("figure", name="train_loss").locator("canvas")).to_be_visible()
 
 
+@pytest.mark.extended
 def test_the_form_refuses_too_many_gpus_with_the_limit(page):
     assert _fill_form(page, {"gpu_count": "99"}).status == 400
     expect(page.get_by_text("99 is greater than the maximum of 8").first).to_be_visible()
@@ -439,6 +441,7 @@ def start_sweep(airflow, job, **keys):
     return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
 
 
+@pytest.mark.extended
 def test_a_sweep_is_watched_live_reached_from_its_trial_and_cancelled(airflow, page, namespace):
     command = """echo "{\\"step\\": 1, \\"loss\\": $RATE}" >>"$TAO_METRICS_FILE"; sleep 900"""
     space = {"env_vars": {"RATE": {"choices": [0.25]}}}

@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 from tao_airflow.settings import Settings
+from tests.support.tiers import extended
 
 pytestmark = pytest.mark.xdist_group("packaging")
 ROOT = Path(__file__).parents[2]
@@ -78,7 +79,7 @@ def from_git(source, tmp_path_factory):
     return Installed(tmp_path_factory.mktemp("git"), f"git+{source.as_uri()}")
 
 
-@pytest.mark.parametrize("way", ["from_wheel", "from_git"])
+@pytest.mark.parametrize("way", ["from_wheel", extended("from_git")])
 def test_it_works_outside_the_checkout(way, request, source):
     installed = request.getfixturevalue(way)
     package = installed.target / "tao_airflow"

@@ -120,6 +120,7 @@ def test_success_with_intervals_and_then_a_resume(trainers):
     assert [line[2] for line in real["lines"] if line[2] is not None] == [0, 1, 2, 2, 3]
 
 
+@pytest.mark.extended
 def test_a_crash_in_the_first_step(trainers):
     def crashed(trainer):
         if trainer.is_real:  # Validation's sanity check passes, and training meets a category that it has no class for.
