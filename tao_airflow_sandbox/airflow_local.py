@@ -58,6 +58,7 @@ _SETTINGS = {
 }
 _USERS_OWN = ("AIRFLOW", "AWS_", "KUBE", "TAO_")
 _PATIENCE = 240
+_RISING_IDS = "PRIMARY KEY (id AUTOINCREMENT)"
 
 
 class LocalAirflow:
@@ -233,8 +234,17 @@ def _migrated_database() -> Path:
         if done.returncode:
             raise Unavailable(f"`airflow db migrate` failed:\n{(done.stdout + done.stderr)[-2000:]}")
         with contextlib.closing(sqlite3.connect(home / "airflow.db")) as database:
+            _never_reuse_trigger_ids(database)
             database.execute("pragma wal_checkpoint(truncate)")
         (home / "airflow.db").rename(folder / "airflow.db")
         shutil.rmtree(home)
 
-    return cached("airflow-database", [importlib.metadata.version("apache-airflow-core")], migrate) / "airflow.db"
+    inputs = [importlib.metadata.version("apache-airflow-core"), _RISING_IDS]
+    return cached("airflow-database", inputs, migrate) / "airflow.db"
+
+
+def _never_reuse_trigger_ids(database: sqlite3.Connection) -> None:
+    """SQLite gives a new row the id of a deleted one, while the triggerer knows a trigger and its log by id alone."""
+    rows = database.execute("select sql from sqlite_master where tbl_name = 'trigger' and sql not null order by rowid")
+    definition = ";".join(sql for (sql,) in rows).replace("PRIMARY KEY (id)", _RISING_IDS)
+    database.executescript(f'drop table "trigger"; {definition}')
