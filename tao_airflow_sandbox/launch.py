@@ -110,7 +110,9 @@ def _start_host_supervisor(folder: Folder, tools: Path, lock: int) -> subprocess
     environment = {
         "PATH": f"{tools / 'bin'}:{host.SYSTEM_PATH}",
         "HOME": str(folder.run),
-        "GOGC": "250",  # Kubernetes' programs trade some memory for CPU.
+        "GOGC": "400",  # Kubernetes' programs trade some memory for CPU.
+        # Whenever one of them wakes, Go's spare threads spin in search of work.
+        "GOMAXPROCS": str(max(1, len(os.sched_getaffinity(0)) // 2)),
         "PYTHONPATH": os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path),
     }
     with (folder.log / "host-supervisor").open("wb") as log:

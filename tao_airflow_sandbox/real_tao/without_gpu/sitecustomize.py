@@ -3,6 +3,7 @@
 No file of TAO is edited. Each function below adjusts one module, right after that is imported.
 """
 
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -38,6 +39,7 @@ def train_on_the_cpu(lightning: Any) -> None:
         create(trainer, **options | {"accelerator": "cpu", "devices": processes, "sync_batchnorm": False})
 
     lightning.Trainer.__init__ = create_for_cpu
+    gc.freeze()  # The modules so far stay, and collecting them at the exit would take seconds.
 
 
 def skip_the_cuda_kernel(functions: Any) -> None:
@@ -95,3 +97,4 @@ class Importer:
 
 
 sys.meta_path.insert(0, Importer())
+gc.set_threshold(50_000)  # Looking for garbage would slow the loading of TAO.
