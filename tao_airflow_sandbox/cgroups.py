@@ -10,6 +10,8 @@ from tao_airflow.errors import Refused, TaoError
 
 ROOT = Path("/sys/fs/cgroup")
 _NEEDED_V2 = {"cpu", "memory", "pids"}
+# On a busy machine the whole cluster would otherwise get as much CPU as one of Airflow's polling loops.
+_SHARE_OF_FOUR_PROCESSES = {"cpu.shares": "4096", "cpu.weight": "400"}
 
 
 def is_v2() -> bool:
@@ -52,6 +54,9 @@ def create_and_join(groups: list[Path]) -> None:
             for setting in ("cpuset.cpus", "cpuset.mems"):
                 if (group / setting).exists():
                     (group / setting).write_text((group.parent / setting).read_text())
+        for setting, value in _SHARE_OF_FOUR_PROCESSES.items():
+            if (group / setting).exists():
+                (group / setting).write_text(value)
         (group / "cgroup.procs").write_text("0")
 
 
