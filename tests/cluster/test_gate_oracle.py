@@ -20,6 +20,7 @@ from tao_airflow.scheduling.capacity.fit import check_fit
 from tao_airflow.scheduling.capacity.view import ClusterView, slim_node, slim_pod
 from tests.support import builders as build
 from tests.support.random_clusters import CASE_LABEL, priority_classes, random_case
+from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 CASES = int(os.environ.get("TAO_ORACLE_CASES", "48"))
@@ -225,15 +226,16 @@ def api(sandbox):
 
 
 @pytest.mark.timeout(300 + 5 * CASES)
-def test_the_gate_agrees_with_the_scheduler(api):
+@pytest.mark.parametrize("count", [16, extended(CASES)])
+def test_the_gate_agrees_with_the_scheduler(api, count):
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        results = list(pool.map(lambda seed: try_case(api, seed), range(CASES)))
+        results = list(pool.map(lambda seed: try_case(api, seed), range(count)))
     truths = Counter(truth for _, truth in results)
-    print(f"{CASES} cases: {dict(truths)}")
+    print(f"{count} cases: {dict(truths)}")
     wrong = [
         f"seed {seed}: the cluster says {truth}, the gate says {answer}"
         for seed, (answer, truth) in enumerate(results)
         if answer.verdict != truth
     ]
     assert not wrong, "\n".join(wrong)
-    assert min(truths[verdict] for verdict in ("now", "later", "never")) >= CASES // 8
+    assert min(truths[verdict] for verdict in ("now", "later", "never")) >= count // 8

@@ -12,7 +12,8 @@ import pytest
 from tests.support.sandbox import skip_unless_privileged
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.xdist_group("demo")
+# An idle Airflow costs CPU too, so those beside the shared one take turns.
+pytestmark = pytest.mark.xdist_group("own_airflow")
 
 
 @pytest.fixture

@@ -53,7 +53,8 @@ def test_mapped_tasks_each_get_a_job_and_their_xcom_is_not_rendered(dag_cases, d
 
 @together
 @pytest.mark.parametrize(
-    "where", [extended("before open_attempt"), "after open_attempt", extended("before submit"), "after submit"]
+    "where",
+    [extended("before open_attempt"), extended("after open_attempt"), extended("before submit"), "after submit"],
 )
 def test_a_worker_killed_on_its_way_to_the_submit_is_made_up_for(dag_cases, where):
     case = dag_cases.start("operator_deferred", secrets=SECRETS, conf={"interrupt": f"kill {where}"}, counts_tries=True)
@@ -195,6 +196,7 @@ def test_a_cleared_group_does_not_wait_at_the_gate_for_its_own_old_job(dag_cases
     assert case.events() == [f"start {old}", f"stop {old}", f"start {case.xcom(case.watcher)}"]
 
 
+@pytest.mark.extended
 def test_stops_and_timeouts_hold_while_the_triggerer_is_down(dag_cases, airflow):
     forgotten, live = dag_cases.start("operator_deferred"), dag_cases.start("operator_deferred")
     forgotten_id, live_id = forgotten.training(), live.training()

@@ -60,6 +60,7 @@ def airflow(sandbox, namespace, tmp_path_factory):
         "PYTHONPATH": str(ROOT),
         "AIRFLOW__CORE__AUTH_MANAGER": "tests.support.auth_manager.PerDagAuthManager",
         "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": USERS,
+        "AIRFLOW__SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME": "1",
         "AIRFLOW__TAO__NAMESPACE": namespace.name,
         "AIRFLOW__TAO__STORE": str(home / "store"),
     }
@@ -347,6 +348,7 @@ def test_the_page_says_what_is_wrong_and_recovers(page, api):
     expect(page.get_by_text("No jobs yet")).to_be_visible()
 
 
+@pytest.mark.extended
 def test_a_dry_run_by_rest_shows_the_overrides_and_submits_nothing(airflow, api, namespace):
     def made():
         return api["admin"].get("jobs").json()["total"], namespace.kubectl(
@@ -460,6 +462,7 @@ def test_a_sweep_is_watched_live_reached_from_its_trial_and_cancelled(airflow, p
     assert not namespace.get("jobs", selector="tao-airflow/role=job")
 
 
+@pytest.mark.extended
 def test_a_job_whose_cluster_is_gone_is_not_shown_running_and_is_closed_by_force(airflow, api, page):
     with socket.socket() as unanswered:
         unanswered.bind(("127.0.0.1", 0))

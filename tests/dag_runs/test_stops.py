@@ -9,7 +9,7 @@ from tests.support.tiers import extended
 
 pytestmark = [pytest.mark.together, pytest.mark.timeout(1800)]
 FORMS = ["group_deferred", "group_blocking", "operator_deferred", "operator_blocking"]
-MAIN_FORMS = [extended(form) if form.startswith("group") else form for form in FORMS]
+MAIN_FORMS = [form if form == "operator_deferred" else extended(form) for form in FORMS]
 MODES = ["deferred", extended("blocking")]
 # Each action is in `make test` once. A group costs eight tasks where an operator costs one.
 MAIN_STOPS = {
@@ -76,7 +76,7 @@ def test_a_stop_saves_the_logs_and_removes_everything(dag_cases, form, action):
     assert case.job_ids() == [job_id]
 
 
-@pytest.mark.parametrize("where", ["after open_attempt", "after submit"])
+@pytest.mark.parametrize("where", [extended("after open_attempt"), "after submit"])
 @pytest.mark.parametrize("mode", MODES)
 def test_a_stop_around_the_submit_is_not_lost(dag_cases, mode, where):
     case = dag_cases.start(f"operator_{mode}", secrets=SECRETS, conf={"interrupt": f"pause {where}"})
@@ -87,6 +87,7 @@ def test_a_stop_around_the_submit_is_not_lost(dag_cases, mode, where):
     assert dag_cases.requests(case.job_ids()[0], "create") == (where == "after submit")
 
 
+@pytest.mark.extended
 def test_a_stop_that_comes_before_a_retry_has_found_its_job_is_not_lost(dag_cases):
     case = dag_cases.start("slow_to_start", conf={"interrupt": "kill after submit"})
     case.wait_for_log("Paused for the test.")

@@ -123,6 +123,7 @@ def test_the_gate_waits_in_order_across_dags_without_holding_anything(dag_cases)
     assert (sensor.wait(), sensor.xcom("train"), sensor.job_ids()) == ("success", "now", [])
 
 
+@pytest.mark.extended
 def test_a_refused_run_has_a_record_that_says_why(dag_cases):
     case = dag_cases.start("group_deferred", service_account="absent")
     assert case.wait() == "failed"
@@ -131,7 +132,7 @@ def test_a_refused_run_has_a_record_that_says_why(dag_cases):
     assert "Service account absent does not exist" in status["message"]
 
 
-@pytest.mark.parametrize("form", ["group_deferred", extended("operator_deferred"), "operator_blocking"])
+@pytest.mark.parametrize("form", ["group_deferred", extended("operator_deferred"), extended("operator_blocking")])
 def test_a_program_error_is_explained_and_never_retried(dag_cases, form):
     case = dag_cases.start(form, TRAINER + CRASH, infra_retries=3, counts_tries=True)
     case.finish()
@@ -152,7 +153,8 @@ def test_a_program_error_is_explained_and_never_retried(dag_cases, form):
         assert case.job_ids() == [job_id]
 
 
-@pytest.mark.parametrize("mode", ["deferred", extended("blocking")])
+@pytest.mark.extended
+@pytest.mark.parametrize("mode", ["deferred", "blocking"])
 def test_an_init_containers_output_shows_live_and_its_failure_is_named(dag_cases, mode):
     script = 'echo "no such bucket"; until [ -e /data/release-$0 ]; do sleep 1; done; exit 7'
     key = os.urandom(4).hex()
@@ -196,7 +198,10 @@ def files_holding(home, *words):
 
 @pytest.mark.parametrize(
     ("dag_id", "field", "value"),
-    [("credential_by_jinja", "env_vars.HF_TOKEN", VARIABLE_CANARY), ("credential_by_xcom", "command", "2retnuh")],
+    [
+        ("credential_by_jinja", "env_vars.HF_TOKEN", VARIABLE_CANARY),
+        extended("credential_by_xcom", "command", "2retnuh"),
+    ],
     ids=["jinja", "xcom"],
 )
 def test_a_credential_that_arrives_late_is_refused_and_not_shown(dag_cases, dag_id, field, value):
@@ -211,7 +216,7 @@ def test_a_credential_that_arrives_late_is_refused_and_not_shown(dag_cases, dag_
     assert value not in rendered + case.raw_log("train")
 
 
-@pytest.mark.parametrize("rendering", ["string", "native"])
+@pytest.mark.parametrize("rendering", ["string", extended("native")])
 def test_templates_are_rendered_once_and_other_text_is_kept(dag_cases, rendering):
     conf = {"gpus": 2, "env": {"A": "{{ 6 * 7 }}", "B": 1}, "typed": "{{ dag }}"}
     case = dag_cases.start(f"templated_{rendering}", conf=conf)
@@ -248,6 +253,7 @@ def test_a_job_that_can_never_fit_fails_at_once(dag_cases):
     assert "DEFERRED" not in case.log()
 
 
+@pytest.mark.extended
 def test_a_kubeconfig_that_only_the_worker_has_is_named(dag_cases):
     path = dag_cases.airflow.home.parent / f"{dag_cases.airflow.home.name}-kubeconfig"
     path.write_text(dag_cases.kubeconfig)

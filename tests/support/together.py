@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import pytest
 
-_MAX_THREADS = 12
+_MAX_THREADS = 8  # With more, a stopped worker may not get the CPU within the five seconds that Airflow leaves it.
 _RESULT = pytest.StashKey[object]()
 
 
