@@ -42,7 +42,7 @@ down: can-run-sandbox $(INSTALLED) ## Stop what `make up` started
 test: setup ## Run the tests
 	$(BIN)/pytest -m 'not extended' $(PYTEST_ARGS)
 
-test-extended: setup ## Run the slow further cases that `make test` leaves out
+test-extended: setup ## Run the further variations on real parts that `make test` leaves out
 	$(BIN)/pytest -m extended $(PYTEST_ARGS)
 
 test-unit: $(INSTALLED) ## Run the tests that need no root, cluster or network
@@ -53,7 +53,7 @@ test-oldest: setup ## Run all tests on the oldest Airflow, under its own constra
 	$(BIN)/uv pip install --quiet --python .venv-oldest --compile-bytecode --requirements scripts/oldest.lock --editable .
 	TAO_SANDBOX_KUBERNETES=$(OLDEST_KUBERNETES) .venv-oldest/bin/pytest $(PYTEST_ARGS)
 
-test-torch: can-run-sandbox system ## Run real torchrun DDP on two sandbox nodes (part of `make test`)
+test-torch: can-run-sandbox system ## Run real torchrun DDP on two sandbox nodes (part of `make test` and `make test-extended`)
 	$(BIN)/pytest tests/torch
 
 test-networks: can-run-sandbox setup ## Train, evaluate and export seven networks with real TAO (not part of `make test`)
