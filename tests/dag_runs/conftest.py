@@ -55,7 +55,6 @@ def airflow(sandbox, statsd, tmp_path_factory):
         "KUBECONFIG": str(least_privileged_kubeconfig(sandbox, "tao", home / "kubeconfig")),
         "AIRFLOW__TAO__STORE": str(home / "store"),
         "AIRFLOW__CORE__PARALLELISM": "16",
-        "AIRFLOW__SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME": "1",
         "AIRFLOW__METRICS__STATSD_ON": "True",
         "AIRFLOW__METRICS__STATSD_HOST": "127.0.0.1",
         "AIRFLOW__METRICS__STATSD_PORT": str(statsd[0]),
