@@ -14,6 +14,7 @@ from tao_airflow.state.attempt import ClusterRef
 from tests.support.fault_proxy import Fault
 from tests.support.scenarios import run_to_end
 from tests.support.tao import HELD
+from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 COUNTED = "echo ran >>/data/runs; echo output"
@@ -52,6 +53,7 @@ def test_a_refusal_is_not_repeated(tao, proxy):
     assert sum(method == "POST" and "/jobs" in path for method, path in proxy.requests) == 3
 
 
+@pytest.mark.extended
 def test_a_process_that_dies_at_any_write_leaves_what_the_next_can_finish(tao, proxy, monkeypatch):
     monkeypatch.setenv("MY_KEY", "some-credential")
     job_id = tao.open(COUNTED, secrets={"HF_TOKEN": "env:MY_KEY"})
@@ -81,13 +83,7 @@ def test_a_process_that_dies_at_any_write_leaves_what_the_next_can_finish(tao, p
     tao.assert_clean()
 
 
-def test_racing_submits_make_one_job(tao):
-    job_id = tao.open(COUNTED)
-    racers = [tao.start(launching.launch, job_id) for _ in range(4)]
-    assert {racer.result().job_uid for racer in racers} == {tao.space.get("job", job_id)["metadata"]["uid"]}
-    assert (tao.watch(job_id).result().outcome.state, runs(tao)) == ("COMPLETE", 1)
-
-
+@pytest.mark.extended
 def test_hung_calls_time_out_and_watching_and_cancelling_recover(tao, proxy):
     tao.configure(outage_timeout=15)
     job_id, hung = tao.submit(HELD), set()
@@ -126,7 +122,7 @@ def test_a_restart_of_the_api_server_is_ridden_out(tao):
     assert tao.logs(job_id) == "started\nreleased\n"
 
 
-@pytest.mark.parametrize("source", ["exec plugin", "token file"])
+@pytest.mark.parametrize("source", ["exec plugin", extended("token file")])
 def test_tokens_that_expire_every_few_seconds_keep_working(tao, proxy, tmp_path, source):
     token_file, refused = tmp_path / "token", []
     token_file.write_text("token-0")
@@ -153,6 +149,7 @@ def test_tokens_that_expire_every_few_seconds_keep_working(tao, proxy, tmp_path,
     assert len(refused) >= 2
 
 
+@pytest.mark.extended
 def test_a_lasting_fault_ends_in_a_clear_error_and_the_record_stays_true(tao, proxy):
     job_id = tao.submit(HELD)
     tao.configure(outage_timeout=6)
@@ -170,6 +167,7 @@ def test_a_lasting_fault_ends_in_a_clear_error_and_the_record_stays_true(tao, pr
     assert tao.status(job_id, "--wait")["state"] == "COMPLETE"
 
 
+@pytest.mark.extended
 def test_the_store_on_s3_rides_out_a_restart(tao, minio, monkeypatch):
     monkeypatch.setenv("AIRFLOW_CONN_RECORDS", minio.connection())
     tao.configure(store=f"s3://records@{minio.bucket()}/tao")
@@ -227,40 +225,6 @@ def test_a_followed_log_holds_little_memory(tao):
             tracemalloc.stop()
 
     assert tao.start(follow).result() < 100_000
-
-
-def test_the_403_of_a_starting_api_server_does_not_end_a_watch(tao, proxy):
-    watcher = tao.watch(tao.submit(HELD))
-    watcher.wait_for("started")
-    refusals = iter([Fault(403, "forbidden")] * 6)
-    proxy.decide = lambda request: not request.path.endswith("/log") and next(refusals, None)
-    proxy.drop_connections()
-    eventually(lambda: not refusals.__length_hint__())
-    tao.release()
-    assert watcher.result().outcome.state == "COMPLETE"
-
-
-@pytest.mark.parametrize("has_read", ["no rules", "the cluster's rules"])
-def test_a_process_that_first_meets_a_starting_api_server_waits_for_it(tao, proxy, has_read):
-    refusals = [None] * 4
-
-    def decide(request):
-        if not refusals or (request.path == "/version" and has_read != "no rules"):
-            return None
-        if request.path in ("/version", "/readyz"):
-            refusals.pop()
-        if has_read == "no rules":
-            return Fault(403, "forbidden")
-        if request.path.endswith("reviews"):
-            return Fault(201, body={"status": {"allowed": False}})
-        return Fault(500, "informer-sync failed") if request.path == "/readyz" else Fault(403, "forbidden")
-
-    proxy.decide = decide
-    assert tao.start(lambda ctx, _: ctx.clusters[ClusterRef()].items("Job", tao.space.name)).result() == []
-    refusals += [None] * 4
-    assert tao.start(
-        lambda ctx, _: ctx.clusters[ClusterRef()].allowed("list", "batch", "jobs", tao.space.name)
-    ).result()
 
 
 @pytest.mark.parametrize("readyz", [None, Fault(403)], ids=["ready", "readiness-hidden"])

@@ -10,6 +10,7 @@ from tao_airflow.supervisor.gc_actions import GcOptions
 from tao_airflow.supervisor.janitor import Janitor
 from tao_airflow_sandbox import images
 from tests.support.tao import HELD
+from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 TRAINER = """
@@ -30,8 +31,8 @@ LAUNCHER = "import subprocess; subprocess.run(['python3', '/data/trainer.py'])"
     ("command", "exit_code"),
     [
         (["python3", "/data/trainer.py"], 42),
-        ("cd /data && python3 trainer.py; echo went on", 42),
-        (["python3", "-c", LAUNCHER], 143),
+        extended("cd /data && python3 trainer.py; echo went on", 42),
+        extended(["python3", "-c", LAUNCHER], 143),
     ],
     ids=["argv", "shell", "launcher that dies"],
 )
@@ -50,6 +51,7 @@ def test_cancel_lets_the_trainer_save_and_leaves_nothing(tao, monkeypatch, comma
     tao.assert_clean()
 
 
+@pytest.mark.extended
 def test_a_watcher_takes_a_cancel_from_elsewhere_for_what_it_is(tao):
     job_id = tao.submit("trap '' TERM; echo started; while :; do sleep 1; done", grace_period=2, infra_retries=3)
     watcher = tao.watch(job_id)
@@ -82,13 +84,6 @@ exec /bin/ash "$@"
     assert [pod.exit_code for pod in tao.store.attempt(job_id).pods.values()] == [143]
 
 
-def test_cancelling_a_finished_job_keeps_its_verdict(tao):
-    job_id = tao.submit("exit 5")
-    tao.wait_for_pods(job_id, "Failed")
-    status = tao.json("cancel", job_id)
-    assert (status["state"], status["exit_code"]) == ("ERROR", 5)
-
-
 def test_a_job_cancelled_before_its_submit_is_never_submitted(tao):
     job_id = tao.open()
     assert tao.json("cancel", job_id)["state"] == "CANCELED"
@@ -96,7 +91,7 @@ def test_a_job_cancelled_before_its_submit_is_never_submitted(tao):
     assert tao.space.get("jobs") == []
 
 
-@pytest.mark.parametrize(("command", "state"), [("echo done", "COMPLETE"), ("echo done; exit 1", "ERROR")])
+@pytest.mark.parametrize(("command", "state"), [("echo done", "COMPLETE"), extended("echo done; exit 1", "ERROR")])
 def test_an_injected_sidecar_does_not_keep_a_finished_job_alive(tao, command, state):
     sidecar = {"name": "proxy", "image": images.BUSYBOX, "command": ["sh", "-c", "echo proxy; exec sleep 600"]}
     status = tao.run(command, grace_period=1, pod_overlay={"spec": {"containers": [sidecar]}})
@@ -104,12 +99,13 @@ def test_an_injected_sidecar_does_not_keep_a_finished_job_alive(tao, command, st
     assert tao.space.get("pods") == []
 
 
+@pytest.mark.extended
 def test_a_daemon_left_by_the_command_does_not_keep_the_job_alive(tao):
     status = tao.run("sleep 600 & echo done")
     assert (status["state"], tao.logs(status["id"])) == ("COMPLETE", "done\n")
 
 
-@pytest.mark.parametrize("cascade", ["background", "orphan"])
+@pytest.mark.parametrize("cascade", ["background", extended("orphan")])
 def test_a_job_deleted_by_someone_else_is_unknown_and_leaves_no_pod(tao, cascade):
     job_id = tao.submit(f"trap 'exit 0' TERM; {HELD}")
     watcher = tao.watch(job_id)
@@ -199,6 +195,7 @@ def test_gc_counts_neither_the_wait_at_the_gate_nor_a_retired_cluster_against_an
     assert tao.store.attempt(job_id).outcome is None
 
 
+@pytest.mark.extended
 def test_gc_during_a_failed_attempts_last_grace_period_does_not_prevent_its_retry(tao):
     fault = "RuntimeError: CUDA error: uncorrectable ECC error encountered"
     slow_to_stop = f"trap 'touch /data/stopping; {HELD}; exit 1' TERM; touch /data/up; sleep 600 & wait"

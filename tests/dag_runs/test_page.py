@@ -61,6 +61,7 @@ def airflow(sandbox, namespace, tmp_path_factory):
         "PYTHONPATH": str(ROOT),
         "AIRFLOW__CORE__AUTH_MANAGER": "tests.support.auth_manager.PerDagAuthManager",
         "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": USERS,
+        "AIRFLOW__SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME": "1",
         "AIRFLOW__TAO__NAMESPACE": namespace.name,
         "AIRFLOW__TAO__STORE": str(home / "store"),
     }
@@ -112,13 +113,15 @@ def browser():
         pytest.skip("Chromium is not installed. `make setup` installs it.")
     expect.set_options(timeout=PATIENCE * 1000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--no-proxy-server"])
+        yield playwright.chromium.launch(executable_path=chromium, args=["--no-proxy-server", "--disable-gpu"])
 
 
 @pytest.fixture
 def page(airflow, api, browser):
     """Logged in as the admin. The test fails on a script error, a breach of the policy or a request to elsewhere."""
-    context = browser.new_context(base_url=airflow.url, viewport={"width": 1440, "height": 900}, color_scheme="light")
+    # Without a GPU, animations keep the CPU busy.
+    looks = {"viewport": {"width": 1440, "height": 900}, "color_scheme": "light", "reduced_motion": "reduce"}
+    context = browser.new_context(base_url=airflow.url, **looks)
     context.set_default_timeout(PATIENCE * 1000)
     context.add_cookies([{"name": "_token", "value": api["admin"].cookies["_token"], "url": airflow.url}])
     page, faults = context.new_page(), []
@@ -242,6 +245,7 @@ def test_a_sweep_of_a_thousand_trials_is_sorted_paged_and_stays_text(page, api):
     assert page.title() != "1"
 
 
+@pytest.mark.extended
 def test_ticked_jobs_are_compared_and_the_address_keeps_the_view(page, api):
     assert api["viewer"].get("compare?jobs=failed,from-terminal").status_code == 404
     page.goto("/plugin/tao-jobs/tao/")
@@ -261,6 +265,7 @@ def test_ticked_jobs_are_compared_and_the_address_keeps_the_view(page, api):
     expect(frame.get_by_role("figure", name="train_loss").locator("canvas")).to_be_visible()
 
 
+@pytest.mark.extended
 def test_the_form_refuses_too_many_gpus_with_the_limit(page):
     assert _fill_form(page, {"gpu_count": "99"}).status == 400
     expect(page.get_by_text("99 is greater than the maximum of 8").first).to_be_visible()
@@ -352,6 +357,7 @@ def test_the_page_says_what_is_wrong_and_recovers(page, api):
     expect(page.get_by_text("No jobs yet")).to_be_visible()
 
 
+@pytest.mark.extended
 def test_a_dry_run_by_rest_shows_the_overrides_and_submits_nothing(airflow, api, namespace):
     def made():
         return api["admin"].get("jobs").json()["total"], namespace.kubectl(
@@ -446,6 +452,7 @@ def start_sweep(airflow, job, **keys):
     return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
 
 
+@pytest.mark.extended
 def test_a_sweep_is_watched_live_reached_from_its_trial_and_cancelled(airflow, page, namespace):
     command = """echo "{\\"step\\": 1, \\"loss\\": $RATE}" >>"$TAO_METRICS_FILE"; sleep 900"""
     space = {"env_vars": {"RATE": {"choices": [0.25]}}}
@@ -464,6 +471,7 @@ def test_a_sweep_is_watched_live_reached_from_its_trial_and_cancelled(airflow, p
     assert not namespace.get("jobs", selector="tao-airflow/role=job")
 
 
+@pytest.mark.extended
 def test_a_job_whose_cluster_is_gone_is_not_shown_running_and_is_closed_by_force(airflow, api, page):
     with socket.socket() as unanswered:
         unanswered.bind(("127.0.0.1", 0))
