@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterator
 
 from tao_airflow.context import Context
-from tao_airflow.errors import TaoError
+from tao_airflow.errors import Refused, TaoError
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.reporting.mlflow.api import Mlflow, by_key, connect, pairs, valid_name
 from tao_airflow.reporting.mlflow.contents import RunContents, contents_of
@@ -113,7 +113,11 @@ async def _update(mlflow: Mlflow, run: Json, contents: RunContents) -> None:
     }
     for kind, size in _BATCH_SIZES.items():
         for start in range(0, len(news[kind]), size):
-            await mlflow.post("runs/log-batch", run_id=info["run_id"], **{kind: news[kind][start : start + size]})
+            batch = {"run_id": info["run_id"], kind: news[kind][start : start + size]}
+            try:
+                await mlflow.post("runs/log-batch", **batch)
+            except Refused:  # Its database refuses a key that another watcher is adding just then, and takes it later.
+                await mlflow.post("runs/log-batch", **batch)
     if contents.ended and info["status"] != contents.status:
         ended = round(contents.ended * 1000)
         await mlflow.post("runs/update", run_id=info["run_id"], status=contents.status, end_time=ended)

@@ -164,3 +164,12 @@ def test_kueues_priority_label_is_lifted_from_the_overlay_to_the_job():
     the_job = tao_job(queue={"kueue": "team"}, pod_overlay={"metadata": {"labels": label}})
     manifest = Plan(the_job, ClusterRef(), "tao").preview(Settings()).job
     assert label.items() <= manifest["metadata"]["labels"].items()
+
+
+@pytest.mark.parametrize(("infra_retries", "reason"), [(0, "Preempted"), (1, "Queued")])
+def test_a_suspension_ends_a_running_job_only_if_that_may_not_run_twice(infra_retries, reason):
+    stopped = PodFacts("a", 0, "gpu-1", placed_at=NOW - 90, started_at=NOW - 80, deleted_at=NOW - 20)
+    snapshot = JobSnapshot(job(suspend=True), queued_as=[workload(("QuotaReserved", "False", "Pending", BUSY))])
+    assert finding(snapshot, {"pods": {"a": stopped}}, infra_retries=infra_retries).reason == reason
+    unstarted = replace(stopped, started_at=None)
+    assert finding(snapshot, {"pods": {"a": unstarted}}, infra_retries=infra_retries).reason == "Queued"
