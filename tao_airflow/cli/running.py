@@ -19,7 +19,7 @@ from tao_airflow.settings import INTERACTIVE_OUTAGE_SECONDS
 from tao_airflow.state.updates import StatusUpdate
 from tao_airflow.store.async_store import AsyncStore
 from tao_airflow.store.store import Store
-from tao_airflow.supervisor.handover import background_afterwards, take_over_unwatched
+from tao_airflow.supervisor import handover
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -43,7 +43,7 @@ def with_store(work: Callable[[AsyncStore], Coroutine[Any, Any, T]]) -> T:
 def looking_after(ids: list[str]) -> Iterator[None]:
     """Around a command that starts or watches them. Ctrl-C, `kill` and a closed terminal all leave them cared for."""
     try:
-        with _hangup_as_interrupt(), redirect_stdout(sys.stderr), background_afterwards(ids, _log_if_possible):
+        with _hangup_as_interrupt(), redirect_stdout(sys.stderr), handover.background_afterwards(ids, _log_if_possible):
             yield
     except KeyboardInterrupt:
         for each in ids:
@@ -86,7 +86,7 @@ def takes_over_unwatched(command: Callable[P, None]) -> Callable[P, None]:
         except click.exceptions.Exit as end:
             code = end.exit_code
         with redirect_stdout(sys.stderr):
-            take_over_unwatched(log)
+            handover.take_over_unwatched(log)
         click.get_current_context().exit(code)
 
     return run

@@ -38,6 +38,7 @@ def node_label(sandbox):
 
 def test_a_good_site_passes_and_what_cannot_be_checked_is_not_called_passed(tao):
     tao.space.kubectl("create", "secret", "generic", "ngc")
+    tao.cli("gc")
     found = findings(tao, tao.file(image=TAO_7, image_pull_secret="ngc"))
     assert found["failed"] == found["warning"] == []
     assert names(found["unchecked"]) == ["Container Toolkit", "paths"]

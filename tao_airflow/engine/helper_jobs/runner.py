@@ -20,6 +20,7 @@ from tao_airflow.engine.watcher import watch_to_end
 from tao_airflow.errors import TaoError
 from tao_airflow.job.model import TaoJob
 from tao_airflow.state.attempt import Attempt, Phase, Role
+from tao_airflow.state.attempt_parts import Preparation
 from tao_airflow.state.ids import derive_id
 from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.reasons import Reason
@@ -38,7 +39,13 @@ _MAX_TRIES = 3
 
 
 async def run_prerequisite(
-    ctx: Context, parent: Attempt, role: Role, key: str, make: Callable[[str], TaoJob], log: LogFn, **fields: Any
+    ctx: Context,
+    parent: Attempt,
+    role: Role,
+    key: str,
+    make: Callable[[str], TaoJob],
+    log: LogFn,
+    nccl_env: dict[str, str] | None = None,
 ) -> Attempt:
     """A helper that must succeed before its job may start. It uses its job's Secret, and is stopped with its job."""
 
@@ -46,7 +53,8 @@ async def run_prerequisite(
         log(f"[{role}] {line}")
 
     for number in range(_MAX_TRIES):
-        helper = await _open(ctx, parent, role, f"{key}/{number}", make, secret=parent.secret, **fields)
+        preparation = Preparation(nccl_env=nccl_env)
+        helper = await _open(ctx, parent, role, f"{key}/{number}", make, secret=parent.secret, preparation=preparation)
         if outcome := (await ctx.store.update_attempt(parent.id, Attempt.add_helper, helper)).outcome:
             return await stop_helper(ctx, helper.id, outcome)
         async with abort_on_refusal(partial(stop_helper, ctx, helper.id)):
