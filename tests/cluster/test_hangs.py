@@ -42,8 +42,13 @@ def test_a_hang_is_caught_with_its_stacks_and_retried_from_its_checkpoint(tao):
         watcher.wait_for(f"[rank {rank}] trained")
     tao.release()
 
-    live = eventually(lambda: (found := tao.json("stacks", first))["odd_rank"] == 1 and found, what="rank 1 to hang")
-    assert (live["live"], live["groups"][0]["frames"][0]) == (True, "/data/program.py:6 in load_batch")
+    def once_hung():
+        """Before that, rank 1 may differ by being the first or the last to see the release."""
+        found = tao.json("stacks", first)
+        return found["groups"][0]["frames"][0] == "/data/program.py:6 in load_batch" and found
+
+    live = eventually(once_hung, what="rank 1 to hang")
+    assert (live["live"], live["odd_rank"]) == (True, 1)
     last = watcher.result()
 
     hung = tao.status(first, "--exact")

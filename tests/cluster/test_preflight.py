@@ -29,6 +29,13 @@ def names(checks):
 
 
 @pytest.fixture
+def tao(tao):
+    """With a janitor that has just run."""
+    tao.cli("gc")
+    return tao
+
+
+@pytest.fixture
 def node_label(sandbox):
     """Changes a label of gpu-2 for one test."""
     before = json.loads(sandbox.kubectl("get", "node", "gpu-2", "-o", "json"))["metadata"]["labels"]
@@ -38,7 +45,6 @@ def node_label(sandbox):
 
 def test_a_good_site_passes_and_what_cannot_be_checked_is_not_called_passed(tao):
     tao.space.kubectl("create", "secret", "generic", "ngc")
-    tao.cli("gc")
     found = findings(tao, tao.file(image=TAO_7, image_pull_secret="ngc"))
     assert found["failed"] == found["warning"] == []
     assert names(found["unchecked"]) == ["Container Toolkit", "paths"]

@@ -12,7 +12,7 @@ from tests.support.waiting import eventually
 pytestmark = pytest.mark.xdist_group("queues")
 FIRST_TIME = f"touch saved-$NODE_RANK; trap 'exit 1' TERM; {HELD}"
 RESUMING = f"cd {{results_dir}}; if [ -e saved-$NODE_RANK ]; then echo resumed; else {FIRST_TIME}; fi"
-TWO_RANKS = {"num_nodes": 2, "nccl_probe": False, "infra_retries": 0}
+TWO_RANKS = {"num_nodes": 2, "nccl_probe": False}
 TEAM = {"queue": {"kueue": "team"}}
 
 
@@ -147,7 +147,7 @@ def test_a_run_that_nobody_watched_is_recovered_by_helpers_in_the_jobs_queue(tao
     assert tao.status(job_id)["state"] == "COMPLETE"
     assert tao.logs(job_id, "--rank", "0").replace("Terminated\n", "").count("started\n") == 1
     assert tao.logs(job_id).count("resumed") == 2
-    assert tao.store.attempt(job_id).unseen_seconds > 0
+    assert tao.store.attempt(job_id).seen.unseen_seconds > 0
     tao.cli("delete-results", job_id, "--yes")
     roles = {job["metadata"]["labels"]["tao-airflow/role"] for job in kueue.admitted}
     assert roles == {"path-probe", "job", "log-reader", "results-remover"}

@@ -249,7 +249,7 @@ import os, sys, tao_airflow.errors
 from tao_airflow.cli.sandbox import up
 {change}
 try:
-    up.callback(None, 2, False, False, False)
+    up.callback(None, 2, False, False)
 except tao_airflow.errors.Refused as error:
     print(error)
 """

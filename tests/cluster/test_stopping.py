@@ -162,7 +162,8 @@ def test_gc_settles_only_what_this_store_owns_and_a_dry_run_changes_nothing(tao,
         {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "lost-run-abc123", "labels": labels}}
     )
     tao.space.kubectl("wait", "--for=condition=Complete", f"job/{finished}", f"job/{theirs}", "--timeout=90s")
-    expected = {finished: "settle", unsubmitted: "stop", f"ConfigMap {tao.space.name}/lost-run-abc123": "delete"}
+    expected = {finished: "settle", live: "watch", unsubmitted: "stop"}
+    expected[f"ConfigMap {tao.space.name}/lost-run-abc123"] = "delete"
 
     def stored():
         return {path: path.read_bytes() for path in tao.store.folder.rglob("*.json")}
@@ -181,7 +182,7 @@ def test_gc_settles_only_what_this_store_owns_and_a_dry_run_changes_nothing(tao,
     assert {each["metadata"]["name"] for each in tao.space.get("configmaps")} == {"kube-root-ca.crt", live, theirs}
     assert "ttlSecondsAfterFinished" not in tao.space.get("job", theirs)["spec"]
     assert (tao.space.volume / "results" / finished / "model").read_text() == "result\n"
-    assert tao.json("gc")["chores"] == []
+    assert [chore["subject"] for chore in tao.json("gc")["chores"]] == [live]
 
 
 def test_gc_counts_neither_the_wait_at_the_gate_nor_a_retired_cluster_against_anyone(tao):

@@ -15,6 +15,7 @@ from tao_airflow.pod.setup import set_up_pod
 from tao_airflow.pod.templates import script
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.attempt_parts import SecretFacts
 from tao_airflow.state.log_cursor import Cursor
 from tao_airflow.training.tao.status_lines import points_of
 from tests.support.waiting import eventually
@@ -49,7 +50,9 @@ class PodShell:
     def start(self, command, *, credentials=None, minimums=None, **fields):
         place = {"volumes": [{"claim": "data", "mount_path": "/data"}], "results_dir": "/data/results"}
         job = parse_job({"image": "trainer:1", "command": command, **place, **fields})
-        self.attempt = replace(Plan(job, ClusterRef(), "tao").first_attempt("key"), masked=list(credentials or ()))
+        self.attempt = replace(
+            Plan(job, ClusterRef(), "tao").first_attempt("key"), secret=SecretFacts(masked=list(credentials or ()))
+        )
         setup = set_up_pod(job, self.attempt, Settings(), minimums)
         for name, text in setup.files.items():
             (self.root / "tao/config" / name).write_text(text)
