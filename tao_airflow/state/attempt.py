@@ -130,7 +130,8 @@ class JobState(Struct, kw_only=True):
     results_dir: str
     namespace: str
     cluster: ClusterRef
-    cluster_fingerprint: list[str] = []  # The API server's URL and the namespace's UID.
+    # The API server's URL and the namespace's UID.
+    cluster_fingerprint: list[str] = field(default_factory=list, name="cluster_marks")
     origin: TaskRef | None = None
     owner: TaskRef | None = None  # The task whose end ends the job.
     first_attempt: str = ""  # Its id tells this job's files from an earlier job's in the same folder.

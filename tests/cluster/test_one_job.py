@@ -190,8 +190,8 @@ def test_the_command_line_leaves_the_next_attempt_of_a_dags_job_to_its_task(tao,
         viewer = tao.spawn("status", job_id, "--wait", "--json")
     assert "started\n" in iter(viewer.stderr.readline, "")
     tao.evict(tao.pods(job_id)[0])
-    assert "Waiting for its task to start the next.\n" in iter(viewer.stderr.readline, "")
-    assert tao.store.ids() == [job_id]
+    assert any("has not been submitted yet" in line for line in iter(viewer.stderr.readline, ""))
+    assert tao.store.latest_attempt(job_id).is_due_for_submit
 
     tao.release()
     last = tao.watch(job_id).result()

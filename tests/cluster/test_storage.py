@@ -222,7 +222,8 @@ def test_uploads_work_with_the_shell_and_tools_of_a_full_distribution(minio, tmp
 def test_a_job_whose_upload_failed_is_not_complete(tao, bucket):
     # A short [tao] outage_timeout would also shorten every call to the API server.
     impatient = {"spec": {"containers": [{"name": "tao", "env": [{"name": "TAO_RUN_UPLOAD_PATIENCE", "value": "1"}]}]}}
-    job_id = tao.launch(f"{HELD}; touch {{results_dir}}/model", pod_overlay=impatient, **bucket.results)
+    fields = {"pod_overlay": impatient, "infra_retries": 0, **bucket.results}
+    job_id = tao.launch(f"{HELD}; touch {{results_dir}}/model", **fields)
     watcher = tao.watch(job_id)
     watcher.wait_for("started")
     bucket.remove()

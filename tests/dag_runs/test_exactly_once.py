@@ -108,13 +108,16 @@ def test_a_task_stopped_between_two_attempts_holds_nothing(dag_cases):
     case = dag_cases.start("pausable_2", infra_retries=1, secrets={"OF_THE_WORKER": "env:AIRFLOW_HOME"})
     job_id = case.training()
     case.pause_dag()
+    # With the Secret, the trigger would start the next attempt itself. Only a worker can make a new one.
+    dag_cases.sandbox.call("DELETE", f"/api/v1/namespaces/tao/secrets/tao-creds-{job_id}")
     dag_cases.evict(job_id)
     case.wait_for_task("train", "scheduled")
     case.mark_task("train", "failed")
     case.pause_dag(False)
 
     assert case.wait() == "failed"
-    assert case.job_ids() == [job_id]
+    [unsubmitted] = set(case.job_ids()) - {job_id}
+    assert dag_cases.kinds(unsubmitted) == set()
     eventually(lambda: dag_cases.kinds(job_id) <= {"jobs"}, what="all but the failed Job to be gone", interval=1)
     assert all("ttlSecondsAfterFinished" in job["spec"] for _, job in dag_cases.objects(job_id))
 

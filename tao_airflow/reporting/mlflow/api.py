@@ -68,10 +68,10 @@ async def connect(conn_id: str) -> AsyncIterator[Mlflow]:
 
 def address_of(connection: Any) -> str:
     """From an HTTP Connection. One that was written as a URI has its path in `schema`."""
-    host, schema = (connection.host or "").strip().rstrip("/"), (connection.schema or "").strip("/")
+    host, schema = (connection.host or "").strip(), (connection.schema or "").strip("/")
     schemes = [each for each in (schema, connection.conn_type) if each in ("http", "https")]
     with suppress(ValueError):
-        url = URL(host if "://" in host else f"{(*schemes, 'http')[0]}://{host}")
+        url = URL((host if "://" in host else f"{(*schemes, 'http')[0]}://{host}").rstrip("/"))
         if url.host and "@" not in host:
             url = url.with_port(url.explicit_port or connection.port or None)
             return str(url if schema in schemes else url / schema).rstrip("/")

@@ -37,6 +37,14 @@ def test_an_attempt_that_is_written_again_keeps_every_field(store):
         assert {name: after[name] for name in before} == before | {"results_deleted": True}
 
 
+def test_every_stored_field_of_an_attempt_is_read(store):
+    """One that is only carried along would pass the test above. `plan_digest` served a step that is gone."""
+    for path in store.folder.glob("runs/*/run.json"):
+        stored, read = json.loads(path.read_text()), store.attempt(path.parent.name).to_stored()
+        assert stored.keys() - read.keys() <= {"plan_digest"}
+        assert read["cluster_marks"] == stored["cluster_marks"] != []
+
+
 def test_a_lease_opens():
     holders = Store(str(SAMPLES / "store-0.2.0")).leases.holders(now=1_800_000_000)
     assert {name: (lease.host, lease.pid) for name, lease in holders.items()} == {"detector-9ce0d0": ("worker", 71)}
