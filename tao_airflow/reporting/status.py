@@ -12,6 +12,7 @@ from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.queue import Waiting
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.record import TERMINAL, Record
+from tao_airflow.state.retry import why_no_retry
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.store.store import Store
 from tao_airflow.training.goodput import goodput, goodput_seconds
@@ -54,7 +55,7 @@ def with_watcher(status: dict[str, Any], subject: Attempt | Sweep, holders: Hold
         return status | {"watched_by": f"{lease.host} (process {lease.pid} on {lease.machine})"}
     if subject.outcome or not is_unwatched(subject, holders, now):
         return status
-    successor = "Its task or the janitor" if subject.origin else "The janitor, or the next `tao-airflow` command,"
+    successor = "Its task or the janitor" if subject.origin else "The janitor, or a command such as `status` or `list`,"
     warning = (
         f"Nobody is watching {subject.id}, so what is shown may be out of date, and no retry, hang rule or budget "
         f"applies. {successor} takes over."
@@ -86,7 +87,9 @@ def summarise(record: Record, attempt: Attempt | None, points: list[Point], now:
         "state": record.state,
         "err_class": record.err_class,
         "reason": str(cause.reason) if cause else None,
-        "message": " ".join(filter(None, (stopping + cause.message, checkpoint.note)))
+        "message": " ".join(
+            filter(None, (stopping + cause.message, checkpoint.note, attempt and why_no_retry(attempt)))
+        )
         if cause
         else f"{last_word} {ended}".strip(),
         "suggestion": (cause.suggestion or None)

@@ -39,6 +39,15 @@ def plan_retry(attempt: Attempt) -> Retry | None:
     return Retry(memory, sorted({*avoided, *blamed}), used + 1, backoff)
 
 
+def why_no_retry(attempt: Attempt) -> str:
+    """A sentence, if its kind of fault is retried and only `infra_retries` has ruled that out."""
+    outcome = attempt.outcome
+    if not (attempt.finalized and outcome and outcome.retriable) or attempt.retries_blocked or plan_retry(attempt):
+        return ""
+    allowed = attempt.job_field("infra_retries")
+    return f"It is not tried again, as infra_retries is {allowed}{', and they are used up' * bool(allowed)}."
+
+
 def needs_no_more_care(attempt: Attempt) -> bool:
     """This attempt is over, and none that does not exist yet will follow it."""
     return attempt.is_over and (bool(attempt.retried_by) or plan_retry(attempt) is None)

@@ -55,7 +55,7 @@ def take_over_unwatched(log: LogFn) -> None:
         log(f"Warning: {error}")
         return
     if orphans:
-        names = ", ".join(list(orphans)[:5]) + ", …" * (len(orphans) > 5)
+        names = ", ".join([each.id for each in orphans.values()][:5]) + ", …" * (len(orphans) > 5)
         log(f"Nobody was watching {names}. A process in the background takes over, and logs to {background_log()}.")
 
 

@@ -24,6 +24,7 @@ from tao_airflow.state.attempt import Attempt, ClusterRef, Phase, Role, TaskRef
 from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.queue import GateQueue
 from tao_airflow.state.reasons import Reason
+from tao_airflow.state.retry import plan_retry
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.state.updates import LogFn, no_log
 from tao_airflow.store.store import Store
@@ -148,7 +149,9 @@ class Janitor:
             if not self._dry_run and (attempt := await refresh_job(ctx, attempt)).outcome and not attempt.is_over:
                 attempt = await watch_attempt(ctx, attempt.id)
             damage = await ctx.store.query(_damage_of, attempt)
-            action = GcAction(attempt.id, "settle", " ".join([f"It has ended as {outcome.state}.", *damage]))
+            retry = _retry_forecast(replace(attempt, outcome=attempt.outcome or outcome))
+            said = filter(None, (f"It has ended as {outcome.state}.", retry, *damage))
+            action = GcAction(attempt.id, "settle", " ".join(said))
         else:
             if not self._dry_run:
                 await refresh_job(ctx, attempt)  # Starts the clock on a job that is stuck.
@@ -197,6 +200,14 @@ class Janitor:
 
 def _has_ended(task: TaskRef, state: str) -> str:
     return f"Its task {task.dag_id}.{task.task_id} has ended as {state}."
+
+
+def _retry_forecast(attempt: Attempt) -> str:
+    """A dry run reads no log, which may yet show a fault that passes."""
+    if plan_retry(attempt):
+        return "Another attempt follows."
+    is_open = attempt.outcome and attempt.outcome.provisional and not (attempt.runs_once or attempt.retries_blocked)
+    return "Its log decides whether another attempt follows." if is_open else ""
 
 
 def _damage_of(store: Store, attempt: Attempt) -> list[str]:

@@ -75,7 +75,10 @@ class TrialRunner:
         """Returns the seconds until the next look."""
         self.sweep = await self._ctx.store.sweep(self.sweep.id)
         if (seconds := await self._seconds_within_budget()) <= 0 and not self.sweep.stop:
-            spent = f"The sweep has used its max_gpu_hours of {self.sweep.search.max_gpu_hours:g}."
+            spent = (
+                f"The sweep has used its max_gpu_hours of {self.sweep.search.max_gpu_hours:g}, "
+                "counting what it keeps back for stopping its trials."
+            )
             await self._save(Sweep.request_stop, canceled(Reason.BUDGET_SPENT, spent))
         for trial in self.sweep.running:
             if trial.number not in self._followed:

@@ -135,6 +135,31 @@ async def test_retries_after_a_services_fault_wait_longer_each_time_and_hold_no_
     ] * 3
 
 
+@pytest.mark.parametrize(("retries", "why"), [(0, "infra_retries is 0."), (1, "is 1, and they are used up.")])
+def test_the_status_says_why_a_fault_that_may_pass_is_not_retried(retries, why):
+    async def scenario(world):
+        await host(world, Host.BACKGROUND, await world.submit(STALE, infra_retries=retries))
+        *retried, last = [status(world, each)["message"] for each in world.jobs_created()]
+        assert (len(retried), last.endswith(why)) == (retries, True)
+        assert not any("not tried again" in message for message in retried)
+
+    simulate(scenario)
+
+
+@pytest.mark.parametrize("retries", [0, 3])
+def test_a_dry_run_says_whether_a_job_that_has_ended_will_run_again(retries):
+    async def scenario(world):
+        in_turn(world, "sleep 900", "echo done")
+        job_id = await world.submit("train", infra_retries=retries)
+        await world.evict(*await world.pods(job_id, "Running"))
+        await asyncio.sleep(2 * LEASE_SECONDS)
+        [action] = await world.run(lambda ctx: Janitor(ctx, GcOptions(dry_run=True)).collect(), Host.COMMAND)
+        assert (action.action, "another attempt follows" in action.why.lower()) == ("settle", bool(retries))
+        await host(world, Host.BACKGROUND, job_id)
+
+    simulate(scenario)
+
+
 @simulated
 async def test_a_refusal_of_a_retry_ends_the_job_and_not_its_host(world):
     first = await world.submit(STALE)
@@ -161,7 +186,8 @@ def test_one_jobs_error_ends_no_other_jobs_care_and_is_logged(tmp_path, monkeypa
         assert [status(world, each)["state"] for each in (buggy, healthy)] == ["COMPLETE"] * 2
         log = capsys.readouterr().out
         assert "ZeroDivisionError: a bug" in log
-        assert f"{damaged}: It is left to another process. /store/{key} is damaged" in log
+        assert f"{healthy}: It has ended: COMPLETE Completed" in log
+        assert f"{damaged}: This process cannot look after it. /store/{key} is damaged" in log
         world.files[key] = whole
         await world.collect_garbage()
 
