@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from benchmarks.figures import Figure
@@ -175,7 +174,7 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
     def versus(measure: str, kind: str, other: str, **options: Any) -> Figure:
         return Figure(measure, "s", found[kind, OURS], other, found[kind, other], **options)
 
-    task_start = median(found["created", "empty"])
+    task_start = found["created", "empty"]
     not_preloaded = [plain.samples["created", who] for who in (OURS, STOCK)]
     return [
         versus("Container ends → trigger fires, logs archived (mean)", "fired", STOCK, limit=0.1, by_mean=True),
@@ -184,8 +183,5 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
         versus("DAG triggered → Job created, both providers preloaded", "created", STOCK, limit=1.0),
         Figure("The same, nothing preloaded", "s", not_preloaded[0], STOCK, not_preloaded[1], limit=1.0),
         versus("The same, beside `kubectl apply`", "created", KUBECTL),
-        Figure(
-            "GPUs freed → Job created", "s", found["freed", OURS], "an empty task's start", found["created", "empty"]
-        ),
-        Figure("The same, less that start", "s", [each - task_start for each in found["freed", OURS]], limit=2),
+        Figure("GPUs freed → Job created", "s", found["freed", OURS], "an empty task's start", task_start, limit=1),
     ]
