@@ -75,6 +75,7 @@ def summarise(record: Record, attempt: Attempt | None, points: list[Point], now:
     ended = ended_ranks(current_ranks(attempt.pods)) if attempt and not cause and record.state == "RUNNING" else ""
     if record.state == "UNKNOWN" and not outcome:
         cause = None  # What it last waited for is no longer known to hold.
+    no_retry = why_no_retry(attempt) if attempt else ""
     has_checkpoint = checkpoint.path and attempt and not attempt.results_deleted
     metrics, diverged = _metrics(attempt, progress, checkpoint)
     counts = ("epoch", "max_epoch", "eta", *(("step", "max_step") if "own" in progress else ()))
@@ -87,9 +88,7 @@ def summarise(record: Record, attempt: Attempt | None, points: list[Point], now:
         "state": record.state,
         "err_class": record.err_class,
         "reason": str(cause.reason) if cause else None,
-        "message": " ".join(
-            filter(None, (stopping + cause.message, checkpoint.note, attempt and why_no_retry(attempt)))
-        )
+        "message": " ".join(filter(None, (stopping + cause.message, checkpoint.note, no_retry)))
         if cause
         else f"{last_word} {ended}".strip(),
         "suggestion": (cause.suggestion or None)
