@@ -103,6 +103,8 @@ class Observer:
                 change(saved)
 
         self.attempt, self._has_news = await self._ctx.store.update_attempt(own.id, merge), False
+        if self.attempt.job == own.job:
+            self.attempt.job = own.job  # One copy in memory, where a triggerer watches thousands.
         return self.attempt
 
     async def _report_wait(self, wait: Wait) -> None:

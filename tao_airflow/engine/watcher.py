@@ -38,9 +38,9 @@ _LOST_NODE_MARGIN_SECONDS = 15.0
 _DISRUPTIONS = (Reason.EVICTED, Reason.PREEMPTED, Reason.POD_DELETED)
 
 
-async def watch_to_end(ctx: Context, job_id: str, log: LogFn, output: LogFn | None) -> tuple[Attempt, set[str]]:
+async def watch_to_end(ctx: Context, attempt: Attempt, log: LogFn, output: LogFn | None) -> tuple[Attempt, set[str]]:
     """Returns once it has an outcome and no pod runs, with the streams read to their end."""
-    attempt = await _wait_for_submit(ctx, await ctx.store.attempt(job_id), log)
+    attempt = await _wait_for_submit(ctx, attempt, log)
     if not attempt.job_uid or attempt.phase >= Phase.FINALIZED:
         return attempt, set()
     try:

@@ -28,9 +28,9 @@ _REFRESH_SECONDS, _STACKS_SECONDS = 5.0, 45.0
 CANCELED_BETWEEN_ATTEMPTS = canceled(Reason.CANCELED, "The job was cancelled between two attempts.")
 
 
-async def watch_attempt(ctx: Context, job_id: str, log: LogFn = no_log, output: LogFn | None = None) -> Attempt:
+async def watch_attempt(ctx: Context, attempt: Attempt, log: LogFn = no_log, output: LogFn | None = None) -> Attempt:
     """Returns the attempt once it is over, and its retry is open if one is due. `output` gets what the job prints."""
-    attempt, drained = await watch_to_end(ctx, job_id, log, output)
+    attempt, drained = await watch_to_end(ctx, attempt, log, output)
     was_finalized = attempt.phase >= Phase.FINALIZED
     if not was_finalized:
         archive = await check_archive(ctx, attempt, drained)
@@ -85,7 +85,7 @@ async def stop_job(
         attempt = await save_stop(ctx, job_id, outcome)
     if attempt.phase < Phase.CLEANED_UP:
         await asyncio.gather(*(stop_helper(ctx, helper, outcome) for helper in attempt.helpers))
-    return await watch_attempt(ctx, attempt.id, log, output)
+    return await watch_attempt(ctx, await ctx.store.attempt(attempt.id), log, output)
 
 
 async def close_by_force(ctx: Context, job_id: str, who: str) -> Attempt:
@@ -109,9 +109,9 @@ async def refresh_job(ctx: Context, attempt: Attempt, log: LogFn = no_log) -> At
         return attempt
     attempt, snapshot = await observe_once(ctx, attempt)
     if attempt.outcome and not any(map(is_working, snapshot.pods)):
-        return await watch_attempt(ctx, attempt.id, log)
+        return await watch_attempt(ctx, attempt, log)
     if attempt.outcome and not attempt.outcome.provisional:
         with suppress(TimeoutError):
-            await asyncio.wait_for(watch_attempt(ctx, attempt.id, log), _REFRESH_SECONDS)
+            await asyncio.wait_for(watch_attempt(ctx, attempt, log), _REFRESH_SECONDS)
         return await ctx.store.attempt(attempt.id)
     return attempt

@@ -44,9 +44,14 @@ class LeaseStore:
         with suppress(msgspec.DecodeError, UnicodeDecodeError, psutil.Error):
             lease = msgspec.json.decode(self._backend.read(f"{_FOLDER}/{name}") or b"", type=Lease)
             is_local = (lease.machine, lease.pid_namespace) == _this_machine()
-            if lease.until > now and not (is_local and psutil.Process(lease.pid).status() == psutil.STATUS_ZOMBIE):
+            if lease.until > now and not (is_local and _has_ended(psutil.Process(lease.pid))):
                 return lease
         return None
+
+
+def _has_ended(process: psutil.Process) -> bool:
+    """It shows as a zombie once its first thread is gone, but keeps its locks until the last one is."""
+    return bool(process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1)
 
 
 def _this_machine() -> tuple[str, str]:

@@ -147,7 +147,7 @@ class Janitor:
         elif outcome := await self._outcome_of(attempt):
             # Not a stop, which would also rule out the retry that a live task is about to start.
             if not self._dry_run and (attempt := await refresh_job(ctx, attempt)).outcome and not attempt.is_over:
-                attempt = await watch_attempt(ctx, attempt.id)
+                attempt = await watch_attempt(ctx, attempt)
             damage = await ctx.store.query(_damage_of, attempt)
             retry = _retry_forecast(replace(attempt, outcome=attempt.outcome or outcome))
             said = filter(None, (f"It has ended as {outcome.state}.", retry, *damage))

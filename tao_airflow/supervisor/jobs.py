@@ -63,7 +63,7 @@ async def _watch(ctx: Context, attempt: Attempt, log: LogFn, output: LogFn | Non
     finishing = asyncio.create_task(_finish_attempt_before(ctx, attempt, log))
     try:
         with tracking_meanwhile(ctx, attempt, log):
-            await watch_attempt(ctx, attempt.id, log, output)
+            await watch_attempt(ctx, attempt, log, output)
         await finishing
     finally:
         finishing.cancel()
@@ -74,6 +74,6 @@ async def _finish_attempt_before(ctx: Context, attempt: Attempt, log: LogFn) -> 
     if attempt.retry_of:
         with suppress(TaoError):
             if not (earlier := await ctx.store.attempt(attempt.retry_of)).is_over:
-                earlier = await watch_attempt(ctx, earlier.id)
+                earlier = await watch_attempt(ctx, earlier)
             if not earlier.log_readers:
                 await fill_gaps_again(ctx, earlier, log)

@@ -36,7 +36,9 @@ class _LeaseKeeper:
         self._task: asyncio.Task[None] | None = None
 
     def count(self, lease_id: str, change: int) -> asyncio.Task[None]:
-        self.ids += {lease_id: change}
+        self.ids[lease_id] += change
+        if not self.ids[lease_id]:
+            del self.ids[lease_id]
         self._changed.set()
         if not self._task or self._task.done():  # In a context of its own, since it outlives the trigger that began it.
             self._task = asyncio.create_task(self._renew(), context=contextvars.Context())

@@ -189,7 +189,10 @@ def test_many_waiting_jobs_share_their_watches(tao, proxy):
     job_ids = [tao.launch(service_account="absent") for _ in range(6)]
     proxy.requests.clear()
     watchers = tao.start(
-        lambda ctx, log: asyncio.gather(*(watch_attempt(ctx, each, log) for each in job_ids)), long_lived=True
+        lambda ctx, log: asyncio.gather(
+            *(watch_attempt(ctx, ctx.store.blocking.attempt(each), log) for each in job_ids)
+        ),
+        long_lived=True,
     )
     eventually(lambda: watchers.log.count("PENDING MissingServiceAccount") == len(job_ids))
     assert len(proxy.requests) <= 6  # A list and a watch each for Jobs, pods and events.

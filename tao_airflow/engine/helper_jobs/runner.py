@@ -89,7 +89,7 @@ async def temporary_helper(
 
 
 async def watch_helper(ctx: Context, helper_id: str, log: LogFn = no_log, output: LogFn | None = None) -> Attempt:
-    helper, drained = await watch_to_end(ctx, helper_id, log, output)
+    helper, drained = await watch_to_end(ctx, await ctx.store.attempt(helper_id), log, output)
     if helper.phase < Phase.FINALIZED:
         helper = await finalize(ctx, helper, await check_archive(ctx, helper, drained))
     return await clean_up(ctx, helper)

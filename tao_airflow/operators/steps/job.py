@@ -121,7 +121,7 @@ class JobSteps:
     async def raise_if_ended_early(self, attempt: Attempt) -> str:
         """For the steps before the watch: the id, unless the job ended before it was submitted."""
         if attempt.outcome and not attempt.submitted_at:
-            await self._hand_on(await watch_attempt(self._run.ctx, attempt.id, self._run.log))
+            await self._hand_on(await watch_attempt(self._run.ctx, attempt, self._run.log))
         return attempt.id
 
     async def watch(self, job_id: str) -> str:
@@ -147,7 +147,7 @@ class JobSteps:
     async def archive(self, attempt: Attempt) -> str:
         attempt = await refresh_job(self._run.ctx, attempt, self._run.log)
         if attempt.outcome:
-            attempt = await watch_attempt(self._run.ctx, attempt.id, self._run.log)
+            attempt = await watch_attempt(self._run.ctx, attempt, self._run.log)
         attempt = await fill_gaps_again(self._run.ctx, attempt, self._run.log)
         gaps = [name for name, stream in attempt.archive.streams.items() if stream.whole is False]
         if attempt.phase < Phase.FINALIZED:

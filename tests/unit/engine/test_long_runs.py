@@ -211,7 +211,7 @@ def test_a_retry_probes_nccl_again_only_if_its_workaround_is_old(seconds, probes
         await world.admin.store.update_attempt(job_id, Attempt.mark_probed, {"NCCL_P2P_DISABLE": "1"}, world.now())
         await world.launch(job_id)
         assert "NCCL_P2P_DISABLE=1" in status(world, job_id)["warnings"][0]
-        await world.run(lambda ctx: watch_attempt(ctx, job_id))
+        await world.run(lambda ctx: watch_attempt(ctx, ctx.store.blocking.attempt(job_id)))
         retry = await world.admin.store.latest_attempt(job_id)
         assert launching.is_unprobed(retry) == probes_again
         await world.cancel(job_id)
