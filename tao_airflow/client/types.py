@@ -44,6 +44,7 @@ class JobStatus(TypedDict):
     metrics: dict[str, float]
     checkpoint: str | None
     checkpoint_epoch: int | None
+    saved_on_stop: bool | None
     gpu_hours: float | None
     seconds: dict[str, float] | None
     goodput: float | None

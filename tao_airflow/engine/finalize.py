@@ -24,6 +24,7 @@ from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, no_log
 from tao_airflow.training.goodput import goodput, goodput_seconds, has_progressed
 from tao_airflow.training.progress import Point, gpu_seconds, time_spent
+from tao_airflow.training.resuming import with_fallback
 from tao_airflow.training.tao.invocation import network_of
 from tao_airflow.training.tao.status_lines import points_of
 
@@ -49,6 +50,7 @@ async def finalize(ctx: Context, attempt: Attempt, archive: ArchiveState, log: L
     progressed, was_finalized = has_progressed(attempt, outcome.reason, history), []
     if progressed:
         outcome = after_progress(job_of(attempt), current_ranks(attempt.pods), outcome)
+    outcome = with_fallback(attempt, outcome, has_stepped=has_made_step(history))
 
     def change(saved: Attempt) -> None:
         was_finalized.append(saved.finalized)

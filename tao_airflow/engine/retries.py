@@ -23,6 +23,9 @@ from tao_airflow.state.stored_job import job_of
 from tao_airflow.training.goodput import furthest, goodput_seconds
 from tao_airflow.training.history import carried_over
 from tao_airflow.training.progress import Point, gpu_seconds
+from tao_airflow.training.resuming import has_lost_work
+
+_MAX_REFUSED = 20
 
 
 async def open_retry(ctx: Context, old: Attempt, retry: Retry) -> Attempt:
@@ -48,6 +51,7 @@ def _draft(old: Attempt, retry: Retry, history: list[Point], now: float) -> Atte
     if seconds := goodput_seconds(old, history, now):
         seconds["waiting"] += max(now - (old.ended_at or now), 0)
     due = now + retry.backoff_seconds
+    refused = filter(None, [old.outcome and old.outcome.refused_checkpoint])
     draft = Attempt(
         **{name: getattr(old, name) for name in JobState.__struct_fields__},
         id=old.id,
@@ -57,7 +61,12 @@ def _draft(old: Attempt, retry: Retry, history: list[Point], now: float) -> Atte
         requested_at=now,
         waiting_since=due,
         earlier=EarlierAttempts(
-            retry.retries_used, gpu_seconds(old, now), seconds, furthest(old.earlier.reached, history)
+            retry.retries_used,
+            gpu_seconds(old, now),
+            seconds,
+            furthest(old.earlier.reached, history),
+            refused_checkpoints=[*old.earlier.refused_checkpoints, *refused][-_MAX_REFUSED:],
+            unsaved_ends=old.earlier.unsaved_ends + has_lost_work(old),
         ),
         avoidance=Avoidance(retry.avoid_nodes),
     )

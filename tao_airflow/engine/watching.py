@@ -23,6 +23,7 @@ from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.reasons import HANGS, Reason
 from tao_airflow.state.retry import plan_retry
 from tao_airflow.state.updates import LogFn, no_log
+from tao_airflow.training.resuming import describe_last_save
 
 _REFRESH_SECONDS, _STACKS_SECONDS = 5.0, 45.0
 CANCELED_BETWEEN_ATTEMPTS = canceled(Reason.CANCELED, "The job was cancelled between two attempts.")
@@ -52,6 +53,8 @@ async def watch_attempt(ctx: Context, attempt: Attempt, log: LogFn = no_log, out
 
 async def _follow_with(ctx: Context, old: Attempt, new: Attempt, log: LogFn) -> Attempt:
     log(f"Attempt {old.number} ({old.id}) ended: {old.outcome}")
+    if last_save := describe_last_save(old):
+        log(last_save)
     if (old := await ctx.store.update_attempt(old.id, Attempt.link_retry, new.id)).retried_by == new.id:
         memory = new.job.get("memory")
         log(f"Starting attempt {new.number} ({new.id}){f' with memory {memory}' * (memory != old.job.get('memory'))}.")

@@ -66,6 +66,7 @@ class JobFields(StrictModel):
     parent_job: field_types.Line | None = None
     tao_version: field_types.TaoVersion | None = None
     checkpoint: field_types.CheckpointChoice | None = None
+    framework_hooks: field_types.Flag = True
     log_metrics: dict[field_types.ShortLine, field_types.MetricPattern] = Field(default_factory=dict)
     tracking: Tracking | None = None
 

@@ -141,7 +141,7 @@ def _read_checkpoint_choice(value: Any) -> int | str:
             return read_whole(value, 0)
     elif isinstance(value, str) and value.strip().lower() in ("latest", "best"):
         return value.strip().lower()
-    elif isinstance(value, str) and re.search(r"[./*?\[]", value) and not re.search(r"\*\*|://", value):
+    elif isinstance(value, str) and re.search(r"[./*?\[]", value) and "://" not in value:
         with suppress(ValueError):
             return _read_relative_path(value)
     raise ValueError(f"must be {choices}.")

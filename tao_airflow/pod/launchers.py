@@ -1,5 +1,8 @@
-"""What a pod needs so that torchrun is elastic, or so that mpirun reaches the other pods."""
+"""What a pod needs so that torchrun knows the job's shape, or so that mpirun reaches the other pods."""
 
+import re
+
+from tao_airflow.job.command import find_tao_call
 from tao_airflow.job.model import TaoJob
 from tao_airflow.transfers.instructions import WORK
 
@@ -9,6 +12,7 @@ _MPI = f"{WORK}/mpi"
 _MAX_RESTARTS = 3
 # Others may wait for hours while a pod pulls its image. torchrun's last call of 30 s would be added to each restart.
 RENDEZVOUS_CONF = "join_timeout=14400,read_timeout=600,last_call_timeout=3"
+_ALONE = re.compile(r"\s--(?:standalone|nnodes[= ]+1(?::1)?)(?!\S)")
 
 
 def has_mpi_peers(job: TaoJob) -> bool:
@@ -27,10 +31,18 @@ def mpi_port(job: TaoJob) -> int:
 
 def torchrun_variables(job: TaoJob, job_id: str) -> dict[str, str]:
     """torchrun takes each of its options from PET_*, so a command needs none of them."""
+    if find_tao_call(job.command) or job.launcher:
+        return {}
     nodes = f"{job.min_nodes}:{job.num_nodes}" if job.is_elastic else str(job.num_nodes)
-    shape = {"NNODES": nodes, "PET_NNODES": nodes, "PET_NPROC_PER_NODE": str(max(job.gpu_count, 1))}
-    if job.num_nodes == 1:
+    shape = {
+        "PET_NPROC_PER_NODE": str(max(job.gpu_count, 1)),
+        "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(job.grace_period),
+    }
+    if job.num_nodes == 1 or _ALONE.search(job.command if isinstance(job.command, str) else " ".join(job.command)):
         return shape
+    shape |= {"NNODES": nodes, "PET_NNODES": nodes}
+    if not job.min_nodes:
+        return shape | {"PET_MASTER_ADDR": f"{job_id}-0.{job_id}", "PET_MASTER_PORT": str(job.master_port)}
     return shape | {
         "PET_RDZV_BACKEND": "c10d",
         "PET_RDZV_ID": job_id,

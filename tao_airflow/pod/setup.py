@@ -10,12 +10,13 @@ from tao_airflow.job.model import TaoJob
 from tao_airflow.pod.code import path_in_results, travels_in_config_maps
 from tao_airflow.pod.command import full_command, may_hide_a_crash, on_term
 from tao_airflow.pod.launchers import RENDEZVOUS_CONF, mpi_port, torchrun_variables
+from tao_airflow.pod.resuming import RULE_FILES, hook_files, hook_variables, rule_variables
 from tao_airflow.pod.templates import script
 from tao_airflow.scheduling.capacity.node_versions import MinimumVersions
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import Attempt, Role
-from tao_airflow.training.tao.checkpoints import is_pattern
-from tao_airflow.training.tao.in_pod import action_variables, listed_patterns, resuming
+from tao_airflow.training.checkpoint_patterns import is_pattern
+from tao_airflow.training.tao.in_pod import action_variables, listed_patterns, resuming, superseded_pattern
 from tao_airflow.training.tao.spec.prepare import prepare_spec, status_path, substitute
 from tao_airflow.transfers.instructions import CONFIG, WORK, exclusions, scratch_inputs
 
@@ -122,21 +123,24 @@ def _add_reporting(setup: PodSetup, job: TaoJob, attempt: Attempt, values: dict[
         if job.success_states:
             setup.env["TAO_RUN_SUCCESS_STATES"] = "\n".join(job.success_states)
     if variables := action_variables(job, values, attempt.resumes or attempt.first_attempt):
-        setup.add_part("action", "checkpoints.sh", **variables)
-    elif is_pattern(job.checkpoint):
-        setup.add_part("resume", "checkpoints.sh", TAO_RUN_CHECKPOINTS=str(job.checkpoint))
+        setup.add_part("action", *RULE_FILES, **variables, **rule_variables(attempt, superseded_pattern(job, values)))
+        if patterns := listed_patterns(job, values):
+            setup.add_part("files", TAO_RUN_LISTED="\n".join(patterns))
+    else:
+        pattern = str(job.checkpoint) if is_pattern(job.checkpoint) else ""
+        setup.add_part("checkpoints", *RULE_FILES, **rule_variables(attempt, pattern))
     setup.add_part("metrics")
-    setup.add_part("stacks", "stack_hook.py")
+    setup.add_part("hooks", *hook_files(job), **hook_variables(job, attempt))
     if _METRICS_FILE not in job.secrets:
         setup.env.setdefault(_METRICS_FILE, f"{values['results_dir']}/metrics-{attempt.training_id}.jsonl")
-    if patterns := listed_patterns(job, values):
-        setup.add_part("files", TAO_RUN_LISTED="\n".join(patterns))
 
 
 def _add_upload(setup: PodSetup, job: TaoJob, attempt: Attempt, settings: Settings) -> None:
     setup.add_part(
         "upload",
         "upload.sh",
+        "upload-peers.sh",
+        "restore.sh",
         TAO_RUN_UPLOAD_TO=attempt.results_dir,
         TAO_RUN_UPLOAD_PATIENCE=str(round(settings.outage_timeout)),
         TAO_RUN_EXCLUDES="\n".join(exclusions(job.upload_excludes)),
@@ -157,7 +161,7 @@ def _variables(job: TaoJob, attempt: Attempt, values: dict[str, str]) -> dict[st
         shape |= {"MASTER_ADDR": f"{attempt.id}-0.{attempt.id}"}
     else:
         shape |= {"NODE_RANK": "0", "MASTER_ADDR": "127.0.0.1"}
-    if job.min_nodes:
+    if attempt.role in _WITH_RESULTS:
         shape |= torchrun_variables(job, attempt.id)
     if attempt.role == Role.SHELL:  # It leaves nothing among the results.
         shape |= {"TAO_RUN_LOGS_IN": f"{WORK}/helper", _METRICS_FILE: f"{WORK}/metrics.jsonl"}

@@ -17,6 +17,7 @@ from tao_airflow.state.sweep import Sweep
 from tao_airflow.store.store import Store
 from tao_airflow.training.goodput import goodput, goodput_seconds
 from tao_airflow.training.progress import Point, diverged_in, gpu_seconds, latest_values, time_spent
+from tao_airflow.training.resuming import describe_last_save, saved_on_stop
 from tao_airflow.training.tao.checkpoints import Checkpoint, SavedFiles, choose
 from tao_airflow.training.tao.status_lines import by_epoch
 
@@ -75,7 +76,7 @@ def summarise(record: Record, attempt: Attempt | None, points: list[Point], now:
     ended = ended_ranks(current_ranks(attempt.pods)) if attempt and not cause and record.state == "RUNNING" else ""
     if record.state == "UNKNOWN" and not outcome:
         cause = None  # What it last waited for is no longer known to hold.
-    no_retry = why_no_retry(attempt) if attempt else ""
+    no_retry, last_save = (why_no_retry(attempt), describe_last_save(attempt)) if attempt else ("", "")
     has_checkpoint = checkpoint.path and attempt and not attempt.results_deleted
     metrics, diverged = _metrics(attempt, progress, checkpoint)
     counts = ("epoch", "max_epoch", "eta", *(("step", "max_step") if "own" in progress else ()))
@@ -88,7 +89,7 @@ def summarise(record: Record, attempt: Attempt | None, points: list[Point], now:
         "state": record.state,
         "err_class": record.err_class,
         "reason": str(cause.reason) if cause else None,
-        "message": " ".join(filter(None, (stopping + cause.message, checkpoint.note, no_retry)))
+        "message": " ".join(filter(None, (stopping + cause.message, checkpoint.note, last_save, no_retry)))
         if cause
         else f"{last_word} {ended}".strip(),
         "suggestion": (cause.suggestion or None)
@@ -117,6 +118,7 @@ def summarise(record: Record, attempt: Attempt | None, points: list[Point], now:
         "metrics": metrics,
         "checkpoint": f"{record.results_dir}/{checkpoint.path}" if has_checkpoint else None,
         "checkpoint_epoch": checkpoint.epoch,
+        "saved_on_stop": attempt and saved_on_stop(attempt),
         "gpu_hours": attempt and round(gpu_seconds(attempt, now) / 3600, 6),
         "seconds": attempt and time_spent(attempt, now),
         "goodput": goodput(parts),
@@ -144,7 +146,8 @@ def _metrics(attempt: Attempt | None, progress: Point, checkpoint: Checkpoint) -
 def checkpoint_of(attempt: Attempt, points: list[Point]) -> Checkpoint:
     """A job that is not complete hands nothing on, so it shows its last values and where it would resume."""
     progress = latest_values(points)
-    latest_link = next((pod.checkpoint for pod in attempt.pods.values() if pod.checkpoint), None)
+    first_rank_first = sorted(attempt.pods.values(), key=lambda pod: (pod.rank, -pod.created_at))
+    latest_link = next((pod.checkpoint for pod in first_rank_first if pod.checkpoint), None)
     if not attempt.outcome or attempt.outcome.state != "COMPLETE":
         return Checkpoint(latest_link)
     files = SavedFiles(progress["saved_files"], progress["link_target"]) if "saved_files" in progress else None

@@ -106,6 +106,9 @@ class PodFacts(Struct, frozen=True, omit_defaults=True):
     detail: str = ""  # Of a failure that the job's script passed over.
     checkpoint: str = ""  # Relative to the results folder.
     saved: bool = False  # That checkpoint is newer than the command's start.
+    saved_on_stop: bool | None = None  # None for a pod whose wrapper did not tell.
+    resumed: str = ""  # The checkpoint that it began from, as STAMP|PATH. The stamp tells it from a later one there.
+    has_spare: bool = False  # Another attempt could do without that checkpoint.
     last_status: str = ""
     relayed: int = 0  # The number of the last status line that it sent, where that is not `last_status`.
     sent_metrics: bool = False  # Its log ends with a mark that follows its own metrics and its return value.

@@ -32,6 +32,10 @@ class EarlierAttempts(Struct, frozen=True):
     gpu_seconds: float = field(default=0.0, name="earlier_gpu_seconds")
     seconds: dict[str, float] = field(default_factory=dict, name="earlier_seconds")  # The parts of their goodput.
     reached: dict[str, list[int]] = {}  # Their furthest step and epoch.
+    refused_checkpoints: list[
+        str
+    ] = []  # Those from which one resumed and failed at once, as `PodFacts.resumed` has them.
+    unsaved_ends: int = 0  # How many ran, and ended without a last save.
 
 
 class Avoidance(Struct, frozen=True):

@@ -56,6 +56,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     node: str | None = None
     exit_code: int | None = None
     log_lines: tuple[str, ...] = ()
+    refused_checkpoint: str = ""  # The next attempt is to pass over it.
     provisional: bool = False  # The failure is certain; its cause waits for the last log lines.
 
     @property

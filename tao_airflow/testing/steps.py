@@ -38,8 +38,8 @@ from tao_airflow.sweeps.opening import store_sweep
 from tao_airflow.sweeps.status import result_of
 from tao_airflow.sweeps.trials import trial_job
 from tao_airflow.testing.outcomes import Completes, Ending, Fails
+from tao_airflow.training.checkpoint_patterns import is_pattern
 from tao_airflow.training.own_metrics import own_point
-from tao_airflow.training.tao.checkpoints import is_pattern
 from tao_airflow.training.tao.networks.catalog import TRAINING_ACTIONS
 
 EndingOf = Callable[[TaoJob], Ending]
@@ -173,6 +173,6 @@ def _checkpoint(job: TaoJob, ending: Completes) -> str:
     if ending.checkpoint != "":
         return ending.checkpoint or ""
     if is_pattern(job.checkpoint):
-        return re.sub(r"[*?]|\[[^\]]*\]", "1", str(job.checkpoint))
+        return re.sub(r"\*+|\?|\[[^\]]*\]", "1", str(job.checkpoint))
     makes_model = find_tao_call(job.command) and job.action in (*TRAINING_ACTIONS, "prune", "quantize")
     return f"{job.action}/model.pth" if makes_model else ""

@@ -10,6 +10,14 @@ from tao_airflow.transfers.instructions import WORK, is_transfer_variable
 NOBODY_UID = 65534
 _LEAST_MEMORY = "512Mi"
 _WRAPPER_VARIABLES = ("TAO_JOB_ID", "TAO_RUN_POD", "TAO_RUN_MASK")
+_RULE_VARIABLES = (
+    "TAO_RUN_TRAINING",
+    "TAO_RUN_RETRY",
+    "TAO_RUN_REFUSED",
+    "TAO_RUN_CHECKPOINTS",
+    "TAO_RUN_UPLOAD_TO",
+    "NNODES",
+)
 
 
 def needs_a_user_from_its_image(pod: Json, main: Json) -> bool:
@@ -37,7 +45,7 @@ def with_fetch(pod: Json, image: str, command: list[str]) -> Json:
     main = next(container for container in pod["containers"] if container["name"] == MAIN_CONTAINER)
     fetch = {"name": FETCH_CONTAINER, "image": image, "command": main["command"], "args": command}
     fetch |= borrowed_settings(pod, main)
-    wrapper = [entry for entry in main["env"] if entry["name"] in _WRAPPER_VARIABLES]
+    wrapper = [entry for entry in main["env"] if entry["name"] in (*_WRAPPER_VARIABLES, *_RULE_VARIABLES)]
     parts = "mask" if any(entry["name"] == "TAO_RUN_MASK" for entry in wrapper) else ""
     own = [{"name": "TAO_RESULTS_ROOT", "value": f"{WORK}/helper"}, {"name": "TAO_RUN_PARTS", "value": parts}]
     fetch["env"] = [*wrapper, *own, *fetch.get("env", ())]

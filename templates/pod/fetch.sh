@@ -155,9 +155,10 @@ verify_results() {
 }
 
 restore_results() {
-  rclone copy --use-server-modtime --exclude '/tao-logs/**' "$remote/" /tao/work/results ||
+  mkdir -p /tao/work/results /tao/work/bin || exit
+  if [ -n "$TAO_RUN_RETRY" ]; then sh /tao/config/restore.sh "$remote"; else rclone copy --exclude '/tao-logs/**' "$remote/" /tao/work/results; fi ||
     fault FetchFailed "the earlier results in $results could not be fetched" || return
-  mkdir -p /tao/work/results /tao/work/bin && cp "$(which rclone)" /tao/work/bin/rclone || exit
+  cp "$(which rclone)" /tao/work/bin/rclone || exit
   [ ! -f /etc/ssl/certs/ca-certificates.crt ] || cp /etc/ssl/certs/ca-certificates.crt /tao/work/bin/ca.crt
   [ -z "$(ls /tao/work/results)" ] || printf 'tao: restored the earlier results in %s\n' "$results"
 }

@@ -70,6 +70,8 @@ tao_start_training() {
     # A later attempt's spec prefers this to the checkpoint that it names.
     TAO_RUN_RESUME_FROM=$(readlink -f "$TAO_RUN_ACTION_FOLDER/$(tao_resumable)")
     export TAO_RUN_RESUME_FROM TAO_RESUME_FROM="${TAO_RESUME_FROM-$TAO_RUN_RESUME_FROM}"
+  elif [ -n "$TAO_RUN_RETRY" ]; then
+    tao_warn_in_status "$TAO_RUN_RETRY starts over from nothing, as TAO has saved no whole checkpoint."
   fi
 } 2>/dev/null
 

@@ -23,6 +23,9 @@ tao_set_up_launcher() {
   tao_default HYDRA_HOST_FILE "$tao_mpi/mpich-hosts"
   tao_default PRTE_MCA_prte_default_hostfile "$tao_mpi/open-mpi-hosts"
   tao_default OMPI_MCA_orte_default_hostfile "$tao_mpi/open-mpi-hosts"
+  # Pinned to one core, a rank would share that with its data loaders.
+  tao_default PRTE_MCA_hwloc_default_binding_policy none
+  tao_default OMPI_MCA_hwloc_base_binding_policy none
   [ "$NNODES" -gt 1 ] || return 0
   tao_python=$(command -v python3) || tao_refuse NoPython "launcher: mpi needs python3 in the image" || return
   # MPICH would send a variable to the other pods in the clear.

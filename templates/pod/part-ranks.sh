@@ -1,6 +1,9 @@
 # Holds the command back until every rank's name resolves. TAO looks MASTER_ADDR up only once, and a job that is only
 # partly placed must be able to give its GPUs back before any work has begun.
 
+# Kubernetes gives each pod its rank only as it starts.
+[ -z "$PET_MASTER_ADDR" ] || export PET_NODE_RANK="${PET_NODE_RANK-$NODE_RANK}"
+
 tao_resolves() {
   if tao_has getent; then
     getent hosts "$1"

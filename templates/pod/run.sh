@@ -3,13 +3,14 @@
 # beside the results, passes a stop on to the trainer, and reports how it all ended in the termination message.
 # POSIX sh only. Names start with tao_ so that they cannot change the user's variables.
 
-tao_stopped='' tao_child='' tao_note='' tao_helpers='' tao_signalled='' tao_lines='' tao_relayed='' tao_detail=''
-tao_sent_metrics=''
+tao_stopped='' tao_note='' tao_helpers='' tao_signalled='' tao_lines='' tao_relayed='' tao_detail=''
+tao_sent_metrics='' tao_readers='' tao_turns=0
 trap tao_on_stop TERM INT
 tao_on_stop() {
-  tao_stopped=1 tao_interrupted=1
+  [ -n "$tao_stopped" ] || tao_stopped=$(date +%s || echo 1)
+  tao_interrupted=1
   rm -f /tao/work/running
-  [ -z "$tao_child" ] || tao_signal_children $$ TERM
+  [ -e /tao/work/stopped ] || true 2>/dev/null >/tao/work/stopped
 }
 
 tao_user_path=$PATH
@@ -20,6 +21,8 @@ tao_copy=$tao_logs/$TAO_RUN_POD.log
 
 tao_has() { command -v "$1" >/dev/null 2>&1; }
 tao_nap() { sleep "$1" 2>/dev/null || sleep 1; }
+tao_warn_in_status() { printf '!%s\n' "$1" >>"$tao_work/reports"; } 2>/dev/null
+tao_warn() { tao_warn_in_status "$1"; printf 'tao: warning: %s\n' "$1"; }
 tao_refuse() { tao_note=$1 && printf 'tao: %s\n' "$2" && return 1; }
 
 # Tells whoever watches the log something that is not the job's output: on the real stderr, and behind a mark.
@@ -40,33 +43,63 @@ tao_await_fork() {
   until rm "$tao_work/forked" 2>/dev/null || [ $((tao_tries += 1)) -gt 2000 ]; do :; done
 }
 
-# Signals each child of $1 once; fails if there is none. A shell does not pass signals on, so its children get one
-# too. Other programs' children, such as data loaders, are left to their parent: it needs them to save a checkpoint.
+# Signals each child of $1 once; fails if there is none.
 tao_signal_children() {
   set -- "$1" "$2" 1
   for tao_stat in /proc/[0-9]*/stat; do
     read -r tao_line 2>/dev/null <"$tao_stat" || continue
     case ${tao_line##*) } in [!Z]" $1 "*) ;; *) continue ;; esac
-    set -- "$1" "$2" "$3" "${tao_line%% *}"
-    case " $tao_helpers " in *" $4 "*) continue ;; esac
-    set -- "$1" "$2" 0 "$4" "$tao_line"
-    case " $tao_signalled " in *" $2$4 "*) continue ;; esac
-    tao_signalled="$tao_signalled $2$4"
-    case $5 in
-    *" (sh) "* | *" (bash) "* | *" (dash) "* | *" (ash) "*) kill -STOP "$4" && tao_signal_children "$4" "$2" ;;
-    *) tao_launches_trainer "$4" && tao_signal_children "$4" "$2" && continue ;;
-    esac 2>/dev/null
-    kill "-$2" "$4" 2>/dev/null
-    kill -CONT "$4" 2>/dev/null
+    case " $tao_helpers " in *" ${tao_line%% *} "*) continue ;; esac
+    set -- "$1" "$2" 0
+    tao_signal "${tao_line%% *}" "$2"
   done
   return "$3"
 }
 
+# A shell does not pass signals on, so its children get one too. Other programs' children, such as data loaders, are
+# left to their parent: it needs them to save a checkpoint.
+tao_signal() {
+  case " $tao_signalled " in *" $2$1 "*) return ;; esac
+  if [ "$2" = TERM ] && tao_is_fed "$1"; then
+    case " $tao_readers " in *" $1 "*) ;; *) tao_readers="$tao_readers $1" ;; esac
+    return
+  fi
+  tao_signalled="$tao_signalled $2$1"
+  read -r tao_program <"/proc/$1/comm"
+  case $tao_program in
+  sh | bash | dash | ash) kill -STOP "$1" && tao_signal_children "$1" "$2" ;;
+  *) tao_launches_trainer "$1" && tao_signal_children "$1" "$2" && return ;;
+  esac
+  kill "-$2" "$1"
+  kill -CONT "$1"
+} 2>/dev/null
+
+# Whether it reads another's output, as tee does, or did so a moment ago. Without it, the trainer's next print would fail.
+# shellcheck disable=SC2010 # Only the links' targets are looked at.
+tao_is_fed() {
+  tao_pipe=$(readlink "/proc/$1/fd/0") && [ "${tao_pipe%%:*}" = pipe ] || return
+  ! ls -l /proc/[0-9]*/fd/[12] | grep -qF "$tao_pipe" || eval "tao_fed_$1=$((tao_turns + 10))"
+  eval "[ $tao_turns -lt \${tao_fed_$1:-0} ]"
+}
+
+tao_signal_all() {
+  tao_turns=$((tao_turns + 1))
+  for tao_reader in $tao_readers; do [ ! -e "/proc/$tao_reader" ] || tao_signal "$tao_reader" TERM; done
+  tao_signal_children $$ TERM
+}
+
+# tao_await_end PID. A stop is passed on, once any hook has saved.
+tao_await_end() {
+  tao_interrupted=''
+  [ -n "$tao_stopped" ] || { wait "$1"; tao_waited=$?; [ -n "$tao_interrupted" ] || return 0; }
+  tao_await_save
+  while tao_signal_all && true >"$tao_work/signalled" && kill -0 "$1"; do tao_nap 0.05; done 2>/dev/null
+  tao_wait "$1"
+}
+
 # A launcher may die on SIGTERM and leave its trainer to us. That gets the rest of the grace period.
 tao_await_orphans() {
-  tao_turns=0
-  while tao_signal_children $$ TERM; do
-    tao_turns=$((tao_turns + 1))
+  while tao_signal_all; do
     [ -n "$tao_stopped" ] || [ $tao_turns -lt 100 ] || tao_signal_children $$ KILL
     tao_nap 0.1
   done
@@ -129,9 +162,8 @@ tao_run() {
   true >"$tao_work/running" && true >"$tao_work/began"
   (tao_forked; exec "$@") 3>&- 4>&- 5<&- &
   tao_await_fork
-  tao_child=$!
   [ -z "$tao_stopped" ] || tao_on_stop
-  tao_wait "$tao_child"
+  tao_await_end $!
   tao_code=$tao_waited
 }
 
@@ -145,6 +177,27 @@ tao_name_user() {
 
 tao_oom_kills() { grep -sh '^oom_kill ' /sys/fs/cgroup/memory.events /sys/fs/cgroup/memory/memory.oom_control; }
 
+# Whether a file at or below $1 was written after the file $2.
+tao_is_newer() {
+  { stat -c '%y 1' "$2" && find -L "$1" -type f -exec stat -L -c '%y 0' {} +; } | LC_ALL=C sort | tail -n 1 | grep -q ' 0$'
+}
+
+tao_report_checkpoint() {
+  tao_checkpoint=$(tao_own_checkpoint)
+  for tao_file in "${TAO_RUN_STATUS_FILE%/*}"/*_latest.pth "$TAO_RESULTS_ROOT"/*_latest.pth; do
+    tao_relative=${tao_file#"$TAO_RESULTS_ROOT"/}
+    [ -z "$tao_checkpoint" ] && [ "$tao_relative" != "$tao_file" ] && [ -e "$tao_file" ] && tao_checkpoint=$tao_relative
+  done
+  cat "$tao_work/resumed"
+  if [ -n "$tao_checkpoint" ]; then
+    printf 'checkpoint=%s\n' "$tao_checkpoint"
+    ! tao_is_newer "$TAO_RESULTS_ROOT/$tao_checkpoint" "$tao_work/began" || echo saved=1
+  fi
+  [ -n "$tao_cut_short" ] && [ -e "$tao_work/began" ] && [ -n "$tao_checkpoint$TAO_RUN_CHECKPOINTS" ] || return 0
+  [ -n "$tao_checkpoint" ] && tao_is_newer "$TAO_RESULTS_ROOT/$tao_checkpoint" "$tao_work/stopped"
+  echo "saved_on_stop=$((!$?))"
+}
+
 tao_report() {
   echo "lines=${tao_lines##* }"
   echo "stopped=$tao_cut_short"
@@ -153,13 +206,7 @@ tao_report() {
   [ -z "$tao_relayed" ] || echo "relayed=$tao_relayed"
   [ "$(tao_oom_kills)" = "$tao_earlier_kills" ] || echo oom=1
   [ -z "$tao_sent_metrics" ] || echo metrics=1
-  tao_checkpoint=$(tao_newest_checkpoint)
-  for tao_file in "${TAO_RUN_STATUS_FILE%/*}"/*_latest.pth "$TAO_RESULTS_ROOT"/*_latest.pth; do
-    tao_relative=${tao_file#"$TAO_RESULTS_ROOT"/}
-    [ -z "$tao_checkpoint" ] && [ "$tao_relative" != "$tao_file" ] && [ -e "$tao_file" ] && tao_checkpoint=$tao_relative
-  done
-  [ -z "$tao_checkpoint" ] || printf 'checkpoint=%s\n' "$tao_checkpoint"
-  [ -z "$tao_checkpoint" ] || [ ! "$TAO_RESULTS_ROOT/$tao_checkpoint" -nt "$tao_work/began" ] || echo saved=1
+  tao_report_checkpoint
   for tao_file in "$tao_work/last-status" "$tao_work/last-metrics"; do
     [ -s "$tao_file" ] && printf 'status=%s\n' "$(head -c 2500 "$tao_file")" && break
   done
@@ -169,9 +216,11 @@ tao_report() {
 tao_mask() { cat; }
 tao_check_host() { :; }
 tao_unpack_code() { :; }
-tao_hook_stacks() { :; }
+tao_start_hooks() { :; }
+tao_await_save() { :; }
 tao_find_resume() { :; }
-tao_newest_checkpoint() { :; }
+tao_own_checkpoint() { :; }
+tao_tidy_up() { :; }
 tao_start_metrics() { :; }
 tao_stop_metrics() { :; }
 tao_await_ranks() { :; }
@@ -198,7 +247,7 @@ tao_start_log
 if [ -z "$tao_note" ] && tao_prepare && tao_check_host && tao_unpack_code && tao_set_up_launcher &&
   tao_await_ranks && tao_find_resume && [ -z "$tao_stopped" ]; then
   tao_name_user
-  tao_hook_stacks
+  tao_start_hooks
   tao_start_heartbeat
   tao_start_training
   tao_start_status
@@ -208,7 +257,6 @@ if [ -z "$tao_note" ] && tao_prepare && tao_check_host && tao_unpack_code && tao
 fi
 tao_cut_short=$tao_stopped
 tao_await_orphans
-tao_child=''
 tao_stop_status
 tao_stop_metrics
 if [ -n "$tao_cut_short" ]; then
@@ -219,6 +267,7 @@ elif [ "$tao_code" = 0 ] && tao_judge_script; then
 fi
 tao_end_launcher || tao_code=1
 [ -z "$TAO_RUN_EXIT_CODE_FILE" ] || echo "$tao_code" >"$TAO_RUN_EXIT_CODE_FILE"
+tao_tidy_up
 tao_finish_upload || [ "$tao_code" != 0 ] || tao_code=1
 [ "$tao_code" != 0 ] || tao_leave_ranks
 tao_end_log

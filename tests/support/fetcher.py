@@ -9,6 +9,10 @@ from tao_airflow.transfers.instructions import fetch_command, staging_command
 from tao_airflow_sandbox import binaries
 
 ODD = """it's "a" [*].$HOME \\ é😀 #?%20+.txt"""
+SCRIPTS = (
+    *("fetch.sh", "sources.sh", "hubs.sh", "rclone.sh", "restore.sh", "remove.sh", "part-mask.sh"),
+    *("upload.sh", "upload-peers.sh", "checkpoints.sh", "checkpoints.awk"),
+)
 
 
 class Fetcher:
@@ -16,7 +20,7 @@ class Fetcher:
         self.root = root
         for folder in ("config", "bin"):
             (root / folder).mkdir()
-        for name in ("fetch.sh", "sources.sh", "hubs.sh", "rclone.sh", "upload.sh", "remove.sh", "part-mask.sh"):
+        for name in SCRIPTS:
             (root / "config" / name).write_text(script(name).replace("/tao/", f"{root}/"))
         subprocess.run([shutil.which("busybox"), "--install", "-s", root / "bin"], check=True)
         self.env = {"PATH": f"{binaries.prefix('rclone')}/bin:{root}/bin", "TAO_RUN_POD": "pod"}

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tao_airflow.job.command import find_tao_call
 from tao_airflow.job.documents.pointers import get_at, steps
+from tao_airflow.training.checkpoint_patterns import as_regex, is_pattern
 from tao_airflow.training.directions import direction_of
 from tao_airflow.training.tao.networks.catalog import LATEST, TRAINING_ACTIONS, Network, find_network
 from tao_airflow.training.threshold import metric_matches
@@ -32,10 +33,6 @@ class Checkpoint(NamedTuple):
     note: str = ""
 
 
-def is_pattern(choice: int | str | None) -> bool:
-    return isinstance(choice, str) and choice not in ("latest", "best")
-
-
 def listed_names(network: Network, action: str) -> list[str]:
     """The patterns in the action's folder that the pod is to list."""
     if action in _MADE_BY:
@@ -48,12 +45,13 @@ def choose(
     job: Mapping[str, Any], link: str | None, files: SavedFiles | None, epochs: Sequence[Mapping[str, Any]]
 ) -> Checkpoint:
     """`job` holds the job's fields, `link` is its *_latest.pth, and `epochs` has a point for each that it trained."""
-    choice = job.get("checkpoint", "latest")
+    choice, call = job.get("checkpoint", "latest"), find_tao_call(job["command"])
+    if files is None and not call:  # The pod has chosen.
+        return _unmatched(choice) if is_pattern(choice) and not link else Checkpoint(link)
     if files is None:
         lost = "No checkpoint is handed on: the pod's list of files was lost with its log. Look in the results."
         is_told = choice == "latest" or (link and is_pattern(choice) and fnmatchcase(link, choice))
         return Checkpoint(link) if is_told else Checkpoint(None, note=lost)
-    call = find_tao_call(job["command"])
     network = find_network(call.network) if call else None
     chooser = _Chooser(job, network, files, {point["epoch"]: point for point in epochs})
     if is_pattern(choice):
@@ -67,6 +65,10 @@ def choose(
     if isinstance(choice, int):
         return chooser.of_epoch(network, choice)
     return chooser.latest(network) or Checkpoint(link)
+
+
+def _unmatched(pattern: str) -> Checkpoint:
+    return Checkpoint(None, note=f"No checkpoint is handed on: nothing whole in the results matches {pattern}.")
 
 
 class _Chooser:
@@ -85,15 +87,8 @@ class _Chooser:
         ]
 
     def newest_at(self, pattern: str) -> Checkpoint:
-        parts = pattern.split("/")
-        found = [
-            path
-            for path in self._oldest_first
-            if path.count("/") + 1 == len(parts) and all(map(fnmatchcase, path.split("/"), parts))
-        ]
-        if not found:
-            return Checkpoint(None, note=f"No checkpoint is handed on: nothing in the results matches {pattern}.")
-        return self._described(found[-1])
+        found = [path for path in self._oldest_first if re.match(as_regex(pattern), path)]
+        return self._described(found[-1]) if found else _unmatched(pattern)
 
     def latest(self, network: Network) -> Checkpoint | None:
         if not (found := self.named(network.checkpoint)):

@@ -9,7 +9,8 @@ from tao_airflow.job.command import find_tao_call
 from tao_airflow.job.documents.pointers import MISSING, get_at, steps, with_value
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.values import is_within
-from tao_airflow.training.tao.checkpoints import is_pattern, listed_names
+from tao_airflow.training.checkpoint_patterns import at_each_depth, is_pattern
+from tao_airflow.training.tao.checkpoints import listed_names
 from tao_airflow.training.tao.invocation import invocation_of
 from tao_airflow.training.tao.networks.catalog import LATEST, RESUME_KEY
 from tao_airflow.training.tao.spec.prepare import call_with_spec, likely_action_folder
@@ -38,12 +39,20 @@ def action_variables(job: TaoJob, values: Mapping[str, str], first_attempt: str)
 
 def listed_patterns(job: TaoJob, values: Mapping[str, str]) -> list[str]:
     """For `part-files.sh`: the files among which the checkpoint is chosen, from the results folder."""
-    patterns = [str(job.checkpoint)] if is_pattern(job.checkpoint) else []
+    patterns = at_each_depth(str(job.checkpoint)) if is_pattern(job.checkpoint) else []
     if invocation := invocation_of(job):
         folder, results = likely_action_folder(job, invocation.call, values), values["results_dir"]
         names = listed_names(invocation.network, invocation.call.action) if is_within(folder, results) else []
         patterns += [posixpath.join(glob.escape(folder.removeprefix(results).lstrip("/")), name) for name in names]
     return patterns
+
+
+def superseded_pattern(job: TaoJob, values: Mapping[str, str]) -> str:
+    """The checkpoints of which a retry needs only the furthest. It needs all if it is to choose among them."""
+    invocation = invocation_of(job)
+    if not invocation or invocation.network.resumes_from != LATEST or job.checkpoint not in (None, "latest"):
+        return ""
+    return next((each for each in listed_patterns(job, values) if each.endswith("model_epoch_*")), "")
 
 
 def resuming(job: TaoJob) -> TaoJob:

@@ -1,0 +1,41 @@
+"""What a pod is told so that it can find, save and resume checkpoints."""
+
+from tao_airflow.job.command import find_tao_call
+from tao_airflow.job.model import TaoJob
+from tao_airflow.state.attempt import Attempt
+from tao_airflow.training.checkpoint_patterns import as_regex, fixed_start
+
+RULE_FILES = ("checkpoints.sh", "checkpoints.awk")
+_ALWAYS = ("sitecustomize.py", "hook_reports.py", "hook_launchers.py")
+_FOR_FRAMEWORKS = ("interval", "saves", "training", "batches", "lightning", "trainer")
+
+
+def rule_variables(attempt: Attempt, pattern: str) -> dict[str, str]:
+    """For `checkpoints.sh`."""
+    who = f"Attempt {attempt.number}" if attempt.number > 1 else "This job" if attempt.resumes else ""
+    variables = {
+        "TAO_RUN_TRAINING": attempt.training_id,
+        "TAO_RUN_RETRY": who,
+        "TAO_RUN_REFUSED": "\n".join(attempt.earlier.refused_checkpoints),
+        "TAO_RUN_CHECKPOINTS": pattern and as_regex(pattern),
+        "TAO_RUN_CHECKPOINTS_IN": fixed_start(pattern),
+        "TAO_RUN_CHECKPOINTS_DEEP": "1" * (fixed_start(pattern) != pattern),
+    }
+    return {name: value for name, value in variables.items() if value}
+
+
+def hook_files(job: TaoJob) -> tuple[str, ...]:
+    return (*_ALWAYS, *(f"hook_{name}.py" for name in _FOR_FRAMEWORKS if job.framework_hooks))
+
+
+def hook_variables(job: TaoJob, attempt: Attempt) -> dict[str, str]:
+    variables = {"TAO_RUN_GRACE": str(job.grace_period)}
+    if not job.framework_hooks:
+        return variables
+    seconds = sum(attempt.earlier.seconds.get(part, 0) for part in ("training", "repeated"))
+    return variables | {
+        # TAO saves on SIGTERM and resumes by itself.
+        "TAO_RUN_HOOKS": "steps" if find_tao_call(job.command) else "all",
+        "TAO_RUN_FAULTS": f"{job.num_nodes} {attempt.earlier.unsaved_ends} {seconds:.0f}",
+        **({"TAO_RUN_CONTINUES": "1"} if attempt.resumes else {}),
+    }

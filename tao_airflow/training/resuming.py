@@ -1,0 +1,43 @@
+"""What an attempt's end says about its checkpoints."""
+
+from msgspec.structs import replace
+
+from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.reasons import Reason
+
+_LOADING_SECONDS = 600  # For a job that reports no steps, a failure within so long counts as one before the first.
+_OTHER_CAUSES = (Reason.RUN_TIMEOUT, "MissingLibrary")
+
+
+def with_fallback(attempt: Attempt, outcome: Outcome, *, has_stepped: bool) -> Outcome:
+    """No rule knows every format. So a checkpoint that an attempt could not get going from is taken for damaged."""
+    pods = attempt.pods.values()
+    first = next((pod for pod in pods if not pod.rank and pod.resumed and pod.has_spare), None)
+    if not first or outcome.err_class != "ERR_PROGRAM" or outcome.reason in _OTHER_CAUSES:
+        return outcome
+    is_early = attempt.earlier.reached or (first.ended_at or 0) - (first.started_at or 0) < _LOADING_SECONDS
+    has_retry = not attempt.runs_once and attempt.earlier.retries_used < attempt.job_field("infra_retries")
+    if has_stepped or not is_early or not has_retry or any(pod.saved for pod in pods):
+        return outcome
+    message = (
+        f"{outcome.message} It had resumed from {first.resumed.partition('|')[2]} and made no step, "
+        "so it is tried again from the checkpoint before."
+    )
+    return replace(outcome, message=message, err_class="ERR_INFRA", retriable=True, refused_checkpoint=first.resumed)
+
+
+def saved_on_stop(attempt: Attempt) -> bool | None:
+    """None if it was not stopped, or if it has no checkpoints that are known of."""
+    told = [pod.saved_on_stop for pod in attempt.pods.values() if pod.saved_on_stop is not None]
+    return any(told) if told and attempt.finalized else None
+
+
+def describe_last_save(attempt: Attempt) -> str:
+    said = {True: "It saved a checkpoint after the stop.", False: "No checkpoint was saved after the stop.", None: ""}
+    return said[saved_on_stop(attempt)]
+
+
+def has_lost_work(attempt: Attempt) -> bool:
+    is_refusal = attempt.outcome and attempt.outcome.refused_checkpoint
+    return any(pod.started_at for pod in attempt.pods.values()) and not saved_on_stop(attempt) and not is_refusal

@@ -1,0 +1,236 @@
+"""The hook for Lightning, as `lightning` and as `pytorch_lightning`. For TAO, which saves by itself, it only counts."""
+
+import base64
+import contextlib
+import functools
+import math
+import os
+import pickle
+import re
+import sys
+import time
+from pathlib import Path
+
+from . import hook_saves as saves
+from .hook_batches import random_state, resume_epoch
+from .hook_reports import release_of, step_aside
+from .hook_training import Training, handles_sigterm
+
+NAME, MAJOR = "Lightning", 2
+ONLY_COUNTS = os.environ.get("TAO_RUN_HOOKS") == "steps"
+_RANDOM_STATES = "tao_random_states"
+_VARYING = re.compile(r"seed|rank|time|port|world|node|device|(^|_)id$")
+_NOT_NEEDED = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
+
+
+class Hook:
+    training = trainer = resume_from = None
+    is_saving = False
+
+    def setup(self, trainer, module, stage):
+        ranks = {"rank": trainer.global_rank, "local_rank": trainer.local_rank, "world": trainer.world_size}
+        if stage != "fit" and self.training:
+            return
+        self.trainer, self._reported, self._step, self._states, self._extra = trainer, {}, None, None, None
+        self.training = Training(NAME, self._write, ".ckpt", **ranks, device=trainer.strategy.root_device)
+        if stage != "fit" or ONLY_COUNTS or trainer.fast_dev_run:
+            self.training.end()
+            return
+        self.training.leaves_stop_to_program = handles_sigterm()
+        # It comes before the checkpoint callbacks, which have yet to choose their folders.
+        self._unplaced = [each for each in trainer.checkpoint_callbacks if not getattr(each, "dirpath", True)]
+        self.resume_from = self.training.find_resume(type(module).__name__, self._attempt(self._settings, module))
+
+    def _attempt(self, work, *arguments):
+        try:
+            return work(*arguments)
+        except Exception as error:
+            self.training.fail(error)
+
+    def _settings(self, module):
+        trainer = self.trainer
+        numbers = [each for each in module.hparams.items() if isinstance(each[1], (int, float))]
+        folders = [trainer.default_root_dir, *(getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks)]
+        steady = sorted((str(name), value) for name, value in numbers if not _VARYING.search(str(name)))
+        return [list(map(saves.in_results, folders)), trainer.max_epochs or 1000, trainer.max_steps, steady]
+
+    def on_load_checkpoint(self, trainer, module, checkpoint):
+        if self.training.is_active and self.training.has_saved(checkpoint.get("global_step")):
+            self._attempt(self._load, checkpoint)
+
+    def _load(self, checkpoint):
+        for each in self._unplaced:  # In a new folder, version_1, it would forget its best models.
+            each.dirpath = checkpoint["callbacks"].get(each.state_key, {}).get("dirpath") or each.dirpath
+        states = checkpoint.get(_RANDOM_STATES, ())
+        is_of_these_ranks = len(states) == self.trainer.world_size
+        self._states = pickle.loads(base64.b64decode(states[self.trainer.global_rank])) if is_of_these_ranks else ()
+
+    def on_fit_start(self, trainer, module):
+        self._first_epoch, self._epoch_state = None, self.training.is_active and self._attempt(random_state, trainer)
+
+    def on_train_start(self, trainer, module):
+        self._step, self._first_epoch = trainer.global_step, trainer.current_epoch
+        self._last_step = self._attempt(lambda: trainer.estimated_stepping_batches)
+        if not self.training.is_active:
+            return
+        self.training.begin(self._step, getattr(trainer.checkpoint_callback, "dirpath", None))
+        if self.training.was_finished:
+            trainer.should_stop = True
+        elif self._states is not None:
+            self._epoch_state = self._attempt(resume_epoch, trainer, *self._states)
+
+    def on_train_epoch_start(self, trainer, module):
+        if self.training.is_active and trainer.current_epoch != self._first_epoch:
+            self._epoch_state = self._attempt(random_state, trainer)
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if self.training.is_stopped:
+            self.training.leave()
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        if trainer.global_step == self._step:  # It gathers gradients.
+            return
+        self._step = trainer.global_step
+        every = trainer.val_check_batch if trainer.enable_validation else math.inf
+        batches = index if trainer.check_val_every_n_epoch else trainer.fit_loop.total_batch_idx
+        ends_epoch = trainer.is_last_batch or index + 1 >= trainer.num_training_batches
+        is_logged = trainer.log_every_n_steps and self._step % trainer.log_every_n_steps == 0
+        if self.training.is_report_due() or ends_epoch or (is_logged and not ONLY_COUNTS):
+            self._attempt(self._report, outputs)
+        self.training.after_step(self._step, pauses=bool(ends_epoch or (every and (batches + 1) % every == 0)))
+
+    def _report(self, outputs=None, epochs_done=0):
+        trainer = self.trainer
+        counts, metrics = {"step": trainer.global_step}, {}
+        if math.isfinite(getattr(self, "_last_step", None) or math.inf):
+            counts["max_step"] = self._last_step
+        if not ONLY_COUNTS:
+            if self._step is not None:
+                self._epoch = getattr(self, "_epoch", 0) if epochs_done else trainer.current_epoch
+                counts["epoch"] = self._epoch
+            if "epoch" in counts and (trainer.max_epochs or -1) > 0:
+                counts["max_epoch"] = trainer.max_epochs - 1
+            values = dict(trainer.callback_metrics)
+            if (
+                isinstance(outputs, dict)
+                and "loss" in outputs
+                and not any("loss" in name and "val" not in name for name in values)
+            ):
+                values["loss"] = (
+                    outputs["loss"] * trainer.accumulate_grad_batches**trainer.lightning_module.automatic_optimization
+                )
+            # Lightning keeps each value until the next, and a value that is kept is the same object.
+            news = {name: value for name, value in values.items() if self._reported.get(name) is not value}
+            metrics = {name: value.item() for name, value in news.items() if getattr(value, "numel", int)() == 1}
+            self._reported = values
+        self.training.report(counts, {name: value for name, value in metrics.items() if name not in ("step", "epoch")})
+
+    def on_validation_end(self, trainer, module):
+        if not trainer.sanity_checking and not ONLY_COUNTS:
+            self._attempt(self._report, None, trainer.state.fn != "fit")
+
+    on_test_end = on_train_epoch_end = on_validation_end
+
+    def on_train_end(self, trainer, module):
+        if not ONLY_COUNTS:
+            self._attempt(self._report, None, 1)
+        chooser = trainer.checkpoint_callback
+        self.training.finish(
+            trainer.global_step, (getattr(chooser, "monitor", None) and chooser.best_model_path) or None
+        )
+
+    def on_exception(self, trainer, module, exception):
+        if self.training:
+            self.training.end()
+
+    def teardown(self, trainer, module, stage):
+        self.on_exception(trainer, module, None)
+
+    def _write(self, path, is_final):
+        trainer = self.trainer
+        own = None if is_final else self._attempt(lambda: pickle.dumps((self._epoch_state, random_state(trainer))))
+        self._extra = None if is_final else self.training.gathered(base64.b64encode(own or b"").decode())
+        self.is_saving, barrier = True, trainer.strategy.barrier
+        # A rank that fails would leave the others at that last barrier. The ranks meet afterwards anyway.
+        trainer.strategy.barrier = lambda name=None: None if name == "Trainer.save_checkpoint" else barrier(name)
+        try:
+            trainer.save_checkpoint(str(path), weights_only=False)
+        finally:
+            del trainer.strategy.barrier
+            self.is_saving, self._extra = False, None
+
+    def on_save_checkpoint(self, trainer, module, checkpoint):
+        if getattr(self, "_extra", None):
+            checkpoint[_RANDOM_STATES] = self._extra
+
+
+def hook_of(trainer):
+    return next((each for each in trainer.callbacks if isinstance(each, Hook)), None)
+
+
+def __getattr__(name):
+    """A process that Lightning spawns unpickles the callback, and may not have imported Lightning yet."""
+    package = {"HookOfLightning": "lightning.pytorch", "HookOfPytorchLightning": "pytorch_lightning"}.get(name)
+    if not package:
+        raise AttributeError(name)
+    __import__(package)
+    return globals()[name]
+
+
+def install(module):
+    package = module.__name__.rpartition(".trainer.")[0]
+    top = package.partition(".")[0]
+    if release_of(top)[0] != MAJOR:
+        step_aside(NAME, "it knows version 2, and this is {}.{}.".format(*release_of(top)))
+        return
+    name = "HookOf" + top.title().replace("_", "")
+    # Lightning spends time on each method that a callback has, for every batch.
+    members = dict.fromkeys(_NOT_NEEDED) | {"__module__": __name__}
+    globals()[name] = type(name, (Hook, sys.modules[f"{package}.callbacks"].Callback), members)
+    _add_to_trainers(module.Trainer, globals()[name])
+    _resume_trainers(module._CheckpointConnector)
+
+
+def _add_to_trainers(trainer_class, hook_class):
+    create, save_checkpoint = trainer_class.__init__, trainer_class.save_checkpoint
+
+    @functools.wraps(create)
+    def create_with_hook(self, *arguments, **options):
+        create(self, *arguments, **options)
+        if not hook_of(self):
+            self.callbacks.insert(len(self.callbacks) - len(self.checkpoint_callbacks), hook_class())
+
+    @functools.wraps(save_checkpoint)
+    def save_and_list(self, filepath, weights_only=None, *arguments, **options):
+        began = time.monotonic()
+        # Before 2.6 the default was False.
+        result = save_checkpoint(self, filepath, weights_only, *arguments, **options)
+        with contextlib.suppress(Exception):
+            hook = hook_of(self)
+            if hook.is_saving or ONLY_COUNTS:
+                pass
+            elif not (hook.training and hook.training.is_active):
+                if saves.has_model() and self.state.finished:
+                    saves.hand_on(filepath)
+            elif not weights_only and hook._step is not None:
+                hook.training.note_save(self.global_step, Path(filepath), time.monotonic() - began)
+        return result
+
+    trainer_class.__init__, trainer_class.save_checkpoint = create_with_hook, save_and_list
+
+
+def _resume_trainers(connector_class):
+    """Only here, and not yet in `fit`, can the ranks talk to each other."""
+    resume_start = connector_class.resume_start
+    takes_weights_only = "weights_only" in resume_start.__code__.co_varnames
+
+    @functools.wraps(resume_start)
+    def resume_from_the_furthest(self, *arguments, **options):
+        hook = hook_of(self.trainer)
+        if not hook or not hook.resume_from:
+            return resume_start(self, *arguments, **options)
+        path, hook.resume_from = hook.resume_from, None
+        # The job has written it itself, with whatever objects its hyperparameters hold.
+        return resume_start(self, path, **({"weights_only": False} if takes_weights_only else {}))
+
+    connector_class.resume_start = resume_from_the_furthest

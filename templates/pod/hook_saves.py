@@ -1,0 +1,103 @@
+"""One training's checkpoints: the script's and the hook's own, which an index in the results lists for later attempts.
+
+A line of the index is `KEY STEP KIND PATH`. The key tells a job's trainings apart, and the kind is `step` or `final`.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from .hook_reports import WORK
+
+RESULTS = Path(os.environ["TAO_RESULTS_ROOT"]).resolve()
+FOLDER = RESULTS / "tao-checkpoints" / os.environ.get("TAO_RUN_TRAINING", "")
+IS_ELASTIC = ":" in os.environ.get("NNODES", "")
+_MOMENT = re.compile(r"(?<!\d)(20\d\d[-_.]?\d\d[-_.]?\d\d(?:[-_T/ .:]*\d\d){0,3}[.\d]*|1\d{9}[.\d]*)")
+_VARYING_FLAG = re.compile(r"--?[-\w.]*(resume|ckpt.path|rank|master|nodes|devices|world.size)[-\w]*(=|$)")
+_CHOOSE = '. /tao/config/checkpoints.sh; cd "$TAO_RESULTS_ROOT" && tao_choose : index "$0"'
+
+
+def in_results(path):
+    """Its path from the results folder, or None if it is not within."""
+    if path is None or "://" in str(path) or "\n" in str(path):
+        return None
+    path = Path(path).resolve()
+    return path.relative_to(RESULTS).as_posix() if path == RESULTS or RESULTS in path.parents else None
+
+
+def hand_on(path):
+    if in_results(path) not in (None, "."):
+        (WORK / "hook/model").write_bytes(os.fsencode(in_results(path)) + b"\n")
+
+
+def has_model():
+    return (WORK / "hook/model").exists()
+
+
+def _digest(parts):
+    text = _MOMENT.sub("", repr(parts).replace(os.environ["TAO_JOB_ID"], ""))
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+
+
+def _arguments():
+    """Without what differs between the attempts of one job."""
+    kept, drops_value = [Path(sys.argv[0]).name], False
+    for word in sys.argv[1:]:
+        is_varying = _VARYING_FLAG.match(word) or os.environ.get("TAO_RESUME_FROM", "\0") in word
+        if not is_varying and not (drops_value and not word.startswith("-")) and not word.startswith("ckpt_path="):
+            kept.append(word)
+        drops_value = bool(_VARYING_FLAG.match(word)) and "=" not in word
+    return kept
+
+
+def name_training(model, settings):
+    """Its key, and how many trainings came before it. Alike trainings are told apart by their order."""
+    places = [] if IS_ELASTIC else [os.environ.get(name) for name in ("NODE_RANK", "RANK", "CUDA_VISIBLE_DEVICES")]
+    name = f"{_digest(model)}-{_digest([settings, _arguments(), places])}"
+    # When torchrun starts its workers again, they go through the same trainings again.
+    turn = os.getpid() if IS_ELASTIC else os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    with (WORK / f"hook/begun-{turn}").open("a+") as begun:
+        begun.seek(0)
+        earlier = begun.read().split()
+        begun.write(f"{name}\n")
+    return f"{name}-{earlier.count(name)}", len(earlier)
+
+
+def read_index():
+    try:
+        lines = [line.split(" ", 3) for line in os.fsdecode((FOLDER / "index").read_bytes()).splitlines()]
+    except FileNotFoundError:
+        return []
+    return [(line[0], int(line[1]), line[2], line[3]) for line in lines if len(line) == 4]
+
+
+def furthest_whole(key):
+    """By the wrapper's rule."""
+    if not any(entry[0] == key for entry in read_index()):
+        return None
+    # Unlike `preexec_fn`, this leaves Python free to avoid a fork of all the training's memory.
+    done = subprocess.run(["/bin/sh", "-c", _CHOOSE, key], stdout=subprocess.PIPE, timeout=600)
+    return os.fsdecode(done.stdout).rstrip("\n") or None
+
+
+def add_to_index(key, step, kind, path):
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    with (FOLDER / "index").open("ab") as index:
+        index.write(os.fsencode(f"{key} {step} {kind} {in_results(path)}\n"))
+
+
+def remove(path):
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove_own_saves(key, keep):
+    for path in (FOLDER / key).glob("checkpoint-*"):
+        if path not in keep:
+            remove(path)

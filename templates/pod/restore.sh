@@ -1,0 +1,61 @@
+# restore.sh REMOTE: a retry's results. Of each series of checkpoints it fetches the furthest whole one, and those that
+# this one names, such as the best so far. All other files are fetched as they are.
+
+remote=$1 scratch=/tao/work/restore
+export LC_ALL=C TZ=UTC0
+. /tao/config/checkpoints.sh
+mkdir -p "$scratch" && cd /tao/work/results || exit
+
+rclone() { sh /tao/config/rclone.sh "$@" </dev/null; }
+as_filters() { sed 's/[][\\*?{}]/\\&/g; s|.*|/&\n/&/**|'; }
+fetch() { printf '%s\n' "$1" | as_filters >"$scratch/filters" && rclone copy --include-from "$scratch/filters" "$remote/" .; }
+
+# The files' own times take a request each, and are needed only to tell an earlier job's checkpoints from this one's.
+list() {
+  set -- --use-server-modtime
+  [ ! -e "$tao_saves/found" ] || set --
+  rclone lsf -R --files-only --format tsp --separator '|' --exclude '/tao-logs/**' "$@" "$remote/" >"$scratch/list"
+}
+
+# Prints SERIES|FLAW|PATH of those that belong to a series.
+rank() {
+  for source in ${TAO_RUN_CHECKPOINTS:+pattern} index; do tao_rank_listed "$source" <"$scratch/list"; done |
+    cut -d'|' -f2- | grep -av '^|'
+}
+
+fetch_furthest() {
+  while IFS='|' read -r series why path; do
+    if grep -qxF -- "$series" "$scratch/served"; then
+      [ -n "$why" ] || true >/tao/work/older-in-bucket
+    elif [ -n "$why" ]; then
+      printf '%s|%s\n' "$why" "$path" >>/tao/work/not-restored
+    else
+      fetch "$path" || return
+      # The wrapper finds the same, and says so.
+      if [ -n "$(tao_flaw_of "$path")" ] || is_refused "$path"; then continue; fi
+      printf '%s\n' "$series" >>"$scratch/served"
+      find "./$path" -type f '(' -path "./$path" -o -size -40000 ')' -exec head -qc 20000000 {} + >>"$scratch/heads"
+    fi
+  done <"$scratch/ranked"
+}
+
+is_refused() { printf '%s\n' "$TAO_RUN_REFUSED" | cut -d'|' -f2- | grep -qxF -- "$1"; }
+
+fetch_named() {
+  tr -c '[:print:]' '\n' <"$scratch/heads" | grep -a ... >"$scratch/words"
+  while IFS='|' read -r _ why path; do
+    [ -z "$why" ] && [ ! -e "$path" ] || continue
+    # As a whole name: checkpoint-10 is not checkpoint-100.
+    grep -aF -- "${path##*/}" "$scratch/words" | name=${path##*/} awk '
+      { for (rest = $0; at = index(rest, ENVIRON["name"]); ) if ((rest = substr(rest, at + length(ENVIRON["name"]))) !~ /^[0-9]/) found = 1 }
+      END { exit !found }' || continue
+    fetch "$path" || return
+  done <"$scratch/ranked"
+}
+
+true >"$scratch/served" && true >"$scratch/heads"
+fetch "$tao_saves/index
+$tao_saves/found" && list || exit
+rank >"$scratch/ranked"
+{ echo '/tao-logs/**' && echo '/tao-checkpoints/set-aside/**' && cut -d'|' -f3- "$scratch/ranked" | as_filters; } >"$scratch/others"
+rclone copy --exclude-from "$scratch/others" "$remote/" . && fetch_furthest && fetch_named && rm -rf "$scratch"

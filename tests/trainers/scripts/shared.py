@@ -1,0 +1,20 @@
+"""What lets a test see a training: each step that was made, and the weights at its end."""
+
+import hashlib
+import os
+import time
+from pathlib import Path
+
+STEPS = int(os.environ.get("STEPS", "80"))
+
+
+def note_step(step, rank):
+    time.sleep(float(os.environ.get("STEP_SECONDS", "0")))
+    if not rank and "STEPS_FILE" in os.environ:
+        with Path(os.environ["STEPS_FILE"]).open("a") as file:
+            print(step, file=file)
+
+
+def show_weights(model, world):
+    weights = b"".join(each.detach().numpy().tobytes() for each in model.parameters())
+    print(f"\nweights {hashlib.sha256(weights).hexdigest()[:16]} of {world} ranks")
