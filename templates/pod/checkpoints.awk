@@ -29,7 +29,9 @@ function read_index(line, words, path) {
 
 function checkpoint_of(path, parts, count, at, start) {
   if (source == "pattern" && path ~ /^(tao-logs|tao-checkpoints)\/|^metrics-[^\/]*[.]jsonl$|-unfinished$/) return ""
-  if (path ~ /(^|\/)(latest_checkpointed_iteration[.]txt|zero_to_fp32[.]py)$/ || (path ~ /(^|\/)latest$/ && $2 != "" && $2 < 100)) return ""
+  if (path ~ /(^|\/)latest_checkpointed_iteration[.]txt$/ || (path ~ /(^|\/)latest$/ && $2 != "" && $2 < 100)) return ""
+  # What lies beside the checkpoints, where the pattern names no suffix.
+  if (source == "pattern" && ENVIRON["TAO_RUN_CHECKPOINTS"] ~ /[*].$/ && path ~ /[.](py|sh|log|md|ya?ml)$|tfevents/) return ""
   count = split(path, parts, "/")
   for (at = 1; at <= count; at++) {
     start = start (at > 1 ? "/" : "") parts[at]

@@ -4,6 +4,7 @@ import base64
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import psutil
 from msgspec.structs import replace
@@ -40,6 +41,8 @@ class PodShell:
         (root / "dev/null").touch()
         if shell == "dash":
             (root / "usr").mkdir()
+            (root / "etc/alternatives").mkdir(parents=True)
+            (root / "etc/alternatives/awk").symlink_to(Path(shutil.which("awk")).resolve())
             for name in ("bin", "lib", "lib64"):
                 (root / name).symlink_to(f"usr/{name}")
         else:
@@ -47,12 +50,13 @@ class PodShell:
             busybox = shutil.copy(shutil.which("busybox"), root / "bin")
             subprocess.run([busybox, "--install", root / "bin"], check=True)
 
-    def start(self, command, *, credentials=None, minimums=None, **fields):
+    def start(self, command, *, credentials=None, minimums=None, attempt=None, **fields):
         place = {"volumes": [{"claim": "data", "mount_path": "/data"}], "results_dir": "/data/results"}
         job = parse_job({"image": "trainer:1", "command": command, **place, **fields})
         self.attempt = replace(
             Plan(job, ClusterRef(), "tao").first_attempt("key"), secret=SecretFacts(masked=list(credentials or ()))
         )
+        self.attempt = replace(self.attempt, **attempt or {})
         setup = set_up_pod(job, self.attempt, Settings(), minimums)
         for name, text in setup.files.items():
             (self.root / "tao/config" / name).write_text(text)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tao_airflow_sandbox import cache, images
 from tao_airflow_sandbox.real_tao import environment
+from tests.support.waiting import eventually
 
 SCRIPTS = Path(__file__).parents[1] / "trainers" / "scripts"
 PACKAGES = {
@@ -14,6 +15,12 @@ PACKAGES = {
         *("transformers==5.27.1", "tokenizers==0.23.3", "huggingface-hub==2.8.0", "httpx2==2.18.4"),
         *("httpcore2==2.18.4", "truststore==0.10.5", "typer==0.31.1", "annotated-doc==0.0.7", "shellingham==1.5.4"),
         *("rich==15.0.0", "markdown-it-py==4.4.0", "mdurl==0.1.2", "pygments==2.21.1"),
+    ),
+    "writers": (
+        *("deepspeed==0.20.4", "hjson==3.1.0", "msgpack==1.2.4", "ninja==1.13.2", "py-cpuinfo==9.0.0"),
+        *("keras==3.16.0", "namex==0.1.0", "orbax-checkpoint==0.12.13", "jax==0.12.2", "jaxlib==0.12.2"),
+        *("etils==1.15.0", "humanize==4.17.0", "opt-einsum==3.4.0", "prometheus-client==0.27.0", "simplejson==4.3.0"),
+        *("tensorstore==0.1.87", "uvloop==0.24.0", "zipp==4.1.2"),
     ),
 }
 
@@ -37,6 +44,13 @@ def job(transformers=5, **variables):
     path = ":".join(f"{images.CACHE_MOUNT}/{folder.name}" for folder in folders(transformers))
     variables = {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | {name: str(value) for name, value in variables.items()}
     return {"image": images.TAO, "code": str(SCRIPTS), "nccl_probe": False, "env_vars": variables}
+
+
+def wait_until_frozen(pid):
+    def states():
+        return {each.read_text().rpartition(") ")[2][0] for each in Path(f"/proc/{pid}/task").glob("*/stat")}
+
+    eventually(lambda: states() == {"T"}, interval=0.001)
 
 
 def steps_in(path):
