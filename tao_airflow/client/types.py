@@ -61,7 +61,7 @@ class QueuePlace(TypedDict):
 
 class Curves(TypedDict):
     axis: str
-    x: list[int]
+    x: list[float]
     series: dict[str, list[float | None]]
 
 

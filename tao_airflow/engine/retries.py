@@ -20,8 +20,9 @@ from tao_airflow.state.reasons import Reason
 from tao_airflow.state.record import timestamp
 from tao_airflow.state.retry import Retry
 from tao_airflow.state.stored_job import job_of
-from tao_airflow.training.goodput import furthest, goodput_seconds
+from tao_airflow.training.goodput import goodput_seconds
 from tao_airflow.training.history import carried_over
+from tao_airflow.training.positions import furthest
 from tao_airflow.training.progress import Point, gpu_seconds
 
 

@@ -16,6 +16,7 @@ from tao_airflow.state.retry import why_no_retry
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.store.store import Store
 from tao_airflow.training.goodput import goodput, goodput_seconds
+from tao_airflow.training.history import warnings_in
 from tao_airflow.training.progress import Point, diverged_in, gpu_seconds, latest_values, time_spent
 from tao_airflow.training.tao.checkpoints import Checkpoint, SavedFiles, choose
 from tao_airflow.training.tao.status_lines import by_epoch
@@ -78,7 +79,8 @@ def summarise(record: Record, attempt: Attempt | None, points: list[Point], now:
     no_retry = why_no_retry(attempt) if attempt else ""
     has_checkpoint = checkpoint.path and attempt and not attempt.results_deleted
     metrics, diverged = _metrics(attempt, progress, checkpoint)
-    counts = ("epoch", "max_epoch", "eta", *(("step", "max_step") if "own" in progress else ()))
+    counts = ["epoch", "max_epoch", "eta", *(("step", "max_step") if "own" in progress else ())]
+    counts += ["stage"] if progress.get("stage") else []
     warnings = attempt and attempt.cleanup.error, progress.get("damage"), progress.get("unusable"), diverged
     parts = goodput_seconds(attempt, points, now) if attempt else {}
     return {
@@ -99,7 +101,7 @@ def summarise(record: Record, attempt: Attempt | None, points: list[Point], now:
         "node": outcome and outcome.node,
         "exit_code": outcome and outcome.exit_code,
         "log_lines": list(outcome.log_lines) if outcome else [],
-        "warnings": list(filter(None, (*warnings, _nccl_warning(attempt)))),
+        "warnings": list(filter(None, (*warnings, *warnings_in(points), _nccl_warning(attempt)))),
         "results_dir": record.results_dir,
         "backend_ref": record.backend_ref,
         "image": record.image,

@@ -10,7 +10,7 @@ from tao_airflow.state.outcome import Outcome
 
 Direction = Literal["maximize", "minimize"]
 TrialState = Literal["RUNNING", "COMPLETE", "PRUNED", "ERROR"]
-Curve = list[tuple[int, float]]  # The metric by step or epoch.
+Curve = list[tuple[int | float, float]]  # The metric by step or epoch.
 
 
 class Dimension(Struct, frozen=True, omit_defaults=True):

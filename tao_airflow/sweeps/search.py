@@ -65,7 +65,7 @@ def should_prune(search: Search, trials: list[Trial], curve: Curve) -> bool:
     return running.should_prune()
 
 
-def _value_at(curve: Curve, x: int) -> float | None:
+def _value_at(curve: Curve, x: float) -> float | None:
     """Trials may report at different steps, so it lies on the line between two reports."""
     after = bisect.bisect_left(curve, (x, -math.inf))
     if after == len(curve) or (after == 0 and curve[0][0] != x):
@@ -102,10 +102,11 @@ def _told(search: Search, trial: Trial, distributions: dict[str, BaseDistributio
         for each in search.space
     }
     state = {"COMPLETE": TrialState.COMPLETE, "RUNNING": TrialState.RUNNING}.get(trial.state, TrialState.PRUNED)
+    last = {round(x * 1000): value for x, value in trial.curve[-1:]}  # Optuna takes no fraction of an epoch.
     return create_trial(
         state=state,
         value=trial.value if trial.state == "COMPLETE" else None,
         params=params,
         distributions=distributions,
-        intermediate_values=dict(trial.curve[-1:]) if trial.state == "PRUNED" else {},
+        intermediate_values=last if trial.state == "PRUNED" else {},
     )

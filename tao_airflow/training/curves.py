@@ -2,10 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from tao_airflow.state.sweep import Curve
-from tao_airflow.training.own_metrics import AXES, Point
+from tao_airflow.training.points import AXES, Point, is_from_hook, metric_names
+from tao_airflow.training.positions import along
 from tao_airflow.training.threshold import metric_matches
 
 _TELLING_NAMES = [
@@ -14,26 +16,38 @@ _TELLING_NAMES = [
 ]
 
 
-def by_axis(points: Iterable[Point]) -> tuple[str, dict[int, dict[str, float]]]:
-    """The values at each step, or else at each epoch or point. Of a repeated one, the later stand."""
-    points = [point for point in points if "kpi" in point]
-    axis = next((axis for axis in AXES if any(axis in point for point in points)), "line")
-    values: dict[int, dict[str, float]] = {}
-    at = 0
+class Drawn(NamedTuple):
+    """The metrics at each place of an axis, and when they were printed, where that is known."""
+
+    axis: str
+    values: dict[float, dict[str, float]]
+    times: dict[float, float]
+
+
+def by_axis(points: list[Point], axis: str | None = None) -> Drawn:
+    """By step, or else by epoch or point. Of a repeated one, the later values stand."""
+    points = [point for point in points if "kpi" in point and "held_back" not in point]
+    axis = axis or next((axis for axis in AXES if any(axis in point for point in points)), "line")
+    values: dict[float, dict[str, float]] = {}
+    times: dict[float, float] = {}
+    x: float = 0
     for number, point in enumerate(points):
-        at = number if axis == "line" else point.get(axis, at)
-        known = {name: value for name, value in values.get(at, {}).items() if name not in point.get("not_finite", ())}
-        values[at] = known | point["kpi"]
-    return axis, {at: kpi for at, kpi in values.items() if kpi}
+        place = number if axis == "line" else along(point, axis)
+        x = x if place is None else place
+        known = {name: value for name, value in values.get(x, {}).items() if name not in point.get("not_finite", ())}
+        values[x] = known | point["kpi"]
+        if "at" in point:
+            times[x] = point["at"]
+    return Drawn(axis, {x: kpi for x, kpi in values.items() if kpi}, times)
 
 
 def thinned(points: list[Point], limit: int) -> list[Point]:
     """Points with the same metrics share the room equally, so a metric that is rarely measured loses none."""
     unusable = [point for point in points if "unusable" in point][:1]
-    kinds: dict[frozenset[str], list[Point]] = defaultdict(list)
+    kinds: dict[tuple[bool, frozenset[str]], list[Point]] = defaultdict(list)
     for point in points:
         if "unusable" not in point:
-            kinds[frozenset((*point.get("kpi", ()), *point.get("not_finite", ())))].append(point)
+            kinds[is_from_hook(point), frozenset(metric_names(point))].append(point)
     if len(points) <= limit:
         return sorted((*unusable, *(point for kind in kinds.values() for point in kind)), key=_line)
     kept, room = unusable, limit * 3 // 4
@@ -47,12 +61,12 @@ def _evenly(points: list[Point], count: int) -> list[Point]:
     """One for each equal stretch of steps, and each metric's lowest and highest."""
     if len(points) <= count:
         return points
-    places = [point.get("step", point.get("epoch")) for point in points]
+    places = [along(point, "step" if "step" in point else "epoch") for point in points]
     numbers = [place for place in places if place is not None]
     if len(numbers) < len(points) or len(set(numbers)) < count:
         numbers = list(range(len(points)))
-    first, span = min(numbers), max(numbers) - min(numbers) + 1
-    chosen = {(number - first) * count // span: point for number, point in zip(numbers, points, strict=True)}
+    first, span = min(numbers), max(numbers) - min(numbers)
+    chosen = {(number - first) * (count - 1) // span: point for number, point in zip(numbers, points, strict=True)}
     extremes = [
         pick(finite, key=lambda point: point["kpi"][name])
         for name in list(points[-1].get("kpi", ()))[: count // 20]

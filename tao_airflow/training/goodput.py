@@ -12,20 +12,11 @@ from typing import NamedTuple
 
 from tao_airflow.state.attempt import Attempt, PodFacts
 from tao_airflow.state.reasons import HANGS, Reason
-from tao_airflow.training.own_metrics import Point
+from tao_airflow.training.points import Point
+from tao_airflow.training.positions import Position, Reached, advances, furthest
 
 PARTS = ("training", "waiting", "starting", "hanging", "repeated")
-# The furthest counts so far, by the names of those that a point has: "epoch", "step" or "epoch step".
-Reached = dict[str, list[int]]
 _RESTART_FACTOR = 3  # A pause of so many usual ones, in which a pod came or went, is a restart of the workers.
-
-
-class Position(NamedTuple):
-    names: str
-    counts: list[int]
-
-    def is_beyond(self, reached: Reached) -> bool:
-        return self.counts > reached.get(self.names, [])
 
 
 class _Run(NamedTuple):
@@ -34,27 +25,6 @@ class _Run(NamedTuple):
     placed: float
     ended: float
     pods: list[PodFacts]
-
-
-def position_of(point: Point) -> Position | None:
-    names = [name for name in ("epoch", "step") if isinstance(point.get(name), int)]
-    return Position(" ".join(names), [point[name] for name in names]) if names else None
-
-
-def advances(points: Iterable[Point], last: Reached) -> Iterator[tuple[float, Position]]:
-    """The time and position of each point that has another step or epoch than the one before. It updates `last`."""
-    for point in points:
-        if "at" in point and (position := position_of(point)) and last.get(position.names) != position.counts:
-            last[position.names] = position.counts
-            yield point["at"], position
-
-
-def furthest(reached: Reached, history: Iterable[Point]) -> Reached:
-    found = dict(reached)
-    for position in filter(None, map(position_of, history)):
-        if position.is_beyond(found):
-            found[position.names] = position.counts
-    return found
 
 
 def has_progressed(attempt: Attempt, reason: Reason, history: list[Point]) -> bool:
@@ -71,7 +41,7 @@ def has_progressed(attempt: Attempt, reason: Reason, history: list[Point]) -> bo
 def goodput_seconds(attempt: Attempt, history: list[Point], now: float) -> dict[str, float]:
     """Of this attempt and those before it. It is empty until a pod has had a node."""
     end, seconds = attempt.ended_at or now, defaultdict(float, attempt.earlier.seconds)
-    steps = list(advances(sorted((each for each in history if "at" in each), key=lambda each: each["at"]), {}))
+    steps = list(advances(sorted((each for each in history if "at" in each), key=lambda each: each["at"])))
     runs, reached = _runs(attempt.pods.values(), end), dict(attempt.earlier.reached)
     since = attempt.requested_at if attempt.earlier.seconds else runs[0].placed if runs else end
     for run, following in zip(runs, [*runs[1:], None], strict=False):

@@ -9,11 +9,18 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-Point = dict[str, Any]
-AXES = ("step", "epoch")
-_FILE_LINES_FROM, _OUTPUT_LINES_FROM = 10**12, 10**13
-_COUNTS = (*AXES, "max_epoch", "max_step")
-_MAX_NAMES, _MAX_LINE_BYTES = 200, 64 << 10
+from tao_airflow.training.points import (
+    AXES,
+    FILE_LINES_FROM,
+    WARNING_LINES_FROM,
+    Point,
+    as_count,
+    hook_lines,
+    output_lines,
+)
+
+_COUNTS = (*AXES, "max_epoch", "max_step", "stage")
+_MAX_NAMES, _MAX_LINE_BYTES, _MAX_WARNING_CHARS = 200, 64 << 10, 1000
 _NAN = re.compile(r"[-+]?(?:nan|inf(?:inity)?)\b", re.I)
 
 
@@ -42,7 +49,11 @@ def own_point(line: int, values: Mapping[str, Any]) -> Point | None:
     nested = values.get("kpi")
     flat = [(name[:200], raw) for name, raw in ({**values, **nested} if isinstance(nested, dict) else values).items()]
     point = measured(dict([(name, raw) for name, raw in flat if not isinstance(raw, bool)][:_MAX_NAMES]))
-    counts = {name: int(value) for name in _COUNTS if abs(value := point["kpi"].pop(name, math.inf)) < 2**53}
+    counts = {
+        name: as_count(value) if name == "epoch" else int(value)
+        for name in _COUNTS
+        if abs(value := point["kpi"].pop(name, math.inf)) < 2**53
+    }
     return {"line": line, "own": True, **counts, **point} if counts or any(point.values()) else None
 
 
@@ -51,12 +62,7 @@ def point_of_file_line(relayed: str) -> Point | None:
     number, _, text = relayed.partition(" ")
     if not re.fullmatch(r"[0-9]{1,11}", number) or not (text := text.strip("\ufeff\0 \t\r")):
         return None
-    line = _FILE_LINES_FROM + int(number)
-    try:
-        values = json.loads(text)
-    except (ValueError, RecursionError):
-        values = None
-    if isinstance(values, dict) and (point := own_point(line, values)):
+    if point := _point_of_json(line := FILE_LINES_FROM + int(number), text):
         return point
     unusable = (
         f"Line {number} of TAO_METRICS_FILE is left out, as are any others like it: {storable(text[:120])!r}. "
@@ -65,12 +71,29 @@ def point_of_file_line(relayed: str) -> Point | None:
     return {"line": line, "own": True, "unusable": unusable}
 
 
+def point_of_report(relayed: str, run: int) -> Point | None:
+    """From `h<line number> <JSON>` of a hook, or from `!` and a warning. `run` counts rank 0's pods."""
+    if relayed.startswith("!"):
+        sentence = " ".join("".join(char if char.isprintable() else " " for char in relayed[1:]).split())
+        return {"line": WARNING_LINES_FROM, "warning": sentence[:_MAX_WARNING_CHARS]} if sentence else None
+    found = re.fullmatch(r"h([0-9]{1,9}) (.*)", relayed)
+    return _point_of_json(hook_lines(run)[int(found[1])], found[2]) if found else None
+
+
+def _point_of_json(line: int, text: str) -> Point | None:
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return own_point(line, values) if isinstance(values, dict) else None
+
+
 class OutputMetrics:
     """Reads `log_metrics` from one container's output. A point is numbered by its place in that, so reading repeats."""
 
     def __init__(self, patterns: Mapping[str, str], run: int) -> None:
         self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
-        self._first = _OUTPUT_LINES_FROM * (1 + run)
+        self._first = output_lines(run).start
         self._unfinished = b""
         self._counts: dict[str, int] = {}  # The step is often on a line of its own.
 

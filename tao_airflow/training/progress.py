@@ -3,18 +3,45 @@
 from collections.abc import Iterable
 
 from tao_airflow.state.attempt import Attempt, PodFacts
-from tao_airflow.training.own_metrics import Point as Point
+from tao_airflow.training.points import AXES, is_from_hook, metric_names
+from tao_airflow.training.points import Point as Point
 
 
-def latest_values(history: Iterable[Point], earlier: Point | None = None) -> Point:
-    """The last value of everything: most lines carry only some of the fields."""
-    summary: Point = dict(earlier or {})
-    for point in history:
-        kpi, lost = point.get("kpi", {}), point.get("not_finite", ())
-        not_finite = [name for name in summary.get("not_finite", ()) if name not in kpi and name not in lost]
-        finite = {name: value for name, value in summary.get("kpi", {}).items() if name not in lost}
-        summary |= point | {"kpi": finite | kpi, "not_finite": [*not_finite, *lost]}
-    return summary
+class LatestValues:
+    """The last value of everything: most lines carry only some of the fields. The program's prevail over a hook's."""
+
+    def __init__(self) -> None:
+        self._of_program: Point = {}
+        self._of_hook: Point = {}
+
+    def add(self, points: Iterable[Point]) -> None:
+        for point in points:
+            if "warning" in point:
+                continue
+            summary = self._of_hook if is_from_hook(point) else self._of_program
+            kpi, lost = point.get("kpi", {}), point.get("not_finite", ())
+            not_finite = [name for name in summary.get("not_finite", ()) if name not in kpi and name not in lost]
+            finite = {name: value for name, value in summary.get("kpi", {}).items() if name not in lost}
+            summary |= point | {"kpi": finite | kpi, "not_finite": [*not_finite, *lost]}
+
+    @property
+    def summary(self) -> Point:
+        program, hook = self._of_program, self._of_hook
+        if not hook:
+            return dict(program)
+        if "own" not in program:  # TAO's status file has a step only now and then.
+            program = {key: value for key, value in program.items() if key not in ("step", "max_step")}
+        taken, names = [f"max_{axis}" for axis in AXES if axis in program], metric_names(program)
+        kpi = {name: value for name, value in hook["kpi"].items() if name not in names} | program.get("kpi", {})
+        not_finite = [*(name for name in hook["not_finite"] if name not in names), *program.get("not_finite", ())]
+        rest = {key: value for key, value in hook.items() if key not in taken}
+        return rest | program | {"kpi": kpi, "not_finite": not_finite}
+
+
+def latest_values(history: Iterable[Point]) -> Point:
+    latest = LatestValues()
+    latest.add(history)
+    return latest.summary
 
 
 def diverged_in(summary: Point) -> list[str]:
@@ -26,7 +53,9 @@ def describe_progress(summary: Point) -> str:
     """Epochs count from 0, as in TAO's own log and in the names of its checkpoints."""
     parts = []
     epoch, last = summary.get("epoch"), summary.get("max_epoch")
-    if isinstance(epoch, int):
+    if summary.get("stage"):
+        parts.append(f"stage {summary['stage']}")
+    if isinstance(epoch, int | float):
         parts.append(f"epoch {epoch}" + (f" of 0 to {last}" if isinstance(last, int) else ""))
     if "own" in summary and "step" in summary:
         parts.append(f"step {summary['step']}")

@@ -174,6 +174,7 @@ tao_find_resume() { :; }
 tao_newest_checkpoint() { :; }
 tao_start_metrics() { :; }
 tao_stop_metrics() { :; }
+tao_end_reports() { :; }
 tao_await_ranks() { :; }
 tao_leave_ranks() { :; }
 tao_set_up_launcher() { :; }
@@ -221,6 +222,7 @@ tao_end_launcher || tao_code=1
 [ -z "$TAO_RUN_EXIT_CODE_FILE" ] || echo "$tao_code" >"$TAO_RUN_EXIT_CODE_FILE"
 tao_finish_upload || [ "$tao_code" != 0 ] || tao_code=1
 [ "$tao_code" != 0 ] || tao_leave_ranks
+tao_end_reports
 tao_end_log
 tao_upload_log
 [ "$tao_code" != 0 ] || { tao_list_files; tao_find_doubt; }

@@ -101,10 +101,14 @@ class PodShell:
         return [line for line in self.output.decode(errors="replace").splitlines() if "@tao-status:" not in line]
 
     @property
-    def points(self):
+    def relayed(self):
         parser = LogParser(Cursor(), self.attempt.id, None)
         parser.feed(b"".join(b"2026-01-01T00:00:00Z " + line + b"\n" for line in self.output.split(b"\n")[:-1]))
-        return points_of(None, parser.statuses)
+        return parser.statuses
+
+    @property
+    def points(self):
+        return points_of(None, self.relayed)
 
     @property
     def copy(self):

@@ -16,7 +16,8 @@ from tao_airflow.engine.helper_jobs.placement import beside_results
 from tao_airflow.engine.helper_jobs.runner import remove_helper
 from tao_airflow.engine.logs.collector import save_progress
 from tao_airflow.engine.logs.display import readable_lines
-from tao_airflow.engine.logs.follower import SEGMENT_BYTES, label_of, output_metrics, pod_copy_path
+from tao_airflow.engine.logs.follower import SEGMENT_BYTES, label_of, pod_copy_path
+from tao_airflow.engine.logs.points import output_metrics
 from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.errors import TaoError
 from tao_airflow.job.clouds import in_bucket

@@ -1,6 +1,7 @@
 """Keeps a follower on every container of a job that has begun to run."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -14,7 +15,7 @@ from tao_airflow.state.attempt_parts import LogStream
 from tao_airflow.state.snapshot import JobSnapshot
 from tao_airflow.state.updates import LogFn, StatusUpdate
 from tao_airflow.training.history import merge_history
-from tao_airflow.training.progress import Point, describe_progress, latest_values
+from tao_airflow.training.progress import LatestValues, Point, describe_progress
 
 _MAX_IDLE_SECONDS = 900.0
 _PROGRESS_SECONDS = 10.0  # For a job's own metrics, which may change with every step.
@@ -30,8 +31,8 @@ def streams_in(snapshot: JobSnapshot) -> dict[str, LogStream]:
     return {stream.name: stream for stream in streams}
 
 
-async def save_progress(ctx: Context, job_id: str, points: list[Point]) -> None:
-    await ctx.store.update_progress(job_id, partial(merge_history, points=points))
+async def save_progress(ctx: Context, job_id: str, points: list[Point], pod_changes: Sequence[float] = ()) -> None:
+    await ctx.store.update_progress(job_id, partial(merge_history, points=points, pod_changes=pod_changes))
 
 
 class LogCollector:
@@ -40,7 +41,8 @@ class LogCollector:
         self._ctx, self._log, self._output = ctx, log, output
         # A stream can go silent by a fault, so a hang needs a second connection to confirm it.
         self._idle_timeout = min(hang_timeout / 3, _MAX_IDLE_SECONDS) if hang_timeout else _MAX_IDLE_SECONDS
-        self._progress: Point = {}
+        self._latest = LatestValues()
+        self._pod_changes: list[float] = []  # Each restarts an elastic job's workers.
         self._told, self._told_at = "", -_PROGRESS_SECONDS
         self._telling_later: asyncio.TimerHandle | None = None
 
@@ -51,6 +53,8 @@ class LogCollector:
 
     def follow(self, attempt: Attempt, snapshot: JobSnapshot) -> None:
         pods = attempt.pods
+        if attempt.job.get("min_nodes"):
+            self._pod_changes = [at for pod in pods.values() for at in (pod.started_at, pod.deleted_at) if at]
         for name, stream in streams_in(snapshot).items():
             if name not in self.followers:
                 on_progress = partial(self._on_progress, attempt.id)
@@ -112,18 +116,19 @@ class LogCollector:
             self._telling_later.cancel()
 
     def _tell_progress(self) -> None:
-        if (words := describe_progress(self._progress)) != self._told:
+        if (words := describe_progress(self._latest.summary)) != self._told:
             self._told, self._told_at = words, monotonic()
             self._log(StatusUpdate("progress", f"Progress: {words}"))
 
     async def _on_progress(self, job_id: str, points: list[Point]) -> None:
-        if "unusable" not in self._progress and (bad := next((each for each in points if "unusable" in each), None)):
+        bad = next((each for each in points if "unusable" in each), None)
+        if bad and "unusable" not in self._latest.summary:
             self._log(f"Warning: {bad['unusable']}")
-        self._progress = latest_values(points, self._progress)
+        self._latest.add(points)
         self._cancel_telling()
         if "own" in points[-1] and monotonic() < (due := self._told_at + _PROGRESS_SECONDS):
             self._telling_later = asyncio.get_running_loop().call_at(due, self._tell_progress)
         else:
             self._tell_progress()
         with suppress(TaoError):
-            await save_progress(self._ctx, job_id, points)
+            await save_progress(self._ctx, job_id, points, self._pod_changes)

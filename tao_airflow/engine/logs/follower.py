@@ -1,7 +1,6 @@
 """Follows one container's output into the archive and the task log."""
 
 import asyncio
-import re
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 from tao_airflow.context import Context
 from tao_airflow.engine.logs.display import Display
 from tao_airflow.engine.logs.parser import LogParser, by_second
+from tao_airflow.engine.logs.points import PointReader
 from tao_airflow.errors import Unavailable
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.kube.client import ApiError, StreamIdle
@@ -19,11 +19,8 @@ from tao_airflow.state.attempt import Attempt, PodFacts, Role
 from tao_airflow.state.attempt_parts import LogStream
 from tao_airflow.state.log_cursor import Cursor
 from tao_airflow.state.updates import LogFn
-from tao_airflow.training.goodput import Reached, advances
-from tao_airflow.training.own_metrics import OutputMetrics
 from tao_airflow.training.progress import Point
-from tao_airflow.training.tao.invocation import network_of
-from tao_airflow.training.tao.status_lines import point_of, points_of
+from tao_airflow.training.tao.status_lines import point_of
 
 SEGMENT_BYTES = 4 << 20
 _IDLE_AFTER_END_SECONDS = 3.0
@@ -33,7 +30,6 @@ _POINTS_SECONDS, _MAX_UNSAVED_POINTS = 3.0, 20_000
 _POD_STATUS_LAG_SECONDS = 2.0
 # Of all followers together, which leaves the store's threads free for outcomes.
 _MAX_SAVES_PER_SECOND = 25
-_NUMBERED, _RESENT = re.compile(rb"(m?)(\d{1,15}) "), re.compile(rb"resent (m?)(\d{1,15})")
 _following: set[asyncio.Task[None]] = set()
 
 
@@ -53,14 +49,6 @@ def label_of(attempt: Attempt, stream: LogStream) -> str:
 def returned_file(job_id: str) -> str:
     """Where the store has a function's return value, as JSON text."""
     return f"runs/{job_id}/returned"
-
-
-def output_metrics(attempt: Attempt, stream: LogStream) -> OutputMetrics | None:
-    """For rank 0 of a job with `log_metrics`. A suspension gives that rank another pod, whose points come later."""
-    if not (patterns := attempt.job.get("log_metrics")) or stream.rank or stream.container != MAIN_CONTAINER:
-        return None
-    began = attempt.pods[stream.pod].created_at if stream.pod in attempt.pods else 0
-    return OutputMetrics(patterns, sum(not pod.rank and pod.created_at <= began for pod in attempt.pods.values()))
 
 
 class _OffsetsDiverged(Exception):
@@ -84,7 +72,6 @@ class LogFollower:
         self.heard_at = monotonic()
         self.surely_quiet = False  # A new connection, too, brought nothing since `heard_at`.
         self.advanced_at: float | None = None  # When it last brought another step or epoch.
-        self._counts: Reached = {}
         self.reading_since: float | None = None  # None while the cluster does not answer.
         self._ctx, self._api, self._archive = (
             ctx,
@@ -98,11 +85,9 @@ class LogFollower:
         self._parser = LogParser(Cursor(), attempt.id, self._copy)
         self._segments, self._stored = 0, Cursor()
         self._pending = bytearray()
-        self._network, self._status_line = network_of(attempt.job), 0
-        self._in_output = output_metrics(attempt, stream)
+        self._reader, self._status_line = PointReader(attempt, stream), 0
         self._own_points: list[Point] = []  # They can come by the thousand, and are saved in batches.
         self._tao_points: list[Point] = []
-        self._resent = {b"": 0, b"m": 0}  # Up to these numbers, the status and metrics files are earlier attempts'.
         self._own_saved_at, self._has_all_metrics = self._began, False
         self._end: PodFacts | None = None
         self._ended = asyncio.Event()
@@ -217,7 +202,7 @@ class LogFollower:
 
     async def _consume(self, chunk: bytes, *, last: bool = False) -> None:
         parser, texts, relayed = self._parser, [], []
-        for piece in by_second(chunk) if self._in_output or parser.has_status(chunk) else [chunk]:
+        for piece in by_second(chunk) if self._reader.reads_output or parser.has_status(chunk) else [chunk]:
             texts.append(parser.feed(piece, last=last))
             relayed += parser.statuses
             self._read_points(texts[-1])
@@ -237,24 +222,14 @@ class LogFollower:
         await asyncio.sleep(0)
 
     def _read_points(self, text: bytes) -> None:
-        """From the output, from status lines, and from the lines of the metrics file (`m`)."""
-        relayed, self._parser.statuses = self._parser.statuses, []
-        in_output = self._in_output.feed(text, self._parser.cursor.offset) if text and self._in_output else []
-        if not relayed and not in_output:
-            return
-        when = {"at": at} if (at := self._parser.printed_at) else {}
-        new = [point | when for point in in_output]
-        self._own_points += new
-        for line in relayed:
-            if resent := _RESENT.fullmatch(line):
-                self._resent[resent[1]] = int(resent[2])
-            elif numbered := _NUMBERED.match(line):
-                points = points_of(None if numbered[1] else self._network, [line])
-                if int(numbered[2]) > self._resent[numbered[1]]:
-                    new += (points := [point | when for point in points])
-                (self._own_points if numbered[1] else self._tao_points).extend(points)
-        if list(advances(new, self._counts)):
-            self.advanced_at = monotonic()
+        parser = self._parser
+        relayed, parser.statuses = parser.statuses, []
+        if relayed or (text and self._reader.reads_output):
+            found = self._reader.read(text, relayed, parser.cursor, parser.printed_at)
+            self._tao_points += found.of_status_file
+            self._own_points += found.others
+            if found.has_advanced:
+                self.advanced_at = monotonic()
 
     async def _take(self, relayed: list[bytes]) -> None:
         """Saves the status lines and a return value (`r`), and notes the mark that follows the metrics."""

@@ -1,0 +1,60 @@
+"""A point of a job's history: one report, as a dictionary. Its number, `line`, orders it and tells where it came from.
+
+| Key | Meaning |
+| `step`, `epoch`, `stage`, `max_step`, `max_epoch` | The counts, as they were reported |
+| `step_offset`, `epoch_offset`, `aside` | Where those lie in the whole training. See `placing` |
+| `kpi`, `not_finite` | The metrics |
+| `own` | It is not in TAO's form |
+| `at` | When it was printed. A line that is only sent again, or read from a pod's copy, has none |
+| `was` | The `line` that it had in the earlier attempt from which it was carried over |
+| `restarted` | It is the first that a pod added to a metrics file which it found |
+| `held_back` | It is the state of a bar whose line the container runtime has yet to pass on |
+| `warning` | A sentence for the job's status |
+"""
+
+from typing import Any, Literal
+
+Point = dict[str, Any]
+Source = Literal["status", "file", "hook", "output"]
+AXES = ("step", "epoch")
+FILE_LINES_FROM, WARNING_LINES_FROM = 10**12, -(2**39)
+HOOK_LINES_PER_POD, OUTPUT_LINES_PER_POD = 10**9, 10**13
+_HOOK_LINES_FROM = 2 * 10**12
+
+
+def hook_lines(run: int) -> range:
+    """`run` counts rank 0's pods in the attempt."""
+    first = _HOOK_LINES_FROM + run * HOOK_LINES_PER_POD
+    return range(first, first + HOOK_LINES_PER_POD)
+
+
+def output_lines(run: int) -> range:
+    return range(OUTPUT_LINES_PER_POD * (1 + run), OUTPUT_LINES_PER_POD * (2 + run))
+
+
+def source_of(point: Point) -> Source:
+    line: int = point["was"] if "was" in point else point.get("line", 0)
+    if line < _HOOK_LINES_FROM:
+        return "status" if line < FILE_LINES_FROM else "file"
+    return "hook" if line < OUTPUT_LINES_PER_POD else "output"
+
+
+def is_from_hook(point: Point) -> bool:
+    return "own" in point and source_of(point) == "hook"
+
+
+def pod_of(point: Point) -> int:
+    """Alike for the points of one source that one pod reported, unless that source is a file that outlives it."""
+    line: int = point["line"]
+    if line < _HOOK_LINES_FROM:
+        return -1 if line < 0 else 0
+    return line // (HOOK_LINES_PER_POD if line < OUTPUT_LINES_PER_POD else OUTPUT_LINES_PER_POD)
+
+
+def metric_names(point: Point) -> list[str]:
+    return [*point.get("kpi", ()), *point.get("not_finite", ())]
+
+
+def as_count(value: float) -> float:
+    """An int where it is whole, and without the noise of a sum of fractions."""
+    return int(rounded) if (rounded := round(value, 6)) == int(rounded) else rounded
