@@ -62,7 +62,7 @@ class QueuePlace(TypedDict):
 
 class Curves(TypedDict):
     axis: str
-    x: list[int]
+    x: list[float]
     series: dict[str, list[float | None]]
 
 

@@ -223,6 +223,7 @@ tao_own_checkpoint() { :; }
 tao_tidy_up() { :; }
 tao_start_metrics() { :; }
 tao_stop_metrics() { :; }
+tao_end_reports() { :; }
 tao_await_ranks() { :; }
 tao_leave_ranks() { :; }
 tao_set_up_launcher() { :; }
@@ -270,6 +271,7 @@ tao_end_launcher || tao_code=1
 tao_tidy_up
 tao_finish_upload || [ "$tao_code" != 0 ] || tao_code=1
 [ "$tao_code" != 0 ] || tao_leave_ranks
+tao_end_reports
 tao_end_log
 tao_upload_log
 [ "$tao_code" != 0 ] || { tao_list_files; tao_find_doubt; }
