@@ -23,6 +23,7 @@ from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, no_log
 from tao_airflow.training.goodput import goodput, goodput_seconds, has_progressed
+from tao_airflow.training.positions import has_made_step
 from tao_airflow.training.progress import Point, gpu_seconds, time_spent
 from tao_airflow.training.resuming import with_fallback
 from tao_airflow.training.tao.invocation import network_of

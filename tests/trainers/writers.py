@@ -179,7 +179,9 @@ class DeepSpeed:
         torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
         os.environ.update(LOCAL_RANK="0", RANK="0", WORLD_SIZE="1")
         model, config = model_at(0), {"train_batch_size": 1, "zero_optimization": {"stage": 1}}
-        self.engine = deepspeed.initialize(model=model, optimizer=torch.optim.Adam(model.parameters()), config=config)[0]
+        self.engine = deepspeed.initialize(model=model, optimizer=torch.optim.Adam(model.parameters()), config=config)[
+            0
+        ]
 
     def save(self, folder, step):
         filled(self.engine.module, step)
