@@ -28,7 +28,7 @@ function read_index(line, words, path) {
 }
 
 function checkpoint_of(path, parts, count, at, start) {
-  if (source == "pattern" && path ~ /^(tao-logs|tao-checkpoints)\/|^metrics-[^\/]*[.]jsonl$|-unfinished$/) return ""
+  if (source == "pattern" && path ~ /^tao-(logs|checkpoints)(\/|$)|^metrics-[^\/]*[.]jsonl$|-unfinished$/) return ""
   if (path ~ /(^|\/)latest_checkpointed_iteration[.]txt$/ || (path ~ /(^|\/)latest$/ && $2 != "" && $2 < 100)) return ""
   # What lies beside the checkpoints, where the pattern names no suffix.
   if (source == "pattern" && ENVIRON["TAO_RUN_CHECKPOINTS"] ~ /[*].$/ && path ~ /[.](py|sh|log|md|ya?ml)$|tfevents/) return ""
@@ -145,7 +145,7 @@ function learn_from(one, group, count, at) {
 
 END {
   for (one in all) {
-    stamp[one] = substr(written[one], 2, 14) "-" sprintf("%.0f", largest[one])
+    stamp[one] = one in largest ? substr(written[one], 2, 14) "-" sprintf("%.0f", largest[one]) : ""
     is_own[one] = !((stamp[one] "|" one) in earlier_jobs)
     series[one] = is_own[one] (source == "index" ? indexed[one] : series_of(one))
     learn_from(one, series[one])

@@ -36,7 +36,7 @@ tao_is_torn() {
   [ -s "$1" ] || return 0
   set -- "$1" "$(tao_format_of "$1")"
   case $2 in
-  zip) ! tail -c 1024 -- "$1" | od -An -v -tx1 | tr -d '\n' | grep -q ' 50 4b 05 06' ;;
+  zip) ! tail -c 1024 -- "$1" | od -An -v -tx1 | tr -d '\n' | grep -qE ' 50 4b 05 06( ..){18}' ;;
   safetensors) [ "$(stat -L -c %s -- "$1")" -lt "$(tao_safetensors_size "$1")" ] ;;
   hdf5*) [ "$(stat -L -c %s -- "$1")" != "$(tao_number_at "$1" "${2#* }")" ] || [ "$(stat -L -c %s -- "$1")" -lt 200 ] ;;
   pickle) [ "$(tail -c 1 -- "$1" | od -An -tx1)" != ' 2e' ] ;;

@@ -34,26 +34,26 @@ fetch_furthest() {
       # The wrapper finds the same, and says so.
       if [ -n "$(tao_flaw_of "$path")" ] || is_refused "$path"; then continue; fi
       printf '%s\n' "$series" >>"$scratch/served"
-      find "./$path" -type f '(' -path "./$path" -o -size -40000 ')' -exec head -qc 20000000 {} + >>"$scratch/heads"
+      for file in "./$path" "./$path"/*.json "./$path/meta.pt"; do
+        [ ! -f "$file" ] || head -c 20000000 "$file" | tr -c ' -~' '\n' | grep '[0-9]'
+      done >>"$scratch/words"
     fi
   done <"$scratch/ranked"
+  return 0
 }
 
 is_refused() { printf '%s\n' "$TAO_RUN_REFUSED" | cut -d'|' -f2- | grep -qxF -- "$1"; }
 
 fetch_named() {
-  tr -c '[:print:]' '\n' <"$scratch/heads" | grep -a ... >"$scratch/words"
   while IFS='|' read -r _ why path; do
     [ -z "$why" ] && [ ! -e "$path" ] || continue
     # As a whole name: checkpoint-10 is not checkpoint-100.
-    grep -aF -- "${path##*/}" "$scratch/words" | name=${path##*/} awk '
-      { for (rest = $0; at = index(rest, ENVIRON["name"]); ) if ((rest = substr(rest, at + length(ENVIRON["name"]))) !~ /^[0-9]/) found = 1 }
-      END { exit !found }' || continue
+    grep -qE -- "(^|/)$(printf %s "${path##*/}" | sed 's/[][\\^$.|?*+(){}]/\\&/g')([^0-9]|\$)" "$scratch/words" || continue
     fetch "$path" || return
   done <"$scratch/ranked"
 }
 
-true >"$scratch/served" && true >"$scratch/heads"
+true >"$scratch/served" && true >"$scratch/words"
 fetch "$tao_saves/index
 $tao_saves/found" && list || exit
 rank >"$scratch/ranked"

@@ -200,7 +200,7 @@ tao_report_checkpoint() {
 
 tao_report() {
   echo "lines=${tao_lines##* }"
-  echo "stopped=$tao_cut_short"
+  echo "stopped=${tao_cut_short:+1}"
   echo "note=$tao_note"
   [ -z "$tao_detail" ] || printf 'detail=%s\n' "$(printf '%s\n' "$tao_detail" | tao_mask | head -c 600)"
   [ -z "$tao_relayed" ] || echo "relayed=$tao_relayed"

@@ -51,7 +51,9 @@ compare='
   FILENAME == sent && $1 == "-" { delete stored[file]; delete size[file]; next }
   FILENAME == sent { stored[file] = substr($0, 3); size[file] = $1 ? $4 : -1; next }
   stored[file] != $0 {
-    print (within != "" && file ~ within) || file ~ /^tao-checkpoints\/[^\/]*\/[^\/]*\//, file in size ? size[file] : -1, $0
+    is_within = (within != "" && file ~ within) || file ~ "^tao-checkpoints/[^/]*/[^/]*/"
+    stored_size = file in size ? size[file] : -1
+    print is_within, stored_size, $0
   }
   { delete stored[file] }
   END { for (file in stored) print file >gone }
@@ -188,7 +190,8 @@ pass() {
   surveyed=$began
   [ -z "$last" ] || surveyed=$never
   for list in whole others markers stale; do true >"$state/$list"; done
-  survey | awk -v sent="$state/sent" -v gone="$state/gone" "$compare" "$state/sent" - >"$state/changed"
+  survey | awk -v sent="$state/sent" -v gone="$state/gone" "$compare" "$state/sent" - >"$state/changed" 2>"$state/why" ||
+    return
   # What a marker has followed was not cut off.
   [ -z "$suspect_after" ] || while IFS=' ' read -r _ _ _ changed _ _ file; do
     ! is_marker "$file" || [ "$changed" -lt "$suspect_after" ] || suspect_after=$((changed + 1))

@@ -1,26 +1,11 @@
 """What the wrapper relays beside the job's output, under dash and under busybox."""
 
 import json
-import os
 
-import pytest
-
-from tests.support.pod_shell import SHELLS, PodShell
-from tests.support.sandbox import skip_unless_privileged
 from tests.support.waiting import eventually
 
 REPORTS = "/tao/work/reports"
 HOLD = "until [ -e /data/release ]; do sleep 0.05; done"
-
-
-@pytest.fixture(params=SHELLS)
-def pod(request, tmp_path):
-    skip_unless_privileged()
-    shell = PodShell(tmp_path, request.param)
-    (tmp_path / "etc/alternatives").mkdir(parents=True)  # Debian's awk is a link that leads through there.
-    (tmp_path / "etc/alternatives/awk").symlink_to(os.path.realpath("/usr/bin/awk"))
-    yield shell
-    shell.close()
 
 
 def release(pod):

@@ -7,18 +7,7 @@ import zipfile
 
 import pytest
 
-from tests.support.pod_shell import SHELLS, PodShell
-from tests.support.sandbox import skip_unless_privileged
-
 STATUS = "{results_dir}/status.json"
-
-
-@pytest.fixture(params=SHELLS)
-def pod(request, tmp_path):
-    skip_unless_privileged()
-    shell = PodShell(tmp_path, request.param)
-    yield shell
-    shell.close()
 
 
 @pytest.mark.parametrize("code", [0, 3, 255])

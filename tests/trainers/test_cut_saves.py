@@ -46,7 +46,8 @@ def test_the_checkpoint_that_is_chosen_loads_and_is_the_last_that_was_finished(w
         assert ask(writers, name, folder, step)() is None
         seconds = time.monotonic() - began
     while cuts < CUTS:
-        assert (step := step + 1) < 90, "No save was caught half-way."
+        step += 1
+        assert step < 90, "No save was caught half-way."
         pod, answer = PodShell(tmp_path / str(step), SHELLS[step % 2]), ask(writers, name, folder, step)
         select.select([writers.stdout], [], [], rng.uniform(0, seconds))
         writers.send_signal(signal.SIGSTOP)
