@@ -62,7 +62,7 @@ test-networks: can-run-sandbox setup ## Train, evaluate and export seven network
 chaos: can-run-sandbox system ## Run 100 jobs under random kills, evictions and API faults
 	TAO_CHAOS_JOBS=$${TAO_CHAOS_JOBS:-100} $(BIN)/pytest --capture=no tests/chaos
 
-bench: can-run-sandbox system ## Measure us, the stock operator and kubectl side by side; BENCH_ARGS picks cases
+bench: can-run-sandbox setup ## Measure us, the stock operator and kubectl side by side; BENCH_ARGS picks cases
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
 
 lint: $(INSTALLED) ## Check style, types and layers

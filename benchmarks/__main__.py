@@ -14,7 +14,19 @@ from pathlib import Path
 
 from benchmarks.figures import Figure, table
 
-CASES = ("imports", "latency", "fleet", "takeover", "gate", "sharing", "shipping", "big_log", "recovery", "sweep")
+CASES = (
+    "imports",
+    "latency",
+    "fleet",
+    "takeover",
+    "gate",
+    "sharing",
+    "shipping",
+    "big_log",
+    "recovery",
+    "trainers",
+    "sweep",
+)
 FOLDER = Path(".bench").resolve()
 
 

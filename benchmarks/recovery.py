@@ -1,4 +1,4 @@
-"""From a fault to the next step of a real two-node PyTorch training, and what that makes of a week."""
+"""From a fault to the next step of a real two-node PyTorch training."""
 
 import asyncio
 import json
@@ -7,7 +7,6 @@ import shutil
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from statistics import mean
 
 from benchmarks.figures import Figure
 from benchmarks.latency import PRELOAD, whole_airflow
@@ -29,8 +28,6 @@ _TORCHRUN = (
 )
 _HANG_SECONDS = 30
 _TRAINING_SECONDS = (6, 16)  # Between two faults. The range is that of the stock trigger's polls.
-# The week: a fault every six hours, and a checkpoint every ten minutes, which an eviction also leaves time for.
-_FAULT_EVERY, _CHECKPOINT_EVERY, _WEEKS_HANG_SECONDS = 6 * 3600, 600, 300
 
 
 class Training:
@@ -80,16 +77,25 @@ class Training:
         return [line.split() for line in (self._folder / name).read_text().split("\n")[:-1]]
 
 
+async def add_service(rig: Rig, who: str) -> None:
+    spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {"training": who}}
+    metadata = {"name": who, "namespace": NAMESPACE}
+    await rig.admin.create({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec})
+
+
 def _plain_job(who: str, name: str, **env: str) -> Json:
-    """The same training as an Indexed Job, whose pods are known through the Service `who`."""
-    packages = on_two_nodes_with("torch")
-    job = plain_job(name, _TORCHRUN.format(who=who), {}, subdomain=who)
+    return two_node_job(who, name, _TORCHRUN.format(who=who), on_two_nodes_with("torch"), **env)
+
+
+def two_node_job(who: str, name: str, command: str, packages: Json, **env: str) -> Json:
+    """An Indexed Job with the image and variables of `packages`, whose pods are known through the Service `who`."""
+    job = plain_job(name, command, {}, subdomain=who)
     job["spec"] |= {"completionMode": "Indexed", "completions": 2, "parallelism": 2}
-    pod, overlay = job["spec"]["template"]["spec"], packages["pod_overlay"]["spec"]
+    pod, overlay = job["spec"]["template"]["spec"], packages.get("pod_overlay", {}).get("spec", {})
     own_name = {"name": "TAO_JOB_ID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.labels['job-name']"}}}
     rank = {"fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
     variables = packages["env_vars"] | env | {"MASTER_ADDR": f"$(TAO_JOB_ID)-0.{who}"}
-    container = overlay["containers"][0] | {
+    container = overlay.get("containers", [{}])[0] | {
         "name": "base",
         "image": packages["image"],
         "resources": {"limits": {"nvidia.com/gpu": str(GPUS_PER_NODE)}},
@@ -98,7 +104,7 @@ def _plain_job(who: str, name: str, **env: str) -> Json:
     }
     job["spec"]["template"] = {
         "metadata": {"labels": {"training": who}},
-        "spec": merge_overlay(pod, {"containers": [container], "volumes": overlay["volumes"]}),
+        "spec": merge_overlay(pod, {"containers": [container], "volumes": overlay.get("volumes", [])}),
     }
     return job
 
@@ -127,12 +133,6 @@ async def _by_airflow(rig: Rig, run: Callable[[], Run], who: str, series: list[t
     return lost
 
 
-def week_goodput(recovery_seconds: float) -> float:
-    """In percent. Each kind of fault is as likely, and all but an eviction lose half an interval on average."""
-    lost = recovery_seconds + 0.75 * _CHECKPOINT_EVERY / 2 + 0.25 * _WEEKS_HANG_SECONDS
-    return 100 * (1 - lost / _FAULT_EVERY)
-
-
 async def measure(folder: Path, quick: bool) -> list[Figure]:
     dice = random.Random(1)
     faults = [fault for _ in range(1 if quick else 3) for fault in dice.sample(FAULTS, len(FAULTS))]
@@ -140,9 +140,7 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
     async with rig_in(folder) as rig:
         shutil.copy(_TRAINER, rig.sandbox.volume)
         for who in (STOCK, KUBECTL):
-            spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {"training": who}}
-            metadata = {"name": who, "namespace": NAMESPACE}
-            await rig.admin.create({"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec})
+            await add_service(rig, who)
         stock = _plain_job(STOCK, STOCK, COLLECTIVE_TIMEOUT=str(_HANG_SECONDS))
         pod_file = folder / "stock-pod.json"
         pod_file.write_text(json.dumps({"apiVersion": "v1", "kind": "Pod", **stock["spec"]["template"]}))
@@ -168,15 +166,11 @@ def _figures(faults: list[str], ours: list[float], floor: list[float], stock: li
     def added(samples: list[float]) -> list[float]:
         return [own - least for own, least in zip(samples, floor, strict=True)]
 
-    weeks = [[week_goodput(mean(samples))] for samples in (ours, floor)]
     return [
         Figure("A fault → the next training step (mean)", "s", ours, "the floor", floor, limit=1.5, by_mean=True),
         Figure("What that adds to the floor (mean)", "s", added(ours), STOCK, added(stock), limit=0.25, by_mean=True),
         *(
             Figure(f"The next step after {name}", "s", of(fault, ours), "the floor", of(fault, floor))
             for fault, name in zip(FAULTS, ("an eviction", "a crash", "a GPU error", "a hang"), strict=True)
-        ),
-        Figure(
-            "Lost in a week with a fault every six hours", "%", [100 - weeks[0][0]], "the floor", [100 - weeks[1][0]]
         ),
     ]

@@ -159,6 +159,15 @@ def tao(space, tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def bucket(tao, minio, sandbox, monkeypatch):
+    """One that pods reach."""
+    from tests.support.bucket import Bucket
+
+    monkeypatch.setenv("AIRFLOW_CONN_LAKE", minio.connection(f"http://{sandbox.expose(minio.port)}"))
+    return Bucket(minio)
+
+
+@pytest.fixture
 def proxy(tao, tmp_path, monkeypatch):
     """From here on, `tao` reaches the cluster through a proxy that can inject faults."""
     from tests.support.fault_proxy import FaultProxy

@@ -6,7 +6,7 @@ from tao_airflow.state.attempt import Attempt
 from tao_airflow.training.checkpoint_patterns import as_regex, fixed_start
 
 RULE_FILES = ("checkpoints.sh", "checkpoints.awk")
-_ALWAYS = ("sitecustomize.py", "hook_reports.py", "hook_launchers.py")
+_ALWAYS = ("sitecustomize.py", "hook_path.py", "hook_reports.py", "hook_launchers.py")
 _FOR_FRAMEWORKS = ("interval", "saves", "training", "batches", "lightning", "trainer")
 
 

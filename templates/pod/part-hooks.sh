@@ -1,6 +1,7 @@
 # Has the job's Python processes load sitecustomize.py, which has a folder of its own, to hide no module.
 
 tao_start_hooks() {
+  [ -z "$TAO_RUN_SCRIPT$TAO_RUN_COPY" ] || PATH=$tao_user_path python3 "$tao_config/hook_path.py" >/dev/null
   mkdir -p "$tao_work/hook" && cat "$tao_config/sitecustomize.py" >"$tao_work/hook/sitecustomize.py" &&
     true >"$tao_work/hook/stacks" && export PYTHONPATH="$tao_work/hook${PYTHONPATH:+:$PYTHONPATH}" TAO_RUN_WRAPPER=$$
 } 2>/dev/null

@@ -51,7 +51,7 @@ def prepare_hooks():
     package = sys.modules["tao_hooks"] = type(sys)("tao_hooks")
     package.__path__ = ["/tao/config"]
     sys.meta_path.insert(0, HookInstaller())
-    if "launch" in " ".join(getattr(sys, "orig_argv", sys.argv)[:4]):
+    if "accelerate" in " ".join(getattr(sys, "orig_argv", sys.argv)[:4]):
         load("hook_launchers").complete_accelerate_launch()
 
 

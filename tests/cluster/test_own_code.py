@@ -88,6 +88,21 @@ def test_a_folder_runs_on_two_nodes_resumes_after_a_lost_pod_and_can_be_run_agai
     tao.assert_clean()
 
 
+def test_a_checkpoint_of_an_unknown_format_that_does_not_load_gives_way_to_the_one_before(tao):
+    command = (
+        'cd "$TAO_RESULTS_ROOT"; [ -z "$TAO_RESUME_FROM" ] || exec grep whole "$TAO_RESUME_FROM"\n'
+        f"echo whole >1.state; echo wh >2.state; {HELD}"
+    )
+    watcher = tao.watch(job_id := tao.submit(command, checkpoint="*.state"))
+    watcher.wait_for("started")
+    tao.evict(tao.pods(job_id)[0])
+    status = tao.status(watcher.result().id)
+    assert (status["state"], status["attempt"], status["checkpoint"][-8:]) == ("COMPLETE", 3, "/1.state")
+    assert "No checkpoint was saved after the stop." in tao.status(job_id, "--exact")["message"]
+    assert "It had resumed from 2.state and made no step" in watcher.log
+    assert status["warnings"][0].startswith("The checkpoint 2.state is passed over")
+
+
 @pytest.mark.parametrize(("image", "megabytes"), [(images.BUSYBOX, 3), extended(images.TRAINER, 100)])
 def test_odd_names_links_and_much_code_arrive_whole_for_any_user(tao, code, image, megabytes):
     data = random.Random(1).randbytes(megabytes << 20)

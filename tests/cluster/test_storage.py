@@ -12,6 +12,7 @@ from tao_airflow.engine import launching
 from tao_airflow.pod.templates import script
 from tao_airflow.state.stored_job import job_of
 from tao_airflow_sandbox import binaries, images
+from tests.support.bucket import Bucket
 from tests.support.hubs import COMMIT, Hubs
 from tests.support.tao import HELD
 from tests.support.waiting import eventually
@@ -19,35 +20,6 @@ from tests.support.waiting import eventually
 ODD = """it's "a" *.$HOME $(id) é😀 #?%20+.txt"""
 COCO = json.dumps({"annotations": [{"category_id": n % 2, "bbox": [n, 50 * (n % 2), 9, 9]} for n in range(20)]})
 SHOW = 'show() { (cd "$1" && find . -type f | sort | while read -r f; do echo "$f=$(cat "$f")"; done); }; '
-
-
-class Bucket:
-    def __init__(self, minio):
-        self.client, self.name = minio.client, minio.bucket()
-        self.url = f"s3://{self.name}"
-        self.results = {"results_root": f"{self.url}/results", "s3_conn_id": "lake"}
-
-    def put(self, key, body):
-        self.client.put_object(Bucket=self.name, Key=key, Body=body)
-        return f"{self.url}/{key}"
-
-    def names(self, prefix=""):
-        listed = self.client.list_objects_v2(Bucket=self.name, Prefix=prefix).get("Contents", [])
-        return sorted(entry["Key"].removeprefix(prefix) for entry in listed)
-
-    def get(self, key):
-        return self.client.get_object(Bucket=self.name, Key=key.removeprefix(f"{self.url}/"))["Body"].read()
-
-    def remove(self):
-        for key in self.names():
-            self.client.delete_object(Bucket=self.name, Key=key)
-        self.client.delete_bucket(Bucket=self.name)
-
-
-@pytest.fixture
-def bucket(tao, minio, sandbox, monkeypatch):
-    monkeypatch.setenv("AIRFLOW_CONN_LAKE", minio.connection(f"http://{sandbox.expose(minio.port)}"))
-    return Bucket(minio)
 
 
 def archive(members, mode="w:gz"):
@@ -187,7 +159,7 @@ def test_uploads_work_with_the_shell_and_tools_of_a_full_distribution(minio, tmp
     """The sandbox's images have busybox, and TAO's has dash and GNU's tools, as this host does."""
     bucket, results = Bucket(minio), tmp_path / "results"
     (tmp_path / "config").mkdir()
-    for name in ("upload.sh", "rclone.sh"):
+    for name in ("upload.sh", "upload-peers.sh", "checkpoints.sh", "rclone.sh"):
         (tmp_path / "config" / name).write_text(script(name).replace("/tao/", f"{tmp_path}/"))
     env = {
         "PATH": f"{binaries.prefix('rclone')}/bin:/usr/bin:/bin",

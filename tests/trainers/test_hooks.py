@@ -1,5 +1,7 @@
 """Scripts that know nothing of the provider, with the real Trainer and the real Lightning, in pods."""
 
+import json
+
 import pytest
 
 from tao_airflow import TaoClient
@@ -37,13 +39,11 @@ def finished(tao, watcher):
     [
         ("torchrun with_trainer.py 2>&1 | tee -a /data/log", 2, 5, "loss"),
         ("python with_lightning.py", 2, 5, "train_loss"),
-        extended("accelerate launch --cpu with_trainer.py", 2, 4, "loss"),
         extended("python with_trainer.py", 1, 4, "loss"),
         extended("python with_lightning.py", 1, 5, "train_loss"),
     ],
 )
 def test_an_eviction_loses_no_step_and_changes_no_weight(tao, command, nodes, transformers, loss):
-    command = command.replace("accelerate launch", "python -m accelerate.commands.launch")
     undisturbed = finished(tao, tao.watch(tao.submit(command, num_nodes=nodes, **trainers.job(transformers))))
     watcher = tao.watch(job_id := tao.submit(command, num_nodes=nodes, **trainers.job(transformers, **WATCHED)))
     evicted = strike_at(tao, job_id, 28, tao.evict)
@@ -64,3 +64,69 @@ def test_an_eviction_loses_no_step_and_changes_no_weight(tao, command, nodes, tr
         return each["checkpoint"].removeprefix(each["results_dir"]), sorted({path.name for path in found})
 
     assert saves_of(status) == saves_of(undisturbed)
+
+
+def test_accelerate_launch_trains_as_one_job_and_resumes_through_a_bucket(tao, bucket):
+    command = "python -m accelerate.commands.accelerate_cli launch --cpu with_trainer.py"
+    watcher = tao.watch(job_id := tao.launch(command, num_nodes=2, **trainers.job(4, **WATCHED), **bucket.results))
+    strike_at(tao, job_id, 45, tao.evict, rank=0)
+    status = finished(tao, watcher)
+
+    assert trainers.steps_in(tao.space.volume / "steps") == list(range(1, 81))
+    assert [each[-10:] for each in trainers.weights_in(tao.logs(job_id))] == ["of 2 ranks"]
+    assert json.loads(bucket.get(f"{status['checkpoint']}/trainer_state.json"))["max_steps"] == 80
+    stored = bucket.names(f"results/{job_id}/")
+    assert {"out/checkpoint-80/rng_state_0.pth", "out/checkpoint-80/rng_state_1.pth"} <= set(stored)
+    assert not [name for name in stored if name.startswith("tao-checkpoints/") and "/checkpoint-" in name]
+
+
+@pytest.mark.parametrize("save_seconds", [1, extended(35)])
+def test_a_loop_of_its_own_saves_with_dcp_under_torchrun_for_as_long_as_it_needs(tao, save_seconds):
+    fields = trainers.job(4, **WATCHED, SAVE_SECONDS=save_seconds) | {"num_nodes": 2, "checkpoint": "step-*"}
+    watcher = tao.watch(job_id := tao.submit("torchrun with_dcp.py | tee /data/log", **fields))
+    assert strike_at(tao, job_id, 5, tao.evict)["saved_on_stop"]
+    status = finished(tao, watcher)
+    assert trainers.steps_in(tao.space.volume / "steps") == list(range(1, 81))
+    assert (status["metrics"], status["checkpoint"]) == ({"sum": sum(range(81))}, f"{status['results_dir']}/step-80")
+
+
+@pytest.mark.extended
+def test_a_checkpoint_that_looks_whole_and_does_not_load_gives_way_to_the_one_before(tao):
+    def spoil_and_kill(pod):
+        (folder,) = tao.space.volume.glob("results/*/out/checkpoint-40")
+        (folder / "optimizer.pt").write_text("neither a zip file nor a pickle")
+        tao.space.kubectl("exec", pod["metadata"]["name"], "--", "sh", "-c", "pkill -KILL -f with_traine[r].py$")
+
+    watcher = tao.watch(job_id := tao.submit(["python", "with_trainer.py"], **trainers.job(**WATCHED)))
+    strike_at(tao, job_id, 42, spoil_and_kill)
+    status = finished(tao, watcher)
+    assert "It had resumed from out/checkpoint-40 and made no step" in watcher.log
+    assert (status["attempt"], trainers.steps_in(tao.space.volume / "steps")[-60:]) == (3, list(range(21, 81)))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("script", ["with_trainer.py", "with_lightning.py"])
+def test_a_model_outside_the_results_is_told_of_and_kept_whatever_sets_pythonpath(tao, script):
+    fields = trainers.job(OUTPUT="/tmp/out", STEPS=30)
+    status = finished(
+        tao, tao.watch(tao.submit(f"PYTHONPATH={fields['env_vars']['PYTHONPATH']} python {script}", **fields))
+    )
+    assert [each.startswith("The script saves to /tmp/out") for each in status["warnings"]] == [True]
+    assert (tao.space.volume / status["checkpoint"].removeprefix("/data/")).exists()
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("before", "fields", "said"),
+    [
+        ("import transformers; transformers.__version__ = '9.0.0'", {}, "it knows versions 4.46 to 5, and this is 9.0"),
+        ("open(__import__('os').environ['TAO_RESULTS_ROOT'] + '/tao-checkpoints', 'w')", {}, "NotADirectoryError"),
+        ("", {"framework_hooks": False}, ""),
+    ],
+)
+def test_a_hook_that_cannot_work_steps_aside_with_one_line(tao, before, fields, said):
+    command = ["python", "-c", f"{before}\nimport with_trainer"]
+    status = finished(tao, tao.watch(tao.submit(command, **trainers.job(STEPS=20), **fields)))
+    told = [line for line in tao.logs(status["id"]).splitlines() if "tao:" in line]
+    assert [said in line for line in told] == [True] * bool(said)
+    assert (status["checkpoint"], len(trainers.weights_in(tao.logs(status["id"])))) == (None, 1)

@@ -17,4 +17,6 @@ def note_step(step, rank):
 
 def show_weights(model, world):
     weights = b"".join(each.detach().numpy().tobytes() for each in model.parameters())
-    print(f"\nweights {hashlib.sha256(weights).hexdigest()[:16]} of {world} ranks")
+    print(line := f"\nweights {hashlib.sha256(weights).hexdigest()[:16]} of {world} ranks")
+    if "WEIGHTS_FILE" in os.environ:
+        Path(os.environ["WEIGHTS_FILE"]).write_text(line)

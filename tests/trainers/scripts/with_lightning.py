@@ -1,6 +1,7 @@
 """An ordinary Lightning script. It knows nothing of the provider but its results folder."""
 
 import os
+from pathlib import Path
 
 import lightning
 import torch
@@ -39,7 +40,14 @@ trainer = lightning.Trainer(
     num_nodes=nodes,
     strategy="ddp" if nodes > 1 else "auto",
     log_every_n_steps=5,
-    callbacks=[ModelCheckpoint(monitor="val_loss", save_top_k=2)],
+    callbacks=[
+        ModelCheckpoint(monitor="val_loss", save_top_k=2),
+        *[ModelCheckpoint(save_last=True)] * ("RESUMES" in os.environ),
+    ],
 )
-trainer.fit(net, DataLoader(training, batch_size=4, shuffle=True), DataLoader(validation, batch_size=20))
+saved = (
+    sorted(Path(trainer.default_root_dir).rglob("last*.ckpt"), key=os.path.getmtime) if "RESUMES" in os.environ else []
+)
+loaders = DataLoader(training, batch_size=4, shuffle=True), DataLoader(validation, batch_size=20)
+trainer.fit(net, *loaders, ckpt_path=saved[-1] if saved else None)
 show_weights(net, trainer.world_size)

@@ -5,6 +5,7 @@ import os
 import torch
 from shared import STEPS, note_step, show_weights
 from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainerCallback, TrainingArguments
+from transformers.trainer_utils import get_last_checkpoint
 
 
 class NoteSteps(TrainerCallback):
@@ -32,5 +33,5 @@ arguments = TrainingArguments(
     report_to=[],
 )
 trainer = Trainer(model, arguments, train_dataset=rows[:200], eval_dataset=rows[200:], callbacks=[NoteSteps()])
-trainer.train()
+trainer.train(get_last_checkpoint(arguments.output_dir) if "RESUMES" in os.environ else None)
 show_weights(model, arguments.world_size)
