@@ -1,6 +1,6 @@
 """Trains a model with the ordinary PyTorch Lightning script in trainer/, and fine-tunes it on mirrored digits.
 
-A job that loses its pod goes on from its newest checkpoint. On a sandbox, first run `tao-airflow sandbox install-tao`.
+A job that loses its pod resumes by itself. On a sandbox, first run `tao-airflow sandbox install-tao`.
 """
 
 from airflow.sdk import DAG, Param

@@ -1,27 +1,17 @@
 """Trains a small network on handwritten digits with PyTorch Lightning, from scratch or from a checkpoint's weights.
 
 The images are scikit-learn's copy of "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak, from
-the UCI Machine Learning Repository. The script also runs on a laptop: the three TAO_ variables are optional.
+the UCI Machine Learning Repository. The script also runs on a laptop: TAO_RESULTS_ROOT is optional.
 """
 
 import argparse
-import json
 import os
-from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
 from model import Classifier
 from sklearn.datasets import load_digits
 from torch.utils.data import DataLoader, TensorDataset, random_split
-
-
-class WriteMetrics(pl.Callback):
-    def on_train_epoch_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        metrics = {name: value.item() for name, value in trainer.callback_metrics.items()}
-        with Path(os.environ.get("TAO_METRICS_FILE", "metrics.jsonl")).open("a") as file:
-            print(json.dumps({"epoch": trainer.current_epoch, **metrics}), file=file)
-
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--epochs", type=int, default=10)
@@ -38,7 +28,7 @@ training, validation = random_split(dataset, [0.8, 0.2])
 results = os.environ.get("TAO_RESULTS_ROOT", ".")
 trainer = pl.Trainer(
     max_epochs=args.epochs,
-    callbacks=[WriteMetrics(), pl.callbacks.ModelCheckpoint(f"{results}/checkpoints")],
+    callbacks=[pl.callbacks.ModelCheckpoint(f"{results}/checkpoints")],
     logger=False,
     enable_progress_bar=False,
 )
@@ -46,5 +36,4 @@ trainer.fit(
     Classifier.load_from_checkpoint(args.weights) if args.weights else Classifier(),
     DataLoader(training, batch_size=32, shuffle=True),
     DataLoader(validation, batch_size=512),
-    ckpt_path=os.environ.get("TAO_RESUME_FROM"),
 )

@@ -57,6 +57,7 @@ def test_a_training_outlives_an_eviction_and_an_interruption(real_tao, tao):
     assert [line["epoch"] for line in lines() if "epoch" in line].count(0) == 1
 
     plotted = curves(tao.store.progress(status["id"]))
+    assert status["progress"]["step"] == status["progress"]["max_step"] > EPOCHS
     assert plotted["x"] == list(range(EPOCHS))
     assert None not in plotted["series"]["train_loss"]
     assert f"/model_epoch_{status['checkpoint_epoch']:03d}_step_" in status["checkpoint"]
