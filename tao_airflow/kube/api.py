@@ -174,10 +174,6 @@ class Api:
             async for chunk in response.content.iter_any():
                 yield chunk
 
-    async def execute(self, namespace: str, pod: str, container: str, command: list[str]) -> AsyncIterator[bytes]:
-        async for chunk in self.client.execute(await self.path("Pod", namespace, pod), command, container):
-            yield chunk
-
 
 class ClusterPool:
     """One client for each cluster, made on first use."""

@@ -238,22 +238,6 @@ class Client:
         async with socket:
             yield socket
 
-    async def execute(self, path: str, command: list[str], container: str) -> AsyncIterator[bytes]:
-        """The standard output of a command in a pod. Raises unless the command exits 0."""
-        query = [("container", container), ("stdout", "true"), *(("command", word) for word in command)]
-        report = b""
-        async with self.websocket(f"{path}/exec", query, ["v4.channel.k8s.io"]) as socket:
-            with suppress(TimeoutError):
-                while (frame := await socket.receive(self.timeout)).type == aiohttp.WSMsgType.BINARY:
-                    if frame.data[:1] == b"\x01":
-                        yield frame.data[1:]
-                    elif frame.data[:1] == b"\x03":
-                        report += frame.data[1:]
-        if b'"Success"' not in report:
-            raise TransientApiError(
-                f"`{command[0]}` did not finish in the pod: {_message(report) or 'connection lost'}"
-            )
-
     def _unreachable(self, server: str, error: Exception) -> TransientApiError:
         metrics.count("api_errors", status="timeout" if isinstance(error, TimeoutError) else "unreachable")
         if isinstance(error, aiohttp.ClientConnectorError):

@@ -18,12 +18,16 @@ Size = tuple[int, int]  # Columns and rows.
 
 @dataclass(frozen=True)
 class Streams:
-    """With `sizes` the command gets a terminal, and its errors come with its output."""
+    """With `sizes` the command gets a terminal, and its errors come with its output.
+
+    An asynchronous `stdout` sets the pace at which the output is read.
+    """
 
     stdout: Callable[[bytes], object]
     stderr: Callable[[bytes], object]
     stdin: AsyncIterator[bytes] | None = None
     sizes: AsyncIterator[Size] | None = None
+    idle_timeout: float | None = None  # A command that is silent for this long counts as lost.
 
 
 async def run_in_pod(api: Api, namespace: str, pod: str, container: str, command: list[str], streams: Streams) -> int:
@@ -33,12 +37,14 @@ async def run_in_pod(api: Api, namespace: str, pod: str, container: str, command
     query += [("command", word) for word in command]
     path, report = f"{await api.path('Pod', namespace, pod)}/exec", bytearray()
     sinks = {_STDOUT: streams.stdout, _STDERR: streams.stderr, _STATUS: report.extend}
-    async with api.client.websocket(path, query, [_CAN_CLOSE, "v4.channel.k8s.io"]) as socket:
+    async with api.client.websocket(path, query, [_CAN_CLOSE] * bool(streams.stdin) + ["v4.channel.k8s.io"]) as socket:
         senders = [asyncio.create_task(send(socket, streams)) for send in (_send_input, _send_sizes)]
         try:
-            async for frame in socket:
-                if frame.type == aiohttp.WSMsgType.BINARY and len(frame.data) > 1 and frame.data[0] in sinks:
-                    sinks[frame.data[0]](frame.data[1:])
+            with suppress(TimeoutError):
+                while (frame := await socket.receive(streams.idle_timeout)).type == aiohttp.WSMsgType.BINARY:
+                    sink = sinks.get(frame.data[0]) if len(frame.data) > 1 else None
+                    if sink and asyncio.iscoroutine(taking := sink(frame.data[1:])):
+                        await taking
         finally:
             for sender in senders:
                 sender.cancel()

@@ -32,20 +32,18 @@ class Pod:
     async def run(self, command: list[str], streams: Streams) -> int:
         return await run_in_pod(self.api, self.namespace, self.name, MAIN_CONTAINER, command, streams)
 
-    def output(self, command: list[str]) -> AsyncIterator[bytes]:
-        """At the reader's pace. Raises unless the command exits 0."""
-        return self.api.execute(self.namespace, self.name, MAIN_CONTAINER, command)
-
     async def check(
         self,
         script: str,
         *arguments: str,
         stdin: AsyncIterator[bytes] | None = None,
         stdout: Callable[[bytes], object] = len,
+        idle_timeout: float | None = None,
     ) -> None:
         """Raises Refused with what the script wrote to stderr, unless it exits 0."""
         errors = bytearray()
-        if code := await self.run(["sh", "-c", script, "sh", *arguments], Streams(stdout, errors.extend, stdin)):
+        streams = Streams(stdout, errors.extend, stdin, idle_timeout=idle_timeout)
+        if code := await self.run(["sh", "-c", script, "sh", *arguments], streams):
             raise Refused(errors[-1000:].decode(errors="replace").strip() or f"The command in the pod exited {code}.")
 
 

@@ -78,11 +78,12 @@ async def remove_readers(ctx: Context, attempt: Attempt) -> None:
 
 
 async def _pods_with_copies(attempt: Attempt, reader: Pod) -> list[str]:
-    folder = logs_folder(attempt)
+    folder, listing = logs_folder(attempt), bytearray()
     command = ["sh", "-c", '[ ! -d "$0" ] || ls "$0"', folder]
     if in_bucket(folder):
         command = [*_RCLONE, "lsf", f"{rclone_remote(folder)}/"]
-    names = b"".join([chunk async for chunk in reader.output(command)]).decode(errors="replace").split("\n")
+    await reader.check('exec "$@"', *command, stdout=listing.extend, idle_timeout=reader.api.client.timeout)
+    names = listing.decode(errors="replace").split("\n")
     # The workload can write there too, and a name becomes part of a path in the store.
     stems = [name.removesuffix(".log") for name in names if name.endswith(".log")]
     return [stem for stem in stems if stem.startswith(f"{attempt.id}-") and stem.replace("-", "").isalnum()]
@@ -102,11 +103,14 @@ async def _refill(ctx: Context, attempt: Attempt, stream: LogStream, reader: Pod
         if in_output and (points := await asyncio.to_thread(in_output.feed, text, cursor.offset)):
             await save_progress(ctx, attempt.id, points)
 
-    async for chunk in reader.output([*_RCLONE, "cat", rclone_remote(path)] if in_bucket(path) else ["cat", path]):
-        pending += chunk
+    async def take(chunk: bytes) -> None:
+        pending.extend(chunk)
         while len(pending) >= SEGMENT_BYTES:
             await save(bytes(pending[:SEGMENT_BYTES]))
             del pending[:SEGMENT_BYTES]
+
+    command = [*_RCLONE, "cat", rclone_remote(path)] if in_bucket(path) else ["cat", path]
+    await reader.check('exec "$@"', *command, stdout=take, idle_timeout=reader.api.client.timeout)
     if pending:
         await save(bytes(pending))
     _, collected = await ctx.store.call(ctx.store.blocking.archive(attempt.id, stream).end)
