@@ -1,9 +1,9 @@
-"""Where the page is, also when Airflow is served below a path."""
+"""Where the page is, also when Airflow is served below a path, and the link to it that a task saves."""
 
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
-from airflow.sdk import conf
+from airflow.sdk import BaseOperator, BaseOperatorLink, conf
 
 from tao_airflow.state.ids import is_id, is_sweep_id
 
@@ -34,3 +34,15 @@ def job_or_run_path(job_id: object, task: Any) -> str:
     if is_id(job_id):
         return framed_path(f"{'sweeps' if is_sweep_id(job_id) else 'jobs'}/{job_id}")
     return framed_path("?" + urlencode({"dag_id": task.dag_id, "run_id": task.run_id}))
+
+
+class SavedJobLink(BaseOperatorLink):
+    """For a user's own subclass. Airflow saves it in an XCom as the task ends, and the task also does so earlier."""
+
+    name = LINK_NAME
+
+    def get_link(self, operator: BaseOperator, *, ti_key: Any) -> str:
+        return job_or_run_path(getattr(getattr(operator, "_execution", None), "linked_id", ""), ti_key)
+
+
+SAVED_LINK = SavedJobLink()

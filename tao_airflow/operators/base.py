@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperator, Context
 
+from tao_airflow.addresses import SAVED_LINK
 from tao_airflow.compat.operators import bundle_path, is_being_unmapped, with_defaults
 from tao_airflow.configuration import airflow_option, read_settings
 from tao_airflow.errors import InvalidInput
@@ -15,7 +16,6 @@ from tao_airflow.job.credential_lint import find_credentials, scrub
 from tao_airflow.job.documents.nested import is_unresolved
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.jobs import load_draft, load_job
-from tao_airflow.operators.steps.link import SAVED_LINK
 from tao_airflow.state.ids import check_id
 
 if TYPE_CHECKING:

@@ -12,13 +12,13 @@ from datetime import UTC, datetime
 import msgspec
 
 from tao_airflow.context import Context
-from tao_airflow.errors import DamagedFile, InvalidInput, MissingConnection, NewerFormat, TaoError, Unavailable
+from tao_airflow.errors import DamagedFile, InvalidInput, MissingConnection, NewerFormat, TaoError
 from tao_airflow.reporting.status import summarise
 from tao_airflow.retrying import monotonic
 from tao_airflow.state.attempt import ClusterRef, Phase, Role, TaskRef
 from tao_airflow.state.lease import is_unwatched
 from tao_airflow.state.record import State
-from tao_airflow.store.store import Store, is_about_one_file
+from tao_airflow.store.store import Store, is_outage
 from tao_airflow.training.curves import main_metric
 from tao_airflow.training.progress import gpu_seconds
 from tao_airflow.training.tao.invocation import ranked_by
@@ -71,7 +71,7 @@ def entry_of(store: Store, job_id: str, now: float) -> IndexEntry | None:
     except InvalidInput:
         return None
     except Exception as error:
-        if isinstance(error, Unavailable | MissingConnection) and not is_about_one_file(error):
+        if is_outage(error) or isinstance(error, MissingConnection):
             raise
         return IndexEntry(job_id, "UNKNOWN", "Unreadable", message=str(error))
     entry = IndexEntry(job_id, record.state, summary["reason"], record.image)

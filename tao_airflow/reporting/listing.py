@@ -4,12 +4,11 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any
 
-from tao_airflow.errors import Unavailable
 from tao_airflow.reporting.status import job_status
 from tao_airflow.state.record import timestamp
 from tao_airflow.state.updates import LogFn
 from tao_airflow.store.async_store import AsyncStore
-from tao_airflow.store.store import is_about_one_file
+from tao_airflow.store.store import is_outage
 
 
 async def list_statuses(
@@ -22,7 +21,7 @@ async def list_statuses(
         try:
             return await store.query(job_status, job_id, now, waiting, holders)
         except Exception as error:
-            if isinstance(error, Unavailable) and not is_about_one_file(error):
+            if is_outage(error):
                 raise
             log(f"Warning: {job_id} is left out. {error}")
             return None

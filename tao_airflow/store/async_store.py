@@ -8,12 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from tao_airflow.errors import Unavailable
 from tao_airflow.retrying import retry_for
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.lease import Holders
 from tao_airflow.state.sweep import Sweep
-from tao_airflow.store.store import Store, is_about_one_file
+from tao_airflow.store.store import Store, is_outage
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -49,7 +48,7 @@ class AsyncStore:
             loop = asyncio.get_running_loop()
             return await loop.run_in_executor(self._threads, contextvars.copy_context().run, blocking, *args)
 
-        return await retry_for(self._outage_timeout, once, _is_outage, "A call to the store")
+        return await retry_for(self._outage_timeout, once, is_outage, "A call to the store")
 
     async def query(self, function: Callable[Concatenate[Store, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """For one that takes the blocking store first."""
@@ -96,7 +95,3 @@ class AsyncStore:
     read_json = _in_thread(Store.read_json)
     update_json = _in_thread(Store.update_json)
     replace_json = _in_thread(Store.replace_json)
-
-
-def _is_outage(error: BaseException) -> bool:
-    return isinstance(error, Unavailable) and not is_about_one_file(error)

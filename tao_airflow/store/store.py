@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 import msgspec
 
-from tao_airflow.errors import DamagedFile, InvalidInput, NewerFormat
+from tao_airflow.errors import DamagedFile, InvalidInput, NewerFormat, StoreUnavailable
 from tao_airflow.job.clouds import S3, cloud_of
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.state.attempt import FORMAT_VERSION, Attempt, ClusterRef, Phase
@@ -54,9 +54,10 @@ class _PlacesFile(_Versioned):
     value: list[Annotated[list[str], msgspec.Meta(min_length=3)]] = []
 
 
-def is_about_one_file(error: BaseException) -> bool:
-    """Such a fault does not pass by itself, and says nothing of the rest of the store."""
-    return isinstance(error.__cause__, PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError)
+def is_outage(error: BaseException) -> bool:
+    """A fault of one file is none: it does not pass by itself, and says nothing of the rest of the store."""
+    of_one_file = PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError
+    return isinstance(error, StoreUnavailable) and not isinstance(error.__cause__, of_one_file)
 
 
 class Store:

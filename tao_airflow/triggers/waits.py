@@ -15,8 +15,7 @@ from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.updates import LogFn
 from tao_airflow.supervisor.jobs import attempts_of
-from tao_airflow.supervisor.outages import through_outages
-from tao_airflow.supervisor.supervising import stop_job_or_sweep
+from tao_airflow.supervisor.supervising import stop_job_or_sweep, through_outages
 from tao_airflow.supervisor.sweeps import look_after_sweep
 from tao_airflow.triggers.wait_for import WaitFor
 

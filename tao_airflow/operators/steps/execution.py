@@ -15,11 +15,11 @@ from airflow.sdk import BaseOperator
 from airflow.sdk import Context as TaskContext
 from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowTaskTimeout
 
+from tao_airflow.addresses import SAVED_LINK
 from tao_airflow.compat.task_runner import after_deferral
 from tao_airflow.context import Context, open_context
 from tao_airflow.errors import Refused, RetryableError, TaoError, Unavailable
 from tao_airflow.operators.steps.hand_off import stop_in_subprocess, wait_for_trigger_start
-from tao_airflow.operators.steps.link import SAVED_LINK
 from tao_airflow.state.attempt import TaskRef
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.lease import Host

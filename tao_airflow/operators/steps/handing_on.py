@@ -1,18 +1,19 @@
-"""What a task logs, pushes and returns once its job has ended."""
+"""What a task logs, pushes, returns and tells its callback once an attempt of its job has ended."""
 
 import asyncio
 import json
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
-from airflow.sdk import Asset
+from airflow.sdk import Asset, BaseOperator
 
 from tao_airflow.engine.inspection.copying import fetch_results
 from tao_airflow.engine.logs.follower import returned_file
 from tao_airflow.errors import Refused
 from tao_airflow.loading.shipping import function
 from tao_airflow.operators.steps.execution import Execution
-from tao_airflow.reporting.status import checkpoint_of, summarise
+from tao_airflow.reporting.status import checkpoint_of, job_status, summarise
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.training.goodput import describe_goodput
 
@@ -53,3 +54,27 @@ async def returned_by(run: Execution, job_id: str) -> Any:
             copy = await fetch_results(run.ctx, job_id, f"{function.FOLDER}/returned.json", folder, run.log)
             text = await asyncio.to_thread(copy.read_text)
     return json.loads(text)
+
+
+def callbacks_of(task: BaseOperator) -> list[Callable[[Any], object]]:
+    given = getattr(task, "on_attempt_lost_callback", None) or []
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+async def tell_lost_attempts(run: Execution, latest: Attempt) -> None:
+    """Once for each, unless the worker dies in between. A callback that fails is logged, as Airflow's own are."""
+    ctx, task = run.ctx, run.task
+    callbacks, who, lost = callbacks_of(task), f"{task.dag_id}.{task.task_id}", [latest]
+    while callbacks and (job_id := lost[-1].retry_of):
+        if not (earlier := await ctx.store.find_attempt(job_id)) or who in earlier.loss_told_by:
+            break
+        lost.append(earlier)
+    for attempt in reversed(lost[1:]):
+        status = await ctx.store.query(job_status, attempt.id, ctx.now())
+        told: dict[str, Any] = {**run.context, "attempt": status, "next_job_id": attempt.retried_by}
+        for callback in callbacks:
+            try:
+                await asyncio.to_thread(callback, dict(told))
+            except Exception:
+                task.log.exception("on_attempt_lost_callback failed for %s. The job goes on.", attempt.id)
+        await ctx.store.update_attempt(attempt.id, Attempt.mark_loss_told, who)

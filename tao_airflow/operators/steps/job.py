@@ -9,11 +9,10 @@ from tao_airflow.engine.helper_jobs.log_recovery import fill_gaps_again
 from tao_airflow.engine.opening import open_attempt
 from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.watching import refresh_job, stop_job, watch_attempt
-from tao_airflow.operators.steps.callbacks import callbacks_of, tell_lost_attempts
 from tao_airflow.operators.steps.checks import CheckSteps
 from tao_airflow.operators.steps.execution import Execution
-from tao_airflow.operators.steps.handing_on import hand_on
-from tao_airflow.operators.steps.own_job import OwnJob
+from tao_airflow.operators.steps.handing_on import callbacks_of, hand_on, tell_lost_attempts
+from tao_airflow.operators.steps.own_job import find_own, open_own
 from tao_airflow.reporting.mlflow.runs import track_briefly
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.state.attempt import Attempt, Phase
@@ -21,7 +20,7 @@ from tao_airflow.state.ids import check_id
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.retry import needs_no_more_care
-from tao_airflow.supervisor.outages import through_outages
+from tao_airflow.supervisor.supervising import through_outages
 from tao_airflow.triggers.task_state import task_ref
 from tao_airflow.triggers.wait_for import WaitFor
 
@@ -37,7 +36,7 @@ class JobSteps:
         self._had_ended = False  # Before the task that was given its id began.
 
     async def find_own(self) -> str | None:
-        if job_id := await OwnJob(self._run).find():
+        if job_id := await find_own(self._run):
             await self._set_job_id(job_id)
         return job_id
 
@@ -47,7 +46,7 @@ class JobSteps:
         tasks: dict[str, Any] = {"origin": run.ref, "owner": task_ref(run.context["ti"], owner) if owner else None}
         opening = partial(open_attempt, run.ctx, plan, **tasks, requested_at=run.began, after_preflight=after_preflight)
         async with self._checks.recording_refusal(plan, Reason.NOT_SUBMITTED):
-            attempt = await OwnJob(run).open(opening)
+            attempt = await open_own(run, opening)
         await self._set_job_id(attempt.id)
         run.log(f"Opened the record of job {attempt.id}.")
         return attempt.id
@@ -136,7 +135,7 @@ class JobSteps:
         while True:
             if (attempt := await run.ctx.store.latest_attempt(job_id)).id != run.job_id:
                 await self._set_job_id(attempt.id)
-            await tell_lost_attempts(run.ctx, attempt, run.task, run.context)
+            await tell_lost_attempts(run, attempt)
             if needs_no_more_care(attempt):
                 return attempt
             if attempt.is_due_for_submit:  # The triggerer may lack the credentials.

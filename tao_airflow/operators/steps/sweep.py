@@ -11,10 +11,10 @@ from tao_airflow.loading.sweeps import LoadedSweep, overrides_of
 from tao_airflow.operators.steps.checks import CheckSteps
 from tao_airflow.operators.steps.execution import Execution
 from tao_airflow.operators.steps.handing_on import describe_asset_events
-from tao_airflow.operators.steps.own_job import OwnJob
+from tao_airflow.operators.steps.own_job import find_own, open_own
 from tao_airflow.reporting.status import job_status
 from tao_airflow.state.sweep import Search, Sweep
-from tao_airflow.supervisor.outages import through_outages
+from tao_airflow.supervisor.supervising import through_outages
 from tao_airflow.supervisor.sweeps import ensure_sweeps_secret
 from tao_airflow.supervisor.trial_runner import optuna_search
 from tao_airflow.sweeps.opening import open_sweep
@@ -28,13 +28,13 @@ class SweepSteps:
 
     async def find_or_open(self, load: Callable[[], LoadedSweep], conn_id: str) -> str:
         run = self._run
-        if not (sweep_id := await OwnJob(run).find()):
+        if not (sweep_id := await find_own(run)):
             loaded = load()
             await optuna_search()
             plan = await self._checks.plan(loaded.job, conn_id)
             with self._checks.sharing_view(plan):
                 await self._checks.preflight(plan)
-            sweep_id = (await OwnJob(run).open(partial(self._open, plan, loaded.search))).id
+            sweep_id = (await open_own(run, partial(self._open, plan, loaded.search))).id
             run.log(f"Opened sweep {sweep_id}, with seed {loaded.search.seed}.")
         await run.push(id=sweep_id)
         return sweep_id

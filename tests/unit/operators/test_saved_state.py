@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tao_airflow.operators.steps.saved_state import load_state, save_state
+from tao_airflow.operators.steps.own_job import load_state, save_state
 from tao_airflow.store.async_store import AsyncStore
 from tao_airflow.store.store import Store
 
@@ -45,7 +45,7 @@ def store(tmp_path):
     ],
 )
 def test_a_task_finds_its_own_job_and_a_new_run_only_stops_the_old_one(store, later, expected, monkeypatch):
-    monkeypatch.setattr("tao_airflow.operators.steps.saved_state.save_task_state", lambda *_: None)
+    monkeypatch.setattr("tao_airflow.operators.steps.own_job.save_task_state", lambda *_: None)
     asyncio.run(save_state(store, context(), STATE))
     assert [asyncio.run(load_state(store, each)) for each in later][-1] == expected
 
