@@ -13,16 +13,11 @@ from tao_airflow.state.stored_job import resolved_fields
 from tao_airflow.state.sweep import Search, Sweep
 
 
-async def open_sweep(ctx: Context, plan: Plan, search: Search, key: str, origin: TaskRef | None = None) -> Sweep:
-    """After preflight. The same `key` opens the same sweep. All its trials run the code as it is now."""
-    return await store_sweep(
-        ctx, plan, search, key, origin, await cluster_fingerprint(ctx, plan.cluster, plan.namespace)
-    )
-
-
-async def store_sweep(
-    ctx: Context, plan: Plan, search: Search, key: str, origin: TaskRef | None, fingerprint: list[str]
+async def open_sweep(
+    ctx: Context, plan: Plan, search: Search, key: str, origin: TaskRef | None = None, *, has_cluster: bool = True
 ) -> Sweep:
+    """After preflight. The same `key` opens the same sweep. All its trials run the code as it is now."""
+    fingerprint = await cluster_fingerprint(ctx, plan.cluster, plan.namespace) if has_cluster else []
     packed = await asyncio.to_thread(pack, plan.job.code, plan.job.allow_literals) if plan.job.code else None
     collisions = 0
     while True:

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,7 +18,6 @@ from tao_airflow.job.command import find_tao_call
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.shipping.archive import pack
 from tao_airflow.operators.steps.checks import CheckSteps
-from tao_airflow.operators.steps.execution import Execution
 from tao_airflow.operators.steps.job import JobSteps
 from tao_airflow.operators.steps.steps import Steps
 from tao_airflow.operators.steps.sweep import SweepSteps
@@ -30,11 +28,10 @@ from tao_airflow.state.attempt import Attempt, ClusterRef, PodFacts
 from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.stored_job import job_of
-from tao_airflow.state.sweep import Search, Sweep, Trial
+from tao_airflow.state.sweep import Sweep, Trial
 from tao_airflow.supervisor.gc_actions import GcAction, GcOptions
 from tao_airflow.supervisor.trial_runner import optuna_search
 from tao_airflow.sweeps import rules
-from tao_airflow.sweeps.opening import store_sweep
 from tao_airflow.sweeps.status import result_of
 from tao_airflow.sweeps.trials import trial_job
 from tao_airflow.testing.outcomes import Completes, Ending, Fails
@@ -48,8 +45,8 @@ EndingOf = Callable[[TaoJob], Ending]
 class StepsWithoutCluster(Steps):
     def __init__(self, *arguments: Any, ending_of: EndingOf) -> None:
         super().__init__(*arguments)
-        self.checks = _Checks(self)
-        self.job, self.sweep = _Job(self, self.checks, ending_of), _Sweep(self, self.checks, ending_of)
+        self.ending_of, self.checks = ending_of, _Checks(self)
+        self.job, self.sweep = _Job(self, self.checks), _Sweep(self, self.checks)
 
     async def stop_if_task_stopped(self) -> None:
         pass
@@ -71,9 +68,6 @@ class _Checks(CheckSteps):
         lint_manifest(plan.preview(self._run.ctx.settings).job, job)
         return plan
 
-    def sharing_view(self, plan: Plan) -> AbstractContextManager[object]:
-        return nullcontext()
-
     async def preflight(self, plan: Plan) -> None:
         pass
 
@@ -87,9 +81,7 @@ class _Checks(CheckSteps):
 
 
 class _Job(JobSteps):
-    def __init__(self, run: Execution, checks: CheckSteps, ending_of: EndingOf) -> None:
-        super().__init__(run, checks)
-        self._ending_of = ending_of
+    _run: StepsWithoutCluster
 
     async def open_record(self, plan: Plan, owner: str | None, *, after_preflight: bool) -> str:
         run, code = self._run, pack(plan.job.code, plan.job.allow_literals).code if plan.job.code else None
@@ -114,7 +106,7 @@ class _Job(JobSteps):
 
     async def watch(self, job_id: str) -> str:
         if not (attempt := await self._run.ctx.store.attempt(job_id)).outcome:
-            attempt = await _end_as_chosen(self._run.ctx, attempt, self._ending_of)
+            attempt = await _end_as_chosen(self._run.ctx, attempt, self._run.ending_of)
         return await self._hand_on(attempt)
 
     async def archive(self, attempt: Attempt) -> str:
@@ -126,12 +118,8 @@ class _Job(JobSteps):
 
 
 class _Sweep(SweepSteps):
-    def __init__(self, run: Execution, checks: CheckSteps, ending_of: EndingOf) -> None:
-        super().__init__(run, checks)
-        self._ending_of = ending_of
-
-    async def _open(self, plan: Plan, search: Search, key: str) -> Sweep:
-        return await store_sweep(self._run.ctx, plan, search, key, self._run.ref, [])
+    _run: StepsWithoutCluster
+    _has_cluster = False
 
     async def watch(self, sweep_id: str) -> Sweep:
         ctx, search = self._run.ctx, await optuna_search()
@@ -139,7 +127,7 @@ class _Sweep(SweepSteps):
             trial = Trial(len(sweep.trials), search.suggest(sweep.search, sweep.trials), ctx.now())
             plan = Plan(trial_job(sweep, trial), sweep.cluster, sweep.namespace, sweep.code)
             attempt = await reserve_id(ctx, partial(plan.first_attempt, f"{sweep.key}/{trial.number}"))
-            trial.job_id = (await _end_as_chosen(ctx, attempt, self._ending_of)).id
+            trial.job_id = (await _end_as_chosen(ctx, attempt, self._run.ending_of)).id
             await ctx.store.update_sweep(
                 sweep_id, Sweep.add_trial, result_of(ctx.store.blocking, sweep, trial, ctx.now())
             )

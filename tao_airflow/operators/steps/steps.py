@@ -1,11 +1,12 @@
 """The steps as tasks take them. The single operators each run one, and TaoJobOperator runs them all."""
 
 import dataclasses
-from functools import cached_property
 from typing import Any
 
+from airflow.sdk import BaseOperator, Context
+
 from tao_airflow.operators.steps.checks import CheckSteps
-from tao_airflow.operators.steps.execution import Execution
+from tao_airflow.operators.steps.execution import Execution, WaitPolicy
 from tao_airflow.operators.steps.job import JobSteps
 from tao_airflow.operators.steps.sweep import SweepSteps
 from tao_airflow.reporting.mlflow import registry
@@ -19,17 +20,10 @@ from tao_airflow.triggers.task_state import ENDED, state_of
 class Steps(Execution):
     """`tao_airflow.testing` replaces those that need a cluster or MLflow."""
 
-    @cached_property
-    def checks(self) -> CheckSteps:
-        return CheckSteps(self)
-
-    @cached_property
-    def job(self) -> JobSteps:
-        return JobSteps(self, self.checks)
-
-    @cached_property
-    def sweep(self) -> SweepSteps:
-        return SweepSteps(self, self.checks)
+    def __init__(self, task: BaseOperator, policy: WaitPolicy, context: Context, began: float | None) -> None:
+        super().__init__(task, policy, context, began)
+        self.checks = CheckSteps(self)
+        self.job, self.sweep = JobSteps(self, self.checks), SweepSteps(self, self.checks)
 
     async def promote(self, job_id: str, conn_id: str, **wishes: Any) -> dict[str, Any]:
         model = await registry.candidate_of(self.ctx, job_id, conn_id, **wishes)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tao_airflow.engine.planning import Plan
 from tao_airflow.errors import Refused
 from tao_airflow.loading.jobs import joined_overrides
 from tao_airflow.loading.sweeps import LoadedSweep, overrides_of
@@ -13,7 +12,7 @@ from tao_airflow.operators.steps.execution import Execution
 from tao_airflow.operators.steps.handing_on import describe_asset_events
 from tao_airflow.operators.steps.own_job import find_own, open_own
 from tao_airflow.reporting.status import job_status
-from tao_airflow.state.sweep import Search, Sweep
+from tao_airflow.state.sweep import Sweep
 from tao_airflow.supervisor.supervising import through_outages
 from tao_airflow.supervisor.sweeps import ensure_sweeps_secret
 from tao_airflow.supervisor.trial_runner import optuna_search
@@ -23,6 +22,8 @@ from tao_airflow.triggers.wait_for import WaitFor
 
 
 class SweepSteps:
+    _has_cluster = True
+
     def __init__(self, run: Execution, checks: CheckSteps) -> None:
         self._run, self._checks = run, checks
 
@@ -34,13 +35,11 @@ class SweepSteps:
             plan = await self._checks.plan(loaded.job, conn_id)
             with self._checks.sharing_view(plan):
                 await self._checks.preflight(plan)
-            sweep_id = (await open_own(run, partial(self._open, plan, loaded.search))).id
+            opening = partial(open_sweep, run.ctx, plan, loaded.search, origin=run.ref, has_cluster=self._has_cluster)
+            sweep_id = (await open_own(run, opening)).id
             run.log(f"Opened sweep {sweep_id}, with seed {loaded.search.seed}.")
         await run.push(id=sweep_id)
         return sweep_id
-
-    async def _open(self, plan: Plan, search: Search, key: str) -> Sweep:
-        return await open_sweep(self._run.ctx, plan, search, key, self._run.ref)
 
     async def watch(self, sweep_id: str) -> Sweep:
         run = self._run
