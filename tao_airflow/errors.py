@@ -1,5 +1,8 @@
 """The errors that users see. Each message says what happened, the evidence and the fix."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class TaoError(Exception):
     """The message explains it in full, so no traceback is needed. Raise one of the classes below."""
@@ -59,3 +62,12 @@ class WrongCluster(RetryableError):
 
 class NewerFormat(RetryableError):
     """A newer release wrote the file. This process may be about to be upgraded."""
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Says whose input was wrong, as in `Task train: ...`."""
+    try:
+        yield
+    except InvalidInput as error:
+        raise InvalidInput(f"{subject}: {error}") from None

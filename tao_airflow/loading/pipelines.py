@@ -1,12 +1,11 @@
 """A pipeline's jobs, each loaded and checked like any other."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tao_airflow.errors import InvalidInput
+from tao_airflow.errors import InvalidInput, about
 from tao_airflow.job.bundle import is_bundle
 from tao_airflow.job.clouds import in_bucket
 from tao_airflow.job.documents.nested import holds_unresolved, is_unresolved
@@ -53,7 +52,7 @@ class Pipeline:
         stages, student = self.stages_for(training), None
         if "distill" in self._before(stage):
             student = (self.job_of("distill", training, self.sample_files("distill")).spec or {}).get("model")
-        with _in_stage(stage):
+        with about(f"Stage {stage}"):
             fields = stages.fields(stage, files, student) | ({"parent_job": parent} if parent else {})
             job = load_job(fields, base=self.base, folders=self.folders, overrides=self._overrides_of(stage))
             stages.check_wiring(job, stage, files)
@@ -100,7 +99,7 @@ class Pipeline:
             return
         self._check_settings(training, draft=True)
         for stage in self._derived():
-            with _in_stage(stage):
+            with about(f"Stage {stage}"):
                 fields = self.stages_for(training).fields(stage, self.sample_files(stage))
                 job = load_draft(fields, base=self.base, folders=self.folders, overrides=self._overrides_of(stage))
                 if not holds_unresolved(self._overrides_of(stage)):
@@ -170,11 +169,3 @@ def _decisive_part(draft: Mapping[str, Any]) -> TaoJob | None:
     if "tao_version" in draft and "tao_version" not in known:
         known["tao_version"] = "custom"
     return parse_draft(known) if "command" in known and not is_bundle(draft) else None
-
-
-@contextmanager
-def _in_stage(stage: str) -> Iterator[None]:
-    try:
-        yield
-    except InvalidInput as error:
-        raise InvalidInput(f"Stage {stage}: {error}") from None

@@ -11,7 +11,7 @@ from airflow.sdk import BaseOperator, Context
 from tao_airflow.addresses import SAVED_LINK
 from tao_airflow.compat.operators import bundle_path, is_being_unmapped, with_defaults
 from tao_airflow.configuration import airflow_option, read_settings
-from tao_airflow.errors import InvalidInput
+from tao_airflow.errors import about
 from tao_airflow.job.credential_lint import find_credentials, scrub
 from tao_airflow.job.documents.nested import is_unresolved
 from tao_airflow.job.model import TaoJob
@@ -126,7 +126,7 @@ class JobSpecOperator(TaoTask):
         if job is None and self._job_is_optional:
             return
         if not is_being_unmapped(self) and (self.get_dag() or not isinstance(self.job, str)):
-            try:
+            with about(f"Task {self.task_id}"):
                 self._draft = load_draft(
                     self.job,
                     base=self._folder,
@@ -134,8 +134,6 @@ class JobSpecOperator(TaoTask):
                     overrides=self.overrides or {},
                     runs=self._job_runs,
                 )
-            except InvalidInput as error:
-                raise InvalidInput(f"Task {self.task_id}: {error}") from None
 
     def render_template(
         self, content: Any, context: Context, jinja_env: "Environment | None" = None, seen_oids: set[int] | None = None

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from tao_airflow.compat.operators import is_being_unmapped
 from tao_airflow.configuration import default_deferrable
-from tao_airflow.errors import InvalidInput
+from tao_airflow.errors import about
 from tao_airflow.loading.sweeps import LoadedSweep, SweepFields, check_fields, load_sweep
 from tao_airflow.operators.base import JobSpecOperator
 
@@ -55,10 +55,8 @@ class TaoSweepOperator(JobSpecOperator):
         self.deferrable = default_deferrable() if deferrable is None else deferrable
         self._resolve_absent_results_to_none()
         if not is_being_unmapped(self):
-            try:
+            with about(f"Task {self.task_id}"):
                 self._fields(draft=True)
-            except InvalidInput as error:
-                raise InvalidInput(f"Task {self.task_id}: {error}") from None
 
     def _fields(self, *, draft: bool) -> SweepFields:
         given = {key: self._unredacted.get(key, getattr(self, key)) for key in _SEARCH_KEYS}

@@ -8,7 +8,7 @@ from typing import Any
 
 from airflow.sdk import TaskGroup, XComArg, chain
 
-from tao_airflow.errors import InvalidInput
+from tao_airflow.errors import InvalidInput, about
 from tao_airflow.loading.jobs import load_draft
 from tao_airflow.loading.pipelines import usual_stages
 from tao_airflow.operators.pipeline import StageOperator
@@ -55,7 +55,7 @@ class TaoPipelineTaskGroup(TaskGroup):
             os.fspath(from_checkpoint) if isinstance(from_checkpoint, PurePath) else from_checkpoint
         )
         tasks: dict[str, StageOperator] = {}
-        try:
+        with about(f"Pipeline {self.group_id}"):
             has_checkpoint = from_checkpoint is not None
             if stages is None:
                 stages = usual_stages(self._draft(job, overrides), network, has_checkpoint=has_checkpoint)
@@ -70,8 +70,6 @@ class TaoPipelineTaskGroup(TaskGroup):
                     **shared,
                 )
             tasks[chosen[0]].check_draft()
-        except InvalidInput as error:
-            raise InvalidInput(f"Pipeline {self.group_id}: {error}") from None
         chain(*tasks.values())
 
         first = tasks[chosen[0]]
