@@ -3,7 +3,6 @@
 import math
 import re
 from fractions import Fraction
-from functools import lru_cache
 
 from tao_airflow.errors import InvalidInput
 
@@ -16,14 +15,9 @@ _QUANTITY = re.compile(
 
 def parse_quantity(text: str | int | float) -> Fraction:
     """The exact value of a quantity, in cores, bytes or devices."""
-    return _parse(str(text))
-
-
-@lru_cache(maxsize=4096)  # A cluster's many pods repeat a few quantities.
-def _parse(text: str) -> Fraction:
-    match = _QUANTITY.fullmatch(text.strip())
+    match = _QUANTITY.fullmatch(str(text).strip())
     if not match:
-        raise InvalidInput(f"{text!r} is not a Kubernetes quantity. Write it like 8, 500m or 16Gi.")
+        raise InvalidInput(f"{str(text)!r} is not a Kubernetes quantity. Write it like 8, 500m or 16Gi.")
     number, exponent, suffix = match.groups()
     if suffix in _BINARY:
         return Fraction(number) * _BINARY[suffix]

@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 
+import msgspec
+
 from tao_airflow.context import Context
 from tao_airflow.engine import launching
 from tao_airflow.errors import NeedsCredentials, NewerFormat
@@ -41,7 +43,7 @@ async def _wait_once(ctx: Context, wait_for: WaitFor, log: LogFn) -> None:
 
 
 async def _for_room(ctx: Context, wait_for: WaitFor, log: LogFn) -> None:
-    await wait_for_room(ctx, ClusterRef(*(wait_for.cluster or [])[:2]), Demand.from_stored(wait_for.demand or {}), log)
+    await wait_for_room(ctx, ClusterRef(*(wait_for.cluster or [])[:2]), msgspec.convert(wait_for.demand, Demand), log)
 
 
 async def _for_end(ctx: Context, wait_for: WaitFor, log: LogFn) -> None:

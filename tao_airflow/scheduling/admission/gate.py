@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+import msgspec
+
 from tao_airflow.context import Context
 from tao_airflow.retrying import monotonic
 from tao_airflow.scheduling.admission.decision import ClusterState, decide
@@ -69,7 +71,7 @@ async def _look(
     autoscaled, demands = ctx.settings.autoscaled, {}
     for key in {entry.demand for entry in queue.on_cluster(fingerprint).values()}:
         if key not in known:
-            demand = Demand.from_stored(queue.demands[key])
+            demand = msgspec.convert(queue.demands[key], Demand)
             view = await feed.view(demand, with_pods=not autoscaled)
             known[key] = await asyncio.to_thread(judge_demand, demand, view, autoscaled=autoscaled)
         demands[key] = known[key]

@@ -1,7 +1,7 @@
 """What a Job asks of a cluster, read from its manifest."""
 
 import copy
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from tao_airflow.job.documents.nested import Json
@@ -52,11 +52,6 @@ class Demand:
         terms = [term | {"matchFields": [*term.get("matchFields", ()), *apart]} for term in self.node_terms or [{}]]
         missing = self.pods + self.spare_pods - len(nodes)
         return replace(self, pods=1, spare_pods=missing - 1, spec=spec, node_terms=terms if apart else self.node_terms)
-
-    @classmethod
-    def from_stored(cls, stored: Json) -> Self:
-        """From a trigger's arguments, to which a newer release may have added."""
-        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
 
     @property
     def runtime_class(self) -> str | None:

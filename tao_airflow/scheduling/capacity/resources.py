@@ -19,7 +19,7 @@ def amounts(quantities: Mapping[str, Any] | None) -> Amounts:
     return {name: _amount(name, quantity) for name, quantity in (quantities or {}).items()}
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=4096)  # A cluster's many pods repeat a few quantities.
 def _amount(name: str, quantity: str) -> int:
     return math.ceil(parse_quantity(quantity) * (1000 if _is_cpu(name) else 1))
 
