@@ -1,13 +1,14 @@
 """The Kubernetes calls that the provider makes, by kind of object."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Container
 from typing import Any
 from urllib.parse import quote
 
 from tao_airflow.job.documents.nested import Json
-from tao_airflow.kube.client import ApiError, Client
+from tao_airflow.kube.client import ApiError, Client, Query
 from tao_airflow.state.attempt import ClusterRef
 
+Where = tuple[str, str | None, str | None]  # The kind, the namespace and the name.
 _RESOURCES = {
     "ConfigMap": ("api/v1", "configmaps"),
     "Event": ("api/v1", "events"),
@@ -56,13 +57,19 @@ class Api:
             self._kueue_version = served["preferredVersion"]["version"]
         return self._kueue_version
 
-    async def get(self, kind: str, namespace: str | None, name: str) -> Json | None:
+    async def _call(
+        self, method: str, where: Where, body: object = None, query: Query | None = None, *, tolerate: Container[int]
+    ) -> Json | None:
+        """None for a tolerated status."""
         try:
-            return await self.client.call("GET", await self.path(kind, namespace, name))
+            return await self.client.call(method, await self.path(*where), body, query)
         except ApiError as error:
-            if error.status == 404:
+            if error.status in tolerate:
                 return None
             raise
+
+    async def get(self, kind: str, namespace: str | None, name: str) -> Json | None:
+        return await self._call("GET", (kind, namespace, name), tolerate=[404])
 
     async def pages(self, kind: str, namespace: str | None, **selectors: str) -> AsyncIterator[Json]:
         """Small pages keep each JSON parse short, and with it the event loop responsive."""
@@ -80,24 +87,17 @@ class Api:
 
     async def create(self, manifest: Json, *, dry_run: bool = False) -> Json | None:
         """None if the name is taken, which it also is when the reply to our own request was lost."""
-        path = await self.path(manifest["kind"], manifest["metadata"]["namespace"])
+        where = manifest["kind"], manifest["metadata"]["namespace"], None
         query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
-        try:
-            return await self.client.call("POST", path, manifest, query)
-        except ApiError as error:
-            if error.status == 409:
-                return None
-            raise
+        return await self._call("POST", where, manifest, query, tolerate=[409])
 
     async def patch(self, kind: str, namespace: str, name: str, changes: Json, *, uid: str | None = None) -> None:
         """Does nothing if the object is gone, or is another than `uid`."""
         if uid:
             changes = changes | {"metadata": changes.get("metadata", {}) | {"uid": uid}}
         try:
-            await self.client.call("PATCH", await self.path(kind, namespace, name), changes)
+            await self._call("PATCH", (kind, namespace, name), changes, tolerate=[404])
         except ApiError as error:
-            if error.status == 404:
-                return
             if not uid or error.status not in (409, 422):
                 raise
             found = await self.get(kind, namespace, name)
@@ -111,11 +111,7 @@ class Api:
             options["preconditions"] = {"uid": uid}
         if now:
             options["gracePeriodSeconds"] = 0
-        try:
-            await self.client.call("DELETE", await self.path(kind, namespace, name), options)
-        except ApiError as error:
-            if error.status not in (404, 409):
-                raise
+        await self._call("DELETE", (kind, namespace, name), options, tolerate=[404, 409])
 
     async def version(self, outage_timeout: float | None = None) -> Json:
         return await self.client.call("GET", "/version", outage_timeout=outage_timeout)
@@ -132,13 +128,8 @@ class Api:
 
     async def metadata(self, kind: str, namespace: str, name: str) -> Json | None:
         """Asks with an empty dry-run patch, so that we need no right to read Secrets, and never see their values."""
-        path = await self.path(kind, namespace, name)
-        try:
-            return dict((await self.client.call("PATCH", path, {}, {"dryRun": "All"}))["metadata"])
-        except ApiError as error:
-            if error.status == 404:
-                return None
-            raise
+        found = await self._call("PATCH", (kind, namespace, name), {}, {"dryRun": "All"}, tolerate=[404])
+        return dict(found["metadata"]) if found else None
 
     async def allowed(self, verb: str, group: str, resource: str, namespace: str | None) -> bool:
         resource, _, subresource = resource.partition("/")
