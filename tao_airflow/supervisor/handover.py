@@ -14,7 +14,7 @@ from pathlib import Path
 
 import click
 
-from tao_airflow.compat.detached import detached_environment
+from tao_airflow.compat.connections import detached_environment
 from tao_airflow.configuration import read_settings
 from tao_airflow.errors import TaoError, Unavailable
 from tao_airflow.state.attempt import Attempt

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, HTTPException, Query
 
 from tao_airflow.compat.api_server import add_audit_event
 from tao_airflow.errors import InvalidInput, PermanentError
-from tao_airflow.reporting.comparison import compare
+from tao_airflow.reporting.differences import compare
 from tao_airflow.reporting.status import with_watcher
 from tao_airflow.state.lease import Holders
 from tao_airflow.state.outcome import canceled

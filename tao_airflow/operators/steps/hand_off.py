@@ -8,7 +8,7 @@ from contextlib import suppress
 import msgspec
 from airflow.sdk import conf
 
-from tao_airflow.compat.detached import detached_environment
+from tao_airflow.compat.connections import detached_environment
 from tao_airflow.context import Context, open_context
 from tao_airflow.engine.stopping import request_stop
 from tao_airflow.errors import StopNotRecorded

@@ -27,7 +27,7 @@ from sqlalchemy import create_engine
 from sqlalchemy.orm import Session
 
 from tao_airflow.compat import api_server
-from tao_airflow.compat.detached import detached_environment
+from tao_airflow.compat.connections import detached_environment
 from tao_airflow.compat.operators import bundle_path, is_being_unmapped
 from tao_airflow.compat.task_runner import (
     after_deferral,
