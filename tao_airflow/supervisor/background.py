@@ -11,11 +11,10 @@ from pathlib import Path
 
 from tao_airflow.context import Context, open_context
 from tao_airflow.errors import TaoError
-from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.lease import LEASE_SECONDS, Host
 from tao_airflow.state.record import timestamp
 from tao_airflow.state.updates import StatusUpdate
-from tao_airflow.supervisor.handover import ids_in, locked
+from tao_airflow.supervisor.handover import ids_in, locked, read_subject
 from tao_airflow.supervisor.supervising import supervise_unattended
 
 _POLL_SECONDS = 0.25
@@ -39,16 +38,12 @@ async def serve(ctx: Context, folder: Path) -> None:
 async def _look_after(ctx: Context, marker: Path) -> None:
     log = partial(_log, marker.name)
     log("Looking after it.")
-    error = await supervise_unattended(ctx, marker.name, log)
-    log(f"This process cannot look after it. {error}" if error else await _last_word(ctx, marker.name))
+    if error := await supervise_unattended(ctx, marker.name, log):
+        log(f"This process cannot look after it. {error}")
+    else:
+        with suppress(TaoError):
+            log(f"It has ended: {(await ctx.store.query(read_subject, marker.name)).outcome}")
     await asyncio.to_thread(marker.unlink, missing_ok=True)
-
-
-async def _last_word(ctx: Context, either_id: str) -> str:
-    with suppress(TaoError):
-        ended = await (ctx.store.sweep if is_sweep_id(either_id) else ctx.store.latest_attempt)(either_id)
-        return f"It has ended: {ended.outcome}"
-    return "It has ended."
 
 
 async def _give_way_to_tasks(ctx: Context, folder: Path) -> None:

@@ -38,7 +38,7 @@ def find_unwatched(store: Store, now: float) -> dict[str, Attempt | Sweep]:
     holders, found = store.leases.holders(now), {}
     for either_id in (*store.active_sweep_ids(), *store.active_ids()):
         with suppress(TaoError):
-            if either_id not in holders and is_unwatched(subject := _read(store, either_id), holders, now):
+            if either_id not in holders and is_unwatched(subject := read_subject(store, either_id), holders, now):
                 found[str(lease_id(subject))] = subject
     trials = {trial.job_id for each in found.values() if isinstance(each, Sweep) for trial in each.running}
     return {name: subject for name, subject in found.items() if name not in trials}
@@ -63,13 +63,13 @@ def leave_to_background(either_id: str, log: LogFn) -> None:
     """For a command that has looked after it until now. Returns once the process has it, or else warns."""
     try:
         store = Store(read_settings().store)
-        subject, deadline = _read(store, either_id), time.monotonic() + _START_SECONDS
+        subject, deadline = read_subject(store, either_id), time.monotonic() + _START_SECONDS
         if subject.origin or not (name := lease_id(subject)):
             return
         if (holder := store.leases.holders(time.time()).get(name)) and holder.host == Host.BACKGROUND:
             return
         marker = hand_over(store, subject)
-        while name not in store.leases.holders(time.time()) and lease_id(_read(store, name)):
+        while name not in store.leases.holders(time.time()) and lease_id(read_subject(store, name)):
             if time.monotonic() > deadline or not marker.exists():
                 raise Unavailable(f"No process in the background has taken {name}. {background_log()} says why.")
             time.sleep(_POLL_SECONDS)
@@ -137,7 +137,7 @@ def _start_process(folder: Path, environment: dict[str, str]) -> None:
         )
 
 
-def _read(store: Store, either_id: str) -> Attempt | Sweep:
+def read_subject(store: Store, either_id: str) -> Attempt | Sweep:
     """From the attempt before, which alone says whether a retry that was opened also counts."""
     if is_sweep_id(either_id):
         return store.sweep(either_id)
