@@ -78,7 +78,7 @@ function Waiting({ waiting, others }) {
   const elsewhere = others > 0 && `${count(others, "job")} of DAGs that you may not read ${others > 1 ? "are" : "is"} waiting.`;
   if (!waiting.length) return html`<${Empty} title=${elsewhere ? "None of your jobs is waiting" : "Nothing is waiting"}>${elsewhere}<//>`;
   const row = (each) => html`<tr>
-    <th scope="row">${each.job_id ? html`<${JobLink} id=${each.job_id} />` : html`<span class="muted">Not submitted yet</span>`}</th>
+    <th scope="row"><${JobLink} id=${each.job_id} /></th>
     <td class="number">${each.position ?? NONE}</td>
     <td><${TaskLinks} task=${each.task} /></td>
     <td>${shape(each)}</td>

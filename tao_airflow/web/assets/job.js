@@ -4,7 +4,7 @@ import { Cancel } from "./cancel.js";
 import { Curves } from "./curves.js";
 import { duration, hours, moment, shape } from "./format.js";
 import { Logs } from "./logs.js";
-import { Badge, Card, Empty, JobLink, Pending, Problem, Progress, SweepLink, TaskLinks, html } from "./parts.js";
+import { Badge, Card, Empty, JobLink, Pending, Problem, Progress, TaskLinks, html } from "./parts.js";
 
 const CAUSES = { ERR_INFRA: "Infrastructure", ERR_PROGRAM: "The job's own" };
 
@@ -126,7 +126,7 @@ function Manifest({ id }) {
 function Parent({ name, task }) {
   if (task && name === `${task.dag_id}/${task.run_id}`) return html`<a href=${address("./", { dag_id: task.dag_id, run_id: task.run_id })}>${name}</a>`;
   if (!/^[A-Za-z0-9][\w.-]*$/.test(name)) return name;
-  return html`<${name.startsWith("sweep.") ? SweepLink : JobLink} id=${name} />`;
+  return html`<${JobLink} id=${name} />`;
 }
 
 function CancelJob({ id, force, done }) {

@@ -11,12 +11,9 @@ export function Badge({ state }) {
   return html`<span class="badge state-${state}">${capitalised(state)}</span>`;
 }
 
+/** Or to a sweep, whose id says that it is one. */
 export function JobLink({ id }) {
-  return html`<a href="jobs/${encodeURIComponent(id)}">${id}</a>`;
-}
-
-export function SweepLink({ id }) {
-  return html`<a href="sweeps/${encodeURIComponent(id)}">${id}</a>`;
+  return html`<a href="${id.startsWith("sweep.") ? "sweeps" : "jobs"}/${encodeURIComponent(id)}">${id}</a>`;
 }
 
 /** The frame may not navigate Airflow, so it hands the address to Airflow's router. */

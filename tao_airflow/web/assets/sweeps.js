@@ -2,7 +2,7 @@ import { useEffect, useState } from "preact/hooks";
 import { address, useAddressState, usePolled } from "./api.js";
 import { Cancel } from "./cancel.js";
 import { hours, metric, moment } from "./format.js";
-import { Badge, Empty, Pending, Problem, SweepLink, Table, TaskLinks, html } from "./parts.js";
+import { Badge, Empty, JobLink, Pending, Problem, Table, TaskLinks, html } from "./parts.js";
 import { Trials } from "./trials.js";
 
 export function SweepsPage() {
@@ -12,7 +12,7 @@ export function SweepsPage() {
     return html`<${Empty} title="No sweeps yet">Trigger a DAG that has a <code>TaoSweepOperator</code>, or run <code>tao-airflow sweep</code>.<//>`;
   }
   const row = (sweep) => html`<tr key=${sweep.id}>
-    <th scope="row"><${SweepLink} id=${sweep.id} /></th>
+    <th scope="row"><${JobLink} id=${sweep.id} /></th>
     <td><${Badge} state=${sweep.state} />${sweep.warnings.length > 0 && html` <strong class="small">Nobody is watching</strong>`}</td>
     <td><${TaskLinks} task=${sweep.task} /></td>
     <td>${moment(sweep.opened_at)}</td>
