@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 
+import msgspec
+
 from tao_airflow.context import Context
 from tao_airflow.engine import launching
 from tao_airflow.errors import NeedsCredentials, NewerFormat
@@ -15,8 +17,7 @@ from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.updates import LogFn
 from tao_airflow.supervisor.jobs import attempts_of
-from tao_airflow.supervisor.outages import through_outages
-from tao_airflow.supervisor.supervising import stop_job_or_sweep
+from tao_airflow.supervisor.supervising import stop_job_or_sweep, through_outages
 from tao_airflow.supervisor.sweeps import look_after_sweep
 from tao_airflow.triggers.wait_for import WaitFor
 
@@ -42,7 +43,7 @@ async def _wait_once(ctx: Context, wait_for: WaitFor, log: LogFn) -> None:
 
 
 async def _for_room(ctx: Context, wait_for: WaitFor, log: LogFn) -> None:
-    await wait_for_room(ctx, ClusterRef(*(wait_for.cluster or [])[:2]), Demand.from_stored(wait_for.demand or {}), log)
+    await wait_for_room(ctx, ClusterRef(*(wait_for.cluster or [])[:2]), msgspec.convert(wait_for.demand, Demand), log)
 
 
 async def _for_end(ctx: Context, wait_for: WaitFor, log: LogFn) -> None:
