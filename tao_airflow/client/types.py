@@ -10,6 +10,7 @@ class CodeInfo(TypedDict):
     size: int
     git_commit: str | None
     git_dirty: bool
+    left_out: dict[str, str]
 
 
 class JobStatus(TypedDict):

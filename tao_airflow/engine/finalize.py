@@ -9,6 +9,7 @@ from tao_airflow.compat import metrics
 from tao_airflow.context import Context
 from tao_airflow.engine.bad_nodes import record_blame
 from tao_airflow.engine.diagnosis.failure import Output, after_progress, diagnose
+from tao_airflow.engine.diagnosis.left_out import with_left_out
 from tao_airflow.engine.diagnosis.log_rules import load_rules
 from tao_airflow.engine.diagnosis.stacks import LOG_PREFIX
 from tao_airflow.engine.logs.collector import save_progress
@@ -105,7 +106,8 @@ async def _diagnosed(ctx: Context, attempt: Attempt, streams: dict[str, LogStrea
     output = await output_of_ranks(ctx, attempt, ranks, streams, log)
     # A Job that was deleted at once has named no pod, and the times of all its pods may lie within one second.
     first = next((pod.name for pod in ranks if attempt.outcome and pod.rank == attempt.outcome.rank), "")
-    return await asyncio.to_thread(diagnose, job_of(attempt), ranks, attempt.seen.condition or first, output)
+    outcome = await asyncio.to_thread(diagnose, job_of(attempt), ranks, attempt.seen.condition or first, output)
+    return with_left_out(outcome, attempt.code.left_out) if attempt.code else outcome
 
 
 async def output_of_ranks(

@@ -73,6 +73,7 @@ class Code(Struct, frozen=True, omit_defaults=True):
     size: int
     git_commit: str | None = None
     git_dirty: bool = False  # The files differed from that commit.
+    left_out: dict[str, str] = {}  # Why each path was not shipped. See `left_out`.
 
     def matches(self, archive: bytes) -> bool:
         return hashlib.sha256(archive).hexdigest() == self.sha256

@@ -69,6 +69,7 @@ class Reason(OpenEnum):
     NCCL_PROBE_FAILED = "NcclProbeFailed"
     PEER_NOT_FOUND = "PeerNotFound"
     BAD_CODE = "BadCode"
+    BAD_REQUIREMENTS = "BadRequirements"
     BAD_INPUT = "BadInput"
     FETCH_FAILED = "FetchFailed"
     RESULTS_NOT_WRITABLE = "ResultsNotWritable"
@@ -93,6 +94,7 @@ class Reason(OpenEnum):
     UPLOAD_FAILED = "UploadFailed"
     STATUS_FAILURE = "StatusFailure"
     ALREADY_TRAINED = "AlreadyTrained"
+    NOT_SHIPPED = "NotShipped"
     HIDDEN_CRASH = "HiddenCrash"
     EXIT_CODE = "ExitCode"
 

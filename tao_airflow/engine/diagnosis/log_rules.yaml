@@ -326,7 +326,7 @@ rules:
 
   - reason: MissingLibrary
     summary: The image lacks a package or library, or has one of the wrong version.
-    remedy: Install it in the image, built for the image's Python, PyTorch and CUDA.
+    remedy: List a Python package in the job's `requirements`, and ship your own modules with `code`. A library must be in the image, built for its Python, PyTorch and CUDA.
     common:
       - '^(?:ModuleNotFoundError|ImportError)\b|: No module named |Error locating target .|cannot open shared object file|error while loading shared libraries'
       - 'undefined symbol|version .(?:GLIBC|GLIBCXX|CXXABI)_[\d.]+. not found|Torch not compiled with CUDA|Could not load library lib'
@@ -421,7 +421,7 @@ rules:
 
   - reason: CommandNotFound
     summary: The image lacks a program that the command calls.
-    remedy: Check `command`, and that `image` has that program on its PATH, built for the node's architecture.
+    remedy: Check `command`, and that `image` has that program on its PATH, built for the node's architecture. A Python package's program can come from `requirements`.
     common: [': command not found$', '^\S*sh: .{1,300}: not found$', 'executable file not found|(?i:exec format error)|bad interpreter']
 
   - reason: MissingFile

@@ -1,9 +1,9 @@
 """A job's code as one archive. The same files give the same bytes, whose hash names them."""
 
+import copy
 import gzip
 import hashlib
 import io
-import subprocess
 import tarfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -11,11 +11,14 @@ from typing import NamedTuple
 
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.credential_lint import lint_source
+from tao_airflow.loading.shipping.folders import CodeFile
+from tao_airflow.loading.shipping.git import ask_git
+from tao_airflow.loading.shipping.private import MAX_LINTED_BYTES, has_private_name, holds_private_key
 from tao_airflow.loading.shipping.selection import Selection, select_files
 from tao_airflow.state.attempt import Code
+from tao_airflow.state.left_out import summarised
 
 _FIXED_TIME = 946_684_800  # The zip format, and with it pip, refuses times before 1980.
-_MAX_LINTED_BYTES = 1 << 20
 
 
 class Packed(NamedTuple):
@@ -29,9 +32,13 @@ def pack(paths: Sequence[str], allowed_literals: Collection[str] = ()) -> Packed
         archive = _archive_of(selection, allowed_literals)
     except OSError as error:
         raise InvalidInput(f"The job's code cannot be read: {error}. Check the paths in `code`.") from None
-    commit = _git(paths, "rev-parse", "HEAD")
-    is_dirty = bool(commit and _git(paths, "status", "--porcelain", "--", *paths))
-    return Packed(Code(hashlib.sha256(archive).hexdigest(), len(archive), commit or None, is_dirty), archive)
+    folder = first if (first := Path(paths[0])).is_dir() else first.parent
+    commit = (ask_git(folder, "rev-parse", "HEAD") or "").strip()
+    # git's status says nothing of a file that it ignores.
+    has_more = not all(file.is_tracked for file in selection.files.values())
+    is_dirty = bool(commit and (has_more or ask_git(folder, "status", "--porcelain", "--", *paths)))
+    sha256, left_out = hashlib.sha256(archive).hexdigest(), summarised(selection.left_out)
+    return Packed(Code(sha256, len(archive), commit or None, is_dirty, left_out), archive)
 
 
 def files_in(archive: bytes) -> dict[str, tuple[int, bytes]]:
@@ -40,7 +47,7 @@ def files_in(archive: bytes) -> dict[str, tuple[int, bytes]]:
         return {
             member.name: (
                 member.mode,
-                file.read() if (file := member.isfile() and tar.extractfile(member)) else _link(member),
+                file.read() if (file := not member.issym() and tar.extractfile(member)) else _link(member),
             )
             for member in tar
         }
@@ -62,18 +69,18 @@ def _archive_of(selection: Selection, allowed_literals: Collection[str]) -> byte
             member.mtime, member.size, member.mode = _FIXED_TIME, len(content), 0o755 if file.is_executable else 0o644
             if file.link:
                 member.type, member.linkname = tarfile.SYMTYPE, file.link
-            if not (file.is_named and file.is_private) and len(content) <= _MAX_LINTED_BYTES and b"\0" not in content:
+            if not _is_named_as_private(file) and len(content) <= MAX_LINTED_BYTES and b"\0" not in content:
                 lint_source(f"code/{name}", content.decode(errors="replace"), allowed_literals)
             tar.addfile(member, io.BytesIO(content))
+        members = {member.name: member for member in tar.getmembers()}
+        for name, original in sorted(selection.copies.items()):
+            member = copy.copy(members[original])
+            member.name, member.size = name, 0
+            if member.isfile():
+                member.type, member.linkname = tarfile.LNKTYPE, original
+            tar.addfile(member)
     return buffer.getvalue()
 
 
-def _git(paths: Sequence[str], *arguments: str) -> str:
-    """Empty outside a repository, and without git."""
-    first = Path(paths[0])
-    command = ["git", "--no-optional-locks", "--literal-pathspecs", "-C", first if first.is_dir() else first.parent]
-    try:
-        done = subprocess.run([*map(str, command), *arguments], capture_output=True, timeout=20, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return ""
-    return done.stdout.decode(errors="replace").strip()
+def _is_named_as_private(file: CodeFile) -> bool:
+    return file.is_named and (has_private_name(file.path.name) or holds_private_key(file.path))

@@ -1,92 +1,125 @@
-"""Which files of a job's `code` are shipped."""
+"""Which files of a job's `code` are shipped, and to which place."""
 
-import json
-import os
-import re
-import stat
+import posixpath
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple
-
-from pathspec import GitIgnoreSpec
 
 from tao_airflow.errors import InvalidInput
+from tao_airflow.loading.shipping.folders import CodeFile, Walk, plain_file
+from tao_airflow.loading.shipping.git import tracked_in
+from tao_airflow.loading.shipping.private import holds_private_key, is_ignored_as_secret
+from tao_airflow.state.left_out import EXPLANATIONS, Why, is_source
 
 MAX_BYTES, MAX_FILES = 256 << 20, 50_000
-_NEVER = (".git", ".hg", ".svn", "__pycache__")
-_PRIVATE = (
-    *(".env", ".env.*", "*.env", ".envrc", ".netrc", "_netrc", ".pypirc", ".npmrc", ".pgpass", ".git-credentials"),
-    *(".aws", ".azure", ".docker", ".gnupg", ".kube", ".ngc", ".ssh", "kubeconfig", "*.kubeconfig"),
-    *("id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", "*.p12", "*.pfx", "*.ppk", "*.jks"),
-)
-_SAMPLES = (".example", ".sample", ".template")
-_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn])+[\w+/:-]{8}")
-_HEAD_BYTES = 16 << 10
-_Ignores = list[tuple[Path, GitIgnoreSpec]]
-
-
-class CodeFile(NamedTuple):
-    path: Path
-    size: int
-    is_executable: bool = False
-    is_named: bool = False  # The job names this very file.
-    link: str | None = None  # Relative, and within the code.
-
-    @property
-    def is_private(self) -> bool:
-        return _is_private(self.path.name) or _holds_private_key(self.path)
 
 
 @dataclass
 class Selection:
-    files: dict[str, CodeFile] = field(default_factory=dict)  # By their path in the pod's working directory.
-    private: list[str] = field(default_factory=list)  # Left out, as they may hold credentials.
+    """All go by their path in the pod's working directory."""
+
+    files: dict[str, CodeFile] = field(default_factory=dict)
+    copies: dict[str, str] = field(default_factory=dict)  # Further names of those files.
+    left_out: dict[str, Why] = field(default_factory=dict)
+
+    def leave_out(self, name: str, why: Why) -> None:
+        del self.files[name]
+        self.left_out[name] = why
 
     @property
     def warnings(self) -> list[str]:
-        left_out = ", ".join(map(repr, self.private[:10])) + ", and more" * (len(self.private) > 10)
-        advice = "Pass credentials in `secrets`, or name such a file itself in `code`."
-        return [f"Left out of the code, as they may hold credentials: {left_out}. {advice}"] * bool(self.private)
+        """Data and results are ignored on purpose, and need no word."""
+        warnings = []
+        for why, (clause, fix) in EXPLANATIONS.items():
+            names = [name for name, each in self.left_out.items() if each == why]
+            if why in (Why.IGNORED, Why.DELETED, Why.OUTSIDE):
+                names = list(filter(is_source, names))
+            shown = ", ".join(repr(name.rstrip("/")) for name in names[:10]) + ", and more" * (len(names) > 10)
+            warnings += [f"Left out of the code, as {clause}: {shown}. {fix}"] * bool(names)
+        return warnings
 
 
 def select_files(paths: Sequence[str]) -> Selection:
     """A folder's content lands in the working directory, as does a file. What is named is shipped in any case."""
     selection = Selection()
     try:
-        for path in map(Path, paths):
-            for name, file in _in_folder(path.resolve(), selection) if path.is_dir() else [_named(path)]:
-                _add(selection, name, file)
-        _refuse_too_large(selection)
+        named = [path.resolve() if path.is_dir() else path.parent.resolve() / path.name for path in map(Path, paths)]
+        for path in named:
+            _add_named(selection, path, named)
+        _fit(selection)
         for name, file in list(selection.files.items()):
-            if not file.is_named and not file.link and _holds_private_key(file.path):
-                del selection.files[name]
-                selection.private.append(name)
+            if not file.is_named and not file.link and _may_hold_credentials(name, file):
+                selection.leave_out(name, Why.PRIVATE)
     except OSError as error:
         raise InvalidInput(f"The job's code cannot be read: {error}. Check the paths in `code`.") from None
-    selection.private = [name for name in selection.private if name not in selection.files]
     if not selection.files:
         raise InvalidInput(f"The job's code, {', '.join(paths)}, has no file to ship. Check the path and .gitignore.")
+    _drop_copies_without_room(selection)
     return selection
+
+
+def _add_named(selection: Selection, path: Path, named: list[Path]) -> None:
+    place, is_also_at_top = _place_of(path, named)
+    if place and path.is_dir():
+        for stale in (place, f"{place}*.py"):
+            selection.left_out.pop(stale, None)
+    for name, file in Walk(path) if path.is_dir() else [(path.name, _named_file(path))]:
+        if isinstance(file, Why):
+            selection.left_out[place + name] = file
+            continue
+        _add(selection, place + name, file)
+        if place and is_also_at_top:
+            selection.copies.setdefault(name, place + name)
+
+
+def _place_of(path: Path, named: list[Path]) -> tuple[str, bool]:
+    """Where a file or a folder's content goes, and whether to the top too, where a package's module would hide others.
+
+    Its place is counted from the outermost named folder that holds it, or else from another named file above it.
+    """
+    home = path if path.is_dir() else path.parent
+    holders = [each for each in named if home.is_relative_to(each)]
+    beside = [each.parent for each in named if not each.is_dir() and home.is_relative_to(each.parent)]
+    if (top := min(holders or beside, key=lambda each: len(each.parts))) == home:
+        return "", True
+    return f"{home.relative_to(top).as_posix()}/", not (holders and (home / "__init__.py").exists())
+
+
+def _named_file(path: Path) -> CodeFile:
+    return plain_file(path)._replace(is_named=True, is_tracked=path in tracked_in(path.parent))
 
 
 def _add(selection: Selection, name: str, file: CodeFile) -> None:
     known = selection.files.setdefault(name, file)
-    if file.is_named:
+    if file.is_named or (known.is_ignored and not file.is_ignored):
         selection.files[name] = file
     if known is not file and known.path.resolve() != file.path.resolve():
         raise InvalidInput(f"`code` has two files that would both be {name!r}: {known.path} and {file.path}. Keep one.")
-    if len(selection.files) > MAX_FILES:
+    # Checked on the way, so that a data set is not walked to its end.
+    if not file.is_tracked and len(selection.files) % MAX_FILES == 1:
+        _refuse_too_many([each for each in selection.files.values() if not each.is_ignored])
+
+
+def _refuse_too_many(files: list[CodeFile]) -> None:
+    if len(files) > MAX_FILES:
         raise InvalidInput(
-            f"The job's code has more than {MAX_FILES:,} files, as in {file.path.parent}. "
+            f"The job's code has more than {MAX_FILES:,} files, as in {files[-1].path.parent}. "
             "List data in .gitignore, and bring it in with `volumes` or `inputs`."
         )
 
 
-def _refuse_too_large(selection: Selection) -> None:
-    if (total := sum(file.size for file in selection.files.values())) > MAX_BYTES:
-        largest = sorted(selection.files.items(), key=lambda item: -item[1].size)[:5]
+def _fit(selection: Selection) -> None:
+    """Tracked files that .gitignore lists give way: sources last, and otherwise the largest first."""
+    files = selection.files
+    total = sum(file.size for file in files.values())
+    optional = [name for name, file in files.items() if file.is_ignored]
+    for name in sorted(optional, key=lambda name: (is_source(name), -files[name].size)):
+        if total > MAX_BYTES or len(files) > MAX_FILES:
+            total -= files[name].size
+            selection.leave_out(name, Why.TOO_LARGE)
+    _refuse_too_many(list(files.values()))
+    if total > MAX_BYTES:
+        largest = sorted(files.items(), key=lambda item: -item[1].size)[:5]
         shown = ", ".join(f"{name} ({file.size / 2**20:.1f} MiB)" for name, file in largest)
         raise InvalidInput(
             f"The job's code has {total / 2**20:,.0f} MiB, and the limit is {MAX_BYTES >> 20}. The largest files are "
@@ -94,86 +127,23 @@ def _refuse_too_large(selection: Selection) -> None:
         )
 
 
-def _named(path: Path) -> tuple[str, CodeFile]:
-    return path.name, _plain(path)._replace(is_named=True)
+def _may_hold_credentials(name: str, file: CodeFile) -> bool:
+    return holds_private_key(file.path) or (file.is_ignored and is_ignored_as_secret(name, file.path))
 
 
-def _plain(path: Path) -> CodeFile:
-    if not stat.S_ISREG((info := path.stat()).st_mode):
-        raise InvalidInput(f"`code` names {path}, which is neither a folder nor a plain file.")
-    return CodeFile(path, info.st_size, bool(info.st_mode & 0o111))
+def _drop_copies_without_room(selection: Selection) -> None:
+    files, copies = selection.files, {}
+    folders = {folder for name in files for folder in _folders_of(name)}
+    for name, original in selection.copies.items():
+        above = set(_folders_of(name))
+        is_taken = name in files or name in folders or any(each in files or each in copies for each in above)
+        if original in files and not is_taken:
+            copies[name] = original
+            folders |= above
+    selection.copies = copies
+    selection.left_out = {name: why for name, why in selection.left_out.items() if name not in files}
 
 
-def _in_folder(root: Path, selection: Selection) -> Iterator[tuple[str, CodeFile]]:
-    folders = [(root, _ignores_above(root))]
-    while folders:
-        folder, ignores = folders.pop()
-        ignores = [*ignores, *_read_ignores(folder, folder / ".gitignore")]
-        with os.scandir(folder) as listing:
-            entries = sorted(listing, key=lambda entry: entry.name)
-        for entry in entries:
-            path, is_folder = Path(entry.path), entry.is_dir(follow_symlinks=False)
-            name = path.relative_to(root).as_posix()
-            if entry.name in _NEVER or _is_ignored(path, is_folder, ignores) or _is_virtual_environment(path, entry):
-                continue
-            if _is_private(entry.name):
-                selection.private.append(name)
-            elif is_folder:
-                folders.append((path, ignores))
-            elif entry.is_symlink():
-                yield name, CodeFile(path, 0, link=_link_within(root, path))
-            elif entry.is_file():
-                yield name, _plain(path)
-
-
-def _is_virtual_environment(path: Path, entry: os.DirEntry[str]) -> bool:
-    return entry.is_dir() and (path / "pyvenv.cfg").is_file()
-
-
-def _is_private(name: str) -> bool:
-    return not name.endswith(_SAMPLES) and any(fnmatchcase(name.lower(), pattern) for pattern in _PRIVATE)
-
-
-def _holds_private_key(path: Path) -> bool:
-    with path.open("rb") as file:
-        return bool(_PRIVATE_KEY.search(file.read(_HEAD_BYTES)))
-
-
-def _link_within(root: Path, link: Path) -> str:
-    target = Path(os.path.realpath(link))
-    if not target.is_relative_to(root):
-        raise InvalidInput(
-            f"The link {link} leads out of the job's code, to {target}. "
-            "List it in .gitignore, or put a copy in its place."
-        )
-    return os.path.relpath(target, link.parent)
-
-
-def _ignores_above(root: Path) -> _Ignores:
-    """Those of its repository. One that hides the folder itself does not count, since the job asks for that."""
-    top = next((folder for folder in (root, *root.parents) if (folder / ".git").exists()), None)
-    if top is None:
-        return []
-    above = [folder for folder in reversed(root.parents) if folder.is_relative_to(top)]
-    files = [(top, top / ".git/info/exclude"), *((folder, folder / ".gitignore") for folder in above)]
-    ignores = [each for folder, file in files for each in _read_ignores(folder, file)]
-    return [each for each in ignores if each[0] == root or not _is_ignored(root, True, [each])]
-
-
-def _read_ignores(folder: Path, file: Path) -> _Ignores:
-    if not file.is_file():
-        return []
-    data = file.read_bytes()
-    try:
-        lines = data.decode(json.detect_encoding(data), "surrogateescape").splitlines()
-        return [(folder, GitIgnoreSpec.from_lines(lines))]
-    except (ValueError, re.error) as error:
-        raise InvalidInput(f"{file} has a pattern that cannot be read: {error}. Correct that line.") from None
-
-
-def _is_ignored(path: Path, is_folder: bool, ignores: _Ignores) -> bool:
-    """The innermost file with a pattern that matches decides."""
-    for folder, spec in reversed(ignores):
-        if (verdict := spec.check_file(path.relative_to(folder).as_posix() + "/" * is_folder).include) is not None:
-            return verdict
-    return False
+def _folders_of(name: str) -> Iterator[str]:
+    while name := posixpath.dirname(name):
+        yield name

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import re
 import subprocess
 
 import pytest
@@ -152,3 +153,124 @@ def test_code_is_stored_once_stays_as_it_was_for_a_retry_and_goes_with_its_last_
         assert not [key for key in world.files if key.startswith("code/")]
 
     simulate(scenario)
+
+
+def commit(root, files):
+    write(root, files)
+    for arguments in (["init"], ["add", "--force", "."], ["commit", "-m", "A"]):
+        git(root, *arguments)
+    return root
+
+
+def warnings_of(*paths):
+    return " ".join(selection.select_files(list(map(str, paths))).warnings)
+
+
+@pytest.fixture(params=["with git", "without git"])
+def on_worker(request, monkeypatch):
+    """Call it once the repository is made."""
+    return lambda: request.param == "with git" or monkeypatch.setenv("PATH", "")
+
+
+@pytest.mark.parametrize("index_version", ["2", "4"])
+def test_what_git_tracks_is_shipped_whatever_is_ignored(tmp_path, on_worker, index_version):
+    tracked = ["pkg/logging_utils.py", "data/splits/train.txt", "data/special_tokens_map.json", "é/log\n"]
+    commit(tmp_path, {".gitignore": "log*\ndata/\n!big.bin"} | {f"code/{name}": "" for name in tracked})
+    git(tmp_path, "update-index", "--index-version", index_version)
+    write(tmp_path, {"code/data/splits/big.bin": "", "code/logs/1.txt": ""})
+    on_worker()
+    assert (shipped(tmp_path / "code"), warnings_of(tmp_path / "code")) == (sorted(tracked), "")
+    assert pack([str(tmp_path / "code")]).code.left_out == {"logs/": "ignored", "data/splits/big.bin": "ignored"}
+
+
+def test_worktrees_submodules_and_nested_repositories_each_have_their_own_index(tmp_path, on_worker):
+    library = commit(tmp_path / "library", {"log.py": ""})
+    main, tree = commit(tmp_path / "main", {".gitignore": "log*\nvendor/", "log.py": ""}), tmp_path / "tree"
+    for name in ("vendor/one", "two"):
+        git(main, "-c", "protocol.file.allow=always", "submodule", "add", "--force", library, name)
+    git(main, "commit", "-m", "B")
+    git(main, "worktree", "add", tree)
+    git(tree, "-c", "protocol.file.allow=always", "submodule", "update", "--init", "vendor/one")
+    commit(tree / "nested", {"log.py": ""})
+    commit(tree / "vendor/clone", {"a.py": ""})
+    write(tmp_path, {"main/.git/info/exclude": "notes", "tree/notes": "", "tree/nested/log.txt": ""})
+    on_worker()
+    assert shipped(tree) == [".gitignore", ".gitmodules", "log.py", "nested/log.py", "vendor/one/log.py"]
+    assert "submodules that are not checked out: 'two'" in warnings_of(tree)
+
+
+def test_all_of_a_commit_that_airflow_has_checked_out_and_pruned_is_tracked(tmp_path):
+    root = write(tmp_path / "versions" / ("a" * 40), {"code/.gitignore": "log*", "code/log.py": ""})
+    assert shipped(f"{root}/code") == [".gitignore"]
+    git(tmp_path, "init", "--bare", "bare")
+    assert shipped(f"{root}/code") == [".gitignore", "log.py"]
+
+
+def test_sources_that_are_left_out_get_a_warning_and_data_does_not(tmp_path, on_worker):
+    commit(tmp_path, {".gitignore": "*_pb2.py\nlib/\ndata/", "gone.py": "", "gone.txt": ""})
+    write(tmp_path, {"pkg/api_pb2.py": "", "lib/nets/__init__.py": "", "data/x": ""})
+    for name in ("gone.py", "gone.txt"):
+        (tmp_path / name).unlink()
+    on_worker()
+    assert re.findall("'(.*?)'", warnings_of(tmp_path)) == ["lib/*.py", "pkg/api_pb2.py", "gone.py"]
+    assert pack([str(tmp_path)]).code.left_out["gone.txt"] == "deleted"
+
+
+def test_a_damaged_index_leaves_the_ignore_rules_and_a_warning(tmp_path):
+    commit(tmp_path, {".gitignore": "log*", "log.py": ""})
+    (tmp_path / ".git/index").write_bytes(b"DIRC\0\0\0\2\0\0\0\7")
+    assert (shipped(tmp_path), "'log.py'" in warnings_of(tmp_path)) == ([".gitignore"], True)
+
+
+def test_tracking_ships_no_credential_that_is_ignored(tmp_path):
+    private = {".env": "", "conf/secrets.yaml": "", "hf_token.txt": "", "a.pem": KEY, "a.py": "hf_" + "aB3dE5gH7j" * 3}
+    commit(tmp_path, private | {".gitignore": "*"})
+    assert shipped(tmp_path) == [".gitignore"]
+    assert pack([str(tmp_path)]).code.left_out == dict.fromkeys(private, "private")
+
+
+@pytest.mark.parametrize(("limit", "most"), [("MAX_BYTES", 100), ("MAX_FILES", 3)])
+def test_listing_tracked_data_and_links_in_gitignore_still_lets_the_job_run(tmp_path, monkeypatch, limit, most):
+    (tmp_path / "link").symlink_to("../outside")
+    commit(tmp_path, {".gitignore": "data/\nlink", "data/big": "x" * 90, "data/small": "x", "data/a.py": "x" * 50})
+    monkeypatch.setattr(selection, limit, most)
+    assert shipped(tmp_path) == [".gitignore", "data/a.py", "data/small"]
+    assert "too large with them: 'data/big'" in warnings_of(tmp_path)
+
+
+def test_too_many_files_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(selection, "MAX_FILES", 3)
+    with pytest.raises(InvalidInput, match="more than 3 files"):
+        shipped(write(tmp_path, dict.fromkeys("abcd", "")))
+
+
+@pytest.mark.parametrize(
+    ("names", "more"),
+    [
+        (["repo", "repo/pkg/api_pb2.py"], ["pkg/api_pb2.py"]),
+        (["repo/conf/../pkg/api_pb2.py", "repo"], ["pkg/api_pb2.py"]),
+        (["repo", "repo/conf/a.local"], ["a.local", "conf/a.local"]),
+        (["repo", "repo/data"], ["data/train.py", "data/x", "data/pkg", "x"]),
+        (["repo", "other/b.py"], ["b.py"]),
+    ],
+)
+def test_what_is_named_within_a_named_folder_keeps_its_place(tmp_path, names, more):
+    usual = [".gitignore", "pkg/__init__.py", "train.py"]
+    ignored = ["pkg/api_pb2.py", "conf/a.local", "data/train.py", "data/x", "data/pkg", "../other/b.py"]
+    write(tmp_path / "repo", {name: name for name in usual + ignored} | {".gitignore": "*_pb2.py\n*.local\ndata/"})
+    code, archive = pack([str(tmp_path / name) for name in names])
+    assert (sorted(files_in(archive)), files_in(archive)["train.py"][1]) == (sorted(usual + more), b"train.py")
+    assert not code.left_out.keys() & {*more, f"{names[1].removeprefix('repo/')}/"}
+
+
+def test_files_alone_are_at_the_top_and_below_another_also_in_their_place(tmp_path):
+    write(tmp_path, {"train.py": "", "pkg/__init__.py": "", "pkg/util.py": "shared"})
+    assert shipped(tmp_path / "pkg/util.py") == ["util.py"]
+    files = files_in(pack([str(tmp_path / "train.py"), str(tmp_path / "pkg/util.py")]).archive)
+    assert (len(files), files["util.py"][1], files["pkg/util.py"][1]) == (3, b"shared", b"shared")
+
+
+def test_code_with_a_named_file_that_git_ignores_is_not_that_of_the_commit(tmp_path):
+    write(commit(tmp_path, {".gitignore": "made.py", "a.py": ""}), {"made.py": ""})
+    assert not pack([str(tmp_path), str(tmp_path / "a.py")]).code.git_dirty
+    assert pack([str(tmp_path), str(tmp_path / "made.py")]).code.git_dirty
