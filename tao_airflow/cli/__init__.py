@@ -35,6 +35,8 @@ _COMMANDS = {
     "queue": ("records", "List the jobs that wait at the gate, in their order."),
     "nodes": ("records", "List the nodes that failed jobs have blamed, or forgive one."),
     "logs": ("jobs", "Print a job's output, live or archived."),
+    "metrics": ("metrics", "Show a job's curves."),
+    "tensorboard": ("tensorboard", "Open jobs' event files in TensorBoard, on a local port."),
     "cancel": ("jobs", "Stop a job, and save its logs."),
     "rerun": ("debugging", "Run a job again, with the same code."),
     "cp": ("debugging", "Fetch a job's checkpoint or other results."),

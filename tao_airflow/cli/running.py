@@ -43,7 +43,7 @@ def with_store(work: Callable[[AsyncStore], Coroutine[Any, Any, T]]) -> T:
 def looking_after(ids: list[str]) -> Iterator[None]:
     """Around a command that starts or watches them. Ctrl-C, `kill` and a closed terminal all leave them cared for."""
     try:
-        with _hangup_as_interrupt(), redirect_stdout(sys.stderr), handover.background_afterwards(ids, _log_if_possible):
+        with hangup_as_interrupt(), redirect_stdout(sys.stderr), handover.background_afterwards(ids, _log_if_possible):
             yield
     except KeyboardInterrupt:
         for each in ids:
@@ -53,7 +53,7 @@ def looking_after(ids: list[str]) -> Iterator[None]:
 
 
 @contextmanager
-def _hangup_as_interrupt() -> Iterator[None]:
+def hangup_as_interrupt() -> Iterator[None]:
     """Only the first, since a terminal and its shell each send one. A signal that `nohup` ignores stays ignored."""
     received: list[int] = []
 
@@ -92,11 +92,11 @@ def takes_over_unwatched(command: Callable[P, None]) -> Callable[P, None]:
     return run
 
 
-def _complete_id(ctx: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+def complete_id(ctx: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
     with suppress(TaoError):
         return [job_id for job_id in with_store(AsyncStore.ids) if job_id.startswith(typed)]
     return []
 
 
-job_id_argument = click.argument("job_id", metavar="ID", shell_complete=_complete_id)
+job_id_argument = click.argument("job_id", metavar="ID", shell_complete=complete_id)
 exact_option = click.option("--exact", is_flag=True, help="This very attempt, and not the job's latest.")
