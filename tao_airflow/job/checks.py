@@ -8,6 +8,7 @@ from tao_airflow.job.command import find_tao_call, uses_torchrun
 from tao_airflow.job.fields import JobFields
 from tao_airflow.job.parts import OWN_FOLDERS
 from tao_airflow.job.quantity import parse_quantity
+from tao_airflow.job.requirements import path_errors, token_errors
 from tao_airflow.job.values import is_within, overlap
 
 RANK_VARIABLES = (
@@ -131,6 +132,10 @@ def errors_between_fields(job: JobFields, unknown: set[str], *, draft: bool) -> 
         yield f"max_memory {job.max_memory} is below memory {job.memory}. Raise it, or leave it out."
     if job.max_memory and not job.memory and is_final("memory"):
         yield "max_memory needs memory, the amount that the first attempt gets. Set memory too."
+    if not any(name.startswith("requirements") for name in job.allow_literals):
+        yield from token_errors(job.requirements)
+    if not job.code and is_final("code"):
+        yield from path_errors(job.requirements)
     yield from _variables(job)
     yield from _elastic(job)
     if job.min_nodes and job.min_nodes > job.num_nodes and is_final("num_nodes"):

@@ -55,6 +55,7 @@ class JobFields(StrictModel):
     image: field_types.Image = ""
     command: field_types.Command = ""
     code: field_types.CodePaths = Field(default_factory=list)
+    requirements: field_types.Requirements = Field(default_factory=list)
     name: field_types.ShortLine | None = None
     tags: dict[field_types.ShortLine, field_types.ShortLine] = Field(default_factory=dict)
     spec_file: field_types.Line | None = None

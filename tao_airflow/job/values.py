@@ -252,6 +252,13 @@ def _read_code(value: Any) -> list[str]:
     return [_read_line(path) for path in paths]
 
 
+def _read_requirements(value: Any) -> str | list[str]:
+    """Text is a file's path or content, which loading turns into a list."""
+    if not all(isinstance(line, str) for line in (value if isinstance(value, list) else [value])):
+        raise ValueError("must be a list of packages such as [peft==0.18.0], or the path of a requirements file.")
+    return value if isinstance(value, str) else list(value)
+
+
 def _read_metric_pattern(value: Any) -> str:
     try:
         groups = re.compile(read_text(value)).groups
@@ -274,6 +281,7 @@ Script = Annotated[str, BeforeValidator(_read_script)]
 Line = Annotated[str, BeforeValidator(_read_line)]
 ShortLine = Annotated[str, BeforeValidator(_read_label)]
 CodePaths = Annotated[list[str], BeforeValidator(_read_code)]
+Requirements = Annotated[str | list[str], BeforeValidator(_read_requirements)]
 MetricPattern = Annotated[str, BeforeValidator(_read_metric_pattern)]
 Flag = Annotated[bool, Choice]
 Command = Annotated[str | list[str], BeforeValidator(_read_command)]

@@ -16,6 +16,7 @@ from tao_airflow.job.documents.nested import Location, deep_merge, holds_unresol
 from tao_airflow.job.documents.pointers import get_at, steps, with_value
 from tao_airflow.job.documents.validation import raise_if_errors
 from tao_airflow.job.model import TaoJob, parse_draft, parse_job, tidy_fields
+from tao_airflow.loading.requirements import read_requirements
 from tao_airflow.training.tao.spec.check import check_spec, dotted_keys
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
@@ -128,12 +129,18 @@ class Files:
     def anchored(self, fields: dict[str, Any], *, draft: bool = False) -> dict[str, Any]:
         """With its paths absolute, so that they mean the same after a merge with fields from elsewhere."""
 
+        def read(name: str, folder: Path) -> tuple[Path, bytes]:
+            files = Files(folder, self.folders)
+            return files.locate(name), files.read(name)
+
         def absolute(name: Any) -> Any:
             if isinstance(name, list):
                 return [absolute(each) for each in name]
             is_path = isinstance(name, str) and name.strip() and not (draft and is_unresolved(name))
             return str(self.locate(name).absolute()) if is_path else name
 
+        if "requirements" in fields:
+            fields = fields | {"requirements": read_requirements(fields["requirements"], self.base, read, draft=draft)}
         return fields | {key: absolute(fields[key]) for key in ("spec_file", "code") if key in fields}
 
 

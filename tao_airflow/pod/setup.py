@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from tao_airflow.job.clouds import in_bucket
 from tao_airflow.job.documents.formats import dump_document
 from tao_airflow.job.model import TaoJob
+from tao_airflow.job.requirements import asks_for_packages
 from tao_airflow.pod.code import path_in_results, travels_in_config_maps
 from tao_airflow.pod.command import full_command, may_hide_a_crash, on_term
 from tao_airflow.pod.launchers import RENDEZVOUS_CONF, mpi_port, torchrun_variables
+from tao_airflow.pod.requirements import requirements_variables
 from tao_airflow.pod.templates import script
 from tao_airflow.scheduling.capacity.node_versions import MinimumVersions
 from tao_airflow.settings import Settings
@@ -81,6 +83,9 @@ def set_up_pod(job: TaoJob, attempt: Attempt, settings: Settings, minimums: Mini
         setup.add_part("script", "bash-env.sh")
     _add_files(setup, job, values)
     _add_code(setup, attempt)
+    if asks_for_packages(job.requirements):
+        setup.add_part("requirements", "requirements.py", **requirements_variables(job, attempt))
+        setup.files["requirements.txt"] = "\n".join(job.requirements)
     for name in (*_FETCH_FILES * needs_fetching(job, attempt), *_HELPER_FILES.get(attempt.role, ())):
         setup.files[name] = script(name)
     if attempt.role == Role.JOB and in_bucket(attempt.results_dir):

@@ -169,6 +169,7 @@ tao_report() {
 tao_mask() { cat; }
 tao_check_host() { :; }
 tao_unpack_code() { :; }
+tao_install_requirements() { :; }
 tao_hook_stacks() { :; }
 tao_find_resume() { :; }
 tao_newest_checkpoint() { :; }
@@ -196,7 +197,7 @@ for tao_part in $TAO_RUN_PARTS; do . "$tao_config/part-$tao_part.sh"; done
 tao_code=1 tao_earlier_kills=$(tao_oom_kills)
 tao_start_log
 if [ -z "$tao_note" ] && tao_prepare && tao_check_host && tao_unpack_code && tao_set_up_launcher &&
-  tao_await_ranks && tao_find_resume && [ -z "$tao_stopped" ]; then
+  tao_await_ranks && tao_install_requirements && tao_find_resume && [ -z "$tao_stopped" ]; then
   tao_name_user
   tao_hook_stacks
   tao_start_heartbeat

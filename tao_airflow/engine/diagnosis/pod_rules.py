@@ -122,6 +122,33 @@ POD_RULES = (
         applies=lambda pod: pod.note == "BadCode",
     ),
     PodRule(
+        Reason.BAD_REQUIREMENTS,
+        "The job's `requirements` could not be installed.",
+        "Correct what pip names in `requirements`, or the index's address and credentials. A version must exist for "
+        "the image's Python, and what needs a compiler is better put in the image.",
+        applies=lambda pod: pod.note == "BadRequirements",
+    ),
+    PodRule(
+        Reason.BAD_REQUIREMENTS,
+        "The image cannot install the job's `requirements`.",
+        "Use an image whose Python has pip 22.2 or newer, or put the packages in the image and remove the key.",
+        applies=lambda pod: pod.note == "NoPip",
+    ),
+    PodRule(
+        Reason.BAD_REQUIREMENTS,
+        "A rank never learnt which versions of the `requirements` rank 0 had chosen.",
+        "Keep the results in a bucket or on a volume that all nodes share, and leave the folder .tao there alone.",
+        applies=lambda pod: pod.note == "NoPins",
+    ),
+    PodRule(
+        "ServiceFault",
+        "A service did not answer while the job's `requirements` were installed.",
+        "Check that pods reach the package index. To use a mirror, put --index-url in `requirements`, or "
+        "PIP_INDEX_URL in `env_vars` or `secrets`.",
+        retry=True,
+        applies=lambda pod: pod.note == "IndexUnreachable",
+    ),
+    PodRule(
         Reason.BAD_INPUT,
         "An input or the results prefix cannot be used.",
         "Correct what the line names, in `inputs` or in the bucket.",

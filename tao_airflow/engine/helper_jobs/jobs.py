@@ -37,7 +37,7 @@ _FOR_NCCL = (
     "priority_class",
 )
 _FOR_COPY = (
-    *("env_vars", "secrets", "spec", "config_format", "inputs", "cpu", "memory", "shm_size"),
+    *("env_vars", "secrets", "spec", "config_format", "inputs", "requirements", "cpu", "memory", "shm_size"),
     *(cloud.conn_key for cloud in CLOUDS),
 )
 _BRIEF = {"ttl_seconds_after_finished": 0, "grace_period": 5, "infra_retries": 0, "nccl_probe": False}

@@ -23,6 +23,8 @@ from tao_airflow.state.updates import LogFn
 from tao_airflow.transfers.instructions import WORK
 
 _ENTER = f"""[ ! -d {WORK}/code ] || cd {WORK}/code
+[ ! -d {WORK}/packages ] ||
+  export PYTHONPATH="{WORK}/packages${{PYTHONPATH:+:$PYTHONPATH}}" PATH="{WORK}/packages/bin:$PATH"
 [ $# != 0 ] || set -- "$(command -v bash || echo sh)"
 TERM=${{TERM:-xterm}} exec "$@"
 """
@@ -73,5 +75,5 @@ async def _copy(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncIterator[Pod
         job = job.model_copy(update={"secrets": {}})
     log(f"The pod of job {attempt.id} has ended. Starting a copy of it without GPUs, which is removed afterwards.")
     async with idle_pod(ctx, attempt, Role.SHELL, await on_gpu_nodes(ctx, attempt, job) or job, log) as pod:
-        await pod.check(f"until [ -e {WORK}/alive ]; do sleep 0.1 || sleep 1; done")  # Its code is unpacked by then.
+        await pod.check(f"until [ -e {WORK}/alive ]; do sleep 0.1 || sleep 1; done")  # Its code and packages are there.
         yield pod

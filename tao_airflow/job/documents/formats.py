@@ -34,6 +34,11 @@ _LONG_TOML_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ 
 _TWICE = object()  # The value of a key that JSON gives twice, until its place is known.
 
 
+def decode_text(data: bytes) -> str:
+    """UTF-8, -16 or -32, with any line ends. What is none of these becomes U+FFFD."""
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
+
+
 def parse_document(data: bytes, name: str, *, keep_text: KeepText = lambda at: False) -> dict[Any, Any]:
     """The mapping in a file, whose format follows from the suffix of `name`, or else from its first line.
 
@@ -43,7 +48,7 @@ def parse_document(data: bytes, name: str, *, keep_text: KeepText = lambda at: F
     def read() -> dict[Any, Any]:
         if len(data) > MAX_BYTES:
             raise Malformed(_TOO_LARGE)
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
+        text = decode_text(data)
         document = _read_text(text, name, keep_text)
         # A Windows code page does no harm in a comment.
         if "\ufffd" in text and "\ufffd" in str(document):

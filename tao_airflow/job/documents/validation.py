@@ -36,6 +36,7 @@ _SYNONYMS = {
     "args": "command",
     "timeout": "run_timeout",
     "workdir": "code",
+    **dict.fromkeys(("pip", "packages", "packages_to_install", "dependencies"), "requirements"),
     "labels": "tags",
     "retries": "infra_retries",
     "pvc": "claim",
