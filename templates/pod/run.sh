@@ -218,6 +218,7 @@ tao_check_host() { :; }
 tao_unpack_code() { :; }
 tao_start_hooks() { :; }
 tao_await_save() { :; }
+tao_install_requirements() { :; }
 tao_find_resume() { :; }
 tao_own_checkpoint() { :; }
 tao_tidy_up() { :; }
@@ -246,7 +247,7 @@ for tao_part in $TAO_RUN_PARTS; do . "$tao_config/part-$tao_part.sh"; done
 tao_code=1 tao_earlier_kills=$(tao_oom_kills)
 tao_start_log
 if [ -z "$tao_note" ] && tao_prepare && tao_check_host && tao_unpack_code && tao_set_up_launcher &&
-  tao_await_ranks && tao_find_resume && [ -z "$tao_stopped" ]; then
+  tao_await_ranks && tao_install_requirements && tao_find_resume && [ -z "$tao_stopped" ]; then
   tao_name_user
   tao_start_hooks
   tao_start_heartbeat
