@@ -58,7 +58,11 @@ def _draft(old: Attempt, retry: Retry, history: list[Point], now: float) -> Atte
         requested_at=now,
         waiting_since=due,
         earlier=EarlierAttempts(
-            retry.retries_used, gpu_seconds(old, now), seconds, furthest(old.earlier.reached, history)
+            retry.retries_used,
+            gpu_seconds(old, now),
+            seconds,
+            furthest(old.earlier.reached, history),
+            checkpoint=next((pod.checkpoint for pod in old.pods.values() if pod.checkpoint), old.earlier.checkpoint),
         ),
         avoidance=Avoidance(retry.avoid_nodes),
     )

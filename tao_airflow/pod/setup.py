@@ -96,7 +96,9 @@ def set_up_pod(job: TaoJob, attempt: Attempt, settings: Settings, minimums: Mini
     if attempt.role == Role.JOB:
         _add_reporting(setup, job, attempt, values)
     _add_launcher(setup, job)
-    if job.stall_timeout:
+    if job.log_metrics and attempt.role == Role.JOB:
+        setup.add_part("heartbeat", TAO_RUN_HEARTBEAT="1" if (job.stall_timeout or 8) < 8 else "2", TAO_RUN_BARS="1")
+    elif job.stall_timeout:
         setup.add_part("heartbeat", TAO_RUN_HEARTBEAT=str(max(int(job.stall_timeout / 4), 1)))
     if job.exit_code_file:
         setup.env["TAO_RUN_EXIT_CODE_FILE"] = posixpath.join(results, substitute(job.exit_code_file, values))

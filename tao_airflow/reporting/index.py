@@ -80,7 +80,7 @@ def entry_of(store: Store, job_id: str, now: float) -> IndexEntry | None:
         entry.final = record.terminal_state is not None
         entry.ended_at = _seconds(record.transitions[-1].ts) if entry.final and record.transitions else None
         return entry
-    counts = {key: value for key, value in (summary["progress"] or {}).items() if isinstance(value, int)}
+    counts = {key: int(value) for key, value in (summary["progress"] or {}).items() if isinstance(value, int | float)}
     entry.epoch, entry.max_epoch = counts.get("epoch"), counts.get("max_epoch")
     entry.name, entry.tags, entry.step = summary["name"], summary["tags"], counts.get("step")
     entry.metric = main_metric(ranked_by(attempt.job), summary["metrics"])

@@ -32,6 +32,7 @@ class EarlierAttempts(Struct, frozen=True):
     gpu_seconds: float = field(default=0.0, name="earlier_gpu_seconds")
     seconds: dict[str, float] = field(default_factory=dict, name="earlier_seconds")  # The parts of their goodput.
     reached: dict[str, list[int]] = {}  # Their furthest step and epoch.
+    checkpoint: str = field(default="", name="earlier_checkpoint")  # The last that they left, within the results.
 
 
 class Avoidance(Struct, frozen=True):

@@ -65,7 +65,7 @@ def _evenly(points: list[Point], count: int) -> list[Point]:
     numbers = [place for place in places if place is not None]
     if len(numbers) < len(points) or len(set(numbers)) < count:
         numbers = list(range(len(points)))
-    first, span = min(numbers), max(numbers) - min(numbers)
+    first, span = min(numbers), (max(numbers) - min(numbers)) or 1
     chosen = {(number - first) * (count - 1) // span: point for number, point in zip(numbers, points, strict=True)}
     extremes = [
         pick(finite, key=lambda point: point["kpi"][name])

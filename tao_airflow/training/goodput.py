@@ -4,6 +4,7 @@ The time counts from the moment that a node first took one of its pods. A point 
 which it was printed, unless it only repeats what an earlier attempt wrote.
 """
 
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from tao_airflow.state.attempt import Attempt, PodFacts
 from tao_airflow.state.reasons import HANGS, Reason
 from tao_airflow.training.points import Point
-from tao_airflow.training.positions import Position, Reached, advances, furthest
+from tao_airflow.training.positions import Position, Reached, advances, furthest, has_begun_anew
 
 PARTS = ("training", "waiting", "starting", "hanging", "repeated")
 _RESTART_FACTOR = 3  # A pause of so many usual ones, in which a pod came or went, is a restart of the workers.
@@ -31,11 +32,21 @@ def has_progressed(attempt: Attempt, reason: Reason, history: list[Point]) -> bo
     """Whether it got further than any attempt before it.
 
     Without steps a new checkpoint tells, but only after a fault from outside: a job may save as it crashes or hangs.
+    One of a later name also tells a second stage from a repetition, where the counts and the values do not.
     """
     if reached := furthest(attempt.earlier.reached, history):
-        return reached != attempt.earlier.reached
+        return reached != attempt.earlier.reached or (_has_saved_further(attempt) and has_begun_anew(history))
     is_from_outside = reason in (Reason.EVICTED, Reason.PREEMPTED, Reason.POD_DELETED, Reason.NODE_LOST)
     return is_from_outside and any(pod.saved for pod in attempt.pods.values())
+
+
+def _has_saved_further(attempt: Attempt) -> bool:
+    def parts(path: str) -> tuple[list[str], list[int]]:
+        return re.split("[0-9]+", path), [int(number) for number in re.findall("[0-9]+", path)]
+
+    words, numbers = parts(attempt.earlier.checkpoint)
+    saved = (parts(pod.checkpoint) for pod in attempt.pods.values() if pod.saved and attempt.earlier.checkpoint)
+    return any(own_words != words or own_numbers > numbers for own_words, own_numbers in saved)
 
 
 def goodput_seconds(attempt: Attempt, history: list[Point], now: float) -> dict[str, float]:

@@ -7,7 +7,15 @@ from typing import Any
 from tao_airflow.state.sweep import Curve
 from tao_airflow.training.curves import Drawn, by_axis, thinned
 from tao_airflow.training.placing import PLACE_KEYS, place
-from tao_airflow.training.points import AXES, WARNING_LINES_FROM, Point, is_from_hook, metric_names, source_of
+from tao_airflow.training.points import (
+    AXES,
+    WARNING_LINES_FROM,
+    Point,
+    held_back_line,
+    is_from_hook,
+    metric_names,
+    source_of,
+)
 from tao_airflow.training.positions import along
 from tao_airflow.training.tao.status_lines import by_epoch, folded
 
@@ -25,6 +33,8 @@ def merge_history(
     for point in (point for point in points if "warning" not in point):
         line = point["line"]
         is_resent = "at" not in point and source_of(point) in ("status", "file")
+        if line >= 0 and source_of(point) == "output" and "held_back" not in point:
+            by_line.pop(held_back_line(point), None)
         known = by_line.get(line) or (carried.get(line) if is_resent else None)
         # A line that is read again keeps its place, and the time at which it was printed.
         if known and all(known.get(axis) == point.get(axis) for axis in AXES):
@@ -39,6 +49,20 @@ def merge_history(
     warnings = [{"line": line, "warning": each} for line, each in enumerate(sentences, WARNING_LINES_FROM)]
     kept = [*warnings, *folded(of_tao, MAX_POINTS), *thinned(own, MAX_POINTS)]
     return sorted(kept, key=lambda point: point["line"])
+
+
+def with_output_of_copy(history: list[Point], recovered: list[Point], lines: range) -> list[Point]:
+    """`recovered` has a pod's points, numbered within `lines`, as its own copy gives them.
+
+    They replace those from a log with a gap, whose numbers are off, and take over their times.
+    """
+
+    def content(point: Point) -> str:
+        return repr([point.get(key) for key in ("stage", *AXES, "kpi")])
+
+    times = {content(point): {"at": point["at"]} for point in history if point["line"] in lines and "at" in point}
+    points = [point | times.get(content(point), {}) for point in recovered if point["line"] in lines]
+    return merge_history([*(point for point in history if point["line"] not in lines), *points], [])
 
 
 def warnings_in(history: list[Point]) -> list[str]:

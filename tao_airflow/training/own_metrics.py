@@ -9,17 +9,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tao_airflow.training.points import (
-    AXES,
-    FILE_LINES_FROM,
-    WARNING_LINES_FROM,
-    Point,
-    as_count,
-    hook_lines,
-    output_lines,
-)
+from tao_airflow.training.points import FILE_LINES_FROM, WARNING_LINES_FROM, Point, as_count, hook_lines, output_lines
 
-_COUNTS = (*AXES, "max_epoch", "max_step", "stage")
+_NESTED = ("stage", "epoch", "step")
+_COUNTS = (*_NESTED, "max_epoch", "max_step")
 _MAX_NAMES, _MAX_LINE_BYTES, _MAX_WARNING_CHARS = 200, 64 << 10, 1000
 _NAN = re.compile(r"[-+]?(?:nan|inf(?:inity)?)\b", re.I)
 
@@ -93,9 +86,9 @@ class OutputMetrics:
 
     def __init__(self, patterns: Mapping[str, str], run: int) -> None:
         self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
-        self._first = output_lines(run).start
+        self.lines = output_lines(run)
         self._unfinished = b""
-        self._counts: dict[str, int] = {}  # The step is often on a line of its own.
+        self._counts: Point = {}  # The step is often on a line of its own.
 
     def feed(self, text: bytes, ends_at: int) -> list[Point]:
         """`ends_at` is the offset in the output at which `text` ends."""
@@ -104,13 +97,26 @@ class OutputMetrics:
         *lines, rest = data.replace(b"\r", b"\n").split(b"\n")
         self._unfinished = rest[-_MAX_LINE_BYTES:]
         for line in lines:
-            if (values := self._values_in(line[:_MAX_LINE_BYTES])) and (
-                point := own_point(self._first + offset, values)
-            ):
-                self._counts |= {name: point[name] for name in AXES if name in point}
-                points.append(self._counts | point)
+            if point := self._point_in(line, self.lines.start + offset):
+                self._counts = {name: point[name] for name in _NESTED if name in point}
+                points.append(point)
             offset += len(line) + 1
         return points
+
+    def peek(self, bar: bytes) -> Point | None:
+        """The state of a bar that has yet to be fed. It is numbered after all the output."""
+        point = self._point_in(bar, self.lines[-1])
+        return point and point | {"held_back": True}
+
+    def _point_in(self, line: bytes, number: int) -> Point | None:
+        if not (values := self._values_in(line[:_MAX_LINE_BYTES])) or not (point := own_point(number, values)):
+            return None
+        earlier: Point = {}
+        for name in (name for name in _NESTED if name in self._counts):
+            earlier[name] = self._counts[name]
+            if point.get(name, earlier[name]) != earlier[name]:  # The counts within it may start again.
+                break
+        return earlier | point
 
     def _values_in(self, line: bytes) -> dict[str, str]:
         text, values = line.decode(errors="replace"), {}

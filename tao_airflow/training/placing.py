@@ -19,6 +19,7 @@ from tao_airflow.training.positions import along
 PLACE_KEYS = ("step_offset", "epoch_offset", "aside")
 _Outer = tuple[float | None, float | None]  # What a count runs within: the stage, and for a step the epoch.
 _RESTART_LAG_SECONDS = 120  # For so long after a pod has come or gone, an elastic job's old workers may report.
+_RECENT_LEGS = 20  # A restart goes back to one of them, or to the first.
 _SKIP_WEIGHT = 4  # A restart is far more likely to repeat steps than to follow some that nobody saw.
 
 
@@ -26,6 +27,7 @@ _SKIP_WEIGHT = 4  # A restart is far more likely to repeat steps than to follow 
 class _Leg:
     """A stretch in which the count does not start again."""
 
+    axis: str
     offset: float
     low: float
     high: float
@@ -36,6 +38,11 @@ class _Leg:
     @property
     def end(self) -> float:
         return self.offset + self.high
+
+    @property
+    def stride(self) -> float:
+        """The usual distance between two reports, or 0 if all have one count."""
+        return (self.high - self.low) / max(len({point[self.axis] for point in self.points}) - 1, 1)
 
     def has_any(self, names: Collection[str]) -> bool:
         return any(name in names for point in self.points for name in metric_names(point))
@@ -64,6 +71,10 @@ def _order(outer: _Outer, other: _Outer) -> int:
             if one is not None and two is not None and one != two:
                 return 1 if one > two else -1
     return 0
+
+
+def _filled(outer: _Outer, other: _Outer) -> _Outer:
+    return other[0] if outer[0] is None else outer[0], other[1] if outer[1] is None else outer[1]
 
 
 class _Track:
@@ -99,13 +110,13 @@ class _Track:
     def _add(self, point: Point) -> _Leg:
         count, outer, offset = point[self._axis], self._outer(point), point.get(self._key, 0)
         if not (leg := self._legs.get(offset)):
-            leg = self._legs[offset] = _Leg(offset, count, count, outer, outer)
+            leg = self._legs[offset] = _Leg(self._axis, offset, count, count, outer, outer)
         if count > leg.high:
             leg.high = count
         elif count < leg.low:
             leg.low = count
-        if _order(outer, leg.last) > 0:
-            leg.last = outer
+        if outer != leg.last and _order(outer, leg.last) >= 0:
+            leg.first, leg.last = _filled(leg.first, outer), _filled(outer, leg.last)
         leg.points.append(point)
         return leg
 
@@ -127,7 +138,7 @@ class _Track:
             return left.offset
         if not goes_back or 2 * count > leg.low + leg.high or self._is_late(point, leg):
             return leg.offset
-        following = (each.offset for each in self._within(outer) if each.offset > leg.offset)
+        following = (each.offset for each in ([] if leg is latest else self._within(outer)) if each.offset > leg.offset)
         return min(following, default=None) or self._after(leg, point)
 
     def _starts_again(self, point: Point, leg: _Leg) -> bool:
@@ -153,18 +164,23 @@ class _Track:
     def _nearest(self, point: Point, legs: list[_Leg]) -> _Leg:
         """The one in which the count lies nearest to where the training had come."""
         count, last = point[self._axis], legs[-1]
+        if len(legs) == 1:
+            return last
+        due = last.end + (last.stride or max(last.low, 1))
 
         def distance(leg: _Leg) -> float:
-            ahead: float = leg.offset + count - last.end
+            ahead: float = leg.offset + count - due
             return max(-ahead, ahead * _SKIP_WEIGHT)
 
         return min((leg for leg in reversed(legs) if leg is last or count <= leg.high), key=distance)
 
     def _after_restart(self, point: Point) -> float:
         legs, first = self._within(outer := self._outer(point)), next(iter(self._legs.values()))
+        legs = legs[:1] + legs[1:][-_RECENT_LEGS:]
         leg = self._nearest(point, legs)
-        start = next((each for each in leg.points if each.get("kpi")), leg.points[0])[self._axis]
-        if "stage" in point or _order(outer, first.first) > 0 or point[self._axis] > start:
+        start = next((each for each in leg.points if each.get("kpi")), leg.points[0])
+        is_under_way = any(point[axis] > start[axis] for axis in AXES if axis in point and axis in start)
+        if is_under_way or "stage" in point or _order(outer, first.first) > 0:
             return leg.offset
         alike = [each for each in legs if self._may_repeat(point, each)]
         if alike and alike[0] is first and _fits_better(point, first, alike[-1]):
@@ -191,8 +207,8 @@ class _Track:
         legs = reversed(self._legs.values())
         if next(legs) is not leg or not (left := next(legs, None)) or _order(leg.first, left.last):
             return None
-        count, stride = point[self._axis], max((left.high - left.low) / max(len(left.points) - 1, 1), 1)
-        if not 0 <= count - left.high <= 2 * stride or abs(count - before[self._axis]) <= 4 * stride:
+        ahead, jump = point[self._axis] - left.high, abs(point[self._axis] - before[self._axis])
+        if not 0 <= 2 * ahead < jump or not 2 * ahead <= 4 * max(left.stride, 1) < jump:
             return None
         return None if left.has_any({name for each in leg.points for name in metric_names(each)}) else left
 

@@ -18,25 +18,24 @@ Point = dict[str, Any]
 Source = Literal["status", "file", "hook", "output"]
 AXES = ("step", "epoch")
 FILE_LINES_FROM, WARNING_LINES_FROM = 10**12, -(2**39)
-HOOK_LINES_PER_POD, OUTPUT_LINES_PER_POD = 10**9, 10**13
-_HOOK_LINES_FROM = 2 * 10**12
+_HOOK_LINES_FROM, _HOOK_LINES_PER_POD, _OUTPUT_LINES_PER_POD = 2 * 10**12, 10**9, 10**13
 
 
 def hook_lines(run: int) -> range:
     """`run` counts rank 0's pods in the attempt."""
-    first = _HOOK_LINES_FROM + run * HOOK_LINES_PER_POD
-    return range(first, first + HOOK_LINES_PER_POD)
+    first = _HOOK_LINES_FROM + run * _HOOK_LINES_PER_POD
+    return range(first, first + _HOOK_LINES_PER_POD)
 
 
 def output_lines(run: int) -> range:
-    return range(OUTPUT_LINES_PER_POD * (1 + run), OUTPUT_LINES_PER_POD * (2 + run))
+    return range(_OUTPUT_LINES_PER_POD * (1 + run), _OUTPUT_LINES_PER_POD * (2 + run))
 
 
 def source_of(point: Point) -> Source:
     line: int = point["was"] if "was" in point else point.get("line", 0)
     if line < _HOOK_LINES_FROM:
         return "status" if line < FILE_LINES_FROM else "file"
-    return "hook" if line < OUTPUT_LINES_PER_POD else "output"
+    return "hook" if line < _OUTPUT_LINES_PER_POD else "output"
 
 
 def is_from_hook(point: Point) -> bool:
@@ -48,7 +47,12 @@ def pod_of(point: Point) -> int:
     line: int = point["line"]
     if line < _HOOK_LINES_FROM:
         return -1 if line < 0 else 0
-    return line // (HOOK_LINES_PER_POD if line < OUTPUT_LINES_PER_POD else OUTPUT_LINES_PER_POD)
+    return line // (_HOOK_LINES_PER_POD if line < _OUTPUT_LINES_PER_POD else _OUTPUT_LINES_PER_POD)
+
+
+def held_back_line(point: Point) -> int:
+    """For a point of the output, the number under which its pod's held-back bar is kept."""
+    return output_lines(pod_of(point) - 1)[-1]
 
 
 def metric_names(point: Point) -> list[str]:

@@ -55,6 +55,16 @@ def furthest(reached: Reached, history: Iterable[Point]) -> Reached:
     return found
 
 
+def has_begun_anew(history: list[Point]) -> bool:
+    """Whether this attempt counted from the beginning again, and did not end where the one before it did."""
+    placed = [(point, position) for point in history if (position := position_of(point))]
+    own = [position for point, position in placed if "at" in point]
+    if not own or own[0].names == "hook":  # That tells its stage.
+        return False
+    earlier = [position for point, position in placed if point.get("line", 0) < 0 and position.names == own[0].names]
+    return bool(earlier) and own[0] <= min(earlier) and own[-1] != earlier[-1]
+
+
 def has_made_step(history: list[Point]) -> bool:
     """Whether this attempt reported a step or epoch of its own. A bare step 0, as a new bar shows it, is none."""
     return any(

@@ -50,3 +50,11 @@ def test_a_warning_is_sent_also_if_the_command_never_begins(pod):
     (pod.root / "tao/work/reports").write_text("!No room.\n")
     (pod.root / "data/results").touch()
     assert (pod.run("echo ran"), pod.relayed) == (1, [b"!No room.", b"end"])
+
+
+@pytest.mark.parametrize("first", ["true", "rm -r /data/results/tao-logs"])
+def test_the_last_state_of_an_unfinished_bar_is_sent_with_the_outputs_length(pod, first):
+    start = f"echo start 1; until grep -qr start /data/results; do sleep 0.05; done; {first}"
+    pod.start(f"{start}; printf '\\r1/9\\r2/9\\r   \\r'; {HOLD}", log_metrics={"step": r"(\d+)/9"})
+    eventually(lambda: b"@b21 2/9\n" in pod.output, what="the bar")
+    assert release(pod) == 0

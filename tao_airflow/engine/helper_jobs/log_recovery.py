@@ -6,6 +6,7 @@ job's did, so the copies are read through exec.
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -27,6 +28,7 @@ from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.attempt_parts import ArchiveState, LogStream
 from tao_airflow.state.log_cursor import Cursor
 from tao_airflow.state.updates import LogFn, no_log
+from tao_airflow.training.history import merge_history, with_output_of_copy
 from tao_airflow.transfers.instructions import RCLONE, rclone_remote
 
 _START_TIMEOUT_SECONDS = 90.0
@@ -94,14 +96,20 @@ async def _refill(ctx: Context, attempt: Attempt, stream: LogStream, reader: Pod
     copied, in_output = replace(stream, from_copy=True), output_metrics(attempt, stream)
     archive, path = ctx.store.blocking.archive(attempt.id, copied), str(pod_copy_path(attempt, stream))
     cursor, number, pending, last = Cursor(), 0, bytearray(), b""
+    _, collected = await ctx.store.call(ctx.store.blocking.archive(attempt.id, stream).end)
+    lines = in_output.lines if in_output else range(0)
+    recovered = [point for point in await ctx.store.progress(attempt.id) if point["line"] < lines.start]
 
     async def save(text: bytes) -> None:
-        nonlocal number, last
+        nonlocal number, last, recovered
         number, last = number + 1, text
         cursor.offset, cursor.lines = cursor.offset + len(text), cursor.lines + text.count(b"\n")
         await ctx.store.call(archive.append, number, cursor, text)
         if in_output and (points := await asyncio.to_thread(in_output.feed, text, cursor.offset)):
-            await save_progress(ctx, attempt.id, points)
+            if collected.gap:
+                recovered = await asyncio.to_thread(merge_history, recovered, points)
+            else:
+                await save_progress(ctx, attempt.id, points)
 
     async for chunk in reader.output([*_RCLONE, "cat", rclone_remote(path)] if in_bucket(path) else ["cat", path]):
         pending += chunk
@@ -110,11 +118,12 @@ async def _refill(ctx: Context, attempt: Attempt, stream: LogStream, reader: Pod
             del pending[:SEGMENT_BYTES]
     if pending:
         await save(bytes(pending))
-    _, collected = await ctx.store.call(ctx.store.blocking.archive(attempt.id, stream).end)
     whole, gained = _is_final(attempt, stream.pod, cursor.lines), cursor.lines - collected.lines
     # A copy can be the poorer of the two, as when the volume ran full or the last upload never came.
     if gained < 0 or (collected.gap and not whole):
         return None
+    if in_output and collected.gap:
+        await ctx.store.update_progress(attempt.id, partial(with_output_of_copy, recovered=recovered, lines=lines))
     for line in readable_lines(last[-65536:])[-min(gained, 20) :] if gained else ():
         log(label_of(attempt, stream) + line)
     return replace(copied, whole=whole)

@@ -19,13 +19,14 @@ from tao_airflow.state.attempt import Attempt, PodFacts, Role
 from tao_airflow.state.attempt_parts import LogStream
 from tao_airflow.state.log_cursor import Cursor
 from tao_airflow.state.updates import LogFn
-from tao_airflow.training.progress import Point
+from tao_airflow.training.points import Point, is_from_hook
 from tao_airflow.training.tao.status_lines import point_of
 
 SEGMENT_BYTES = 4 << 20
 _IDLE_AFTER_END_SECONDS = 3.0
 _TRIES_AFTER_END = 5
 _POINTS_SECONDS, _MAX_UNSAVED_POINTS = 3.0, 20_000
+_COUNTS_SECONDS = 30.0  # Each save rewrites the history, and a hook sends bare steps all the time.
 # A stream closes with its container, a moment before the pod says so. Asking again meanwhile would bring nothing.
 _POD_STATUS_LAG_SECONDS = 2.0
 # Of all followers together, which leaves the store's threads free for outcomes.
@@ -213,13 +214,19 @@ class LogFollower:
         if text:
             await self._print(self._display.show(text, self.heard_at) if self._show else [])
         await self._take(relayed)
-        if len(self._own_points) > _MAX_UNSAVED_POINTS or monotonic() >= self._own_saved_at + _POINTS_SECONDS:
+        if self._are_points_due():
             await self._save_own_points()
         if len(self._pending) >= SEGMENT_BYTES:
             await self._save()
         elif (self._pending or self._own_points) and (self._saver is None or self._saver.done()):
             self._saver = asyncio.create_task(self._save_later())
         await asyncio.sleep(0)
+
+    def _are_points_due(self) -> bool:
+        waited, points = monotonic() - self._own_saved_at, self._own_points
+        if len(points) > _MAX_UNSAVED_POINTS or waited >= _COUNTS_SECONDS:
+            return True
+        return waited >= _POINTS_SECONDS and any(point.get("kpi") or not is_from_hook(point) for point in points)
 
     def _read_points(self, text: bytes) -> None:
         parser = self._parser

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from tao_airflow.engine.logs.bars import OutputWithBars
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.attempt_parts import LogStream
@@ -38,7 +39,8 @@ def _run_of(attempt: Attempt, stream: LogStream) -> int:
 class PointReader:
     def __init__(self, attempt: Attempt, stream: LogStream) -> None:
         self._network, self._run = network_of(attempt.job), _run_of(attempt, stream)
-        self._in_output, self._clock = output_metrics(attempt, stream), StepClock()
+        in_output = output_metrics(attempt, stream)
+        self._in_output, self._clock = in_output and OutputWithBars(in_output), StepClock()
         self._resent = {b"": 0, b"m": 0}  # Up to these numbers, the status and metrics files are earlier pods'.
         self._restarted: set[bytes] = set()  # Those of the two to which this pod has yet to add a position.
 
@@ -50,7 +52,7 @@ class PointReader:
         """`text` ends at the cursor."""
         when = {"at": printed_at} if printed_at else {}
         of_status_file: list[Point] = []
-        others = [each | when for each in self._in_output.feed(text, cursor.offset)] if text and self._in_output else []
+        others = self._in_output.read(text, relayed, cursor, printed_at) if self._in_output and printed_at else []
         for line in relayed:
             if resent := _RESENT.fullmatch(line):
                 self._resent[resent[1]] = int(resent[2])

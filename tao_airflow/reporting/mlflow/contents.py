@@ -11,7 +11,8 @@ from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.retry import plan_retry
 from tao_airflow.state.stored_job import job_of, read_stored_job
 from tao_airflow.store.store import Store
-from tao_airflow.training.history import curves
+from tao_airflow.training.history import drawings
+from tao_airflow.training.points import Point
 
 _STATUSES = {"COMPLETE": "FINISHED", "CANCELED": "KILLED"}
 
@@ -45,14 +46,7 @@ def _of_job(store: Store, job_id: str, now: float) -> RunContents | None:
     if not (tracking := (job := job_of(last)).tracking):
         return None
     first, history = store.attempt(last.first_id), store.progress(last.id)
-    status, drawn = summarise(store.record(last.id), last, history, now), curves(history)
-    times = {point.get(drawn["axis"]): point["at"] for point in history if "at" in point}
-    measurements = [
-        Measurement(name, x, value, times.get(x, last.ended_at or now))
-        for name, values in drawn["series"].items()
-        for x, value in zip(drawn["x"], values, strict=True)
-        if value is not None
-    ]
+    status = summarise(store.record(last.id), last, history, now)
     params: dict[str, Any] = {name: getattr(job, name) for name in ("image", "gpu_count", "num_nodes")}
     params["command"] = job.command if isinstance(job.command, str) else json.dumps(job.command)
     params |= {
@@ -74,10 +68,21 @@ def _of_job(store: Store, job_id: str, now: float) -> RunContents | None:
         began=first.requested_at,
         params=scrub(params),
         tags=scrub(tags),
-        measurements=measurements,
+        measurements=measurements_of(history, last.ended_at or now),
         status=_STATUSES.get(last.outcome.state, "FAILED") if last.outcome and is_over else "RUNNING",
         ended=last.ended_at if is_over else None,
     )
+
+
+def measurements_of(history: list[Point], now: float) -> list[Measurement]:
+    """In the order of their steps. Those are whole numbers, so fractions of an epoch count in thousandths."""
+    found: dict[tuple[str, int], Measurement] = {}
+    for drawn in drawings(history):
+        scale = 1 if all(isinstance(x, int) for x in drawn.values) else 1000
+        for x in sorted(drawn.values):
+            step, at = round(x * scale), drawn.times.get(x, now)
+            found |= {(name, step): Measurement(name, step, value, at) for name, value in drawn.values[x].items()}
+    return list(found.values())
 
 
 def _of_sweep(store: Store, sweep_id: str, now: float) -> RunContents | None:

@@ -8,7 +8,7 @@ from tao_airflow.context import Context
 from tao_airflow.errors import Refused, TaoError
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.reporting.mlflow.api import Mlflow, by_key, connect, pairs, valid_name
-from tao_airflow.reporting.mlflow.contents import RunContents, contents_of
+from tao_airflow.reporting.mlflow.contents import Measurement, RunContents, contents_of
 from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.updates import LogFn
 
@@ -98,18 +98,29 @@ async def _run_id(ctx: Context, mlflow: Mlflow, contents: RunContents) -> str:
     return str(saved)
 
 
+def new_metrics(measurements: list[Measurement], latest: list[Json], *, is_over: bool) -> list[Json]:
+    """`latest` has what MLflow shows of each metric: the value at its highest step, and of several there the newest."""
+    shown, news, last = {each["key"]: each for each in latest}, [], {}
+    for each in measurements:
+        key = valid_name(each.name)
+        last[key] = {"key": key, "step": each.step, "value": each.value, "timestamp": round(each.at * 1000)}
+        if key not in shown or each.step > int(shown[key].get("step", 0)):
+            news.append(last[key])
+    # MLflow takes nothing back, so a last value that was measured at a step which it has passed is put on top.
+    for key in last.keys() & shown.keys() if is_over else ():
+        step, timestamp = int(shown[key].get("step", 0)), int(shown[key].get("timestamp", 0))
+        if last[key]["step"] <= step and last[key]["value"] != shown[key].get("value", 0):
+            news.append(last[key] | {"step": step, "timestamp": max(last[key]["timestamp"], timestamp + 1)})
+    return news
+
+
 async def _update(mlflow: Mlflow, run: Json, contents: RunContents) -> None:
     data, info = run.get("data", {}), run["info"]
     params, tags = by_key(data.get("params")), by_key(data.get("tags"))
-    last_steps = {each["key"]: int(each.get("step", 0)) for each in data.get("metrics", ())}
     news = {
         "params": [pair for pair in pairs(contents.params) if pair["key"] not in params],
         "tags": [pair for pair in pairs(contents.tags) if tags.get(pair["key"]) != pair["value"]],
-        "metrics": [
-            {"key": key, "step": each.step, "value": each.value, "timestamp": round(each.at * 1000)}
-            for each in contents.measurements
-            if (key := valid_name(each.name)) not in last_steps or each.step > last_steps[key]
-        ],
+        "metrics": new_metrics(contents.measurements, data.get("metrics", []), is_over=bool(contents.ended)),
     }
     for kind, size in _BATCH_SIZES.items():
         for start in range(0, len(news[kind]), size):

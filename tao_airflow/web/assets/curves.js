@@ -7,6 +7,7 @@ const HEIGHT = 200;
 const COLOURS = 6;
 const MOST_CHARTS = 12;
 const WHOLE_STEPS = Array.from({ length: 10 }, (_, power) => [1, 2, 5].map((step) => step * 10 ** power)).flat();
+const FINE_STEPS = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, ...WHOLE_STEPS]; // For fractions of an epoch.
 
 /** Losses share a chart, and so do scores between 0 and 1. Anything else has a scale of its own. */
 function charts(series) {
@@ -21,7 +22,7 @@ function charts(series) {
 
 export function Curves({ curves, ended }) {
   if (!curves.x.length) {
-    return html`<${Empty} title=${ended ? "No curves" : "No curves yet"}>They are drawn from the KPIs in the trainer's <code>status.json</code>, from <code>TAO_METRICS_FILE</code>, or by <code>log_metrics</code>.<//>`;
+    return html`<${Empty} title=${ended ? "No curves" : "No curves yet"}>They are drawn from the KPIs in the trainer's <code>status.json</code>, from what the hooks report, from <code>TAO_METRICS_FILE</code>, or by <code>log_metrics</code>.<//>`;
   }
   return html`<div class="charts">
     ${charts(curves.series).map(([title, names]) => html`<${Chart} key=${title} title=${title} names=${names} curves=${curves} />`)}
@@ -112,7 +113,7 @@ function options(names, width, point) {
     legend: { show: false },
     cursor: { y: false },
     scales: { x: { time: false, range: (_, low, high) => (low === high ? [low - 1, high + 1] : [low, high]) } },
-    axes: [{ ...axis, size: 28, incrs: WHOLE_STEPS }, { ...axis, size: 52, values: (_, ticks) => ticks.map(metric) }],
+    axes: [{ ...axis, size: 28, incrs: ({ data: [x] }) => (x.every(Number.isInteger) ? WHOLE_STEPS : FINE_STEPS) }, { ...axis, size: 52, values: (_, ticks) => ticks.map(metric) }],
     series: [{}, ...names.map(line)],
     hooks: { setCursor: [(chart) => point(chart.cursor.idx)] },
   };

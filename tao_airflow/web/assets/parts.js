@@ -45,11 +45,11 @@ export function TaskLinks({ task }) {
 
 /** Epochs count from 0, as in TAO's log and checkpoints. One is reported when it has finished. */
 export function Progress({ epoch, last, step, state }) {
-  if (!Number.isInteger(epoch) && Number.isInteger(step)) return html`<span>Step ${step}</span>`;
-  if (!Number.isInteger(epoch)) return html`<span class="muted">${NONE}</span>`;
+  if (!Number.isFinite(epoch) && Number.isInteger(step)) return html`<span>Step ${step}</span>`;
+  if (!Number.isFinite(epoch)) return html`<span class="muted">${NONE}</span>`;
   if (!Number.isInteger(last)) return html`<span>Epoch ${epoch}</span>`;
   return html`<span class="progress state-${state}">
-    <progress max=${last + 1} value=${epoch + 1} aria-label="Epochs"></progress><span>${epoch} of 0–${last}</span>
+    <progress max=${last + 1} value=${Number.isInteger(epoch) ? epoch + 1 : epoch} aria-label="Epochs"></progress><span>${epoch} of 0–${last}</span>
   </span>`;
 }
 

@@ -93,6 +93,24 @@ def test_progress_is_a_further_step_or_without_steps_a_new_checkpoint(points, sa
 
 
 @pytest.mark.parametrize(
+    ("before", "epochs", "checkpoint", "expected"),
+    [
+        (5, [1, 2, 3], "stage2-epoch3.pt", True),
+        (5, [1, 2, 3], "finetuned-3.pt", True),
+        (5, [1, 2, 3], "stage1-epoch3.pt", False),
+        (5, [2, 3], "stage2-epoch3.pt", False),
+        (3, [1, 2, 3], "stage2-epoch3.pt", False),
+    ],
+)
+def test_a_checkpoint_of_a_later_name_tells_a_second_stage_from_a_repetition(before, epochs, checkpoint, expected):
+    earlier = EarlierAttempts(reached={"epoch": [5]}, checkpoint="stage1-epoch5.pt")
+    carried = [{"line": epoch - 9, "epoch": epoch} for epoch in range(1, before + 1)]
+    points = carried + history(*enumerate(epochs), axis="epoch")
+    retry = attempt(pod(0, 1, 2, saved=True, checkpoint=checkpoint), earlier=earlier)
+    assert has_progressed(retry, Reason("Killed"), points) == expected
+
+
+@pytest.mark.parametrize(
     ("reason", "checkpoint", "retries", "is_retried"),
     [
         ("Crash", "last.pt", 3, True),
