@@ -51,10 +51,10 @@ def pip_install(lines, *arguments):
     # Nothing of the image is changed, which is all that its guards are against.
     allowed = {"PIP_BREAK_SYSTEM_PACKAGES": "1", "PIP_REQUIRE_VIRTUALENV": "0", "PIP_USER": "0", "PIP_NO_INPUT": "1"}
     own = {name: value for name, value in os.environ.items() if name not in ("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT")}
-    command = [sys.executable, "-m", "pip", "install", "--log", log, *arguments, "-r", listing]
+    command = [sys.executable, "-m", "pip", "install", *arguments, "-r", listing]
     pip = subprocess.Popen(
         list(map(str, command)),
-        env={**usual, **own, **allowed},
+        env={**usual, **own, **allowed, "PIP_LOG": str(log)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         encoding="utf-8",
@@ -66,14 +66,31 @@ def pip_install(lines, *arguments):
         if not line.startswith("Requirement already satisfied") or "(from -r" in line:
             say(said[-1])
     if pip.wait():
-        # Only its log says that an index did not answer.
-        with log.open(encoding="utf-8", errors="replace") as file:
-            skipped = [line[line.index("Could not fetch URL") :] for line in file if "Could not fetch URL" in line]
-        fail(*cause_of([line.strip() for line in said] or [f"pip exited {pip.returncode}"], skipped))
+        skipped, built = read_log(log)
+        built = built if any("did not run successfully" in line for line in said) else []
+        for line in built:
+            say(line)
+        fail(*cause_of([line.strip() for line in said] or [f"pip exited {pip.returncode}"], skipped, built))
 
 
-def cause_of(said, skipped):
-    text = "\n".join(said)
+def read_log(log):
+    """Only that says which indexes did not answer, and what the last build or clone printed."""
+    skipped, latest, built = [], deque(maxlen=40), []
+    with log.open(encoding="utf-8", errors="replace") as file:
+        for line in (each.partition(" ")[2].rstrip() for each in file):
+            if "Could not fetch URL" in line:
+                skipped.append(line.strip())
+            if line.lstrip().startswith("Running command"):
+                latest.clear()
+            elif not built and re.search(r"ERROR: .*(?:exited with \d+|subprocess-exited-with-error)", line):
+                built = list(latest)
+            elif line:
+                latest.append(line)
+    return skipped, built
+
+
+def cause_of(said, skipped, built):
+    text = "\n".join([*said, *built])
     if re.search(r"No module named pip$|no such option: --(?:dry-run|report)", text, re.M):
         return f"{sys.executable} has no pip 22.2 or newer", NO_PIP
     missing = re.search(r"No matching distribution found for ([-\w.]+).*", text)
@@ -84,12 +101,11 @@ def cause_of(said, skipped):
         return f"{missing[0]}. {shortened(why)}", UNREACHABLE if OUTAGE.search(why) else BAD
     first = next((at for at, line in enumerate(said) if line.lower().startswith(("error", "fatal"))), len(said) - 1)
     rest = [line for line in said[first:] if not line.startswith(("note:", "hint:", "WARNING", "INFO", "[notice]"))]
-    outages = [line for line in rest if OUTAGE.search(line)]
+    raised = [line.strip() for line in built if re.match(r"\s*(?:[\w.]*(?:Error|Exception)|error|fatal): ", line)][-1:]
+    outages = [line for line in (*raised, *rest) if OUTAGE.search(line)]
     if outages:
         return shortened(outages[-1]), UNREACHABLE
-    # A build that failed ends in its own exception, and pip's verdict follows that.
-    raised = [line for line in rest if re.match(r"[\w.]*(?:Error|Exception): ", line)][-1:]
-    return " ".join(raised + rest)[:550], BAD
+    return " ".join([*raised, *(line for line in rest if "did not run" in line)][:2] if raised else rest)[:550], BAD
 
 
 def shortened(line):

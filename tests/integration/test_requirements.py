@@ -134,6 +134,27 @@ def test_a_project_and_wheels_are_found_from_the_working_directory(pod, monkeypa
     assert pod.pins == ["mine @ file:///tao/work/code", "six==1.17.0"]
 
 
+def test_a_branch_is_pinned_to_its_commit(pod):
+    (repository := pod.root / "data/repository").mkdir()
+    (repository / "pyproject.toml").write_text(PROJECT)
+    commit = "git init -q && git add . && git -c user.name=test -c user.email=test@example.org commit -qm A"
+    for text in ("first", "second"):
+        (repository / "mine.py").write_text(f"print({text!r})")
+        subprocess.run(commit, shell=True, cwd=repository, check=True)
+        assert pod.run("python3 -m mine", requirements=[*LOCAL, "git+file:///data/repository"]) == 0, pod.output
+        assert pod.lines[-1] == "first"
+
+
+def test_a_build_that_fails_gives_its_own_error(pod):
+    (project := pod.root / "data/project").mkdir()
+    (project / "pyproject.toml").write_text(
+        '[build-system]\nrequires = []\nbuild-backend = "own"\nbackend-path = ["."]'
+    )
+    (project / "own.py").write_text("raise OSError('CUDA_HOME is not set')")
+    assert (pod.run("true", requirements=[*LOCAL, "/data/project"]), pod.report["note"]) == (1, "BadRequirements")
+    assert pod.report["detail"].startswith("OSError: CUDA_HOME is not set")
+
+
 def test_hashes_hold_also_for_a_rank_that_did_not_choose(pod):
     wheel = pod.root / "data/wheels" / wheels.wheel("six-1.16.0").name
     pinned = f"six==1.16.0 --hash=sha256:{'0' * 64} --hash=sha256:{hashlib.sha256(wheel.read_bytes()).hexdigest()}"
@@ -172,6 +193,14 @@ def test_a_failure_is_the_jobs_or_the_indexes(pod, index, wanted, status, note, 
 def test_an_index_that_cannot_be_reached_is_not_the_jobs_fault(pod, refusing_endpoint):
     assert pod.run("true", requirements=["six"], env_vars={"PIP_INDEX_URL": refusing_endpoint}) == 1
     assert (pod.report["note"], "Connection refused" in pod.report["detail"]) == ("IndexUnreachable", True), pod.report
+
+
+@pytest.mark.parametrize("wanted", ["/data/project", "git+{}/project.git"])
+def test_an_outage_that_a_build_or_git_meets_is_none_of_the_jobs_either(pod, refusing_endpoint, wanted):
+    (pod.root / "data/project").mkdir()
+    (pod.root / "data/project/pyproject.toml").write_text(PROJECT)
+    assert pod.run("true", requirements=[f"--index-url {refusing_endpoint}", wanted.format(refusing_endpoint)]) == 1
+    assert pod.report["note"] == "IndexUnreachable", pod.output
 
 
 def test_credentials_reach_the_index_and_no_file_or_line(pod, index):

@@ -25,6 +25,7 @@ _ENTER = """
 set -e
 mount -t proc proc proc
 mount --bind /dev/null dev/null
+mount --bind /dev/urandom dev/urandom
 [ ! -d usr ] || mount --bind -o ro /usr usr
 exec chroot . /bin/env -i "$@"
 """
@@ -38,6 +39,7 @@ class PodShell:
         for folder in ("proc", "dev", "tmp", "tao/config", "tao/work", "data"):
             (root / folder).mkdir(parents=True)
         (root / "dev/null").touch()
+        (root / "dev/urandom").touch()
         if shell == "dash":
             (root / "usr").mkdir()
             for name in ("bin", "lib", "lib64"):

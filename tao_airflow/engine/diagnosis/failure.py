@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from tao_airflow.engine.diagnosis.installing import without_pips
 from tao_airflow.engine.diagnosis.log_causes import REPORTED_ERROR, Explanation, explain
 from tao_airflow.engine.diagnosis.log_errors import was_launcher_terminated, without_footers
 from tao_airflow.engine.diagnosis.log_rules import Rule, Rules
@@ -32,7 +33,8 @@ class Output(NamedTuple):
     earlier_reason: Reason | None = None  # Why the attempt before failed.
 
     def explain(self, pod: PodFacts) -> Explanation | None:
-        return explain(self.tails.get(pod.name, ()), None if pod.deleted_at else pod.exit_code, self.rules)
+        lines = without_pips(self.tails.get(pod.name, ()))
+        return explain(lines, None if pod.deleted_at else pod.exit_code, self.rules)
 
     def shows_passing_fault(self, pod: PodFacts) -> bool:
         """Of the pod's own, and not one that follows from losing a peer."""

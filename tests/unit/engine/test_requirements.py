@@ -31,3 +31,9 @@ def test_only_an_outage_is_retried_whatever_a_build_printed(note, reason, retria
     pod = PodFacts("pod", 0, exit_code=1, lines=1, note=note, detail="What pip said")
     outcome = diagnose(tao_job(), [pod], "", Output({"pod": ["ModuleNotFoundError: No module named 'torch'"]}))
     assert (outcome.reason, outcome.retriable, outcome.message.endswith("What pip said")) == (reason, retriable, True)
+
+
+def test_an_error_that_pip_got_over_is_not_the_commands():
+    lines = ["tao: pip: ERROR: pip's dependency resolver does not take all into account.", "usage: train.py [-h]"]
+    outcome = diagnose(tao_job(), [PodFacts("pod", 0, exit_code=2)], "", Output({"pod": lines}))
+    assert outcome.message.endswith("Its last line: usage: train.py [-h]")
