@@ -81,7 +81,7 @@ class _Watcher:
         self._ctx, self._log, self._api = ctx, log, ctx.clusters[attempt.cluster]
         self._observer = Observer(ctx, attempt, log)
         self._has_kept_place = False
-        hang_timeout = min(filter(None, (self._job.stall_timeout, self._job.progress_timeout)), default=None)
+        hang_timeout = min(self._job.hang_timeouts.values(), default=None)
         self._logs = LogCollector(ctx, log, output, hang_timeout)
         self._hangs = HangDetector(ctx, self._observer, self._logs, log)
 
@@ -99,6 +99,7 @@ class _Watcher:
                 with feed.subscribe(
                     self._attempt.id, str(self._attempt.job_uid), queue_kind(self._job)
                 ) as subscription:
+                    self._logs.on_stillness = subscription.wake
                     gang = GangPlacement(self._ctx, self._log, subscription.wake)
                     with closing(gang), closing(Resizer(self._ctx, self._log, subscription.wake)) as resizer:
                         while not (outcome := self._attempt.outcome):

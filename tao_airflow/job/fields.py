@@ -14,6 +14,8 @@ from tao_airflow.job.parts import Queue, Reference, Toleration, Tracking, Volume
 
 # With the spec, they must fit the 1 MiB of a ConfigMap.
 MAX_SUPPORTING_BYTES = 512 * 1024
+# Without a timeout, a job is hung after at least so long without any sign of life.
+STILL_SECONDS = 3600
 
 if TYPE_CHECKING:
     _Toleration = dict[str, Any]
@@ -116,8 +118,8 @@ class JobFields(StrictModel):
     ttl_seconds_after_finished: Annotated[int, field_types.seconds(zero=True, rounded=True)] = 3600
     queue_timeout: Annotated[float, field_types.seconds()] | None = None
     run_timeout: Annotated[int, field_types.seconds(rounded=True)] | None = None
-    stall_timeout: Annotated[float, field_types.seconds()] | None = None
-    progress_timeout: Annotated[float, field_types.seconds()] | None = None
+    stall_timeout: field_types.HangTimeout | None = None
+    progress_timeout: field_types.HangTimeout | None = None
     start_timeout: Annotated[float, field_types.seconds()] = 600
     grace_period: Annotated[int, field_types.seconds(zero=True, rounded=True)] = 120
     infra_retries: Annotated[int, field_types.whole(0, 10)] = 3
@@ -136,6 +138,12 @@ class JobFields(StrictModel):
     def title(self) -> str:
         """What its ids begin with."""
         return self.name or f"{self.network_arch}-{self.action}"
+
+    @property
+    def hang_timeouts(self) -> dict[str, float]:
+        """Those that are set to a number, by key."""
+        given = {"stall_timeout": self.stall_timeout, "progress_timeout": self.progress_timeout}
+        return {key: seconds for key, seconds in given.items() if seconds and seconds != "never"}
 
     @property
     def needs_nccl_probe(self) -> bool:

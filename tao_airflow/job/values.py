@@ -9,7 +9,7 @@ import re
 from contextlib import suppress
 from datetime import timedelta
 from decimal import Decimal
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
@@ -82,6 +82,15 @@ def seconds(*, zero: bool = False, rounded: bool = False) -> BeforeValidator:
         return math.ceil(number) if rounded else number
 
     return BeforeValidator(read)
+
+
+def _read_hang_timeout(value: Any) -> Any:
+    if isinstance(value, str) and value.strip().lower() == "never":
+        return "never"
+    try:
+        return float(seconds().func(value))  # type: ignore[call-arg]
+    except ValueError as error:
+        raise ValueError(f"{error} Or write never.") from None
 
 
 def matching(pattern: str, kind: str) -> BeforeValidator:
@@ -290,6 +299,7 @@ Memory = Annotated[str, BeforeValidator(_read_memory)]
 Version = Annotated[str, BeforeValidator(_read_version)]
 PodPath = Annotated[str, BeforeValidator(read_pod_path)]
 TaoVersion = Annotated[str, BeforeValidator(_read_tao_version)]
+HangTimeout = Annotated[float | Literal["never"], BeforeValidator(_read_hang_timeout)]
 CheckpointChoice = Annotated[int | str, BeforeValidator(_read_checkpoint_choice)]
 RelativePath = Annotated[str, BeforeValidator(_read_relative_path)]
 Uri = Annotated[str, BeforeValidator(read_uri)]

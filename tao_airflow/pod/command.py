@@ -35,6 +35,8 @@ def full_command(job: TaoJob, values: dict[str, str]) -> str | list[str]:
     # Before `||`, a subshell would ignore `set -e`. It inherits no traps.
     start = 'trap "$TAO_RUN_ON_TERM" TERM; ! command -v tao_watch_script >/dev/null || tao_watch_script'
     lines = [*before, f"( {start}; {main}\n)", "tao_code=$?; [ $tao_code = 0 ] || exit $tao_code"]
+    if after and values:  # They are no hang.
+        lines.append(f"/bin/sh -c 'PATH=$PATH:/usr/bin:/bin; rm -f {WORK}/commanding'")
     if after and job.post_scope == "leader":
         lines.append('[ "$NODE_RANK" = 0 ] || exit 0')
     if after and values:  # The wrapper then finds the same, and fails the job.

@@ -24,6 +24,12 @@ def rule_variables(attempt: Attempt, pattern: str) -> dict[str, str]:
     return {name: value for name, value in variables.items() if value}
 
 
+def owner_variables(attempt: Attempt) -> dict[str, str]:
+    """For `owner.sh`. A job that resumes another was asked for later, and cannot know how that one's pods ended."""
+    turn = {"TAO_RUN_TURN": f"{(attempt.first_requested_at or attempt.requested_at):.0f} {attempt.number}"}
+    return turn | ({"TAO_RUN_UNENDED": "1"} if attempt.earlier.has_unended_pods or attempt.resumes else {})
+
+
 def hook_files(job: TaoJob) -> tuple[str, ...]:
     return (*_ALWAYS, *(f"hook_{name}.py" for name in _FOR_FRAMEWORKS if job.framework_hooks))
 

@@ -11,8 +11,9 @@ from tao_airflow.job.requirements import asks_for_packages
 from tao_airflow.pod.code import path_in_results, travels_in_config_maps
 from tao_airflow.pod.command import full_command, may_hide_a_crash, on_term
 from tao_airflow.pod.launchers import RENDEZVOUS_CONF, mpi_port, torchrun_variables
-from tao_airflow.pod.resuming import RULE_FILES, hook_files, hook_variables, rule_variables
+from tao_airflow.pod.life import life_variables
 from tao_airflow.pod.requirements import requirements_variables
+from tao_airflow.pod.resuming import RULE_FILES, hook_files, hook_variables, owner_variables, rule_variables
 from tao_airflow.pod.templates import script
 from tao_airflow.scheduling.capacity.node_versions import MinimumVersions
 from tao_airflow.settings import Settings
@@ -81,7 +82,7 @@ def set_up_pod(job: TaoJob, attempt: Attempt, settings: Settings, minimums: Mini
     if isinstance(command, str):
         setup.env |= {"TAO_RUN_SCRIPT": "1", "TAO_RUN_ON_TERM": on_term(command)}
     if attempt.role == Role.JOB and may_hide_a_crash(command):
-        setup.add_part("script", "bash-env.sh")
+        setup.add_part("script", "bash-env.sh", "hook_crashes.py")
     _add_files(setup, job, values)
     _add_code(setup, attempt)
     if asks_for_packages(job.requirements):
@@ -101,14 +102,21 @@ def set_up_pod(job: TaoJob, attempt: Attempt, settings: Settings, minimums: Mini
         setup.add_part("ranks", TAO_RUN_PEER_TIMEOUT=str(round(job.start_timeout)))
     if attempt.role == Role.JOB:
         _add_reporting(setup, job, attempt, values)
+        _add_signs_of_life(setup, job)
     _add_launcher(setup, job)
-    if job.log_metrics and attempt.role == Role.JOB:
-        setup.add_part("heartbeat", TAO_RUN_HEARTBEAT="1" if (job.stall_timeout or 8) < 8 else "2", TAO_RUN_BARS="1")
-    elif job.stall_timeout:
-        setup.add_part("heartbeat", TAO_RUN_HEARTBEAT=str(max(int(job.stall_timeout / 4), 1)))
     if job.exit_code_file:
         setup.env["TAO_RUN_EXIT_CODE_FILE"] = posixpath.join(results, substitute(job.exit_code_file, values))
     return setup
+
+
+def _add_signs_of_life(setup: PodSetup, job: TaoJob) -> None:
+    stall_timeout = job.hang_timeouts.get("stall_timeout")
+    if job.log_metrics:
+        setup.add_part("heartbeat", TAO_RUN_HEARTBEAT="1" if (stall_timeout or 8) < 8 else "2", TAO_RUN_BARS="1")
+    elif stall_timeout:
+        setup.add_part("heartbeat", TAO_RUN_HEARTBEAT=str(max(int(stall_timeout / 4), 1)))
+    if variables := life_variables(job):  # The job's own come first, so that a test need not wait for an hour.
+        setup.add_part("life", **variables | {name: setup.env[name] for name in variables.keys() & setup.env.keys()})
 
 
 def _add_launcher(setup: PodSetup, job: TaoJob) -> None:
@@ -136,6 +144,7 @@ def _add_reporting(setup: PodSetup, job: TaoJob, attempt: Attempt, values: dict[
     else:
         pattern = str(job.checkpoint) if is_pattern(job.checkpoint) else ""
         setup.add_part("checkpoints", *RULE_FILES, **rule_variables(attempt, pattern))
+    setup.add_part("owner", "owner.sh", **owner_variables(attempt))
     setup.add_part("metrics")
     setup.add_part("hooks", *hook_files(job), **hook_variables(job, attempt))
     if _METRICS_FILE not in job.secrets:

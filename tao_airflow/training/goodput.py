@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+from tao_airflow.job.fields import STILL_SECONDS
 from tao_airflow.state.attempt import Attempt, PodFacts
 from tao_airflow.state.reasons import HANGS, Reason
 from tao_airflow.training.points import Point
@@ -135,4 +136,6 @@ def _hung_since(attempt: Attempt, run: _Run) -> float:
     assert attempt.outcome
     field = "stall_timeout" if attempt.outcome.reason == Reason.STALL_TIMEOUT else "progress_timeout"
     stopped = max((pod.deleted_at for pod in run.pods if pod.deleted_at), default=run.ended)
-    return min(stopped, run.ended) - float(attempt.job.get(field) or 0)
+    return min(stopped, run.ended) - (
+        limit if isinstance(limit := attempt.job.get(field), int | float) else STILL_SECONDS
+    )

@@ -41,3 +41,10 @@ def describe_last_save(attempt: Attempt) -> str:
 def has_lost_work(attempt: Attempt) -> bool:
     is_refusal = attempt.outcome and attempt.outcome.refused_checkpoint
     return any(pod.started_at for pod in attempt.pods.values()) and not saved_on_stop(attempt) and not is_refusal
+
+
+def may_still_run(attempt: Attempt) -> bool:
+    """Whether a pod of the job was never seen to end. An attempt whose wrapper ran has stopped those before it."""
+    pods = attempt.pods.values()
+    has_inherited = attempt.earlier.has_unended_pods and not any(pod.lines for pod in pods)
+    return has_inherited or any(pod.exit_code is None and pod.node for pod in pods)

@@ -3,6 +3,13 @@
 
 tao_saves=tao-checkpoints/$TAO_RUN_TRAINING
 
+tao_has_checkpoint_suffix() {
+  case ${1##*.} in pth | pt | ckpt | tlt | safetensors | distcp | bin | hdf5 | h5 | keras | nemo | onnx | engine) return 0 ;; esac
+  return 1
+}
+
+tao_is_text() { [ "$(head -c 1024 "$1" | tr -d '\000' | wc -c)" = "$(head -c 1024 "$1" | wc -c)" ]; }
+
 # tao_number_at FILE OFFSET: eight bytes, the lowest first.
 tao_number_at() {
   # shellcheck disable=SC2046 # A list of bytes.

@@ -1,6 +1,5 @@
 # Installs the job's `requirements` in the pod's scratch space, which any user can write, with the image's own pip.
 # The first pod chooses the versions and keeps them in the results, where all other pods and attempts find them.
-# While the last line of the output starts with "tao: pip: ", the job's hang timeouts do not run.
 
 tao_pins=$TAO_RESULTS_ROOT/$TAO_RUN_PINS tao_packages=$tao_work/packages
 tao_stored_pins=${TAO_RUN_UPLOAD_TO%%://*}:${TAO_RUN_UPLOAD_TO#*://}/$TAO_RUN_PINS

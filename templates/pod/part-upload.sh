@@ -12,6 +12,7 @@ tao_start_upload() {
 }
 
 tao_finish_upload() {
+  [ "$tao_note" != Replaced ] || return 0
   [ -z "$tao_uploader" ] || { kill "$tao_uploader" && wait "$tao_uploader"; } 2>/dev/null
   tao_patience=$TAO_RUN_UPLOAD_PATIENCE
   [ -z "$tao_stopped" ] || tao_patience=10

@@ -43,6 +43,21 @@ tao_await_fork() {
   until rm "$tao_work/forked" 2>/dev/null || [ $((tao_tries += 1)) -gt 2000 ]; do :; done
 }
 
+# tao_descendants PID...: the wrapper's living descendants, without those and theirs.
+tao_descendants() {
+  tao_spared=" $* " tao_below=" $$ " tao_known=''
+  until [ "$tao_known" = "$tao_below" ]; do
+    tao_known=$tao_below
+    for tao_stat in /proc/[0-9]*/stat; do
+      read -r tao_line <"$tao_stat" || continue
+      tao_parent=${tao_line##*) } && tao_parent=${tao_parent#[!Z] }
+      case $tao_spared$tao_below in *" ${tao_line%% *} "*) continue ;; esac
+      case $tao_below in *" ${tao_parent%% *} "*) tao_below="$tao_below${tao_line%% *} " ;; esac
+    done
+  done
+  echo "${tao_below#" $$ "}"
+} 2>/dev/null
+
 # Signals each child of $1 once; fails if there is none.
 tao_signal_children() {
   set -- "$1" "$2" 1
@@ -90,8 +105,11 @@ tao_signal_all() {
 
 # tao_await_end PID. A stop is passed on, once any hook has saved.
 tao_await_end() {
-  tao_interrupted=''
-  [ -n "$tao_stopped" ] || { wait "$1"; tao_waited=$?; [ -n "$tao_interrupted" ] || return 0; }
+  while tao_interrupted='' && [ -z "$tao_stopped" ]; do
+    wait "$1"
+    tao_waited=$?
+    [ -n "$tao_interrupted" ] || return 0
+  done
   tao_await_save
   while tao_signal_all && true >"$tao_work/signalled" && kill -0 "$1"; do tao_nap 0.05; done 2>/dev/null
   tao_wait "$1"
@@ -159,12 +177,14 @@ tao_run() {
   tao_lead='trap : HUP QUIT TERM USR1 USR2; export TAO_RUN_PARENT=$$; exec 6>&2 2>/dev/null; (PATH=$0; exec "$@" 2>&6 6>&-); exit'
   set -- /bin/sh -c "$tao_lead" "$tao_user_path" "$@"
   ! tao_has setsid || set -- setsid "$@"
-  true >"$tao_work/running" && true >"$tao_work/began"
+  echo "$tao_helpers" >"$tao_work/helpers"
+  true >"$tao_work/running" && true >"$tao_work/commanding" && true >"$tao_work/began"
   (tao_forked; exec "$@") 3>&- 4>&- 5<&- &
   tao_await_fork
   [ -z "$tao_stopped" ] || tao_on_stop
   tao_await_end $!
   tao_code=$tao_waited
+  rm -f "$tao_work/commanding"
 }
 
 # Python, and with it PyTorch, fails for a user id that has neither a name nor these variables.
@@ -214,6 +234,9 @@ tao_report() {
 
 # TAO_RUN_PARTS names the parts that this job needs. These stand in for the others.
 tao_mask() { cat; }
+tao_claim_results() { :; }
+tao_release_results() { :; }
+tao_start_life() { :; }
 tao_check_host() { :; }
 tao_unpack_code() { :; }
 tao_start_hooks() { :; }
@@ -246,7 +269,8 @@ for tao_part in $TAO_RUN_PARTS; do . "$tao_config/part-$tao_part.sh"; done
 
 tao_code=1 tao_earlier_kills=$(tao_oom_kills)
 tao_start_log
-if [ -z "$tao_note" ] && tao_prepare && tao_check_host && tao_unpack_code && tao_set_up_launcher &&
+tao_start_life
+if [ -z "$tao_note" ] && tao_claim_results && tao_prepare && tao_check_host && tao_unpack_code && tao_set_up_launcher &&
   tao_await_ranks && tao_install_requirements && tao_find_resume && [ -z "$tao_stopped" ]; then
   tao_name_user
   tao_start_hooks
@@ -264,7 +288,7 @@ tao_stop_metrics
 if [ -n "$tao_cut_short" ]; then
   # A trainer that saves a checkpoint and exits 0 has not finished its work.
   [ "$tao_code" != 0 ] && [ -n "$tao_waited" ] || tao_code=143
-elif [ "$tao_code" = 0 ] && tao_judge_script; then
+elif [ "$tao_code" = 0 ] && tao_judge_script "$@"; then
   tao_judge_status && tao_judge_action || tao_code=1
 fi
 tao_end_launcher || tao_code=1
@@ -277,4 +301,5 @@ tao_end_log
 tao_upload_log
 [ "$tao_code" != 0 ] || { tao_list_files; tao_find_doubt; }
 tao_report 2>/dev/null >/dev/termination-log
+tao_release_results
 exit "$tao_code"

@@ -55,6 +55,21 @@ def prepare_hooks():
         load("hook_launchers").complete_accelerate_launch()
 
 
+def watch_for_a_crash():
+    def note():
+        try:  # noqa: SIM105
+            hasattr(sys, "last_value") and os.getpid() == first and load("hook_crashes").note_crash(sys.last_value)
+        except Exception:
+            pass
+
+    if "TAO_RUN_COPY" in os.environ:  # The command is a script.
+        import atexit
+
+        first = os.getpid()
+        atexit.register(note)
+        os.close(os.open(HERE + "/watched", os.O_WRONLY | os.O_CREAT))
+
+
 def read_requirements_paths():
     """Some packages bring a .pth file, which Python reads only in its own folders."""
     if PACKAGES in sys.path:
@@ -75,7 +90,7 @@ def load_the_images_own():
         sys.modules.setdefault("sitecustomize", own)
 
 
-for step in (answer_with_stacks, prepare_hooks, read_requirements_paths):
+for step in (answer_with_stacks, prepare_hooks, watch_for_a_crash, read_requirements_paths):
     try:  # noqa: SIM105
         step()
     except Exception:  # Python 2, or a scratch space that is full.

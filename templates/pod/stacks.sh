@@ -27,6 +27,11 @@ ask() {
   [ -n "$stack" ] || why=silent
 }
 
+# The wrapper takes samples of its own, for a second at a time.
+tries=0
+until [ ! -e "$stacks" ] || mkdir "${stacks%/*}/asking" 2>/dev/null || [ $((tries += 1)) -gt 60 ]; do nap; done
+trap 'rmdir "${stacks%/*}/asking" 2>/dev/null' EXIT
+
 for process in /proc/[0-9]*; do
   read -r line <"$process/stat" || continue
   name=${line#*(} && name=${name%)*}

@@ -12,6 +12,7 @@ for tool in find stat sort od grep sed awk; do
   command -v "$tool" >/dev/null || { echo "the image has no $tool" >"$state/why" && exit 1; }
 done
 . /tao/config/checkpoints.sh
+. /tao/config/owner.sh
 . /tao/config/upload-peers.sh
 trap '[ -z "$child" ] || { kill "$child" && wait "$child"; } 2>/dev/null; exit 143' TERM
 
@@ -59,11 +60,6 @@ compare='
   END { for (file in stored) print file >gone }
 '
 
-has_checkpoint_suffix() {
-  case ${1##*.} in pth | pt | ckpt | tlt | safetensors | distcp | bin | hdf5 | h5 | keras | nemo | onnx | engine) return 0 ;; esac
-  return 1
-}
-
 markers='trainer_state.json .metadata meta.pt metadata.json commit_success.txt _CHECKPOINT_METADATA random_states_0.pkl'
 is_marker() {
   case " $markers latest latest_checkpointed_iteration.txt " in *" ${1##*/} "*) return 0 ;; esac
@@ -80,7 +76,7 @@ vouched_for_by() {
 
 # The rest work on one file: file, size, changed, inode, in_checkpoint and stored_size.
 is_open() { case $open in *" $inode "*) ;; *) false ;; esac; }
-is_log() { case $file in *tfevents*) ;; *) [ "$(head -c 1024 "$file" | tr -d '\000' | wc -c)" = "$(head -c 1024 "$file" | wc -c)" ] ;; esac; }
+is_log() { case $file in *tfevents*) ;; *) tao_is_text "$file" ;; esac; }
 
 is_whole() {
   ! is_open && ! tao_is_torn "$file" || return
@@ -89,7 +85,7 @@ is_whole() {
 
 # A folder that is saved over still has the marker of the save before. That goes from the bucket first.
 is_ahead_of_its_marker() {
-  [ "$stored_size" -ge 0 ] && has_checkpoint_suffix "$file" || return
+  [ "$stored_size" -ge 0 ] && tao_has_checkpoint_suffix "$file" || return
   if [ "${NODE_RANK:-0}" != 0 ]; then
     [ "${file##*.}" != distcp ] || printf '%s\n' "${file%/*}/.metadata" >>"$state/stale"
     return 1
@@ -108,8 +104,8 @@ sort_file() {
   if is_marker "$file"; then
     group=markers
     [ "$last" = success ] || { ! is_open && ! tao_is_torn "$file"; }
-  elif [ "$in_checkpoint" = 1 ] || has_checkpoint_suffix "$file"; then
-    [ "$last" = success ] || is_whole || { [ "$size" = 0 ] && ! has_checkpoint_suffix "$file" && [ "$stored_size" -le 0 ]; } || return
+  elif [ "$in_checkpoint" = 1 ] || tao_has_checkpoint_suffix "$file"; then
+    [ "$last" = success ] || is_whole || { [ "$size" = 0 ] && ! tao_has_checkpoint_suffix "$file" && [ "$stored_size" -le 0 ]; } || return
     ! is_ahead_of_its_marker
   elif [ "$stored_size" -lt 0 ] || [ "$last" = success ] || is_whole; then
     group=others
@@ -197,6 +193,9 @@ pass() {
     ! is_marker "$file" || [ "$changed" -lt "$suspect_after" ] || suspect_after=$((changed + 1))
   done <"$state/changed"
   sort_files
+  if [ -n "$TAO_RUN_TURN" ] && { [ -s "$state/changed" ] || [ -s "$state/gone" ]; } && tao_is_replaced; then
+    echo 'a later attempt has taken over the results' >"$state/why" && exit 1
+  fi
   # A checkpoint that changes on its way is not stored. Of a log that grows, what is there so far is.
   delete stale && send whole
   set -- $?

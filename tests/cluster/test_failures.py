@@ -1,5 +1,7 @@
 """Why a job is stuck, why it failed, and whether it is tried again."""
 
+import itertools
+
 import pytest
 
 from tao_airflow_sandbox import images
@@ -189,7 +191,8 @@ def test_a_lost_node_is_named_and_its_pod_does_not_hold_up_the_next_attempt(tao)
         "effect": "NoExecute",
         "tolerationSeconds": 0,
     }
-    job_id = tao.submit(RESUMING, infra_retries=1, grace_period=1, tolerations=[at_once])
+    writes = "while sleep 0.1; do echo $TAO_JOB_ID >>/data/writers; done &"
+    job_id = tao.submit(f"{writes} sleep 1; {RESUMING}", infra_retries=1, grace_period=1, tolerations=[at_once])
     watcher = tao.watch(job_id)
     watcher.wait_for("started")
     node = tao.pods(job_id)[0]["spec"]["nodeName"]
@@ -202,6 +205,8 @@ def test_a_lost_node_is_named_and_its_pod_does_not_hold_up_the_next_attempt(tao)
 
     first, second = attempts(tao, job_id)
     assert (first.outcome.reason, first.outcome.node, second.avoidance.own_nodes) == ("NodeLost", node, [node])
+    writers = (tao.space.volume / "writers").read_text().split()
+    assert [writer for writer, _ in itertools.groupby(writers)] == [first.id, second.id]
     seen, marker = tao.logs(job_id, "--exact").splitlines()
     assert (seen, "may be incomplete" in marker) == ("started", True)
 

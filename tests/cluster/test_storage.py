@@ -85,8 +85,8 @@ def test_a_restricted_pod_gets_its_inputs_and_uploads_its_results_and_no_key_sho
 
     assert watcher.result().outcome.state == "COMPLETE"
     assert tao.store.record(job_id).storage_tier == "C"
-    log = f"tao-logs/{job_id}/{running['metadata']['name']}.log"
-    assert bucket.names(f"results/{job_id}/") == [f"a/{ODD}", "inputs.txt", "line\nbreak", log]
+    owner, log = (f"tao-logs/{job_id}/{name}" for name in (".owner-0", f"{running['metadata']['name']}.log"))
+    assert bucket.names(f"results/{job_id}/") == [f"a/{ODD}", "inputs.txt", "line\nbreak", owner, log]
     assert bucket.get(f"results/{job_id}/{log}").decode().splitlines() == [
         f"./folder/sub/{ODD}=in a folder",
         "./images/a=stem dropped",
@@ -120,7 +120,7 @@ def test_an_evicted_job_resumes_from_the_uploaded_checkpoint(tao, bucket):
     assert "Epoch 0:" not in tao.logs(first)
     assert status["checkpoint"] == f"{bucket.url}/results/{first}/train/dino_model_latest.pth"
     assert json.loads(bucket.get(status["checkpoint"]))["epoch"] == 24
-    assert len(bucket.names(f"results/{first}/tao-logs/")) == 2
+    assert sum(name.endswith(".log") for name in bucket.names(f"results/{first}/tao-logs/")) == 2
 
     sibling = bucket.put(f"results/{first}2/model.pth", "not ours")
     assert tao.json("delete-results", first, "--yes")["results_dir"] == status["results_dir"]
@@ -140,7 +140,7 @@ def test_uploads_go_on_during_a_job_and_after_its_failure_and_never_spoil_a_good
     watcher = tao.watch(job_id := tao.launch(command, results_dir=f"{bucket.url}/run", s3_conn_id="lake"))
     watcher.wait_for("started")
     bucket.put("run/peers.txt", "from another rank")
-    eventually(lambda: bucket.names(f"run/tao-logs/{job_id}/"), 90, "the first upload")
+    eventually(lambda: bucket.names(f"run/tao-logs/{job_id}/{job_id}"), 90, "the first upload")
 
     assert [bucket.get(f"run/{name}.pth") for name in ("new", "open", "cut")] == [whole] * 3
     assert bucket.get("run/events") == b"so-far\n"
@@ -159,7 +159,7 @@ def test_uploads_work_with_the_shell_and_tools_of_a_full_distribution(minio, tmp
     """The sandbox's images have busybox, and TAO's has dash and GNU's tools, as this host does."""
     bucket, results = Bucket(minio), tmp_path / "results"
     (tmp_path / "config").mkdir()
-    for name in ("upload.sh", "upload-peers.sh", "checkpoints.sh", "rclone.sh"):
+    for name in ("upload.sh", "upload-peers.sh", "owner.sh", "checkpoints.sh", "rclone.sh"):
         (tmp_path / "config" / name).write_text(script(name).replace("/tao/", f"{tmp_path}/"))
     env = {
         "PATH": f"{binaries.prefix('rclone')}/bin:/usr/bin:/bin",

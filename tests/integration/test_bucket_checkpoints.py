@@ -37,6 +37,9 @@ class Bucket:
     def pod(self, pattern="checkpoint-*", **variables):
         return Pod(self._folder / str(len(list(self._folder.iterdir()))), self._minio, self._name, pattern, **variables)
 
+    def put(self, name, text):
+        self._minio.client.put_object(Bucket=self._name, Key=f"run/{name}", Body=text)
+
     def get(self, name):
         return self._minio.client.get_object(Bucket=self._name, Key=f"run/{name}")["Body"].read()
 
@@ -125,3 +128,11 @@ def test_a_retry_fetches_the_furthest_whole_checkpoint_and_the_best_that_it_name
     retry.upload()
     assert bucket.files == {*others, *needed, *unneeded}
     assert bucket.pod(TAO_RUN_RETRY="Attempt 3", TAO_RUN_REFUSED="1-1|checkpoint-100").files > set(trainer(90))
+
+
+def test_a_pod_that_was_replaced_uploads_and_deletes_nothing_more(bucket):
+    (old := bucket.pod(TAO_RUN_TURN="1000 1")).upload(trainer(1))
+    bucket.put("tao-logs/job/.owner-0", "1000 2 other-pod\n")
+    shutil.rmtree(old.results / "checkpoint-1")
+    write(old.results, trainer(2))
+    assert (old.sh("sh", "/tao/config/upload.sh", "finish", "0", "0"), bucket.files) == (1, set(trainer(1)))

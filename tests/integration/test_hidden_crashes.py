@@ -89,7 +89,6 @@ def test_a_job_that_is_fine_stays_fine(pod, script):
     [
         ("python refuse; echo done", "`python refuse` exited 2, and the script went on"),
         ("python closed | head -1", "`python closed` exited 1, and the script went on"),
-        ("sh -c 'python crash | cat'", "its output ends with a traceback: RuntimeError: boom"),
         ("python crash & wait", "its output ends with a traceback: RuntimeError: boom"),
     ],
 )
@@ -116,3 +115,60 @@ def test_the_images_own_bash_env_is_still_read(pod):
 @pytest.mark.parametrize("form", ["file", "list"])
 def test_a_called_script_that_signals_its_group_on_the_way_out_keeps_its_exit_code(pod, form, code):
     assert run(pod, f"end() {{ kill 0; }}\ntrap end EXIT\nsleep 60 &\nexit {code}", form) == code
+
+
+REAL = {
+    "crash.py": "raise RuntimeError('boom')",
+    "survives.py": "import traceback\ntry: 1 / 0\nexcept Exception: traceback.print_exc()",
+    "endless.py": "while True: print(1)",
+    "parent.py": "import os; os.system('python3 /data/crash.py | cat')",
+    "dies.py": "import os; os.kill(os.getpid(), 11)",
+}
+
+
+def run_real(pod, shell, script):
+    for name, text in (REAL | {"train.sh": f"cd /data\n{script}"}).items():
+        (pod.root / "data" / name).write_text(text)
+    return pod.run(f"{shell} /data/train.sh", env_vars={"PATH": "/usr/bin"}), pod.report["note"]
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash"])
+@pytest.mark.parametrize(
+    "script",
+    [
+        "python3 crash.py 2>&1 | tee /tmp/log; seq 50",
+        "train() {\n  python3 crash.py \\\n --rate ${RATE} 2>&1 | tee /tmp/log\n}\ntrain\necho done",
+        "(cd /data && python3 -m crash; echo done) >/dev/null 2>&1",
+        "rm /absent || true; main() { timeout 60 python3 crash.py | cat && echo done; }; main",
+        "sh -c 'python3 crash.py | cat'",
+        "train() { python3 dies.py; echo done; }; train",
+    ],
+)
+def test_a_crash_fails_the_job_without_bash_and_in_functions_and_subshells(pod, shell, script):
+    assert run_real(pod, shell, script) == (1, "HiddenCrash")
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash"])
+@pytest.mark.parametrize(
+    "script",
+    [
+        "f() { python3 survives.py 2>&1 | tee /tmp/log; }; f",
+        "f() { python3 endless.py | head -1; }; f",
+        "f() { python3 crash.py || true; }; f",
+        "f() {\n python3 crash.py\n}\ng() { f; }\nif g; then :; fi",
+        "(\n python3 crash.py\n) || true",
+        "f() { python3 crash.py; [ $? = 1 ]; }; f",
+        "f() { version=$(python3 crash.py); :; }; f",
+        "sh -c 'python3 crash.py' || true",
+        "python3 parent.py",
+    ],
+)
+def test_the_harmless_cases_stay_complete_there_too(pod, shell, script):
+    assert run_real(pod, shell, script) == (0, "")
+
+
+def test_without_bash_or_python_a_traceback_that_ends_the_output_is_a_crash(tmp_path):
+    pod = PodShell(tmp_path, "busybox")
+    (tmp_path / "data/train").write_text(PYTHON)
+    (tmp_path / "data/train").chmod(0o755)
+    assert [pod.run(f"/data/train {how} 2>&1 | tee /tmp/log; echo done") for how in ("survive", "crash")] == [0, 1]

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support.waiting import eventually
 
 REPORTS = "/tao/work/reports"

@@ -25,6 +25,7 @@ SHELLS = ("dash", "busybox")
 _ENTER = """
 set -e
 mount -t proc proc proc
+[ ! -L volume ] || mount --bind volume/ data
 mount --bind /dev/null dev/null
 mount --bind /dev/urandom dev/urandom
 [ ! -d usr ] || mount --bind -o ro /usr usr
@@ -35,11 +36,14 @@ exec chroot . /bin/env -i "$@"
 class PodShell:
     """With dash the image is this machine's /usr, which has bash and coreutils. With busybox it is that alone."""
 
-    def __init__(self, root, shell):
+    def __init__(self, root, shell, name="pod", volume=None):
+        self._name = name
         self.root, self.results, self._process = root, root / "data/results", None
         for folder in ("proc", "dev", "tmp", "tao/config", "tao/work", "data"):
             (root / folder).mkdir(parents=True)
         (root / "dev/null").touch()
+        if volume:
+            (root / "volume").symlink_to(volume)
         (root / "dev/urandom").touch()
         if shell == "dash":
             (root / "usr").mkdir()
@@ -76,7 +80,7 @@ class PodShell:
         return self.wait()
 
     def _spawn(self, arguments, env):
-        variables = [f"{name}={value}" for name, value in {"PATH": "/bin", "TAO_RUN_POD": "pod", **env}.items()]
+        variables = [f"{name}={value}" for name, value in {"PATH": "/bin", "TAO_RUN_POD": self._name, **env}.items()]
         unshare = ["env", "--default-signal", "unshare", "--mount", "--pid", "--fork", "--kill-child"]
         command = [*unshare, "sh", "-c", _ENTER, "sh", *variables, "/bin/sh", *arguments]
         with (self.root / "output").open("wb") as output:

@@ -10,6 +10,7 @@ from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("real_tao")
+KILL_PYTHON = 'for each in /proc/[0-9]*; do [ "$(cat $each/comm)" != python ] || kill -KILL ${each#/proc/}; done'
 WATCHED = {"STEP_SECONDS": 0.1, "STEPS_FILE": "/data/steps"}
 
 
@@ -73,7 +74,7 @@ def test_accelerate_launch_trains_as_one_job_and_resumes_through_a_bucket(tao, b
     status = finished(tao, watcher)
 
     assert trainers.steps_in(tao.space.volume / "steps") == list(range(1, 81))
-    assert [each[-10:] for each in trainers.weights_in(tao.logs(job_id))] == ["of 2 ranks"]
+    assert [each[-10:] for each in trainers.weights_in(tao.logs(job_id, "--rank", "0"))] == ["of 2 ranks"]
     assert json.loads(bucket.get(f"{status['checkpoint']}/trainer_state.json"))["max_steps"] == 80
     stored = bucket.names(f"results/{job_id}/")
     assert {"out/checkpoint-80/rng_state_0.pth", "out/checkpoint-80/rng_state_1.pth"} <= set(stored)
@@ -95,7 +96,7 @@ def test_a_checkpoint_that_looks_whole_and_does_not_load_gives_way_to_the_one_be
     def spoil_and_kill(pod):
         (folder,) = tao.space.volume.glob("results/*/out/checkpoint-40")
         (folder / "optimizer.pt").write_text("neither a zip file nor a pickle")
-        tao.space.kubectl("exec", pod["metadata"]["name"], "--", "sh", "-c", "pkill -KILL -f with_traine[r].py$")
+        tao.space.kubectl("exec", pod["metadata"]["name"], "--", "sh", "-c", KILL_PYTHON)
 
     watcher = tao.watch(job_id := tao.submit(["python", "with_trainer.py"], **trainers.job(**WATCHED)))
     strike_at(tao, job_id, 42, spoil_and_kill)
@@ -119,7 +120,7 @@ def test_a_model_outside_the_results_is_told_of_and_kept_whatever_sets_pythonpat
 @pytest.mark.parametrize(
     ("before", "fields", "said"),
     [
-        ("import transformers; transformers.__version__ = '9.0.0'", {}, "it knows versions 4.46 to 5, and this is 9.0"),
+        ("import tao_hooks.hook_trainer as hook; hook.NEWEST = 4", {}, "it knows versions 4.46 to 5, and this is 5.27"),
         ("open(__import__('os').environ['TAO_RESULTS_ROOT'] + '/tao-checkpoints', 'w')", {}, "NotADirectoryError"),
         ("", {"framework_hooks": False}, ""),
     ],

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tao_airflow.engine.diagnosis.installing import without_pips
 from tao_airflow.engine.diagnosis.log_causes import REPORTED_ERROR, Explanation, explain
 from tao_airflow.engine.diagnosis.log_errors import was_launcher_terminated, without_footers
 from tao_airflow.engine.diagnosis.log_rules import Rule, Rules
@@ -33,7 +32,7 @@ class Output(NamedTuple):
     earlier_reason: Reason | None = None  # Why the attempt before failed.
 
     def explain(self, pod: PodFacts) -> Explanation | None:
-        lines = without_pips(self.tails.get(pod.name, ()))
+        lines = _without_pips(self.tails.get(pod.name, ()))
         return explain(lines, None if pod.deleted_at else pod.exit_code, self.rules)
 
     def shows_passing_fault(self, pod: PodFacts) -> bool:
@@ -43,6 +42,11 @@ class Output(NamedTuple):
 
     def last_lines(self, pod: PodFacts) -> tuple[str, ...]:
         return tuple(without_footers(self.tails.get(pod.name, ()))[-_SHOWN_LINES:])
+
+
+def _without_pips(lines: Sequence[str]) -> list[str]:
+    """An error that pip got over, as it installed the `requirements`, is not why the command failed."""
+    return [line for line in lines if not line.startswith("tao: pip: ")]
 
 
 def diagnose(job: TaoJob, ranks: list[PodFacts], failure: str, output: Output | None = None) -> Outcome:
@@ -56,10 +60,19 @@ def diagnose(job: TaoJob, ranks: list[PodFacts], failure: str, output: Output | 
 
 
 def diagnose_hang(
-    job: TaoJob, reason: Reason, ranks: list[PodFacts], output: Output, stacks: Stacks | None, has_steps: bool
+    job: TaoJob,
+    reason: Reason,
+    ranks: list[PodFacts],
+    output: Output,
+    stacks: Stacks | None,
+    has_steps: bool,
+    still_for: int = 0,
 ) -> Outcome:
     """A program can hang after an error, as when a thread outlives the one that raised it. That error then decides."""
-    if reason == Reason.STALL_TIMEOUT:
+    if still_for:
+        what = f"The job showed no sign of life for {still_for} s: no output, step or growing file, and no work."
+        remedy = "If it is meant to wait that long, set `stall_timeout` to a longer time, or to never."
+    elif reason == Reason.STALL_TIMEOUT:
         what = f"The job printed nothing for stall_timeout ({job.stall_timeout:g} s)."
         remedy = "If long silences are normal, raise `stall_timeout`."
     else:

@@ -162,6 +162,12 @@ POD_RULES = (
         applies=lambda pod: _failed_fetch(pod, 69),
     ),
     PodRule(
+        "Replaced",
+        "A later attempt, or a job that resumes this one, has taken over its results.",
+        "Only one of them can write there. Follow the later one, or rerun this one without --resume.",
+        applies=lambda pod: pod.note == "Replaced",
+    ),
+    PodRule(
         Reason.UPLOAD_FAILED,
         "The command succeeded, but its last results were lost with the pod.",
         "Check the bucket, its quota and the credentials. A new attempt resumes from what was uploaded before.",

@@ -1,7 +1,7 @@
 """Keeps a follower on every container of a job that has begun to run."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -38,6 +38,7 @@ async def save_progress(ctx: Context, job_id: str, points: list[Point], pod_chan
 class LogCollector:
     def __init__(self, ctx: Context, log: LogFn, output: LogFn | None, hang_timeout: float | None) -> None:
         self.followers: dict[str, LogFollower] = {}
+        self.on_stillness: Callable[[], None] = lambda: None
         self._ctx, self._log, self._output = ctx, log, output
         # A stream can go silent by a fault, so a hang needs a second connection to confirm it.
         self._idle_timeout = min(hang_timeout / 3, _MAX_IDLE_SECONDS) if hang_timeout else _MAX_IDLE_SECONDS
@@ -59,7 +60,14 @@ class LogCollector:
             if name not in self.followers:
                 on_progress = partial(self._on_progress, attempt.id)
                 self.followers[name] = LogFollower(
-                    self._ctx, attempt, stream, self._output, self._log, on_progress, self._idle_timeout
+                    self._ctx,
+                    attempt,
+                    stream,
+                    self._output,
+                    self._log,
+                    on_progress,
+                    self.on_stillness,
+                    self._idle_timeout,
                 )
         states = {pod["metadata"]["name"]: own_containers(pod) for pod in snapshot.pods}
         for follower in self.followers.values():
@@ -97,6 +105,10 @@ class LogCollector:
         live = [follower for follower in self.followers.values() if not follower.task.done()]
         return monotonic() - heard_at, bool(live) and all(follower.surely_quiet for follower in live)
 
+    def still_for(self) -> int:
+        """For how long no running rank has shown a sign of life. It is 0 until all take that for a hang."""
+        return min((each.still_for for each in self.followers.values() if not each.task.done()), default=0)
+
     @property
     def has_seen_step(self) -> bool:
         return any(follower.advanced_at for follower in self.followers.values())
@@ -107,7 +119,7 @@ class LogCollector:
         After an outage it is once the reader has had time to catch up.
         """
         live = [each for each in self.followers.values() if not each.stream.rank and not each.task.done()]
-        advanced_at = max((follower.advanced_at or 0 for follower in self.followers.values()), default=0)
+        advanced_at = max((max(each.advanced_at or 0, each.busy_at) for each in self.followers.values()), default=0)
         since = [follower.reading_since or monotonic() for follower in live]
         return monotonic() - advanced_at, bool(live) and monotonic() - max(since) >= min(self._idle_timeout, 60)
 

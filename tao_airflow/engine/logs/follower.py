@@ -1,6 +1,7 @@
 """Follows one container's output into the archive and the task log."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 
@@ -31,6 +32,7 @@ _COUNTS_SECONDS = 30.0  # Each save rewrites the history, and a hook sends bare 
 _POD_STATUS_LAG_SECONDS = 2.0
 # Of all followers together, which leaves the store's threads free for outcomes.
 _MAX_SAVES_PER_SECOND = 25
+_STILL, _STILL_VALID_SECONDS = re.compile(rb"still (\d{1,9})"), 300
 _following: set[asyncio.Task[None]] = set()
 
 
@@ -65,14 +67,18 @@ class LogFollower:
         show: LogFn | None,
         warn: LogFn,
         on_progress: Callable[[list[Point]], Awaitable[None]],
+        on_stillness: Callable[[], None],
         idle_timeout: float,
     ) -> None:
+        self._on_stillness = on_stillness
         self.stream = stream
         self.connected = asyncio.Event()
         self.drained = False  # The stream was read to its end, after the container's.
         self.heard_at = monotonic()
         self.surely_quiet = False  # A new connection, too, brought nothing since `heard_at`.
         self.advanced_at: float | None = None  # When it last brought another step or epoch.
+        self.busy_at = 0.0  # When its pod last said that it saves, or does something else than the command.
+        self.still_for = 0  # The seconds without a sign of life, once its pod takes them for a hang.
         self.reading_since: float | None = None  # None while the cluster does not answer.
         self._ctx, self._api, self._archive = (
             ctx,
@@ -210,6 +216,9 @@ class LogFollower:
         text = b"".join(texts)
         if text or relayed:
             self.heard_at, self.surely_quiet = monotonic(), False
+            self._note_life(b"" if text else relayed[-1])
+        if b"busy" in relayed:
+            self.busy_at = monotonic()
         self._pending += text
         if text:
             await self._print(self._display.show(text, self.heard_at) if self._show else [])
@@ -221,6 +230,13 @@ class LogFollower:
         elif (self._pending or self._own_points) and (self._saver is None or self._saver.done()):
             self._saver = asyncio.create_task(self._save_later())
         await asyncio.sleep(0)
+
+    def _note_life(self, last_word: bytes) -> None:
+        """A reader that catches up may meet an old word, which a later one has undone."""
+        is_recent = self._ctx.now() - (self._parser.printed_at or 0) < _STILL_VALID_SECONDS
+        self.still_for = int(still[1]) if (still := _STILL.fullmatch(last_word)) and is_recent else 0
+        if self.still_for:
+            self._on_stillness()
 
     def _are_points_due(self) -> bool:
         waited, points = monotonic() - self._own_saved_at, self._own_points

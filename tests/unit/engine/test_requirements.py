@@ -4,22 +4,7 @@ import pytest
 
 from tao_airflow.engine.diagnosis.failure import Output, diagnose
 from tao_airflow.state.attempt import PodFacts
-from tests.support.fake.world import simulate
 from tests.support.snapshots import tao_job
-
-INSTALL = "echo tao: pip: Building wheel for flash-attn; sleep 1000; echo tao: the requirements are in place"
-
-
-@pytest.mark.parametrize("key", ["stall_timeout", "progress_timeout"])
-@pytest.mark.parametrize(("silence", "state"), [(50, "COMPLETE"), (80, "ERROR")])
-def test_the_clocks_for_hangs_start_once_they_are_installed(key, silence, state):
-    async def scenario(world):
-        fields = {key: 60, "requirements": ["flash-attn"], "infra_retries": 0}
-        last = await world.watch(await world.submit(f"{INSTALL}; sleep {silence}", **fields))
-        [pod] = last.pods.values()
-        assert (last.outcome.state, pod.ended_at - pod.started_at > 1045) == (state, True)
-
-    simulate(scenario)
 
 
 @pytest.mark.parametrize(
