@@ -1,6 +1,7 @@
 """A point of a job's history: one report, as a dictionary. Its number, `line`, orders it and tells where it came from.
 
 | Key | Meaning |
+|---|---|
 | `step`, `epoch`, `stage`, `max_step`, `max_epoch` | The counts, as they were reported |
 | `step_offset`, `epoch_offset`, `aside` | Where those lie in the whole training. See `placing` |
 | `kpi`, `not_finite` | The metrics |

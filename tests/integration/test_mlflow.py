@@ -90,6 +90,17 @@ def test_attempts_are_one_run_that_has_every_value_once(mlflow, store):
     assert run["tags"].items() >= (own | {"mlflow.source.git.commit": "abc123"}).items()
 
 
+def test_an_ended_run_shows_the_last_value_of_a_step_that_was_repeated(mlflow, store):
+    report(store, job_id := start(store, "a", "repeated"), range(3), loss=9.0)
+    call(runs.track, job_id)
+    report(store, job_id, range(3), loss=1.0)
+    end(store, job_id)
+    for _ in range(2):
+        call(runs.track, job_id)
+    run = mlflow.runs("repeated")[job_id]
+    assert (run["metrics"]["loss"], len(mlflow.history(run, "loss"))) == (1, 4)
+
+
 @pytest.mark.parametrize("fault", ["refuses", "hangs", "no Connection"])
 def test_what_was_missed_while_it_was_down_is_caught_up_by_gc(mlflow, store, monkeypatch, fault):
     job_id, said = start(store, "a", fault), []
