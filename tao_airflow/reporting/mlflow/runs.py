@@ -100,7 +100,8 @@ async def _run_id(ctx: Context, mlflow: Mlflow, contents: RunContents) -> str:
 
 def new_metrics(measurements: list[Measurement], latest: list[Json], *, is_over: bool) -> list[Json]:
     """`latest` has what MLflow shows of each metric: the value at its highest step, and of several there the newest."""
-    shown, news, last = {each["key"]: each for each in latest}, [], {}
+    shown, news = {each["key"]: each for each in latest}, []
+    last: dict[str, Json] = {}
     for each in measurements:
         key = valid_name(each.name)
         last[key] = {"key": key, "step": each.step, "value": each.value, "timestamp": round(each.at * 1000)}
