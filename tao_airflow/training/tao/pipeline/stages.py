@@ -28,7 +28,7 @@ _UNSET = (None, "", MISSING)
 _FETCHED = "/pipeline-inputs"
 _ONLY_FIRST_JOB = ("post_commands", "exit_code_file", "status_file", "success_states")
 _ONLY_TRAINING = ("gpu_spec_key", "nccl_probe", "checkpoint")
-_ONLY_TRAINING_IMAGE = ("pre_commands", "supporting_files", "output_folders")
+_ONLY_TRAINING_IMAGE = ("pre_commands", "supporting_files", "output_folders", "requirements")
 _PYTORCH_TAG = re.compile(r"(:[^:/@]+)-pyt[\d.]*$")
 _FILE = re.compile(r"(?<!\$)\{(checkpoint|pruned|onnx_file|engine)\}")
 
