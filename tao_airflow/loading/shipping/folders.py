@@ -113,5 +113,8 @@ def _ignored(name: str, path: Path, is_folder: bool) -> Iterator[tuple[str, Why]
 def _holds_python(folder: Path) -> bool:
     """By a look that a data set does not make slow."""
     with suppress(OSError), os.scandir(folder) as listing:
-        return any(each.name.endswith(".py") or Path(each, "__init__.py").exists() for each in islice(listing, 200))
+        return any(
+            Path(each, "__init__.py").exists() if each.is_dir() else each.name.endswith(".py")
+            for each in islice(listing, 200)
+        )
     return False
