@@ -115,8 +115,8 @@ def _add_signs_of_life(setup: PodSetup, job: TaoJob) -> None:
         setup.add_part("heartbeat", TAO_RUN_HEARTBEAT="1" if (stall_timeout or 8) < 8 else "2", TAO_RUN_BARS="1")
     elif stall_timeout:
         setup.add_part("heartbeat", TAO_RUN_HEARTBEAT=str(max(int(stall_timeout / 4), 1)))
-    if variables := life_variables(job):  # The job's own come first, so that a test need not wait for an hour.
-        setup.add_part("life", **variables | {name: setup.env[name] for name in variables.keys() & setup.env.keys()})
+    if variables := life_variables(job):
+        setup.add_part("life", **variables)
 
 
 def _add_launcher(setup: PodSetup, job: TaoJob) -> None:

@@ -18,7 +18,7 @@ _GROUP_END = re.compile(r"[)}]|\b(?:done|fi|esac)\b")
 _FUNCTION = re.compile(r"(?:function\s+([\w-]+)|([\w-]+)\s*\(\))")
 
 
-def is_tested(script, name):
+def is_tested(script, name, callees=()):
     """Whether the script may look at the result of the program whose command has `name`. In doubt it does."""
     script = re.sub(r"(?m)\\\n|(?<=\|)\s*\n|(?<=&&)\s*\n|(?:^|\s)#.*|\$\{\w+\}", " ", script)
     mentions = list(re.finditer(rf"(?<![\w-]){re.escape(name)}(?![\w(-])", script))
@@ -30,9 +30,9 @@ def is_tested(script, name):
         ends = [found.end(), *(end.end() for end in _GROUP_END.finditer(script, found.end()))]
         if any(_TESTED_AFTER.search(script[end:].partition("\n")[0]) for end in ends):
             return True
-    callers = {"".join(each) for each in _FUNCTION.findall(script[: mentions[-1].start()])} - {name}
-    rest = _FUNCTION.sub("", script)
-    return any(re.search(rf"\b{re.escape(each)}\b", rest) and is_tested(rest, each) for each in callers)
+    callers = {"".join(each) for each in _FUNCTION.findall(script[: mentions[-1].start()])} - {name, *callees}
+    called = [each for each in callers if re.search(rf"\b{re.escape(each)}\b", _FUNCTION.sub("", script))]
+    return any(is_tested(script, each, (name, *callees, *callers)) for each in called)
 
 
 def _ancestors():

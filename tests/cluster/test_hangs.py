@@ -79,7 +79,7 @@ def test_stacks_say_why_there_are_none_and_are_taken_before_a_run_timeout(tao):
 
 def test_a_job_without_a_timeout_is_ended_once_it_shows_no_sign_of_life(tao):
     command = ["python3", "-c", "import threading; threading.Event().wait()"]
-    hasty = {"TAO_RUN_STILL": "3", "TAO_RUN_TICK": "1"}
-    status = tao.run(command, image=images.TRAINER, env_vars=hasty, infra_retries=0)
+    hasty = {"name": "tao", "env": [{"name": "TAO_RUN_STILL", "value": "3"}, {"name": "TAO_RUN_TICK", "value": "1"}]}
+    status = tao.run(command, image=images.TRAINER, pod_overlay={"spec": {"containers": [hasty]}}, infra_retries=0)
     assert (status["reason"], "no sign of life" in status["message"]) == ("StallTimeout", True)
     assert "threading.py" in tao.json("stacks", status["id"])["text"]

@@ -6,6 +6,7 @@ from tao_airflow.state.attempt_parts import EarlierAttempts
 from tests.support.pod_shell import PodShell
 from tests.support.waiting import eventually
 
+JOB = {"first_attempt": "job-123abc", "first_requested_at": 1000.0}
 UNENDED = EarlierAttempts(has_unended_pods=True)
 WRITES = "trap 'echo saved >>/data/results/state' TERM; while sleep 0.05; do echo old >>/data/results/state; done"
 CHECKS = "echo new >>/data/results/state"
@@ -20,18 +21,17 @@ def other(pod, tmp_path):
 
 @pytest.mark.parametrize("attempt", [{"number": 2, "earlier": UNENDED}, {}], ids=["a retry", "the same attempt"])
 def test_the_older_pod_stops_without_saving_before_the_new_one_begins(pod, other, attempt):
-    pod.start(WRITES)
+    pod.start(WRITES, attempt=JOB)
     eventually((pod.results / "state").exists)
-    assert other.run(CHECKS, attempt=attempt | {"first_attempt": pod.attempt.id}) == 0
+    assert other.run(CHECKS, attempt=JOB | attempt) == 0
     assert (pod.wait(), pod.report["note"]) == (137, "Replaced")
     lines = (pod.results / "state").read_text().split()
     assert (set(lines[:-1]), lines[-1]) == ({"old"}, "new")
 
 
 def test_an_older_pod_that_starts_late_does_not_run(pod, other):
-    pod.run("true")
-    assert other.run(CHECKS, attempt={"number": 2, "first_attempt": pod.attempt.id}) == 0
-    assert (pod.run("echo old >>/data/results/state"), pod.report["note"]) == (1, "Replaced")
+    assert other.run(CHECKS, attempt=JOB | {"number": 2}) == 0
+    assert (pod.run("echo old >>/data/results/state", attempt=JOB), pod.report["note"]) == (1, "Replaced")
     assert (pod.results / "state").read_text() == "new\n"
 
 

@@ -31,7 +31,7 @@ def await_turns(pod, count):
 
 
 def test_a_pod_that_only_waits_is_still_until_it_prints(pod):
-    pod.start(f"{HOLD}; echo on; sleep 99", env_vars=HASTY)
+    pod.start(f"{HOLD}; echo on; sleep 99", variables=HASTY)
     eventually(lambda: said(pod, b"still "))
     (pod.root / "data/release").touch()
     eventually(lambda: said(pod, b"alive"))
@@ -49,7 +49,7 @@ def test_a_pod_that_only_waits_is_still_until_it_prints(pod):
 )
 def test_silent_python_is_alive_while_a_file_grows_or_its_stack_moves(pod, work, is_alive):
     (pod.root / "data/work.py").write_text(WORK)
-    pod.start(["python3", "/data/work.py", work], env_vars=HASTY)
+    pod.start(["python3", "/data/work.py", work], variables=HASTY)
     await_turns(pod, 6) if is_alive else eventually(lambda: said(pod, b"still "))
     assert not is_alive or not said(pod, b"still ")
 
@@ -65,6 +65,6 @@ def test_a_growing_checkpoint_holds_the_timeouts_and_a_growing_log_does_not(pod,
 
 
 def test_post_commands_hold_the_timeouts_until_they_show_no_sign_of_life(pod):
-    pod.start("true", post_commands=["sleep 99"], progress_timeout=4, env_vars=HASTY)
+    pod.start("true", post_commands=["sleep 99"], progress_timeout=4, variables=HASTY)
     eventually(lambda: said(pod, b"still "))
     assert said(pod, b"busy") >= 3

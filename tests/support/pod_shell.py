@@ -56,7 +56,7 @@ class PodShell:
             busybox = shutil.copy(shutil.which("busybox"), root / "bin")
             subprocess.run([busybox, "--install", root / "bin"], check=True)
 
-    def start(self, command, *, credentials=None, minimums=None, attempt=None, **fields):
+    def start(self, command, *, credentials=None, minimums=None, attempt=None, variables=None, **fields):
         place = {"volumes": [{"claim": "data", "mount_path": "/data"}], "results_dir": "/data/results"}
         job = parse_job({"image": "trainer:1", "command": command, **place, **fields})
         self.attempt = replace(
@@ -68,7 +68,7 @@ class PodShell:
             (self.root / "tao/config" / name).write_text(text)
         for name, content in setup.binary_files.items():
             (self.root / "tao/config" / name).write_bytes(base64.b64decode(content))
-        self._spawn(["/tao/config/run.sh", *setup.args], setup.env | (credentials or {}))
+        self._spawn(["/tao/config/run.sh", *setup.args], setup.env | (credentials or {}) | (variables or {}))
 
     def run(self, command, **fields):
         self.start(command, **fields)

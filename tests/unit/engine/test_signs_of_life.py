@@ -24,7 +24,7 @@ def ending_of(commands, **fields):
     return found[0]
 
 
-STILL = "sleep 3600; say still 3600; sleep 9000"
+STILL = "sleep 60; say still 3600; sleep 100"
 
 
 def test_an_attempt_ends_once_all_its_running_ranks_show_no_sign_of_life():
@@ -34,7 +34,7 @@ def test_an_attempt_ends_once_all_its_running_ranks_show_no_sign_of_life():
 
 @pytest.mark.parametrize(
     "other",
-    ["sleep 9000", "say still 3600; sleep 5; say alive; sleep 9000", "say still 3600; sleep 5; echo 1; sleep 9000"],
+    ["sleep 300", "say still 3600; sleep 5; say alive; sleep 300", "say still 3600; sleep 5; echo 1; sleep 300"],
 )
 def test_one_rank_that_may_be_at_work_keeps_it_running(other):
     assert ending_of([STILL, other]).state == "COMPLETE"
