@@ -36,6 +36,7 @@ class EarlierAttempts(Struct, frozen=True):
         str
     ] = []  # Those from which one resumed and failed at once, as `PodFacts.resumed` has them.
     unsaved_ends: int = 0  # How many ran, and ended without a last save.
+    checkpoint: str = field(default="", name="earlier_checkpoint")  # The last that they left, within the results.
 
 
 class Avoidance(Struct, frozen=True):
