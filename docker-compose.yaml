@@ -1,29 +1,28 @@
-# Airflow, a store and a small Kubernetes on one machine: `docker compose up --build --wait`, then
-# http://localhost:8080 as admin, with the password admin. docs/production.md says more.
-# The passwords and keys below are public. Set your own in .env before you connect a real cluster.
+# Airflow, a store and a small Kubernetes on one machine: `python3 deploy/make_env.py && docker compose up --build --wait`,
+# then http://localhost:8080 as admin, with the AIRFLOW_PASSWORD in .env. docs/production.md says more.
 name: tao-airflow
 
 x-settings: &settings
   AIRFLOW__API__BASE_URL: http://localhost:${AIRFLOW_PORT:-8080}
-  AIRFLOW__API__SECRET_KEY: ${AIRFLOW_SECRET:-a-public-secret-that-is-only-good-for-trying-this-out-on-one-machine}
-  AIRFLOW__API_AUTH__JWT_SECRET: ${AIRFLOW_SECRET:-a-public-secret-that-is-only-good-for-trying-this-out-on-one-machine}
-  AIRFLOW__CELERY__BROKER_URL: redis://redis:6379/0
-  AIRFLOW__CELERY__RESULT_BACKEND: db+postgresql+psycopg2://airflow:airflow@postgres:5432/airflow
+  AIRFLOW__API__SECRET_KEY: ${AIRFLOW_SECRET:?run deploy/make_env.py}
+  AIRFLOW__API_AUTH__JWT_SECRET: ${AIRFLOW_SECRET:?run deploy/make_env.py}
+  AIRFLOW__CELERY__BROKER_URL: redis://:${REDIS_PASSWORD:?run deploy/make_env.py}@redis:6379/0
+  AIRFLOW__CELERY__RESULT_BACKEND: db+postgresql+psycopg2://airflow:${POSTGRES_PASSWORD:?run deploy/make_env.py}@postgres:5432/airflow
   # A task that waits is deferred, and holds no slot.
   AIRFLOW__CELERY__WORKER_CONCURRENCY: "4"
   AIRFLOW__CORE__AUTH_MANAGER: airflow.api_fastapi.auth.managers.simple.simple_auth_manager.SimpleAuthManager
   AIRFLOW__CORE__EXECUTION_API_SERVER_URL: http://api-server:8080/execution/
   AIRFLOW__CORE__EXECUTOR: CeleryExecutor
-  AIRFLOW__CORE__FERNET_KEY: ${AIRFLOW_FERNET_KEY:-cHVibGljLWtleS1mb3ItdHJ5aW5nLXRoaW5ncy1vdXQ=}
+  AIRFLOW__CORE__FERNET_KEY: ${AIRFLOW_FERNET_KEY:?run deploy/make_env.py}
   AIRFLOW__CORE__LOAD_EXAMPLES: "False"
   AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE: /opt/airflow/passwords.json
   AIRFLOW__DAG_PROCESSOR__REFRESH_INTERVAL: "30"
-  AIRFLOW__DATABASE__SQL_ALCHEMY_CONN: postgresql+psycopg2://airflow:airflow@postgres:5432/airflow
+  AIRFLOW__DATABASE__SQL_ALCHEMY_CONN: postgresql+psycopg2://airflow:${POSTGRES_PASSWORD:?run deploy/make_env.py}@postgres:5432/airflow
   AIRFLOW__TAO__NAMESPACE: ${TAO_K8S_NAMESPACE:-tao}
   AIRFLOW__TAO__STORE: s3://tao_store@tao/store
   AIRFLOW__TAO__TRANSFER_IMAGE: sandbox.local/rclone:1
   AIRFLOW_CONN_TAO_STORE: >-
-    {"conn_type": "aws", "login": "tao", "password": "${MINIO_PASSWORD:-tao-store-password}",
+    {"conn_type": "aws", "login": "tao", "password": "${MINIO_PASSWORD:?run deploy/make_env.py}",
     "extra": {"endpoint_url": "http://minio:9000", "region_name": "us-east-1"}}
 
 x-airflow: &airflow
@@ -41,13 +40,15 @@ x-seldom: &seldom {interval: 30s, timeout: 60s, retries: 5, start_period: 5m}
 services:
   postgres:
     image: postgres:17.10
-    environment: {POSTGRES_USER: airflow, POSTGRES_PASSWORD: airflow}
+    environment: {POSTGRES_USER: airflow, POSTGRES_PASSWORD: "${POSTGRES_PASSWORD:?run deploy/make_env.py}"}
     volumes: ["postgres:/var/lib/postgresql/data"]
     # Over TCP, because the server that makes the database listens on its socket only.
     healthcheck: {<<: *often, test: [CMD, pg_isready, --host=127.0.0.1, --username=airflow]}
 
   redis:
     image: redis:8.8.0
+    command: [redis-server, --requirepass, "${REDIS_PASSWORD:?run deploy/make_env.py}"]
+    environment: {REDISCLI_AUTH: "${REDIS_PASSWORD}"}
     healthcheck: {<<: *often, test: [CMD, redis-cli, ping]}
 
   minio:
@@ -55,7 +56,7 @@ services:
     command: [server, /data, "--console-address=:9001"]
     environment:
       MINIO_ROOT_USER: tao
-      MINIO_ROOT_PASSWORD: ${MINIO_PASSWORD:-tao-store-password}
+      MINIO_ROOT_PASSWORD: ${MINIO_PASSWORD:?run deploy/make_env.py}
     ports: ["127.0.0.1:9000:9000", "127.0.0.1:9001:9001"]
     volumes: ["minio:/data"]
     healthcheck: {<<: *often, test: [CMD, mc, ready, local]}
@@ -103,7 +104,7 @@ services:
       - printenv PASSWORDS >"$$AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE" && exec airflow api-server
     environment:
       <<: *settings
-      PASSWORDS: '{"admin": "${AIRFLOW_PASSWORD:-admin}"}'
+      PASSWORDS: '{"admin": "${AIRFLOW_PASSWORD:?run deploy/make_env.py}"}'
     ports: ["127.0.0.1:${AIRFLOW_PORT:-8080}:8080"]
     depends_on:
       init: {condition: service_completed_successfully}

@@ -17,6 +17,7 @@ from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.secret_values import (
     access_key_digest,
     has_values_anywhere,
+    lends_own_keys,
     masked_variables,
     secret_values,
     values_for_reading,
@@ -42,6 +43,11 @@ def owns_secret(attempt: Attempt) -> bool:
     return name == secret_name(attempt.id) or bool(name and attempt.role == Role.JOB and not is_secret_of_sweep(name))
 
 
+def look_up_values(ctx: Context, job: TaoJob) -> dict[str, str]:
+    """Blocks. What this process would put in the job's Secret."""
+    return secret_values(job, ctx.store.blocking, lend_keys=lends_own_keys(ctx.host))
+
+
 async def create_secret(ctx: Context, attempt: Attempt, reads: Attempt | None = None) -> Attempt:
     """Does nothing for a job that needs none. `reads` is the job whose logs a helper is to read."""
     if attempt.secret.is_looked_up or attempt.outcome:
@@ -49,7 +55,7 @@ async def create_secret(ctx: Context, attempt: Attempt, reads: Attempt | None = 
     job, store = job_of(attempt), ctx.store.blocking
     if attempt.role == Role.JOB:
         await _require_credentials(ctx, attempt, job)
-    look_up = partial(values_for_reading, job, reads, store) if reads else partial(secret_values, job, store)
+    look_up = partial(values_for_reading, job, reads, store) if reads else partial(look_up_values, ctx, job)
     values = await _patiently(ctx, attempt, look_up)
     # A job that takes its credentials from its service account has none, and that is worth knowing too.
     return await _save(ctx, attempt, secret_name(attempt.id), values) if values or job.needs_staging else attempt
@@ -59,7 +65,7 @@ async def create_sweeps_secret(ctx: Context, sweep: Sweep) -> Sweep:
     if sweep.secret.is_looked_up or sweep.stop or sweep.outcome:
         return sweep
     await _require_credentials(ctx, sweep, job := read_stored_job(sweep.job))
-    values = await _patiently(ctx, sweep, partial(secret_values, job, ctx.store.blocking))
+    values = await _patiently(ctx, sweep, partial(look_up_values, ctx, job))
     secret = await _put(ctx, sweep, job, secret_name(sweep.id), values, {labels.STORE: await ctx.store.identity()})
     return await ctx.store.update_sweep(sweep.id, Sweep.set_secret, secret)
 
@@ -73,7 +79,7 @@ async def renew_secret(ctx: Context, attempt: Attempt) -> Attempt:
     job, store, values = job_of(attempt), ctx.store.blocking, {}
     if ctx.host == Host.WORKER or await asyncio.to_thread(has_values_anywhere, job, store):
         with suppress(TaoError):
-            values = await asyncio.to_thread(secret_values, job, store)
+            values = await asyncio.to_thread(look_up_values, ctx, job)
     if not values:
         return attempt
     name = attempt.secret.name if owns_secret(attempt) else secret_name(attempt.id)

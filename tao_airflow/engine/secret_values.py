@@ -13,6 +13,7 @@ from tao_airflow.job.overlay import main_container_entries
 from tao_airflow.job.parts import parse_secret_ref
 from tao_airflow.pod.launchers import MPI_TOKEN, has_mpi_peers
 from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.lease import Host
 from tao_airflow.store.store import Store
 from tao_airflow.transfers.connections import secret_parts, variables_of
 
@@ -31,11 +32,25 @@ _NEVER_MASKED = (*_S3_SETTINGS, "HF_ENDPOINT", "NGC_ENDPOINT")
 _NOT_SECRET = (*_NEVER_MASKED, *_SETTINGS[GCS], *_SETTINGS[AZURE], *_IDENTITY_SETTINGS)
 
 
-def secret_values(job: TaoJob, store: Store) -> dict[str, str]:
-    """What the job names, and what its transfers need."""
+def lends_own_keys(host: Host) -> bool:
+    """A person's AWS keys go to their jobs. A command or a client that runs within a task has the worker's."""
+    return host.is_interactive and "AIRFLOW_CTX_DAG_ID" not in os.environ
+
+
+def withheld_key(job: TaoJob, host: Host) -> str:
+    """The variable with this process's AWS key, if the job is not given that and names no other way in."""
+    has_identity = _has_service_account(job) or "RCLONE_S3_ENV_AUTH" in job.env_vars
+    has_own = has_identity or job.s3_conn_id or "AWS_ACCESS_KEY_ID" in _own_variables(job)
+    if has_own or S3 not in job.clouds or lends_own_keys(host):
+        return ""
+    return next((names[0] for names in _KEY_SETS if _variable(names[0])), "")
+
+
+def secret_values(job: TaoJob, store: Store, *, lend_keys: bool = False) -> dict[str, str]:
+    """What the job names, and what its transfers need. `lend_keys` lets this process's AWS keys serve for those."""
     implied: dict[str, str] = {}
     for cloud in job.clouds:
-        implied |= _s3_values(job, store) if cloud is S3 else _google_or_azure_values(job, cloud)
+        implied |= _s3_values(job, store, lend_keys) if cloud is S3 else _google_or_azure_values(job, cloud)
     for scheme, variables in _HUB_VARIABLES.items():
         if any(uri.startswith(scheme) for uri in job.inputs.values()):
             implied |= {variable: value for variable in variables if (value := _variable(variable))}
@@ -81,7 +96,7 @@ def values_for_reading(job: TaoJob, owner: Attempt, store: Store) -> dict[str, s
         places = {name: reference for name, reference in secrets.items() if name in _SETTINGS.get(cloud, ())}
         with_keys = job.model_copy(update={"env_vars": job.env_vars | {"AWS_ACCESS_KEY_ID": ""}, "secrets": places})
         return {name: value for name, value in secret_values(with_keys, store).items() if name in _NOT_SECRET}
-    values = secret_values(job.model_copy(update={"secrets": secrets}), store)
+    values = secret_values(job.model_copy(update={"secrets": secrets}), store, lend_keys=True)
     # Format 1 has no digest, and there only a Connection names the same keys everywhere.
     if access_key_digest(values, cloud) != owner.secret.access_key_digest and (
         owner.secret.access_key_digest or not job.s3_conn_id
@@ -130,6 +145,10 @@ def _own_variables(job: TaoJob) -> set[str]:
     return {*job.secrets, *job.env_vars, *overlaid}
 
 
+def _has_service_account(job: TaoJob) -> bool:
+    return bool(job.service_account or get_at(job.pod_overlay, ("spec", "serviceAccountName")))
+
+
 def _google_or_azure_values(job: TaoJob, cloud: Cloud) -> dict[str, str]:
     """The worker's variables lend their addresses, and never their credentials."""
     own = _own_variables(job)
@@ -142,7 +161,7 @@ def _google_or_azure_values(job: TaoJob, cloud: Cloud) -> dict[str, str]:
     if cloud is AZURE:
         _check_storage_account(job, values.get(_ACCOUNT), own)
     # GKE's Workload Identity leaves no sign in a pod. rclone still prefers a key.
-    if cloud is GCS and (conn_id or job.service_account or get_at(job.pod_overlay, ("spec", "serviceAccountName"))):
+    if cloud is GCS and (conn_id or _has_service_account(job)):
         values["RCLONE_GCS_ENV_AUTH"] = "true"
     return values
 
@@ -159,13 +178,13 @@ def _check_storage_account(job: TaoJob, account: str | None, own: set[str]) -> N
         )
 
 
-def _s3_values(job: TaoJob, store: Store) -> dict[str, str]:
+def _s3_values(job: TaoJob, store: Store, lend_keys: bool) -> dict[str, str]:
     has_keys = "AWS_ACCESS_KEY_ID" in _own_variables(job)
     if job.s3_conn_id:
         values = _s3_of_connection(job.s3_conn_id)
     else:
         values = {name: next(filter(None, map(_variable, places)), "") for name, places in _S3_SETTINGS.items()}
-        values |= {} if has_keys else _keys_of_environment(store)
+        values |= _keys_of_environment(store) if lend_keys and not has_keys else {}
     return {name: value for name, value in values.items() if value and not (has_keys and name in _KEY_VARIABLES)}
 
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tao_airflow_sandbox import binaries, images
-from tests.support.services import ROOT, VERSIONS, compose_config
+from tests.support.services import PASSWORDS, ROOT, VERSIONS, compose_config
 
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
 
@@ -21,6 +21,32 @@ def services():
 def test_every_port_is_on_loopback(services):
     ports = [port for service in services.values() for port in service.get("ports", ())]
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize("name", PASSWORDS)
+def test_no_password_has_a_default(name):
+    with pytest.raises(AssertionError, match=rf"{name}.*make_env\.py"):
+        compose_config(**{name: ""})
+
+
+def test_every_password_is_one_of_the_random_ones(services):
+    environments = [service.get("environment", {}) for service in services.values()]
+    secret = re.compile("PASSWORDS?$|SECRET|_KEY$|_CONN|_BACKEND|BROKER_URL|_AUTH$")
+    values = [value for each in environments for name, value in each.items() if secret.search(name)]
+    assert len(set(values)) > 8
+    assert [value for value in values if not any(each in value for each in PASSWORDS.values())] == []
+
+
+def test_passwords_are_made_once_for_their_owner_alone_and_differ(tmp_path):
+    complete = runpy.run_path(str(ROOT / "deploy/make_env.py"))["complete"]
+    first, second = tmp_path / "first", tmp_path / "second"
+    first.write_text("AIRFLOW_PORT=8081\nexport AIRFLOW_PASSWORD=mine")
+    complete(first)
+    complete(second)
+    made = first.read_text()
+    complete(first)
+    assert (first.read_text(), made.count("AIRFLOW_PASSWORD"), first.stat().st_mode & 0o777) == (made, 1, 0o600)
+    assert len({*made.splitlines(), *second.read_text().splitlines()}) == 2 * len(PASSWORDS) + 1
 
 
 def test_every_service_that_keeps_running_has_a_health_check(services):

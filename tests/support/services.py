@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import shutil
 import signal
 import subprocess
@@ -17,6 +18,7 @@ from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
 VERSIONS = {"postgresql": "17.10", "redis-server": "8.8.0", "docker-compose": "5.5.1"}
+PASSWORDS = runpy.run_path(str(ROOT / "deploy/make_env.py"))["random_values"]()
 _PATIENCE = 600
 _PATH = os.pathsep.join([str(Path(sys.executable).parent), "/usr/sbin", os.defpath])
 _ON_A_BUSY_MACHINE = {
@@ -38,7 +40,7 @@ def compose_config(*files, **variables):
     """What Compose makes of docker-compose.yaml and of more files over it, whatever the user's .env holds."""
     named = [f"--file={ROOT / name}" for name in ("docker-compose.yaml", *files)]
     command = [programs("docker-compose") / "docker-compose", "--env-file=/dev/null", *named, "config", "--format=json"]
-    done = subprocess.run(command, env=variables, capture_output=True, text=True)
+    done = subprocess.run(command, env=PASSWORDS | variables, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return json.loads(done.stdout.replace("$$", "$"))
 
@@ -71,7 +73,7 @@ class Deployment:
         self.volume.mkdir(0o777)
         self._start_postgres()
         redis = [programs("redis-server") / "redis-server", "--bind", "127.0.0.1", "--port", str(self.ports["redis"])]
-        self._spawn("redis", [*redis, "--save", ""], {})
+        self._spawn("redis", [*redis, *self.services["redis"]["command"][1:], "--save", ""], {})
         self.initialize()
         for name in ("api-server", "scheduler", "dag-processor", "triggerer", "worker"):
             self.start(name)

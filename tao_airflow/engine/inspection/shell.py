@@ -9,10 +9,10 @@ from tao_airflow.context import Context
 from tao_airflow.engine.helper_jobs.idle_pod import IDLE, Pod, idle_pod
 from tao_airflow.engine.helper_jobs.jobs import copy_of_pod
 from tao_airflow.engine.helper_jobs.placement import on_gpu_nodes
+from tao_airflow.engine.job_secret import look_up_values
 from tao_airflow.engine.logs.viewer import check_rank
 from tao_airflow.engine.observer import observe_once
 from tao_airflow.engine.opening import require_same_cluster
-from tao_airflow.engine.secret_values import secret_values
 from tao_airflow.errors import InvalidInput, MissingConnection, MissingSecretValue, Refused
 from tao_airflow.kube.exec import Streams
 from tao_airflow.kube.permissions import SHELL_PERMISSION
@@ -69,7 +69,7 @@ async def pod_for_shell(ctx: Context, job_id: str, rank: int, log: LogFn) -> Asy
 async def _copy(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncIterator[Pod]:
     job = copy_of_pod(job_of(attempt), IDLE)
     try:
-        await asyncio.to_thread(secret_values, job, ctx.store.blocking)
+        await asyncio.to_thread(look_up_values, ctx, job)
     except (MissingSecretValue, MissingConnection, InvalidInput) as error:
         log(f"Warning: the copy has none of the job's `secrets`. {error}")
         job = job.model_copy(update={"secrets": {}})

@@ -6,11 +6,12 @@ from collections.abc import Awaitable, Sequence
 from tao_airflow.context import Context
 from tao_airflow.engine.diagnosis.log_rules import load_rules
 from tao_airflow.engine.helper_jobs.path_probe import ProbeKeys, probe_paths
+from tao_airflow.engine.job_secret import look_up_values
 from tao_airflow.engine.planning import Plan, minimum_versions
 from tao_airflow.engine.preflight.lookups import RBAC_REMEDY, exists
 from tao_airflow.engine.preflight.queues import check_queue
 from tao_airflow.engine.preflight.store import check_janitor, check_store
-from tao_airflow.engine.secret_values import secret_values
+from tao_airflow.engine.secret_values import withheld_key
 from tao_airflow.engine.submission import too_old_for
 from tao_airflow.errors import InvalidInput, MissingConnection, MissingSecretValue, PreflightMayPass, Refused
 from tao_airflow.job.documents.nested import Json
@@ -137,8 +138,15 @@ async def _secrets(ctx: Context, job: TaoJob, version: Json) -> list[Check]:
     checks = []
     if too_old := too_old_for(job, version):
         checks.append(Check("version", "failed", too_old))
+    if name := withheld_key(job, ctx.host):
+        message = f"The job uses s3:// and names no keys. It is not given the {name} of this worker."
+        remedy = (
+            "Unless the bucket is public, give the job or `job_defaults` an `s3_conn_id`, a `service_account`, or "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in `secrets`."
+        )
+        checks.append(Check("secrets", "warning", message, remedy))
     try:
-        if names := sorted(await asyncio.to_thread(secret_values, job, ctx.store.blocking)):
+        if names := sorted(await asyncio.to_thread(look_up_values, ctx, job)):
             checks.append(Check("secrets", "passed", f"Values were found for {', '.join(names)}."))
     except InvalidInput as error:
         checks.append(Check("secrets", "failed", str(error)))

@@ -13,7 +13,7 @@ from tao_airflow.errors import InvalidInput
 from tao_airflow.job.credential_lint import lint_source
 from tao_airflow.loading.shipping.folders import CodeFile
 from tao_airflow.loading.shipping.git import ask_git
-from tao_airflow.loading.shipping.private import MAX_LINTED_BYTES, has_private_name, holds_private_key
+from tao_airflow.loading.shipping.private import has_private_name, is_credential_file, text_of
 from tao_airflow.loading.shipping.selection import Selection, select_files
 from tao_airflow.state.attempt import Code
 from tao_airflow.state.left_out import summarised
@@ -65,15 +65,19 @@ def _archive_of(selection: Selection, allowed_literals: Collection[str]) -> byte
         tarfile.open(fileobj=compressed, mode="w", format=tarfile.GNU_FORMAT) as tar,
     ):
         for name, file in sorted(selection.files.items()):
-            member, content = tarfile.TarInfo(name), b"" if file.link else file.path.read_bytes()
+            if (content := _content_of(file)) is None:
+                continue
+            member = tarfile.TarInfo(name)
             member.mtime, member.size, member.mode = _FIXED_TIME, len(content), 0o755 if file.is_executable else 0o644
             if file.link:
                 member.type, member.linkname = tarfile.SYMTYPE, file.link
-            if not _is_named_as_private(file) and len(content) <= MAX_LINTED_BYTES and b"\0" not in content:
-                lint_source(f"code/{name}", content.decode(errors="replace"), allowed_literals)
+            if not _is_named_as_private(file) and (text := text_of(content)):
+                lint_source(f"code/{name}", text, allowed_literals)
             tar.addfile(member, io.BytesIO(content))
         members = {member.name: member for member in tar.getmembers()}
         for name, original in sorted(selection.copies.items()):
+            if original not in members:
+                continue
             member = copy.copy(members[original])
             member.name, member.size = name, 0
             if member.isfile():
@@ -82,5 +86,15 @@ def _archive_of(selection: Selection, allowed_literals: Collection[str]) -> byte
     return buffer.getvalue()
 
 
+def _content_of(file: CodeFile) -> bytes | None:
+    """None for a file that has gone since its folder was listed, as an editor's temporary one does."""
+    try:
+        return b"" if file.link else file.path.read_bytes()
+    except FileNotFoundError:
+        if file.is_named:
+            raise
+        return None
+
+
 def _is_named_as_private(file: CodeFile) -> bool:
-    return file.is_named and (has_private_name(file.path.name) or holds_private_key(file.path))
+    return file.is_named and (has_private_name(file.path.name) or is_credential_file(file.path))

@@ -60,7 +60,8 @@ class Walk:
                 elif is_folder:
                     folders.append((path, ignores, ignored))
                 elif entry.is_symlink() or entry.is_file():
-                    yield name, self._file(path, tracked, ignored)
+                    with suppress(FileNotFoundError):  # A temporary file may have gone since it was listed.
+                        yield name, self._file(path, tracked, ignored)
         yield from self._absent()
 
     def _name(self, path: Path) -> str:
@@ -94,7 +95,8 @@ class Walk:
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as listing:
+    entries = []
+    with suppress(FileNotFoundError), os.scandir(folder) as listing:
         entries = sorted(listing, key=lambda entry: entry.name)
     return [entry for entry in entries if entry.name not in _NEVER and not _is_virtual_environment(entry)]
 

@@ -2,13 +2,15 @@
 
 import posixpath
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 from tao_airflow.errors import InvalidInput
 from tao_airflow.loading.shipping.folders import CodeFile, Walk, plain_file
 from tao_airflow.loading.shipping.git import tracked_in
-from tao_airflow.loading.shipping.private import holds_private_key, is_ignored_as_secret
+from tao_airflow.loading.shipping.private import is_credential_file, is_ignored_as_secret
 from tao_airflow.state.left_out import EXPLANATIONS, Why, is_source
 
 MAX_BYTES, MAX_FILES = 256 << 20, 50_000
@@ -36,7 +38,16 @@ class Selection:
                 names = list(filter(is_source, names))
             shown = ", ".join(repr(name.rstrip("/")) for name in names[:10]) + ", and more" * (len(names) > 10)
             warnings += [f"Left out of the code, as {clause}: {shown}. {fix}"] * bool(names)
-        return warnings
+        return warnings + list(islice(self._broken_links(), 10))
+
+    def _broken_links(self) -> Iterator[str]:
+        for name, file in self.files.items():
+            if file.link:
+                target = posixpath.normpath(posixpath.join(posixpath.dirname(name), file.link))
+                places = (target, *(f"{each}/" for each in (target, *_folders_of(target))))
+                why = next(filter(None, map(self.left_out.get, places)), None)
+                if why and not any(each == target or each.startswith(f"{target}/") for each in self.files):
+                    yield f"The link {name!r} leads to {target!r}, which is left out. {EXPLANATIONS[why][1]}"
 
 
 def select_files(paths: Sequence[str]) -> Selection:
@@ -128,7 +139,9 @@ def _fit(selection: Selection) -> None:
 
 
 def _may_hold_credentials(name: str, file: CodeFile) -> bool:
-    return holds_private_key(file.path) or (file.is_ignored and is_ignored_as_secret(name, file.path))
+    with suppress(FileNotFoundError):  # The archive does without it.
+        return is_credential_file(file.path) or (file.is_ignored and is_ignored_as_secret(name, file.path))
+    return False
 
 
 def _drop_copies_without_room(selection: Selection) -> None:

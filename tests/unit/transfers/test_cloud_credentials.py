@@ -135,7 +135,7 @@ def test_aws_keys_are_not_taken_for_those_of_a_store_in_another_cloud(monkeypatc
     keys = {"AWS_ACCESS_KEY_ID": "the-workers", "AWS_SECRET_ACCESS_KEY": "secret"}
     for name, value in keys.items():
         monkeypatch.setenv(name, value)
-    assert secret_values(job(results_root="s3://bucket/runs"), Store("gs://bucket/tao")) == keys
+    assert secret_values(job(results_root="s3://bucket/runs"), Store("gs://bucket/tao"), lend_keys=True) == keys
 
 
 @pytest.mark.parametrize("given", [None, "theWorkers", "aLaptops"])

@@ -153,7 +153,7 @@ def values(monkeypatch):
             monkeypatch.delenv(name, raising=False)
         for name, value in environment.items():
             monkeypatch.setenv(name, value)
-        return secret_values(job, Store(store))
+        return secret_values(job, Store(store), lend_keys=True)
 
     return look_up
 
