@@ -8,7 +8,7 @@ import click
 from tao_airflow.cli.output import answer, describe_tags, exit_with, json_option, log, show_end, status_rows
 from tao_airflow.cli.running import exact_option, job_id_argument, looking_after, takes_over_unwatched, with_store
 from tao_airflow.reporting import bad_nodes
-from tao_airflow.reporting.listing import list_queue, list_statuses
+from tao_airflow.reporting.listing import has_tag, list_queue, list_statuses
 from tao_airflow.reporting.status import job_status, latest_status
 from tao_airflow.state.attempt import Phase
 from tao_airflow.state.ids import is_sweep_id
@@ -58,11 +58,11 @@ def status(job_id: str, wait: bool, exact: bool) -> None:
 @takes_over_unwatched
 def list_jobs(state: str | None, name: str | None, tags: tuple[str, ...], limit: int | None) -> None:
     """List the store's jobs, newest first, as their records last saw them."""
-    wanted = {key: value if sign else None for key, sign, value in (tag.partition("=") for tag in tags)}
-    found = with_store(lambda store: list_statuses(store, time.time(), log, state=state, name=name, tags=wanted))
-    for warning in (warning for job in found for warning in job["warnings"]):
-        log(f"Warning: {warning}")
-    jobs = found[:limit]
+    found = with_store(lambda store: list_statuses(store, time.time(), log, state=state, name=name, tags={}))
+    jobs = [job for job in found if all(has_tag(job["tags"], tag) for tag in tags)][:limit]
+    for job in jobs:
+        for warning in job["warnings"]:
+            log(f"Warning: {warning}" if job["id"] in warning else f"Warning: {job['id']}: {warning}")
     shown = 8 if any(job["name"] or job["tags"] for job in jobs) else 6
     header = ["ID", "STATE", "REASON", "GPUS", "SUBMITTED", "RESULTS", "NAME", "TAGS"][:shown]
     none = (

@@ -47,6 +47,7 @@ class JobStatus(TypedDict):
     checkpoint_epoch: int | None
     saved_on_stop: bool | None
     gpu_hours: float | None
+    attempt_gpu_hours: float | None
     seconds: dict[str, float] | None
     goodput: float | None
     goodput_seconds: dict[str, float] | None

@@ -12,6 +12,7 @@ from tao_airflow.engine.diagnosis.failure import Output, after_progress, diagnos
 from tao_airflow.engine.diagnosis.left_out import with_left_out
 from tao_airflow.engine.diagnosis.log_rules import load_rules
 from tao_airflow.engine.diagnosis.stacks import LOG_PREFIX
+from tao_airflow.engine.disruptions import with_unseen_disruption
 from tao_airflow.engine.logs.collector import save_progress
 from tao_airflow.engine.logs.display import readable_lines
 from tao_airflow.engine.logs.follower import pod_copy_path
@@ -21,11 +22,12 @@ from tao_airflow.pod.facts import current_ranks
 from tao_airflow.state.attempt import Attempt, PodFacts, Role
 from tao_airflow.state.attempt_parts import ArchiveState, LogStream
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.reasons import Reason
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, no_log
-from tao_airflow.training.goodput import goodput, goodput_seconds, has_progressed
+from tao_airflow.training.goodput import goodput, has_progressed, reported_goodput
 from tao_airflow.training.positions import has_made_step
-from tao_airflow.training.progress import Point, gpu_seconds, time_spent
+from tao_airflow.training.progress import Point, known_until, own_gpu_seconds, time_spent
 from tao_airflow.training.resuming import with_fallback
 from tao_airflow.training.tao.invocation import network_of
 from tao_airflow.training.tao.status_lines import points_of
@@ -47,8 +49,8 @@ async def finalize(ctx: Context, attempt: Attempt, archive: ArchiveState, log: L
     if points := points_of(network_of(attempt.job), (pod.last_status for pod in attempt.pods.values())):
         await save_progress(ctx, attempt.id, points)
     outcome = await _diagnosed(ctx, attempt, archive.streams, log) if attempt.outcome.provisional else attempt.outcome
-    ended_at = max((pod.ended_at or 0 for pod in attempt.pods.values()), default=0) or ctx.now()
     history = await ctx.store.progress(attempt.id) if attempt.role == Role.JOB else []
+    ended_at = await _end_of(ctx, attempt, history)
     progressed, was_finalized = has_progressed(attempt, outcome.reason, history), []
     if progressed:
         outcome = after_progress(job_of(attempt), current_ranks(attempt.pods), outcome)
@@ -65,17 +67,29 @@ async def finalize(ctx: Context, attempt: Attempt, archive: ArchiveState, log: L
     return attempt
 
 
+async def _end_of(ctx: Context, attempt: Attempt, history: list[Point]) -> float:
+    """A pod that was not seen to end, as in a forced close, counts for as long as it was known to run."""
+    unseen = ctx.now()
+    if attempt.role == Role.JOB and attempt.outcome and attempt.outcome.reason == Reason.CLUSTER_GONE:
+        with suppress(PermanentError):
+            record, holders = await ctx.store.record(attempt.id), await ctx.store.lease_holders(unseen)
+            unseen = known_until(record, attempt, history, holders, unseen)
+    ends = [pod.ended_at or unseen for pod in attempt.pods.values() if pod.ended_at or pod.placed_at]
+    return max(ends, default=ctx.now())
+
+
 def _count_end(attempt: Attempt, history: list[Point], now: float) -> None:
     """`docs/production.md` lists these metrics."""
     assert attempt.outcome
     dag_id = attempt.origin.dag_id if attempt.origin else "none"
     metrics.count("attempts.ended", state=attempt.outcome.state, reason=str(attempt.outcome.reason), dag_id=dag_id)
-    metrics.count("gpu_seconds", round(gpu_seconds(attempt, now) - attempt.earlier.gpu_seconds), dag_id=dag_id)
+    metrics.count("gpu_seconds", round(own_gpu_seconds(attempt, now)), dag_id=dag_id)
     for phase, spent in time_spent(attempt, now).items():
         metrics.timing("attempts.duration", spent, phase=phase, dag_id=dag_id)
-    seconds = goodput_seconds(attempt, history, now)
+    seconds = reported_goodput(attempt, history, now)
+    counted = attempt.earlier.seconds if attempt.earlier.reached else {}
     for part, total in seconds.items():
-        metrics.count("goodput_seconds", round(total - attempt.earlier.seconds.get(part, 0)), part=part, dag_id=dag_id)
+        metrics.count("goodput_seconds", round(total - counted.get(part, 0)), part=part, dag_id=dag_id)
     if (share := goodput(seconds)) is not None:
         metrics.gauge("goodput", share, dag_id=dag_id)
 
@@ -107,6 +121,7 @@ async def _diagnosed(ctx: Context, attempt: Attempt, streams: dict[str, LogStrea
     recovered = {each.pod: PodFacts(each.pod, each.rank) for each in streams.values()}
     ranks = current_ranks(recovered | attempt.pods)
     output = await output_of_ranks(ctx, attempt, ranks, streams, log)
+    ranks = await with_unseen_disruption(ctx, attempt, ranks)
     # A Job that was deleted at once has named no pod, and the times of all its pods may lie within one second.
     first = next((pod.name for pod in ranks if attempt.outcome and pod.rank == attempt.outcome.rank), "")
     outcome = await asyncio.to_thread(diagnose, job_of(attempt), ranks, attempt.seen.condition or first, output)

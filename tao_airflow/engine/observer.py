@@ -48,6 +48,7 @@ class Observer:
         if (queue := kueue_queue_of(snapshot.job)) and queue != self.job.kueue_queue:
             self.job = self.job.model_copy(update={"queue": Queue.model_construct(kueue=queue)})
         self._note_unseen_runs(snapshot)
+        attempt.mark_pods_seen(self._ctx.now())
         attempt.pods = update_pod_facts(attempt.pods, snapshot, self._ctx.now())
         if not attempt.outcome and (marked := with_departures(self.job, attempt.pods, snapshot)) != attempt.pods:
             attempt.pods, self._has_news = marked, True
@@ -97,6 +98,7 @@ class Observer:
                 return
             saved.pods |= {name: merge_pod_facts(saved.pods.get(name), facts) for name, facts in own.pods.items()}
             saved.merge_seen(own.seen, own.archive)
+            saved.mark_pods_seen(own.pods_seen_at)
             if queue and not saved.job.get("queue"):
                 saved.set_kueue_queue(queue)
             if change:

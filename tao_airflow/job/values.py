@@ -242,6 +242,8 @@ def _read_variable_name(value: Any) -> str:
         raise ValueError("makes TAO log to a folder that does not exist, and fail. Read TAO_JOB_ID instead.")
     if value in ("TAO_JOB_ID", "TAO_RESULTS_ROOT") or value.startswith("TAO_RUN_"):
         raise ValueError("is set for every job. Remove it, or use another name.")
+    if value in ("IFS", "OPTIND", "LINENO", "PPID", "PWD", "_") or value.startswith("tao_"):
+        raise ValueError("belongs to the shell that starts the command, which would change it. Use another name.")
     return value
 
 

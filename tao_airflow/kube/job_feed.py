@@ -196,7 +196,8 @@ def _slim_pod(pod: Json) -> Json:
     for key in ("initContainerStatuses", "containerStatuses"):
         status[key] = [_pick(container, "name", "state", "started") for container in pod["status"].get(key, ())]
     spec = _pick(pod["spec"], "nodeName", "schedulingGates")
-    spec["sidecars"] = [init["name"] for init in pod["spec"].get("initContainers", ()) if init.get("restartPolicy")]
+    inits = pod["spec"].get("initContainers", ())
+    spec["sidecars"] = [init["name"] for init in inits if init.get("restartPolicy") == "Always"]
     spec["others"] = len(pod["spec"]["containers"]) - 1
     return {"metadata": _metadata(pod, labels.RANK), "about": _owner(pod), "spec": spec, "status": status}
 

@@ -11,7 +11,7 @@ from airflow.sdk import BaseOperator, Context
 from tao_airflow.addresses import SAVED_LINK
 from tao_airflow.compat.operators import bundle_path, is_being_unmapped, with_defaults
 from tao_airflow.configuration import airflow_option, read_settings
-from tao_airflow.errors import about
+from tao_airflow.errors import InvalidInput, about
 from tao_airflow.job.credential_lint import find_credentials, scrub
 from tao_airflow.job.documents.nested import is_unresolved
 from tao_airflow.job.model import TaoJob
@@ -109,13 +109,13 @@ class JobIdOperator(TaoTask):
 
 
 class JobSpecOperator(TaoTask):
-    template_fields = ("job", "overrides")
+    template_fields = ("job", "overrides", "kubernetes_conn_id")
     template_fields_renderers = {"job": "json", "overrides": "json"}  # noqa: RUF012
     _job_runs = True  # As it is given, and is not only what other jobs are made from.
     _job_is_optional = False
 
     def __init__(
-        self, *, job: Any, overrides: Any = None, kubernetes_conn_id: str = "kubernetes_default", **kwargs: Any
+        self, *, job: Any, overrides: Any = None, kubernetes_conn_id: Any = "kubernetes_default", **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         # Airflow knows a mapped XCom by its identity, and would render a copy.
@@ -154,7 +154,16 @@ class JobSpecOperator(TaoTask):
         return rendered
 
     async def _plan(self, steps: "Steps") -> "Plan":
-        return await steps.checks.plan(self._load(steps.context), self.kubernetes_conn_id)
+        return await steps.checks.plan(self._load(steps.context), self._conn_id)
+
+    @property
+    def _conn_id(self) -> str:
+        if not isinstance(self.kubernetes_conn_id, str) or not self.kubernetes_conn_id.strip():
+            raise InvalidInput(
+                f"kubernetes_conn_id is {self.kubernetes_conn_id!r}, and must be a Connection's id. "
+                "Check the task or the template that gives it."
+            )
+        return self.kubernetes_conn_id.strip()
 
     def _load(self, context: Context) -> TaoJob:
         return load_job(

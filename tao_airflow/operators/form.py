@@ -105,7 +105,7 @@ class TaoJobForm:
 
 
 class _ChooseJobOperator(JobSpecOperator, SkipMixin):
-    template_fields = ()  # type: ignore[assignment]
+    template_fields = ("kubernetes_conn_id",)  # type: ignore[assignment]
     custom_operator_name = "TaoJobForm"
 
     def __init__(self, *, jobs: dict[str, Any], fields: FormFields, **kwargs: Any) -> None:

@@ -14,7 +14,7 @@ class TaoJobOperator(JobSpecOperator):
 
     :param job: A TaoJob, a dict, a job file's path or an XCom. Templated.
     :param overrides: Job fields laid over `job`. Templated.
-    :param kubernetes_conn_id: The cncf provider's Connection.
+    :param kubernetes_conn_id: The cncf provider's Connection. Templated.
     :param deferrable: Wait in the triggerer, and hold no worker slot.
     :param cancel_on_kill: Stop the job when the task is stopped, cleared or timed out.
     :param on_attempt_lost_callback: Called with the context and its `attempt` when one fails and another follows.

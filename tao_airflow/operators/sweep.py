@@ -66,5 +66,5 @@ class TaoSweepOperator(JobSpecOperator):
         def load() -> LoadedSweep:
             return load_sweep(self._fields(draft=False), self._load(steps.context))
 
-        sweep = await steps.sweep.watch(await steps.sweep.find_or_open(load, self.kubernetes_conn_id))
+        sweep = await steps.sweep.watch(await steps.sweep.find_or_open(load, self._conn_id))
         return await steps.sweep.hand_on(sweep, self._overrides_in(steps.context))

@@ -111,9 +111,12 @@ def update_pod_facts(known: dict[str, PodFacts], snapshot: JobSnapshot, now: flo
         pods[new.name] = merge_pod_facts(pods.get(new.name), new)
     alive = {pod["metadata"]["name"] for pod in snapshot.pods if not is_finished(pod)}
     resumed = resumed_at(snapshot.job) or now
+    # A pod that went while nobody watched did not outlive its Job.
+    finished = (snapshot.job and condition(snapshot.job, "Complete", "Failed")) or {}
+    latest = min(parse_time(finished.get("lastTransitionTime")) or now, now)
 
     def end_of(facts: PodFacts) -> float:
-        return min(resumed, now) if facts.created_at < resumed - _SYNC_SECONDS else now
+        return min(resumed, latest) if facts.created_at < resumed - _SYNC_SECONDS else latest
 
     return {
         name: facts if name in alive or facts.ended_at else replace(facts, ended_at=end_of(facts))

@@ -16,11 +16,10 @@ from tao_airflow.errors import DamagedFile, InvalidInput, MissingConnection, New
 from tao_airflow.reporting.status import summarise
 from tao_airflow.retrying import monotonic
 from tao_airflow.state.attempt import ClusterRef, Phase, Role, TaskRef
-from tao_airflow.state.lease import is_unwatched
+from tao_airflow.state.lease import Holders, is_unwatched
 from tao_airflow.state.record import State
 from tao_airflow.store.store import Store, is_outage
 from tao_airflow.training.curves import main_metric
-from tao_airflow.training.progress import gpu_seconds
 from tao_airflow.training.tao.invocation import ranked_by
 
 INDEX_FILE = "index/jobs-3"  # Another shape of IndexEntry takes another name, so that two releases can share a store.
@@ -60,14 +59,14 @@ class IndexEntry(msgspec.Struct, array_like=True):
     lease_id: str | None = None  # Set if somebody should hold a lease on it.
 
 
-def entry_of(store: Store, job_id: str, now: float) -> IndexEntry | None:
+def entry_of(store: Store, job_id: str, now: float, holders: Holders) -> IndexEntry | None:
     """Blocks on the store. None for what has no record, such as a helper."""
     try:
         attempt = store.find_attempt(job_id)  # First, as the record's last write comes before the attempt's.
         if attempt and attempt.role != Role.JOB:
             return None
         record = store.record(job_id)
-        summary = summarise(record, attempt, store.progress(job_id) if attempt else [], now)
+        summary = summarise(record, attempt, store.progress(job_id) if attempt else [], now, holders)
     except InvalidInput:
         return None
     except Exception as error:
@@ -85,7 +84,7 @@ def entry_of(store: Store, job_id: str, now: float) -> IndexEntry | None:
     entry.name, entry.tags, entry.step = summary["name"], summary["tags"], counts.get("step")
     entry.metric = main_metric(ranked_by(attempt.job), summary["metrics"])
     entry.value = summary["metrics"].get(entry.metric)
-    entry.gpu_hours = round((gpu_seconds(attempt, now) - attempt.earlier.gpu_seconds) / 3600, 6)
+    entry.gpu_hours = summary["attempt_gpu_hours"]
     entry.running_seconds, entry.ended_at = summary["seconds"]["running"], attempt.ended_at
     entry.num_nodes, entry.gpu_count, entry.attempt = summary["num_nodes"], summary["gpu_count"], attempt.number
     entry.namespace, entry.task, entry.final = (
@@ -193,13 +192,13 @@ class JobIndex:
         await self._save()
 
     async def _read(self, ids: Iterable[str]) -> None:
-        remaining = iter(ids)
+        remaining, holders = iter(ids), await self._ctx.store.lease_holders(self._ctx.now())
 
         async def reader() -> None:
             for job_id in remaining:
                 if (old := self._entries.get(job_id)) and old.final:
                     continue
-                entry = await self._ctx.store.query(entry_of, job_id, self._ctx.now())
+                entry = await self._ctx.store.query(entry_of, job_id, self._ctx.now(), holders)
                 if entry is None:
                     self._entries.pop(job_id, None)
                 elif not ((old := self._entries.get(job_id)) and old.final):  # The other task may have been faster.

@@ -14,7 +14,7 @@ from tao_airflow.store.store import is_outage
 async def list_statuses(
     store: AsyncStore, now: float, log: LogFn, *, state: str | None, name: str | None, tags: Mapping[str, str | None]
 ) -> list[dict[str, Any]]:
-    """Newest first. A tag whose value is None may have any."""
+    """Newest first. A tag whose value is None may have any. Each has only its own GPU-hours, so that they add up."""
     waiting, holders = (await store.queue(now)).waiting(), await store.lease_holders(now)
 
     async def one(job_id: str) -> dict[str, Any] | None:
@@ -27,12 +27,17 @@ async def list_statuses(
             return None
 
     found = [
-        job
+        job | {"gpu_hours": job["attempt_gpu_hours"]}
         for job in await asyncio.gather(*map(one, await store.ids()))
         if job and state in (None, job["state"]) and name in (None, job["name"])
         if all(key in job["tags"] and value in (None, job["tags"][key]) for key, value in tags.items())
     ]
     return sorted(found, key=lambda job: job["submitted_at"], reverse=True)
+
+
+def has_tag(tags: Mapping[str, str], typed: str) -> bool:
+    """By KEY or KEY=VALUE. It is not split, since a key may hold `=` too."""
+    return any(typed in (key, f"{key}={value}") for key, value in tags.items())
 
 
 async def list_queue(store: AsyncStore, now: float) -> list[dict[str, Any]]:

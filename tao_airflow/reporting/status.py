@@ -15,9 +15,17 @@ from tao_airflow.state.record import TERMINAL, Record
 from tao_airflow.state.retry import why_no_retry
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.store.store import Store
-from tao_airflow.training.goodput import goodput, goodput_seconds
+from tao_airflow.training.goodput import goodput, reported_goodput
 from tao_airflow.training.history import warnings_in
-from tao_airflow.training.progress import Point, diverged_in, gpu_seconds, latest_values, time_spent
+from tao_airflow.training.progress import (
+    Point,
+    diverged_in,
+    gpu_seconds,
+    known_until,
+    latest_values,
+    own_gpu_seconds,
+    time_spent,
+)
 from tao_airflow.training.resuming import describe_last_save, saved_on_stop
 from tao_airflow.training.tao.checkpoints import Checkpoint, SavedFiles, choose
 from tao_airflow.training.tao.status_lines import by_epoch
@@ -28,11 +36,13 @@ def job_status(
 ) -> dict[str, Any]:
     """Blocks on the store. For another tool's record, the fields that only we keep are null."""
     record, attempt = store.record(job_id), store.find_attempt(job_id)
-    status = summarise(record, attempt, store.progress(job_id) if attempt else [], now)
+    if holders is None and attempt and not attempt.finalized:
+        holders = store.leases.holders(now)
+    status = summarise(record, attempt, store.progress(job_id) if attempt else [], now, holders)
     if attempt and record.state == "PENDING":
         status |= place_in_queue(attempt, store.queue(now).waiting() if waiting is None else waiting)
     if attempt and not attempt.outcome:
-        status = with_watcher(status, attempt, store.leases.holders(now) if holders is None else holders, now)
+        status = with_watcher(status, attempt, holders or {}, now)
     return status
 
 
@@ -65,7 +75,11 @@ def with_watcher(status: dict[str, Any], subject: Attempt | Sweep, holders: Hold
     return status | {"warnings": [*status["warnings"], warning]}
 
 
-def summarise(record: Record, attempt: Attempt | None, points: list[Point], now: float) -> dict[str, Any]:
+def summarise(
+    record: Record, attempt: Attempt | None, points: list[Point], now: float, holders: Holders | None = None
+) -> dict[str, Any]:
+    """Without `holders`, the job is taken to be watched."""
+    now = known_until(record, attempt, points, holders, now) if attempt else now
     progress = latest_values(points)
     outcome = attempt.outcome if attempt else None
     cause = outcome or (attempt.wait if attempt else None)
@@ -83,7 +97,7 @@ def summarise(record: Record, attempt: Attempt | None, points: list[Point], now:
     counts = ["epoch", "max_epoch", "eta", *(("step", "max_step") if "own" in progress else ())]
     counts += ["stage"] if progress.get("stage") else []
     warnings = attempt and attempt.cleanup.error, progress.get("damage"), progress.get("unusable"), diverged
-    parts = goodput_seconds(attempt, points, now) if attempt else {}
+    parts = reported_goodput(attempt, points, now) if attempt and record.state != "UNKNOWN" else {}
     return {
         "id": record.id,
         "name": attempt and attempt.job.get("name"),
@@ -122,6 +136,7 @@ def summarise(record: Record, attempt: Attempt | None, points: list[Point], now:
         "checkpoint_epoch": checkpoint.epoch,
         "saved_on_stop": attempt and saved_on_stop(attempt),
         "gpu_hours": attempt and round(gpu_seconds(attempt, now) / 3600, 6),
+        "attempt_gpu_hours": attempt and round(own_gpu_seconds(attempt, now) / 3600, 6),
         "seconds": attempt and time_spent(attempt, now),
         "goodput": goodput(parts),
         "goodput_seconds": parts or None,

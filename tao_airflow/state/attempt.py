@@ -171,6 +171,7 @@ class Attempt(JobState, kw_only=True):
     wait_changed_at: float = 0.0
     obstacle: Wait | None = None  # What last kept its pods from starting, which a suspension would hide.
     pods: dict[str, PodFacts] = {}
+    pods_seen_at: float = 0.0  # When they were last saved.
 
     outcome: Outcome | None = None
     finalized: bool = field(default=False, name="sealed")
@@ -298,6 +299,9 @@ class Attempt(JobState, kw_only=True):
             self.obstacle = wait
         self.wait = wait
         self.waiting_since = (self.waiting_since or now) if wait else None
+
+    def mark_pods_seen(self, now: float) -> None:
+        self.pods_seen_at = max(self.pods_seen_at, now)
 
     def merge_seen(self, seen: JobFacts, archive: ArchiveState) -> None:
         """What one of several watchers has seen, which may be older than what is saved."""

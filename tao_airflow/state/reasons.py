@@ -88,6 +88,7 @@ class Reason(OpenEnum):
     NCCL_TRANSPORT = "NcclTransport"
     NCCL_START_TIMEOUT = "NcclStartTimeout"
     NCCL_INTERFACE = "NcclInterface"
+    NCCL_IMEX = "NcclImex"
     NCCL_PEER_ACCESS = "NcclPeerAccess"
     LOCKED_MEMORY = "LockedMemory"
     INTERRUPTED = "Interrupted"

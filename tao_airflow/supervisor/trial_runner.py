@@ -26,7 +26,7 @@ from tao_airflow.state.sweep import Sweep, Trial
 from tao_airflow.state.updates import LogFn, StatusUpdate
 from tao_airflow.supervisor.jobs import attempts_of
 from tao_airflow.sweeps import rules
-from tao_airflow.sweeps.status import look_at, result_of
+from tao_airflow.sweeps.status import most_gpu_hours, result_of
 from tao_airflow.sweeps.trials import describe, has_diverged, trial_job
 from tao_airflow.training.history import curve_of
 
@@ -114,11 +114,9 @@ class TrialRunner:
         sweep, store = self.sweep, self._ctx.store
         if not sweep.search.max_gpu_hours or not (sweep.running or rules.wants_more(sweep)):
             return math.inf
-        trials = await store.call(
-            lambda: [look_at(store.blocking, sweep, each, self._ctx.now()) for each in sweep.trials]
-        )
+        hours = await store.query(most_gpu_hours, sweep, self._ctx.now())
         gpus = sweep.job["gpu_count"] * sweep.job["num_nodes"] * max(len(sweep.running), 1)
-        return rules.seconds_within_budget(sweep, sum(trial.gpu_hours for trial in trials), gpus)
+        return rules.seconds_within_budget(sweep, hours, gpus)
 
     async def _why_stop(self, trial: Trial) -> Outcome | None:
         search, store = self.sweep.search, self._ctx.store

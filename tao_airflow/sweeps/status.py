@@ -11,7 +11,7 @@ from tao_airflow.state.sweep import Sweep, Trial
 from tao_airflow.store.store import Store
 from tao_airflow.sweeps.rules import planned_trials
 from tao_airflow.sweeps.trials import ended, so_far
-from tao_airflow.training.progress import Point
+from tao_airflow.training.progress import Point, gpu_seconds
 
 
 def look_at(store: Store, sweep: Sweep, trial: Trial, now: float) -> Trial:
@@ -30,7 +30,17 @@ def result_of(store: Store, sweep: Sweep, trial: Trial, now: float) -> Trial:
 def _job_of(store: Store, trial: Trial, now: float) -> tuple[dict[str, Any], list[Point]]:
     attempt = store.latest_attempt(str(trial.job_id))
     history = store.progress(attempt.id)
-    return summarise(store.record(attempt.id), attempt, history, now), history
+    holders = None if attempt.finalized else store.leases.holders(now)
+    return summarise(store.record(attempt.id), attempt, history, now, holders), history
+
+
+def most_gpu_hours(store: Store, sweep: Sweep, now: float) -> float:
+    """Blocks on the store. For the budget, a pod that was not seen to end counts up to now."""
+    hours = sum(trial.gpu_hours for trial in sweep.trials)
+    for job_id in filter(None, (trial.job_id for trial in sweep.running)):
+        with suppress(PermanentError):
+            hours += gpu_seconds(store.latest_attempt(job_id), now) / 3600
+    return hours
 
 
 def sweep_status(store: Store, sweep_id: str, now: float) -> dict[str, Any]:

@@ -37,7 +37,7 @@ class TaoJobTaskGroup(TaskGroup):
         *,
         job: Any,
         overrides: Any = None,
-        kubernetes_conn_id: str | None = None,
+        kubernetes_conn_id: Any = None,
         deferrable: bool | None = None,
         execution_timeout: timedelta | None = None,
         outlets: Any = None,

@@ -43,7 +43,7 @@ class TaoPipelineTaskGroup(TaskGroup):
         stage_overrides: Any = None,
         threshold: Any = None,
         network: Mapping[str, Any] | None = None,
-        kubernetes_conn_id: str | None = None,
+        kubernetes_conn_id: Any = None,
         outlets: Any = None,
         **kwargs: Any,
     ) -> None:

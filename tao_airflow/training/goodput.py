@@ -49,6 +49,12 @@ def _has_saved_further(attempt: Attempt) -> bool:
     return any(own_words != words or own_numbers > numbers for own_words, own_numbers in saved)
 
 
+def reported_goodput(attempt: Attempt, history: list[Point], now: float) -> dict[str, float]:
+    """Its parts. They are empty until a step is reported, since nothing else tells training from doing nothing."""
+    has_steps = attempt.earlier.reached or any(advances([each for each in history if "at" in each]))
+    return goodput_seconds(attempt, history, now) if has_steps else {}
+
+
 def goodput_seconds(attempt: Attempt, history: list[Point], now: float) -> dict[str, float]:
     """Of this attempt and those before it. It is empty until a pod has had a node."""
     end, seconds = attempt.ended_at or now, defaultdict(float, attempt.earlier.seconds)
@@ -105,7 +111,7 @@ def _parts(
         until = max(_hung_since(attempt, run), started) if has_hung else run.ended
         is_done = outcome and outcome.state == "COMPLETE"
         yield from (("starting", started - run.placed), ("hanging", run.ended - until))
-        yield "starting" if has_steps and not is_done else "training", until - started
+        yield "training" if has_steps and is_done else "starting", until - started
         return
     times = [min(max(at, started), run.ended) for at, _ in steps]
     pauses = [later - earlier for earlier, later in pairwise(times) if later > earlier]

@@ -1,8 +1,11 @@
 """Training progress and cost, from the points of a job's history and the times of its pods."""
 
 from collections.abc import Iterable
+from datetime import datetime
 
 from tao_airflow.state.attempt import Attempt, PodFacts
+from tao_airflow.state.lease import Holders, is_unwatched
+from tao_airflow.state.record import Record
 from tao_airflow.training.points import AXES, is_from_hook, metric_names
 from tao_airflow.training.points import Point as Point
 
@@ -65,12 +68,30 @@ def describe_progress(summary: Point) -> str:
     return ", ".join([*parts, *(f"{name} NaN" for name in summary.get("not_finite", ()))])
 
 
+def known_until(record: Record, attempt: Attempt, history: list[Point], holders: Holders | None, now: float) -> float:
+    """Up to when its time counts. Without contact, or without a watcher among `holders`, its pods may be long gone."""
+    if attempt.ended_at or not attempt.job_uid:
+        return now
+    if record.state == "UNKNOWN" and record.transitions:
+        return min(datetime.fromisoformat(record.transitions[-1].ts).timestamp(), now)
+    if holders is None or not is_unwatched(attempt, holders, now):
+        return now
+    signs = [attempt.pods_seen_at, attempt.submitted_at or 0, *(point.get("at", 0) for point in history)]
+    signs += [at or 0 for pod in attempt.pods.values() for at in (pod.placed_at, pod.started_at, pod.ended_at)]
+    return min(max(signs), now)
+
+
 def gpu_seconds(attempt: Attempt, now: float) -> float:
-    """Of this attempt and those before it. A pod holds its GPUs from the moment that a kubelet takes it."""
+    """Of this attempt and those before it."""
+    return attempt.earlier.gpu_seconds + own_gpu_seconds(attempt, now)
+
+
+def own_gpu_seconds(attempt: Attempt, now: float) -> float:
+    """A pod holds its GPUs from the moment that a kubelet takes it."""
     end = attempt.ended_at or now
     held = sum(max((pod.ended_at or end) - pod.placed_at, 0.0) for pod in attempt.pods.values() if pod.placed_at)
     held += attempt.seen.unseen_seconds * int(attempt.job_field("num_nodes"))
-    return attempt.earlier.gpu_seconds + held * int(attempt.job_field("gpu_count"))
+    return held * int(attempt.job_field("gpu_count"))
 
 
 def time_spent(attempt: Attempt, now: float) -> dict[str, float]:

@@ -78,7 +78,7 @@ async def show_job(job: JobDep, service: ServiceDep, visitor: VisitorDep) -> dic
     may_read_logs, may_cancel = await asyncio.to_thread(
         lambda: (visitor.may_read_logs(job.task), visitor.may_cancel(job.task))
     )
-    summary = summarise(job.record, attempt, points, ctx.now())
+    summary = summarise(job.record, attempt, points, ctx.now(), await service.lease_holders())
     if attempt and job.record.state == "PENDING":
         summary |= place_in_queue(attempt, await service.waiting())
     if attempt and not attempt.outcome:

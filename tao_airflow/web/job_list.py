@@ -7,6 +7,7 @@ import msgspec
 from fastapi import APIRouter, Query
 
 from tao_airflow.reporting.index import IndexEntry
+from tao_airflow.reporting.listing import has_tag
 from tao_airflow.state.attempt import TaskRef
 from tao_airflow.state.lease import Holders
 from tao_airflow.state.queue import Waiting
@@ -74,7 +75,7 @@ def _tags_of(entry: IndexEntry) -> list[str]:
 
 
 def _is_labelled(entry: IndexEntry, name: str, tags: list[str]) -> bool:
-    return name in ("", entry.name) and all(tag in entry.tags or tag in _tags_of(entry) for tag in tags if tag)
+    return name in ("", entry.name) and all(has_tag(entry.tags, tag) for tag in tags if tag)
 
 
 def _matches(entry: IndexEntry, dag_id: str, run_id: str, words: list[str]) -> bool:

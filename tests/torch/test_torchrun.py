@@ -71,7 +71,7 @@ def test_both_ranks_end_with_the_same_weights_and_an_evicted_run_resumes(tao, jo
 
 def test_a_probe_that_always_hangs_fails_the_job_before_it_takes_its_gpus(tao, job):
     tao.configure(nccl_probe_timeout=0.01)
-    job["env_vars"] |= {"NCCL_SOCKET_IFNAME": "ib0", "NCCL_IB_DISABLE": "0"}
+    job["env_vars"] |= {"NCCL_SOCKET_IFNAME": "ib0", "NCCL_IB_DISABLE": "0", "NCCL_MNNVL_ENABLE": "0"}
     status = tao.json("submit", tao.file(TORCHRUN, **job), code=1)
 
     assert (status["reason"], status["err_class"], status["backend_ref"]) == ("NcclProbeFailed", "ERR_INFRA", None)

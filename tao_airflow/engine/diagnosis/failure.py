@@ -12,7 +12,14 @@ from tao_airflow.engine.diagnosis.installing import without_pips
 from tao_airflow.engine.diagnosis.log_causes import REPORTED_ERROR, Explanation, explain
 from tao_airflow.engine.diagnosis.log_errors import was_launcher_terminated, without_footers
 from tao_airflow.engine.diagnosis.log_rules import Rule, Rules
-from tao_airflow.engine.diagnosis.pod_rules import DELETED, HIDDEN_CRASH, INTERRUPTED, POD_RULES, TERMINATED
+from tao_airflow.engine.diagnosis.pod_rules import (
+    DELETED,
+    HIDDEN_CRASH,
+    INTERRUPTED,
+    POD_RULES,
+    TERMINATED,
+    UNSEEN_DISRUPTION,
+)
 from tao_airflow.engine.diagnosis.stacks import Stacks
 from tao_airflow.job.containers import FETCH_CONTAINER, MAIN_CONTAINER
 from tao_airflow.job.model import TaoJob
@@ -49,7 +56,7 @@ def diagnose(job: TaoJob, ranks: list[PodFacts], failure: str, output: Output | 
     """`failure` is the Job's own word. Without the output it is provisional."""
     if has_mpi_peers(job):
         ranks, failure = _without_mpiruns_echo(ranks, failure)
-    suspects = [_suspect(job, pod, failure, output or Output({})) for pod in _with_named(ranks, failure)]
+    suspects = [_suspect(job, pod, failure, output or Output({})) for pod in with_named(ranks, failure)]
     ranked = sorted(filter(None, suspects), key=lambda suspect: suspect[0])
     outcome = ranked[0][1] if ranked else _without_pod_evidence(job, failure)
     return replace(outcome, provisional=output is None)
@@ -116,7 +123,7 @@ def _on_any_rank(job: TaoJob, outcome: Outcome) -> Outcome:
     return replace(outcome, rank=None, node=None, blames_node=False) if has_mpi_peers(job) else outcome
 
 
-def _with_named(ranks: list[PodFacts], failure: str) -> list[PodFacts]:
+def with_named(ranks: list[PodFacts], failure: str) -> list[PodFacts]:
     """Adds what the Job's status tells of a pod whose end nobody saw."""
     named = re.search(r"[Pp]od \S+/(\S+) (?:failed with exit code (\d+)|has condition DisruptionTarget)", failure)
     if not named:
@@ -125,7 +132,7 @@ def _with_named(ranks: list[PodFacts], failure: str) -> list[PodFacts]:
     if named[2] and pod.exit_code is None:
         pod = replace(pod, exit_code=int(named[2]))
     elif not named[2] and not pod.disruption:
-        pod = replace(pod, disruption="Unknown")
+        pod = replace(pod, disruption=UNSEEN_DISRUPTION)
     return [pod, *(other for other in ranks if other.name != pod.name)]
 
 

@@ -17,8 +17,8 @@ rules:
       - 'CUDA-capable devices?(?:\(s\))? (?:is/)?are busy or unavailable|cudaErrorDevicesUnavailable|CUDA_ERROR_DEVICE_UNAVAILABLE'
       - 'Insufficient External Power|Interrupt Request Issue|Corrupted infoROM|RmInitAdapter failed|row remap\w* failure'
       - 'the launch timed out and was terminated|CUDA_ERROR_LAUNCH_TIMEOUT'
-      # Other Xids, such as 13, 31, 43 and 45, come from a faulty or a stopped program.
-      - '(?i:\bXid\b(?: \([^)]{0,40}\))?(?: error)?[ :=]{1,3})(?:48|6[1-4]|7[49]|9[245]|109|119|12[01]|140|14[3-9]|150)\b'
+      # Other Xids, such as 13, 31, 43 and 45, come from a faulty or a stopped program. NVIDIA says to ignore 63, 92 and 121.
+      - '(?i:\bXid\b(?: \([^)]{0,40}\))?(?: error)?[ :=]{1,3})(?:4[68]|6[124]|7[49]|9[45]|109|11[09]|120|136|140|14[3-9]|15[0568])\b'
       - '\bSXid\b.{0,80}Fatal'
     explains: [NoGpu, CudaError, CudaLaunchFailure, CudaLibraryError, NcclTransport]
 
@@ -282,6 +282,14 @@ rules:
       - 'Mismatched NCCL version|Message truncated ?: rece|wrong (?:magic|type) \S+ !=|op\.preamble\.length <= op\.nbytes'
       - 'Detected mismatch between collectives|DDP expects same model across all ranks'
     explains: [NcclTransport]
+
+  - reason: NcclImex
+    summary: NVLink between nodes does not work in this pod, as when it has no IMEX channel.
+    remedy: >-
+      Claim an IMEX channel in `pod_overlay`, as from a ComputeDomain of NVIDIA's DRA driver. NCCL_MNNVL_ENABLE=0 in
+      `env_vars` does without, more slowly.
+    fatal: ['MNNVL .{0,40}is available but not (?:working|supported) on this system']
+    explains: [NcclTransport, CudaError]
 
   - reason: NcclPeerAccess
     summary: The node's GPUs cannot reach each other's memory (P2P).

@@ -11,6 +11,7 @@ from tao_airflow.state.attempt import PodFacts
 from tao_airflow.state.reasons import Reason
 
 _NVIDIA_RUNTIME = re.compile(r"nvidia-(?:container-(?:cli|runtime|toolkit)|ctk|cdi-hook)[: ]|CDI device")
+UNSEEN_DISRUPTION = "Unknown"  # Only the Job tells of it.
 _RESUMES = "Save checkpoints often; a new attempt (`infra_retries`) resumes from the last one."
 
 
@@ -63,6 +64,13 @@ POD_RULES = (
         f"Set `memory` to what the job really uses. {_RESUMES}",
         retry="elsewhere",
         applies=lambda pod: pod.reason == "Evicted",
+    ),
+    PodRule(
+        Reason.EVICTED,
+        "The pod was evicted, preempted or lost with its node. It was gone before anyone saw which.",
+        _RESUMES,
+        retry=True,
+        applies=lambda pod: pod.disruption == UNSEEN_DISRUPTION,
     ),
     PodRule(Reason.EVICTED, "The pod was evicted.", _RESUMES, retry=True, applies=lambda pod: bool(pod.disruption)),
     PodRule(

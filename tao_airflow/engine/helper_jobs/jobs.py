@@ -43,13 +43,14 @@ _FOR_COPY = (
 _BRIEF = {"ttl_seconds_after_finished": 0, "grace_period": 5, "infra_retries": 0, "nccl_probe": False}
 _MAX_PULL_SECONDS = 4 * 3600
 
-# Tried in turn after a hang. The last suits hosts whose every fast path is broken.
-NCCL_REMEDIES = (
-    {"NCCL_P2P_DISABLE": "1"},
+# Tried in turn, the least harmful first. NCCL_IB_DISABLE alone leaves a plugin such as Amazon's EFA on.
+_SINGLE_REMEDIES = (
     {"NCCL_SOCKET_IFNAME": "eth0"},
-    {"NCCL_IB_DISABLE": "1"},
-    {"NCCL_P2P_DISABLE": "1", "NCCL_SOCKET_IFNAME": "eth0", "NCCL_IB_DISABLE": "1"},
+    {"NCCL_MNNVL_ENABLE": "0"},
+    {"NCCL_P2P_DISABLE": "1"},
+    {"NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket"},
 )
+NCCL_REMEDIES = (*_SINGLE_REMEDIES, {name: value for each in _SINGLE_REMEDIES for name, value in each.items()})
 
 
 def _shared(job: TaoJob, *more: str) -> dict[str, Any]:
@@ -121,6 +122,8 @@ def nccl_trials(job: TaoJob) -> list[dict[str, str]]:
     """No settings first, then each remedy, less what the user has set."""
     overlaid = (entry.get("name") for entry in main_container_entries(job.pod_overlay, "env"))
     taken = {*job.env_vars, *job.secrets, *overlaid}
+    if taken & (network := {"NCCL_IB_DISABLE", "NCCL_NET"}):  # Either would undo the user's choice in the other.
+        taken |= network
     trials: list[dict[str, str]] = [{}]
     for remedy in NCCL_REMEDIES:
         trial = {name: value for name, value in remedy.items() if name not in taken}

@@ -21,6 +21,7 @@ _NETWORK_REASONS = (
     Reason.NCCL_TRANSPORT,
     Reason.NCCL_START_TIMEOUT,
     Reason.NCCL_INTERFACE,
+    Reason.NCCL_IMEX,
     Reason.NCCL_PEER_ACCESS,
     Reason.LOCKED_MEMORY,
 )

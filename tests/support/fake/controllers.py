@@ -109,7 +109,10 @@ class Controllers:
             return
         phases = [pod["status"]["phase"] for pod in pods]
         counts = {"succeeded": phases.count("Succeeded"), "failed": len(pods) - phases.count("Succeeded")}
-        job["status"] = {"conditions": [_job_condition(job, pods) | {"status": "True"}], **counts}
+        job["status"] = {
+            "conditions": [_job_condition(job, pods) | {"status": "True", "lastTransitionTime": self._time()}],
+            **counts,
+        }
         api.publish("jobs", job)
         for pod in pods:
             if not _is_finished(pod):

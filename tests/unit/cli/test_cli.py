@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from tao_airflow.cli import main
+from tao_airflow.cli import main, records
 
 SAMPLE_ID = "dino-train-f19a57"
 
@@ -71,3 +71,24 @@ def test_rbac_can_bind_accounts_without_creating_them():
     items = json.loads(cli("rbac", "--service-account", "worker", "--no-service-accounts", "--json").stdout)["items"]
     assert [each["kind"] for each in items] == ["Role", "RoleBinding", "ClusterRole", "ClusterRoleBinding"]
     assert [subject["name"] for each in items for subject in each.get("subjects", ())] == ["worker", "worker"]
+
+
+def listed(monkeypatch, *arguments):
+    async def found(*_, **__):
+        tags = {"first": {"a=b": "c"}, "second": {"a": "x=y"}}
+        return [sample | {"id": name, "tags": each, "warnings": ["It is odd."]} for name, each in tags.items()]
+
+    sample = json.loads(cli("status", SAMPLE_ID, "--json").stdout)
+    monkeypatch.setattr(records, "list_statuses", found)
+    return cli("list", "--json", *arguments)
+
+
+@pytest.mark.parametrize(
+    ("tag", "ids"), [("a=b", ["first"]), ("a=b=c", ["first"]), ("a", ["second"]), ("a=x=y", ["second"]), ("a=x", [])]
+)
+def test_a_tags_key_and_value_may_hold_an_equals_sign(monkeypatch, tag, ids):
+    assert [job["id"] for job in json.loads(listed(monkeypatch, "--tag", tag).stdout)] == ids
+
+
+def test_a_list_warns_only_of_the_jobs_that_it_shows_and_names_them(monkeypatch):
+    assert listed(monkeypatch, "--limit", "1").stderr == "Warning: first: It is odd.\n"

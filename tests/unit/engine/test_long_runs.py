@@ -95,7 +95,7 @@ async def test_a_job_that_never_reports_a_step_is_told_how_to(world):
     last = await world.watch(await world.submit("sleep 9000", progress_timeout=60, infra_retries=0))
     assert (last.outcome.reason, last.outcome.err_class) == ("ProgressTimeout", "ERR_PROGRAM")
     assert "TAO_METRICS_FILE" in last.outcome.suggestion
-    assert status(world, last.id)["goodput"] < 0.05
+    assert status(world, last.id)["goodput"] is None
 
 
 @simulated

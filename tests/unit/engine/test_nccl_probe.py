@@ -11,7 +11,7 @@ from tao_airflow.state.attempt_parts import ArchiveState
 from tao_airflow.state.outcome import Outcome
 from tests.support.fake.world import simulate
 
-WORKAROUND = {"NCCL_P2P_DISABLE": "1"}
+WORKAROUND = {"NCCL_SOCKET_IFNAME": "eth0"}
 
 
 @pytest.mark.parametrize(("plain_hangs", "settings", "trials_later"), [(1, {}, 0), (99, WORKAROUND, 3)])

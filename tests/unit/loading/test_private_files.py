@@ -16,7 +16,7 @@ NAMES = [
     "a/rclone.conf",
     "kaggle.json",
     "secrets.yaml",
-    "credentials",
+    "a/credentials",
     "hf_token.txt",
 ]
 NAMES += [".streamlit/secrets.toml", ".dvc/config.local", "application_default_credentials.json", "me_accessKeys.csv"]

@@ -10,6 +10,7 @@ import tao_airflow
 from tao_airflow import TaoCapacitySensor, TaoJob, TaoJobOperator, TaoJobSensor, TaoJobTaskGroup
 from tao_airflow.errors import InvalidInput
 from tao_airflow.state.attempt import TaskRef
+from tao_airflow.testing import run_dag
 from tao_airflow.triggers.task_state import stop_for
 from tao_airflow.triggers.trigger import TaoTrigger
 
@@ -180,3 +181,20 @@ def test_a_mapped_tasks_retries_come_from_itself_or_any_group_around_it():
         assert (mapped("own", retries=0), mapped("defaults", default_args={"retries": 4})) == (0, 4)
         with TaskGroup("outer", default_args={"retries": 3}), TaskGroup("inner"):
             assert mapped("nested") == 3
+
+
+@pytest.mark.parametrize("build", ["operator", "group"])
+@pytest.mark.parametrize(("picked", "state"), [("second", "success"), (["second"], "failed")])
+def test_the_connection_may_be_an_xcom(build, picked, state):
+    with DAG("example") as dag:
+        BUILDERS[build](job=JOB, kubernetes_conn_id=task(lambda: picked, task_id="pick")())
+    run = run_dag(dag)
+    assert run.state == state
+    assert all("must be a Connection's id" in str(error) for error in run.errors.values())
+    assert dag.get_task("pick").downstream_task_ids & {"train", "train.record"}
+
+
+@pytest.mark.parametrize("name", ["IFS", "PWD", "tao_code"])
+def test_a_variable_that_the_pods_shell_would_change_is_refused(name):
+    with DAG("example"), pytest.raises(InvalidInput, match=f"{name}.*belongs to the shell"):
+        TaoJobOperator(task_id="train", job=JOB | {"env_vars": {name: "1"}})

@@ -184,7 +184,9 @@ def test_a_probes_rank_that_hangs_outweighs_one_that_passed():
 
 def test_the_nccl_trials_never_override_the_users_settings():
     trials = helper_jobs.nccl_trials(tao_job(env_vars={"NCCL_SOCKET_IFNAME": "ib0", "NCCL_P2P_DISABLE": "0"}))
-    assert trials == [{}, {"NCCL_IB_DISABLE": "1"}]
+    near, sockets = {"NCCL_MNNVL_ENABLE": "0"}, {"NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket"}
+    assert trials == [{}, near, sockets, near | sockets]
+    assert not any("NCCL_NET" in each for each in helper_jobs.nccl_trials(tao_job(env_vars={"NCCL_IB_DISABLE": "0"})))
 
 
 def test_a_results_path_that_the_shell_would_split_is_not_put_into_a_script():

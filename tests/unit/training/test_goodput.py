@@ -37,7 +37,7 @@ def parts(*arguments, now=0):
 
 def test_the_first_wait_for_gpus_does_not_count_and_a_retrys_does():
     assert goodput_seconds(attempt(), [], T) == {}
-    assert parts(attempt(pod(0, 20, 120), outcome=COMPLETE), []) == {"starting": 20, "training": 100}
+    assert parts(attempt(pod(0, 20, 120), outcome=COMPLETE), []) == {"starting": 120}
     assert parts(attempt(earlier=EarlierAttempts(seconds={"training": 7})), []) == {"training": 7, "waiting": 500}
 
 

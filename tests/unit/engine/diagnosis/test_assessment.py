@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from tao_airflow.engine.diagnosis.assessment import expiry
 from tao_airflow.engine.diagnosis.failure import Output, diagnose, diagnose_hang
 from tao_airflow.engine.planning import Plan
+from tao_airflow.kube.job_feed import _slim_pod
 from tao_airflow.pod.facts import facts_of
 from tao_airflow.state.attempt import ClusterRef, PodFacts
 from tao_airflow.state.attempt_parts import EarlierAttempts
@@ -322,3 +323,9 @@ def test_a_sigterm_to_torchrun_alone_is_retried_unless_the_jobs_own_timeout_sent
     tail = ["torch.distributed.elastic.multiprocessing.api.SignalException: Process 9 got signal: 15"]
     outcome = diagnose(tao_job(), [PodFacts("a", 0, exit_code=code)], "", Output({"a": tail}))
     assert (outcome.reason, outcome.retriable) == expected
+
+
+def test_only_an_init_container_that_always_restarts_is_a_sidecar():
+    inits = [{"name": policy, "restartPolicy": policy} for policy in ("Always", "Never", "OnFailure")]
+    whole = {"metadata": {}, "spec": {"initContainers": inits, "containers": [{}]}, "status": {}}
+    assert _slim_pod(whole)["spec"]["sidecars"] == ["Always"]
