@@ -45,6 +45,7 @@ print(json.dumps(imported))
 
 def test_an_evicted_job_is_retried_and_later_tasks_get_the_last_attempt(dag_cases):
     report = """echo '{"status": "SUCCESS", "kpi": {"mAP": 0.5}}' >>{results_dir}/status.json"""
+    report += """; echo '{"step": 1}' >>$TAO_METRICS_FILE"""
     job = {"command": TRAINER + report, "status_file": "status.json", "infra_retries": 1, "secrets": SECRETS}
     case = dag_cases.start("group_with_downstream", counts_tries=True, **job)
     first = case.training()

@@ -78,6 +78,7 @@ def add_job(store, job_id, state="COMPLETE", *, dag_id="nightly", ago=0, hours=1
     if epochs:
         points = [
             {"line": at + 1, "epoch": at, "max_epoch": 11, "kpi": {"train_loss": math.exp(-at / 4), "val_mAP": at / 20}}
+            | {"at": start + (at + 1) / epochs * (end - start)}
             for at in range(epochs)
         ]
         store.update_progress(job_id, lambda _: points)
