@@ -35,8 +35,9 @@ is_occupied() {
 is_kept() { [ "$(cat "$state.source" 2>/dev/null)" = "$address" ] && is_occupied; }
 
 find_input() {
+  may_exist=''
   look
-  case $?:$need in
+  case $?:$need$may_exist in
   0:*) ;;
   1:optional) printf 'tao: Absent: %s\n' "$address" && return 1 ;;
   1:*) fault MissingInput "$address $why" ;;

@@ -55,7 +55,7 @@ explain_failure() {
   404:*) why='does not exist' && return 1 ;;
   # Without a token, Hugging Face does not tell a missing repository from a private one.
   401:*:hf://*) [ -n "$token" ] || [ -z "$(header X-Error-Message)" ] || {
-    why='does not exist, or is private and needs HF_TOKEN' && return 1
+    why='does not exist, or is private and needs HF_TOKEN' may_exist=1 && return 1
   } ;;
   esac
   return 2

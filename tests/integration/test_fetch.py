@@ -88,7 +88,6 @@ def test_staging_names_the_commit_and_files_are_fetched_from_it(fetcher, hubs, a
         "hf://datasets/org/set/none",
         "hf://datasets/org/set/none/",
         "hf://datasets/org/set@none",
-        "hf://org/none",
         "ngc://nvidia/tao/dino:v2",
         "ngc://nvidia/tao/dino:v1/none",
         "ngc://nvidia/tao/dino:v1/none/",
@@ -96,6 +95,12 @@ def test_staging_names_the_commit_and_files_are_fetched_from_it(fetcher, hubs, a
 )
 def test_what_the_hub_does_not_have_is_absent(fetcher, hubs, address):
     assert (fetcher.stage(address), fetcher.output) == (0, f"tao: Absent: {address}\n")
+
+
+@pytest.mark.parametrize("address", ["hf://org/private", "hf://org/private/weights.pt"])
+def test_a_repository_that_may_be_private_is_not_left_out_as_absent(fetcher, hubs, address):
+    assert fetcher.stage(address) != 0
+    assert ("MissingInput" in fetcher.output, "needs HF_TOKEN" in fetcher.output) == (True, True)
 
 
 @pytest.mark.parametrize(
