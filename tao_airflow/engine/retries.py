@@ -52,7 +52,7 @@ def _draft(old: Attempt, retry: Retry, history: list[Point], now: float) -> Atte
     if seconds := goodput_seconds(old, history, now):
         seconds["waiting"] += max(now - (old.ended_at or now), 0)
     due = now + retry.backoff_seconds
-    refused = filter(None, [old.outcome and old.outcome.refused_checkpoint])
+    refused = [old.outcome.refused_checkpoint] if old.outcome and old.outcome.refused_checkpoint else []
     draft = Attempt(
         **{name: getattr(old, name) for name in JobState.__struct_fields__},
         id=old.id,

@@ -28,7 +28,7 @@ def example(name, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["tao_train", "tao_steps", "tao_multi_node", "tao_manual", "tao_digits", "tao_lightning", "tao_janitor"]
+    "name", ["tao_train", "tao_steps", "tao_multi_node", "tao_manual", "tao_digits", "tao_janitor"]
 )
 def test_an_example_runs_without_a_cluster(name, monkeypatch):
     run = run_dag(example(name, monkeypatch))

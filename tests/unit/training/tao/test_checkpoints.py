@@ -137,7 +137,7 @@ def test_best_goes_by_the_metric_that_the_run_reports_and_its_direction(metric, 
 
 @pytest.mark.parametrize(
     ("choice", "said"),
-    [("best", "no saved epoch has a finite val_acc_1"), (0, "epoch 0 was not"), ("*.pt", "nothing in")],
+    [("best", "no saved epoch has a finite val_acc_1"), (0, "epoch 0 was not"), ("*.pt", "nothing whole in")],
 )
 def test_no_other_checkpoint_takes_the_place_of_one_that_is_missing(choice, said):
     found = chosen(history([0.5, float("nan")]), saved(1), checkpoint=choice)
