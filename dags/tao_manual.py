@@ -13,7 +13,11 @@ form = TaoJobForm(
         "Image classification": {
             "image": IMAGE,
             "command": "classification_pyt train -e {config_path}",
-            "spec": {"train": {"num_epochs": 6, "optim": {"lr": 2e-4}}, "dataset": {"batch_size": 8}},
+            "spec": {
+                "train": {"num_epochs": 6, "optim": {"lr": 2e-4}},
+                "dataset": {"batch_size": 8},
+                "stand_in": {"seconds_per_epoch": 0},
+            },
             "volumes": [{"claim": "tao-data", "mount_path": "/data"}],
             "results_root": "/data/results",
         },

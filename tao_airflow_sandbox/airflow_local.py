@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import dataclasses
 import importlib.metadata
 import json
 import os
@@ -61,20 +62,37 @@ _PATIENCE = 240
 _RISING_IDS = "PRIMARY KEY (id AUTOINCREMENT)"
 
 
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """What makes it the same Airflow after a restart: jobs know it by its address, and its database by the key."""
+
+    port: int = 0
+    fernet_key: str = dataclasses.field(default_factory=lambda: base64.urlsafe_b64encode(os.urandom(32)).decode())
+    version: str = importlib.metadata.version("apache-airflow-core")
+
+
 class LocalAirflow:
     """Use it in a `with` block. It ends with the block or with this process, unless it was detached."""
 
     user = "admin"
 
-    def __init__(self, home: Path, dags_folder: Path, environment: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        home: Path,
+        dags_folder: Path,
+        environment: Mapping[str, str] | None = None,
+        identity: Identity | None = None,
+    ) -> None:
         self.home = home.resolve()
         self.password = secrets.token_hex(8)
-        self._reserved = {name: reserve_port() for name in ("api-server", "execution-api")}
+        identity = identity or Identity()
+        self._reserved = {"api-server": reserve_port(identity.port), "execution-api": reserve_port()}
         self._ports: dict[str, int] = {name: held.getsockname()[1] for name, held in self._reserved.items()}
         self.url = f"http://127.0.0.1:{self._ports['api-server']}"
+        self.identity = dataclasses.replace(identity, port=self._ports["api-server"])
         own = {
             "CORE__DAGS_FOLDER": str(dags_folder.resolve()),
-            "CORE__FERNET_KEY": base64.urlsafe_b64encode(secrets.token_bytes(32)).decode(),
+            "CORE__FERNET_KEY": identity.fernet_key,
             "CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(self.home / "passwords.json"),
             "CORE__EXECUTION_API_SERVER_URL": f"http://127.0.0.1:{self._ports['execution-api']}/execution/",
             "API__BASE_URL": self.url,
@@ -105,6 +123,8 @@ class LocalAirflow:
         self.home.mkdir(0o700, parents=True, exist_ok=True)
         (self.home / "passwords.json").write_text(json.dumps({self.user: self.password}))
         (self.home / "airflow.cfg").touch()
+        (self.home / "plugins").mkdir(exist_ok=True)
+        shutil.copy(Path(__file__).with_name("one_writer.py"), self.home / "plugins")
         if not (self.home / "airflow.db").exists():
             shutil.copy(_migrated_database(), self.home / "airflow.db")
 
@@ -197,11 +217,14 @@ class LocalAirflow:
             return int(rows.fetchone()[0])
 
 
-def reserve_port() -> socket.socket:
+def reserve_port(preferred: int = 0) -> socket.socket:
     """Bound but not listening: nobody else is given the port, and a server can still take it."""
     held = socket.socket()
     held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    held.bind(("127.0.0.1", 0))
+    try:
+        held.bind(("127.0.0.1", preferred))
+    except OSError:
+        held.bind(("127.0.0.1", 0))
     return held
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -16,7 +15,7 @@ import click
 from tao_airflow.errors import Refused, TaoError
 from tao_airflow.store.store import Store
 from tao_airflow.training.progress import describe_progress, latest_values
-from tao_airflow_sandbox import component_supervisor, launch
+from tao_airflow_sandbox import airflow_history, component_supervisor, launch
 from tao_airflow_sandbox.airflow_client import FINAL_RUN_STATES, DagRun
 from tao_airflow_sandbox.airflow_local import LocalAirflow
 from tao_airflow_sandbox.cluster import Sandbox
@@ -69,7 +68,10 @@ def run(directory: Path, stand_in: bool) -> None:
 def up(directory: Path) -> None:
     """Start the sandbox and Airflow, and leave them running."""
     _refuse_a_second(directory)
-    with _stack(directory, [_STAND_IN_DAG, _TAO_DAG, "tao_janitor"], stay=True) as (sandbox, airflow):
+    with _stack(directory, [_STAND_IN_DAG, _TAO_DAG, "tao_manual", "tao_sweep", "tao_janitor"], stay=True) as (
+        sandbox,
+        airflow,
+    ):
         exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in _settings(sandbox).items())
         click.echo(f"\nAirflow UI:  {airflow.url}\nLogin:       {airflow.user} / {airflow.password}")
         click.echo(f"Results:     {sandbox.volume}\nkubectl:     {sandbox.kubectl_path}\nStop with:   make down")
@@ -96,15 +98,15 @@ def _refuse_a_second(directory: Path) -> None:
 def _stack(directory: Path, dag_ids: list[str], stay: bool) -> Iterator[tuple[Sandbox, LocalAirflow]]:
     with launch.running(directory, progress=_say, detach=stay) as sandbox:
         _say("Starting Airflow")
-        # An earlier Airflow's tasks would wait for jobs on a cluster that is gone.
         component_supervisor.kill_all_of(_home(directory))
-        shutil.rmtree(_home(directory), ignore_errors=True)
+        identity = airflow_history.take_up(_home(directory))
         environment = {
             **_settings(sandbox),
             "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "True",
             "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": str(stay),
         }
-        with LocalAirflow(_home(directory), Path("dags"), environment) as airflow:
+        with LocalAirflow(_home(directory), Path("dags"), environment, identity) as airflow:
+            airflow_history.keep(airflow.home, airflow.identity)
             for dag_id in dag_ids:
                 airflow.wait_for_dag(dag_id, f"{dag_id}.py")
                 airflow.client.unpause(dag_id)

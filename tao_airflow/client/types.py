@@ -104,7 +104,7 @@ class BlamedNode(TypedDict):
 class TrialResult(TypedDict):
     number: int
     job_id: str | None
-    state: Literal["RUNNING", "COMPLETE", "PRUNED", "ERROR"]
+    state: Literal["PENDING", "RUNNING", "UNKNOWN", "COMPLETE", "PRUNED", "CANCELED", "ERROR"]
     params: dict[str, Any]
     value: float | None
     checkpoint: str | None

@@ -6,7 +6,7 @@ from typing import Any
 from airflow.api_fastapi.app import get_auth_manager
 from airflow.api_fastapi.auth.managers.models.resource_details import AccessView, DagAccessEntity, DagDetails
 from airflow.api_fastapi.auth.managers.simple.user import SimpleAuthManagerUser
-from airflow.api_fastapi.core_api.security import GetUserDep, get_user
+from airflow.api_fastapi.core_api.security import GetUserDep
 from airflow.models.dag import DagModel
 from airflow.models.log import Log
 from airflow.serialization.definitions.operatorlink import XComOperatorLink
@@ -14,7 +14,7 @@ from airflow.utils.session import create_session
 
 from tao_airflow.state.attempt import TaskRef
 
-__all__ = ["AccessView", "DagAccessEntity", "GetUserDep", "get_auth_manager", "get_user"]
+__all__ = ["AccessView", "DagAccessEntity", "GetUserDep", "get_auth_manager"]
 
 
 def is_admin(user: Any) -> bool:

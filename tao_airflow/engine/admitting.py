@@ -1,7 +1,7 @@
 """An attempt's way through the gate: its place in the queue, its wait, and its reservation."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import asdict, replace
 from typing import NamedTuple
@@ -131,7 +131,7 @@ async def _passage_at(ctx: Context, attempt: Attempt, standing: Standing, progre
         return Passage(attempt, verdict, queue_timeout(limit, verdict.reason))
     if not attempt.is_at_gate:
         attempt = await _note_wait(ctx, attempt, verdict.reason)
-    progress.tell(standing, avoidance.blamed_nodes if avoidance.must_avoid_blamed else [])
+    progress.tell(standing, avoidance.note)
     return Passage(attempt, verdict)
 
 
@@ -288,10 +288,8 @@ class _Progress:
         self._reason, self._at = "", 0.0
         self._position: int | None = None
 
-    def tell(self, standing: Standing, avoided: Sequence[str] = ()) -> None:
-        reason, position = standing.verdict.reason, standing.position
-        if avoided:
-            reason += f" It avoids {', '.join(avoided)}, as `tao-airflow nodes` explains."
+    def tell(self, standing: Standing, note: str = "") -> None:
+        reason, position = standing.verdict.reason + note, standing.position
         has_moved = position != self._position and self._now() >= self._at + _POSITION_LOG_SECONDS
         if reason != self._reason or has_moved:
             self._reason, self._position, self._at = reason, position, self._now()

@@ -12,11 +12,13 @@ from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.state.attempt import Attempt, Role
-from tao_airflow.state.blame import Blame, Blames, blamed_node, follows_job
+from tao_airflow.state.blame import Blame, Blames, blamed_node, follows_job, has_trained
 from tao_airflow.state.record import timestamp
 from tao_airflow.state.updates import LogFn
+from tao_airflow.store.async_store import AsyncStore
 
 _STORE_SECONDS = 5.0
+_ATTEMPTS_REMEMBERED = 20
 
 
 async def record_blame(ctx: Context, attempt: Attempt, log: LogFn) -> None:
@@ -25,8 +27,7 @@ async def record_blame(ctx: Context, attempt: Attempt, log: LogFn) -> None:
         return
     store = ctx.store.within(_STORE_SECONDS)
     with suppress(TaoError):
-        earlier = await store.attempt(attempt.retry_of) if attempt.retry_of else None
-        if earlier and follows_job(earlier, attempt):
+        if earlier := await _same_fault_elsewhere(store, attempt):
             if node := blamed_node(earlier):
                 log(f"The same fault came again on another node, so neither that nor {node} is blamed for it.")
                 await store.update_blames(lambda blames: blames.withdraw(earlier.id), ctx.now())
@@ -45,6 +46,17 @@ async def record_blame(ctx: Context, attempt: Attempt, log: LogFn) -> None:
             blames = await store.update_blames(lambda blames: blames.add(blame, nodes), ctx.now())
             if node in blames.avoided(blame.cluster):
                 log(f"Jobs avoid node {node} until {timestamp(blame.until)}. `tao-airflow nodes` can forgive it.")
+
+
+async def _same_fault_elsewhere(store: AsyncStore, attempt: Attempt) -> Attempt | None:
+    """A job that has run out of nodes comes back to one, so more than its last attempt counts."""
+    earlier = attempt
+    for _ in range(_ATTEMPTS_REMEMBERED):
+        if not earlier.retry_of or has_trained(earlier):
+            break
+        if follows_job(earlier := await store.attempt(earlier.retry_of), attempt):
+            return earlier
+    return None
 
 
 async def _offers(ctx: Context, attempt: Attempt) -> dict[str, dict[str, int]]:

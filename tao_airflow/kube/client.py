@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import re
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import Future
@@ -51,6 +52,10 @@ class TransientApiError(Unavailable):
     def __init__(self, message: str, retry_after: float = 0.0) -> None:
         super().__init__(message)
         self.retry_after = retry_after
+
+
+class CredentialsFailed(TransientApiError):
+    """This process's own trouble, which says nothing of the cluster."""
 
 
 class StreamIdle(TransientApiError):
@@ -104,13 +109,13 @@ class Client:
                     if self._credentials is None:
                         raise
                     self._loaded_at, self._should_reload = monotonic(), False
-                    raise TransientApiError(str(error)) from None  # Airflow's API may be down for a moment.
+                    raise CredentialsFailed(str(error)) from None  # Airflow's API may be down for a moment.
                 self._loaded_at, self._headers_at, self._should_reload = monotonic(), float("-inf"), False
             if now - self._headers_at > _HEADERS_TTL_SECONDS:
                 try:
                     self._headers = await self._in_thread(self._credentials.headers)
                 except PluginFailed as error:
-                    raise TransientApiError(str(error)) from None  # It has worked before.
+                    raise CredentialsFailed(str(error)) from None  # It has worked before.
                 self._headers_at = monotonic()
             return self._credentials
 
@@ -120,7 +125,7 @@ class Client:
             with suppress(TimeoutError):
                 return await asyncio.wait_for(_in_daemon_thread(call), _LOAD_TIMEOUT_SECONDS)
             self._hung_until = monotonic() + _LOAD_TIMEOUT_SECONDS
-        raise TransientApiError(
+        raise CredentialsFailed(
             f"The credentials for Connection {self._ref.conn_id!r} did not load within {_LOAD_TIMEOUT_SECONDS:g} s "
             f"on the {self._component}. Check Airflow's secrets backend, and that nothing waits for someone to sign in."
         )
@@ -245,6 +250,7 @@ class Client:
         if isinstance(error, aiohttp.ClientSSLError):
             self._should_reload = True
         evidence = f"no answer in {self.timeout:.0f} s" if isinstance(error, TimeoutError) else str(error)
+        evidence = re.sub(r" ssl:(<[^>]*>|\w+)", "", evidence)  # aiohttp prints its own argument.
         if self._credentials and (proxy := self._credentials.proxy):
             if isinstance(error, aiohttp.ClientResponseError | aiohttp.InvalidURL):  # These quote the proxy's password.
                 evidence = f"{getattr(error, 'status', '')} {getattr(error, 'message', '')}".strip()
@@ -265,7 +271,7 @@ class Client:
         # An auth provider that failed leaves no token, and the server then takes us for the anonymous user.
         if status == 401 or (status == 403 and "system:anonymous" in message):
             self._should_reload = True
-            return TransientApiError(
+            return CredentialsFailed(
                 f"The API server at {credentials.server} does not accept the credentials ({status}), also after "
                 f"reading them again. Renew the token or certificate of Connection {self._ref.conn_id!r} or the "
                 f"kubeconfig, and check that its exec plugin runs on the {self._component}."

@@ -59,9 +59,16 @@ class FormFields:
 
 
 def read_form(
-    typed: Mapping[str, Any], form: FormFields, *, other_keys: Collection[str] = ()
+    typed: Mapping[str, Any],
+    form: FormFields,
+    *,
+    other_keys: Collection[str] = (),
+    check: Callable[[str, dict[str, Any]], list[str]] = lambda name, overrides: [],
 ) -> tuple[str, dict[str, Any]]:
-    """The chosen job's name and the `overrides` for it. `other_keys` are the DAG's own params, which are let be."""
+    """The chosen job's name and the `overrides` for it. `other_keys` are the DAG's own params, which are let be.
+
+    `check` finds further faults in what could be read, so that all are told at once.
+    """
     readers = _readers(form)
     errors, values = [], {}
     for key, value in to_plain(typed).items():
@@ -72,12 +79,13 @@ def read_form(
                 values[key] = readers[key](_harmless(key, value))
             except ValueError as error:
                 errors.append(str(error) if isinstance(error, InvalidInput) else f"{key} {error}")
-    raise_if_errors("The form", errors)
 
     job = values.pop("job", form.jobs[0])
     overrides = {key: values.pop(key) for key in _OWN_KEYS if key in values}
     inputs = {key: values.pop(key) for key in list(values) if key.startswith("/")}
-    return job, overrides | {key: value for key, value in (("inputs", inputs), ("spec_values", values)) if value}
+    overrides |= {key: value for key, value in (("inputs", inputs), ("spec_values", values)) if value}
+    raise_if_errors("The form", [*errors, *check(job, overrides)])
+    return job, overrides
 
 
 def _readers(form: FormFields) -> dict[str, Callable[[Any], Any]]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow.sdk import Param, SkipMixin, XComArg
@@ -15,7 +17,7 @@ from tao_airflow.job.credential_lint import lint
 from tao_airflow.job.documents.nested import to_plain
 from tao_airflow.job.model import TaoJob, fit_for_json, parse_draft
 from tao_airflow.loading.form import DRY_RUN, FormFields, read_form
-from tao_airflow.loading.form_fields import check_types, check_unchanged, describe_fields
+from tao_airflow.loading.form_fields import check_unchanged, describe_fields, type_errors
 from tao_airflow.loading.jobs import load_draft
 from tao_airflow.operators.base import JobSpecOperator
 
@@ -86,9 +88,10 @@ class TaoJobForm:
         params[DRY_RUN] = Param(False, _DRY_RUN_HELP, type="boolean", title="Dry run")
         for key, title, most in (("gpu_count", "GPUs per node", form.max_gpus), ("num_nodes", "Nodes", form.max_nodes)):
             if most:
-                # Airflow's number box silently turns 99 into a `maximum` that it can see. Its server checks these too.
-                limits: dict[str, Any] = {"type": ["null", "integer"], "allOf": [{"minimum": 1, "maximum": most}]}
-                params[key] = Param(None, f"1 to {most}. {_KEEP}", title=title, section="Resources", **limits)
+                # Airflow's number box silently drops `-1` or `two`. Within allOf, only its server sees the type.
+                limits = {"type": ["null", "integer", "string"], "minimum": 1, "maximum": most}
+                limits["pattern"] = f"^ *({'|'.join(map(str, range(1, most + 1)))})? *$"
+                params[key] = Param(None, f"1 to {most}. {_KEEP}", title=title, section="Resources", allOf=[limits])
         for key in form.spec_keys:
             # The task checks the type. Airflow would refuse "12" for an integer, or show a box of six lines for both.
             params[key] = Param(None, f"{self._help[key]} {_KEEP}", title=key, section="Spec")
@@ -116,7 +119,9 @@ class _ChooseJobOperator(JobSpecOperator, SkipMixin):
         dag = self.get_dag()
         self.declared = sorted({*self.params, *(dag.params if dag else ())})
         drafts = {name: self._draft_of(job) for name, job in jobs.items()}
-        for draft in filter(None, drafts.values()):
+        self._drafts = [draft for draft in drafts.values() if draft]
+        self._refusal: str | None = None
+        for draft in self._drafts:
             check_unchanged(draft, fields)
         for key, text in describe_fields(drafts, fields).items():
             if dag and key in dag.params and (param := dag.params.get_param(key)).description:
@@ -131,15 +136,16 @@ class _ChooseJobOperator(JobSpecOperator, SkipMixin):
         typed = {key: value for key, value in context["params"].items() if key in self.declared}
         typed |= context["dag_run"].conf or {}
         try:
-            name, overrides = read_form(typed, self.fields, other_keys=self.declared)
-            # The author's text is rendered here, because what arrives by XCom is never rendered.
-            job = self.render_template(self.jobs[name], context)
-            lint(job)
-            if draft := self._draft_of(job):
-                check_types(draft, overrides)
+            name, overrides = read_form(
+                typed, self.fields, other_keys=self.declared, check=partial(self._take, context)
+            )
         except InvalidInput as error:
+            self._refusal = str(error)
+            if not typed.get(DRY_RUN):
+                with suppress(Exception):  # Whatever keeps it out of the list must not hide the reason.
+                    super().execute(context)
             raise AirflowFailException(str(error)) from None
-        self.job, self.overrides = fit_for_json(job) if isinstance(job, dict) else job, overrides
+        self.overrides = overrides
         self.log.info("Chose the job %s with the overrides %s", name, overrides)
         if typed.get(DRY_RUN):
             # The job is not handed on, so nothing can launch it whatever the trigger rules of later tasks.
@@ -148,5 +154,23 @@ class _ChooseJobOperator(JobSpecOperator, SkipMixin):
             return {}
         return {"job": self.job, "overrides": overrides}
 
+    def _take(self, context: Context, name: str, overrides: dict[str, Any]) -> list[str]:
+        """Makes that job this task's, and returns what is wrong with the overrides for it."""
+        try:
+            # The author's text is rendered here, because what arrives by XCom is never rendered.
+            lint(job := self.render_template(self.jobs[name], context))
+            draft = self._draft_of(job)
+        except InvalidInput as error:
+            return [str(error)]
+        self.job = fit_for_json(job) if isinstance(job, dict) else job
+        return type_errors(draft, overrides, self._drafts) if draft else []
+
     async def _run(self, steps: Steps) -> None:
-        await steps.checks.dry_run(await self._plan(steps))
+        if self._refusal is None:
+            await steps.checks.dry_run(await self._plan(steps))
+            return
+        try:
+            job = self._load(steps.context)
+        except InvalidInput:  # It is not whole without what was typed.
+            job = TaoJob(name="refused", image="none", command="none", results_root="s3://none")
+        await steps.checks.record_refused_input(job, self.kubernetes_conn_id, self._refusal)

@@ -3,14 +3,18 @@
 import base64
 import difflib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+from tao_airflow.errors import PermanentError
 from tao_airflow.job.documents.nested import finite_or_text, pointer_of, to_plain, walk
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.shipping.archive import files_in
 from tao_airflow.reporting.status import job_status, summarise
 from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.stored_job import job_of
+from tao_airflow.state.sweep import Search
 from tao_airflow.store.store import Store
 from tao_airflow.training.curves import main_metric, shortened
 from tao_airflow.training.directions import direction_of
@@ -78,16 +82,18 @@ def compare(store: Store, attempts: list[Attempt], metric: str, now: float) -> d
     pairs = list(zip(attempts, histories, strict=True))
     statuses = [summarise(store.record(attempt.id), attempt, history, now) for attempt, history in pairs]
     names = sorted({name for status in statuses for name in status["metrics"]})
-    metric = metric or main_metric(ranked_by(attempts[0].job), names) or ""
+    search = _search_of(store, attempts)
+    metric = metric or (search and search.metric) or main_metric(ranked_by(attempts[0].job), names) or ""
     settings = [_settings_of(job_of(each)) | {"code": each.code and each.code.sha256[:12]} for each in attempts]
     keys = [key for key in sorted(set().union(*settings)) if len({repr(each.get(key)) for each in settings}) > 1]
     rows: list[dict[str, Any]] = []
-    for status, history, own in zip(statuses, histories, settings, strict=True):
+    for (attempt, history), status, own in zip(pairs, statuses, settings, strict=True):
         axis, curve = curve_of(history, metric)
-        row = {name: status[name] for name in ("state", "reason", "gpu_hours")} | {"job_id": status["id"]}
+        row = {name: status[name] for name in ("state", "reason")} | {"job_id": status["id"]}
+        row["gpu_hours"] = round(max(status["gpu_hours"] - attempt.earlier.gpu_seconds / 3600, 0), 6)
         row |= {"params": {key: finite_or_text(own.get(key)) for key in keys}, "value": status["metrics"].get(metric)}
         rows.append(row | {"axis": axis, "curve": shortened(curve, _CURVE_POINTS)})
-    direction = direction_of(metric)
+    direction = search.direction if search and search.metric == metric else direction_of(metric)
     ranked = [row for row in rows if direction and row["state"] == "COMPLETE" and row["value"] is not None]
     return {
         "metric": metric,
@@ -99,6 +105,15 @@ def compare(store: Store, attempts: list[Attempt], metric: str, now: float) -> d
     }
 
 
+def _search_of(store: Store, attempts: list[Attempt]) -> Search | None:
+    """Trials of one sweep are compared as that sweep compares them."""
+    parent, *others = {attempt.job.get("parent_job") or "" for attempt in attempts}
+    with suppress(PermanentError):
+        if is_sweep_id(parent) and not others:
+            return store.sweep(parent).search
+    return None
+
+
 def _settings_of(job: TaoJob) -> dict[str, Any]:
-    """Every single value of the job and its spec, by its path."""
-    return _leaves(_fields(job) | {"spec": job.spec})
+    """Every single value of the job and its spec, by its path, but for those that only label it."""
+    return _leaves(_fields(job) | {"spec": job.spec} | dict.fromkeys(("name", "tags", "parent_job")))

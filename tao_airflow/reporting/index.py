@@ -16,7 +16,7 @@ from tao_airflow.errors import DamagedFile, InvalidInput, MissingConnection, New
 from tao_airflow.reporting.status import summarise
 from tao_airflow.retrying import monotonic
 from tao_airflow.state.attempt import ClusterRef, Phase, Role, TaskRef
-from tao_airflow.state.lease import is_unwatched
+from tao_airflow.state.lease import Holders, is_unwatched
 from tao_airflow.state.record import State
 from tao_airflow.store.store import Store, is_outage
 from tao_airflow.training.curves import main_metric
@@ -58,6 +58,10 @@ class IndexEntry(msgspec.Struct, array_like=True):
     helpers: tuple[str, ...] = ()
     cluster: ClusterRef | None = None
     lease_id: str | None = None  # Set if somebody should hold a lease on it.
+    avoiding: str = ""
+
+    def is_unwatched(self, holders: Holders) -> bool:
+        return self.lease_id is not None and self.lease_id not in holders
 
 
 def entry_of(store: Store, job_id: str, now: float) -> IndexEntry | None:
@@ -96,6 +100,7 @@ def entry_of(store: Store, job_id: str, now: float) -> IndexEntry | None:
     if not entry.final:
         entry.message, entry.helpers, entry.cluster = summary["message"], tuple(attempt.helpers), attempt.cluster
         entry.lease_id = attempt.first_id if not attempt.outcome and is_unwatched(attempt, {}, now) else None
+        entry.avoiding = attempt.avoidance.note
     return entry
 
 

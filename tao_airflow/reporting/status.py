@@ -48,7 +48,7 @@ def place_in_queue(attempt: Attempt, waiting: Waiting) -> dict[str, Any]:
     position, entry = waiting[attempt.id]
     if attempt.job_uid:
         return {"position": position}
-    return {"position": position, "reason": str(Reason.CAPACITY_GATE), "message": entry.why}
+    return {"position": position, "reason": str(Reason.CAPACITY_GATE), "message": entry.why + attempt.avoidance.note}
 
 
 def with_watcher(status: dict[str, Any], subject: Attempt | Sweep, holders: Holders, now: float) -> dict[str, Any]:

@@ -3,17 +3,33 @@
 from msgspec.structs import replace
 
 from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.reasons import Reason
 from tao_airflow.state.record import TERMINAL, Record, Transition, timestamp
 
 
 def timeline(record: Record, attempt: Attempt | None) -> list[Transition]:
-    """A job that ended before anyone looked gets its Running step, and every job the time of its real end."""
-    if not attempt or not attempt.ended_at or not record.transitions or record.transitions[-1].state not in TERMINAL:
+    """The start and the end have their real times. What was noticed only after the end did not happen to the job."""
+    if not attempt or not record.transitions:
         return record.transitions
+    starts = [timestamp(pod.started_at) for pod in attempt.pods.values() if pod.started_at]
     *before, end = record.transitions
-    started = min((pod.started_at for pod in attempt.pods.values() if pod.started_at), default=None)
-    if started and all(step.state != "RUNNING" for step in before):
-        before.append(Transition(timestamp(started), "RUNNING", "It began to run.", end.source))
+    if end.state not in TERMINAL:
+        return _with_real_start(record.transitions, starts)
+    if starts and all(step.state != "RUNNING" for step in before):
+        before.append(Transition(min(starts), "RUNNING", "It began to run.", end.source))
+    before = _with_real_start(before, starts)
+    if not attempt.ended_at or (attempt.outcome and attempt.outcome.reason == Reason.CLUSTER_GONE):
+        return [*before, end]  # Nobody saw its real end.
     ended = min(timestamp(attempt.ended_at), end.ts)
-    steps = sorted((replace(step, ts=min(step.ts, ended)) for step in before), key=lambda step: step.ts)
-    return [*steps, replace(end, ts=ended)]
+    kept = [step for at, step in enumerate(before) if at == 0 or step.ts <= ended]
+    return [replace(step, ts=min(step.ts, ended)) for step in (*kept, end)]
+
+
+def _with_real_start(steps: list[Transition], starts: list[str]) -> list[Transition]:
+    """A job runs from when its last rank has started."""
+    at = next((at for at, step in enumerate(steps) if step.state == "RUNNING"), None)
+    if at is None:
+        return steps
+    began = max((start for start in starts if start <= steps[at].ts), default=steps[at].ts)
+    moved = [step if step.state == "UNKNOWN" else replace(step, ts=min(step.ts, began)) for step in steps[: at + 1]]
+    return [*sorted(moved, key=lambda step: step.ts), *steps[at + 1 :]]

@@ -47,6 +47,12 @@ class Avoidance(Struct, frozen=True):
     blamed_nodes: list[str] = []  # Those that all jobs avoided when it was submitted.
     must_avoid_blamed: bool = True
 
+    @property
+    def note(self) -> str:
+        """To follow the reason for a wait, since these nodes may well be free."""
+        nodes = sorted({*self.own_nodes * self.must_avoid_own, *self.blamed_nodes * self.must_avoid_blamed})
+        return f" It avoids {', '.join(nodes)}, as `tao-airflow nodes` explains." if nodes else ""
+
 
 class Admission(Struct, frozen=True):
     not_before: float = 0.0  # The end of its back-off.

@@ -69,9 +69,12 @@ def blamed_node(attempt: Attempt) -> str | None:
 
 
 def follows_job(earlier: Attempt, attempt: Attempt) -> bool:
-    """Whether the fault of one attempt came again in the next, on another node."""
+    """Whether the fault of one attempt came again in a later one, on another node."""
     before, now = earlier.outcome, attempt.outcome
     if not before or not now or before.reason != now.reason or None in (before.node, now.node):
         return False
-    has_trained = attempt.progressed and (attempt.ended_at or 0) - (attempt.submitted_at or 0) > _SOUND_AFTER_SECONDS
-    return before.node != now.node and not has_trained
+    return before.node != now.node
+
+
+def has_trained(attempt: Attempt) -> bool:
+    return attempt.progressed and (attempt.ended_at or 0) - (attempt.submitted_at or 0) > _SOUND_AFTER_SECONDS

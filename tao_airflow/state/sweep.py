@@ -9,7 +9,8 @@ from tao_airflow.state.attempt_parts import SecretFacts
 from tao_airflow.state.outcome import Outcome
 
 Direction = Literal["maximize", "minimize"]
-TrialState = Literal["RUNNING", "COMPLETE", "PRUNED", "ERROR"]
+# PENDING and UNKNOWN are only seen in a look at a trial that is stored as RUNNING.
+TrialState = Literal["PENDING", "RUNNING", "UNKNOWN", "COMPLETE", "PRUNED", "ERROR"]
 Curve = list[tuple[int | float, float]]  # The metric by step or epoch.
 
 
@@ -78,6 +79,10 @@ class Sweep(Struct, kw_only=True):
     @property
     def running(self) -> list[Trial]:
         return [trial for trial in self.trials if trial.state == "RUNNING"]
+
+    @property
+    def is_stopping(self) -> bool:
+        return bool(self.stop and not self.outcome)
 
     @property
     def best(self) -> Trial | None:

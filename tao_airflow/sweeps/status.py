@@ -4,9 +4,11 @@ from contextlib import suppress
 from typing import Any
 
 from msgspec import to_builtins
+from msgspec.structs import replace
 
 from tao_airflow.errors import PermanentError
 from tao_airflow.reporting.status import summarise, with_watcher
+from tao_airflow.state.reasons import Reason
 from tao_airflow.state.sweep import Sweep, Trial
 from tao_airflow.store.store import Store
 from tao_airflow.sweeps.rules import planned_trials
@@ -16,8 +18,10 @@ from tao_airflow.training.progress import Point
 
 def look_at(store: Store, sweep: Sweep, trial: Trial, now: float) -> Trial:
     """Blocks on the store. The trial as its job now stands."""
+    if trial.state == "RUNNING" and not trial.job_id:
+        return replace(trial, state="PENDING")
     with suppress(PermanentError):
-        if trial.job_id and trial.state == "RUNNING":
+        if trial.state == "RUNNING":
             return so_far(trial, *_job_of(store, trial, now), sweep.search.metric)
     return trial
 
@@ -42,11 +46,12 @@ def sweep_status(store: Store, sweep_id: str, now: float) -> dict[str, Any]:
 
 def summarise_sweep(sweep: Sweep, trials: list[Trial]) -> dict[str, Any]:
     best, outcome = sweep.best, sweep.outcome
+    begun = f"{len(trials)} of {planned_trials(sweep)} trials have begun."
     return {
         "id": sweep.id,
         "state": outcome.state if outcome else "RUNNING",
         "reason": outcome and str(outcome.reason),
-        "message": outcome.message if outcome else f"{len(trials)} of {planned_trials(sweep)} trials have begun.",
+        "message": outcome.message if outcome else f"Stopping. {sweep.stop.message}" if sweep.stop else begun,
         "suggestion": outcome and (outcome.suggestion or None),
         "metric": sweep.search.metric,
         "direction": sweep.search.direction,
@@ -61,8 +66,11 @@ def summarise_sweep(sweep: Sweep, trials: list[Trial]) -> dict[str, Any]:
 
 
 def _row(trial: Trial) -> dict[str, Any]:
+    """The sampler takes every stopped trial for pruned. To a reader that is only one which the sweep itself stopped."""
+    was_canceled = trial.state == "PRUNED" and trial.reason not in ("", Reason.PRUNED, Reason.BUDGET_SPENT)
     fields = ("number", "job_id", "state", "params", "value", "checkpoint", "gpu_hours")
     return {name: getattr(trial, name) for name in fields} | {
+        "state": "CANCELED" if was_canceled else trial.state,
         "reason": trial.reason or None,
         "message": trial.message or None,
     }

@@ -33,6 +33,8 @@ def has_diverged(history: list[Point], metric: str) -> bool:
 def so_far(trial: Trial, status: dict[str, Any], history: list[Point], metric: str) -> Trial:
     axis, curve = curve_of(history, metric)
     value = curve[-1][1] if curve else None
+    if status["state"] in ("PENDING", "UNKNOWN"):
+        trial = replace(trial, state=status["state"], reason=status["reason"] or "", message=status["message"])
     return replace(
         trial, job_id=status["id"], gpu_hours=status["gpu_hours"], axis=axis, curve=shortened(curve), value=value
     )

@@ -17,7 +17,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tao_airflow.addresses import airflow_path, page_path
-from tao_airflow.compat.api_server import get_user
+from tao_airflow.compat.api_server import GetUserDep
 from tao_airflow.errors import InvalidInput, MissingConnection, Refused, TaoError, Unavailable, WrongCluster
 from tao_airflow.web import cluster, job, job_list, logs, sweeps
 from tao_airflow.web.access import refuse_cross_site
@@ -28,7 +28,7 @@ _STATUSES = ((InvalidInput | MissingConnection, 400), (Refused | WrongCluster, 4
 
 
 def create_app() -> FastAPI:
-    app = FastAPI(openapi_url=None, lifespan=_lifespan, dependencies=[Depends(get_user)])
+    app = FastAPI(openapi_url=None, lifespan=_lifespan, dependencies=[Depends(_note_login)])
     app.state.service = Service()
     for module in (job_list, job, logs, cluster, sweeps):
         app.include_router(module.router, prefix="/api", dependencies=[Depends(refuse_cross_site)])
@@ -54,6 +54,7 @@ def create_app() -> FastAPI:
     app.add_exception_handler(TaoError, _explain)
     app.add_exception_handler(RequestValidationError, _explain)
     app.add_exception_handler(401, _ask_to_log_in)
+    app.add_exception_handler(403, _ask_to_log_in)
     app.add_middleware(_Confined, policy=_content_policy(shell))
     return app
 
@@ -73,8 +74,15 @@ async def _explain(request: Request, error: Exception) -> Response:
     )
 
 
+async def _note_login(request: Request, _: GetUserDep) -> None:
+    request.state.is_logged_in = True
+
+
 async def _ask_to_log_in(request: Request, error: Exception) -> Response:
+    """Airflow answers 403 to a token that it did not sign, such as one from before its key was changed."""
     assert isinstance(error, HTTPException)
+    if getattr(request.state, "is_logged_in", False):
+        return JSONResponse({"detail": error.detail}, error.status_code)
     if request.scope["route"].name != "page":
         return JSONResponse({"detail": error.detail}, 401)
     return RedirectResponse(f"{airflow_path()}/api/v2/auth/login?{urlencode({'next': str(request.url)})}")

@@ -15,6 +15,7 @@ from tao_airflow.reporting.index import IndexEntry
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.lease import Holders
 from tao_airflow.state.queue import Waiting
 from tao_airflow.state.reasons import Reason
 from tao_airflow.web.access import Visitor, VisitorDep
@@ -39,11 +40,13 @@ async def show_cluster(
     visible = [entry for entry in entries if visitor.sees(entry.task)]
     jobs = {(each.namespace, name): each.id for each in visible if not each.final for name in (each.id, *each.helpers)}
     clusters = await asyncio.gather(*(_cluster(ctx, visitor, *target, jobs) for target in known.items()))
-    waiting = [_waiting_job(entry, visitor, in_queue) for entry in visible if _is_waiting(entry)]
+    holders = await service.lease_holders()
+    held: Counter[str] = sum((each.pop("held") for each in clusters), Counter())
+    waiting = [_waiting_job(entry, visitor, in_queue, holders) for entry in visible if _is_waiting(entry, held)]
     return {
         "clusters": clusters,
         "waiting": sorted(waiting, key=lambda each: (each["position"] or 0, each["since"])),
-        "others_waiting": sum(map(_is_waiting, entries)) - len(waiting),
+        "others_waiting": sum(_is_waiting(entry, held) for entry in entries) - len(waiting),
         "blamed": _blamed(await bad_nodes.list_blamed(ctx.store, ctx.now()), visible, visitor),
         "may_forgive": visitor.is_admin,
         "gpu_hours": _hours_by_dag(visible, days, ctx.now()),
@@ -73,7 +76,8 @@ def _blamed(nodes: list[dict[str, Any]], visible: list[IndexEntry], visitor: Vis
 async def _cluster(
     ctx: Context, visitor: Visitor, cluster: ClusterRef, namespace: str, jobs: _JobNames
 ) -> dict[str, Any]:
-    about = {"conn_id": cluster.conn_id, "context": cluster.context}
+    held: Counter[str] = Counter()
+    about = {"conn_id": cluster.conn_id, "context": cluster.context, "held": held}
     try:
         with capacity_feed(ctx, cluster) as feed:  # Its watches stay open for as long as somebody keeps asking.
             view = await feed.view(Demand(namespace, 1, "", {}))
@@ -86,22 +90,27 @@ async def _cluster(
             job_id = jobs.get((pod["namespace"], pod["job_id"]))
             name = f"{pod['namespace']}/{pod['name']}" if visitor.is_admin and not job_id else None
             holders[job_id, name] += pod["gpus"]
+            held[pod["job_id"]] += pod["gpus"]
         node["holders"] = [{"job_id": job_id, "pod": name, "gpus": gpus} for (job_id, name), gpus in holders.items()]
     unseen = "list nodes" if view.nodes is None else "list pods in all namespaces" if view.pods is None else None
     problem = unseen and f"Airflow's account may not {unseen}. `tao-airflow rbac` prints the roles."
     return about | {"nodes": nodes, "problem": problem}
 
 
-def _is_waiting(entry: IndexEntry) -> bool:
-    return entry.state == "PENDING" and entry.attempt is not None
+def _is_waiting(entry: IndexEntry, held: Counter[str]) -> bool:
+    """One that holds all its GPUs waits for none, whatever its record last said."""
+    has_all = 0 < (entry.num_nodes or 0) * (entry.gpu_count or 0) <= held[entry.id]
+    return entry.state == "PENDING" and entry.attempt is not None and not has_all
 
 
-def _waiting_job(entry: IndexEntry, visitor: Visitor, in_queue: Waiting) -> dict[str, Any]:
+def _waiting_job(entry: IndexEntry, visitor: Visitor, in_queue: Waiting, holders: Holders) -> dict[str, Any]:
     shape = {"num_nodes": entry.num_nodes, "gpu_count": entry.gpu_count, "since": entry.submitted_at}
-    why: dict[str, Any] = {"position": None, "reason": entry.reason or "Preparing", "message": entry.message}
+    why: dict[str, Any] = {"position": None, "priority": None, "unwatched": entry.is_unwatched(holders)}
+    why |= {"reason": entry.reason or "Preparing", "message": entry.message}
     if entry.id in in_queue:
         position, place = in_queue[entry.id]
-        why = {"position": position, "reason": Reason.CAPACITY_GATE, "message": place.why}
+        why |= {"position": position, "priority": place.priority}
+        why |= {"reason": Reason.CAPACITY_GATE, "message": place.why + entry.avoiding}
     return {"job_id": entry.id, "task": task_of(entry.task, visitor), **shape, **why}
 
 

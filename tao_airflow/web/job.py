@@ -74,7 +74,7 @@ JobDep = Annotated[Job, Depends(visible_job)]
 async def show_job(job: JobDep, service: ServiceDep, visitor: VisitorDep) -> dict[str, Any]:
     ctx, attempt = service.ctx, job.attempt
     points = await ctx.store.progress(attempt.id) if attempt else []
-    attempts = await ctx.store.query(_attempts, job)
+    attempts = await ctx.store.query(attempts_of, job)
     may_read_logs, may_cancel = await asyncio.to_thread(
         lambda: (visitor.may_read_logs(job.task), visitor.may_cancel(job.task))
     )
@@ -85,6 +85,7 @@ async def show_job(job: JobDep, service: ServiceDep, visitor: VisitorDep) -> dic
         summary = with_watcher(summary, attempt, await service.lease_holders(), ctx.now())
     if attempt and job.record.state not in TERMINAL and (lost := await service.lost_contact(attempt.cluster, within=1)):
         summary |= {"state": "UNKNOWN", "reason": None, "message": f"Contact was lost. {lost}", "suggestion": None}
+        summary |= {"goodput": None, "goodput_seconds": None}
     return summary | {
         "task": task_of(job.task, visitor),
         "log_lines": summary["log_lines"] if may_read_logs else [],
@@ -126,7 +127,9 @@ async def cancel_job(job: JobDep, service: ServiceDep, visitor: VisitorDep, forc
         raise HTTPException(403, "Cancelling a job takes the right to edit its DAG's task instances. Ask an admin.")
     outcome = canceled(Reason.CANCELED, f"{visitor.name} cancelled it in Airflow.")
     ctx, attempt = service.ctx, await service.ctx.store.latest_attempt(job.own_attempt.id)
-    if attempt.phase < Phase.CLEANED_UP and await is_cluster_gone(ctx, attempt, force=force):
+    if attempt.phase == Phase.CLEANED_UP:
+        raise HTTPException(409, f"Job {attempt.id} has ended already, so there is nothing to cancel.")
+    if await is_cluster_gone(ctx, attempt, force=force):
         await close_by_force(ctx, attempt.id, visitor.name)
     with suppress(StopNotRecorded):
         attempt = await request_stop(ctx, attempt.id, outcome)
@@ -140,7 +143,7 @@ def _task(attempt: Attempt | None) -> TaskRef | None:
     return (attempt.owner or attempt.origin) if attempt else None
 
 
-def _attempts(store: Store, job: Job) -> list[Job]:
+def attempts_of(store: Store, job: Job) -> list[Job]:
     """First to last."""
     attempts, first, last = [job], job.attempt, job.attempt
     with suppress(PermanentError):  # Somebody has deleted old records, or one is damaged.

@@ -46,7 +46,7 @@ async def list_jobs(
     ]
     chosen = [entry for entry in found if state in (None, entry.state)]
     # A job that has run for a week must not sink below those that came and went since.
-    chosen.sort(key=lambda entry: (entry.state not in ("PENDING", "RUNNING"), -entry.submitted_at, entry.id))
+    chosen.sort(key=lambda entry: (entry.state in TERMINAL, -entry.submitted_at, entry.id))
     waiting = await service.waiting() if any(entry.state == "PENDING" for entry in chosen) else {}
     holders = await service.lease_holders() if any(entry.lease_id for entry in chosen) else {}
     return {
@@ -61,8 +61,8 @@ async def list_jobs(
 def row_of(entry: IndexEntry, visitor: Visitor, waiting: Waiting, holders: Holders) -> dict[str, Any]:
     position, _ = waiting.get(entry.id, (None, None)) if entry.state == "PENDING" else (None, None)
     row = msgspec.structs.asdict(entry) | {"task": task_of(entry.task, visitor), "position": position}
-    del row["final"], row["message"], row["helpers"], row["cluster"], row["lease_id"]
-    return row | {"unwatched": entry.lease_id is not None and entry.lease_id not in holders}
+    del row["final"], row["message"], row["helpers"], row["cluster"], row["lease_id"], row["avoiding"]
+    return row | {"unwatched": entry.is_unwatched(holders)}
 
 
 def task_of(task: TaskRef | None, visitor: Visitor) -> dict[str, Any] | None:

@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 from tao_airflow.engine.logs.viewer import MAX_MATCHES, LogView
 from tao_airflow.errors import TaoError
 from tao_airflow.web.access import VisitorDep
-from tao_airflow.web.job import JobDep
+from tao_airflow.web.job import JobDep, attempts_of
 from tao_airflow.web.service import ServiceDep
 
 router = APIRouter(prefix="/jobs/{job_id}/logs")
@@ -37,20 +37,28 @@ async def tail_logs(view: ViewDep, tail: Annotated[int, Query(ge=1, le=_MAX_LINE
 
 @router.get("/search")
 async def search_logs(
-    view: ViewDep, q: Annotated[str, Query(min_length=1, max_length=200, pattern=r"^[^\r\n]+$")]
+    job: JobDep,
+    view: ViewDep,
+    service: ServiceDep,
+    q: Annotated[str, Query(min_length=1, max_length=200, pattern=r"^[^\r\n]+$")],
 ) -> StreamingResponse:
-    """JSON Lines, so that matches show as they are found and the search ends when its reader leaves."""
-    streams = await view.streams()
+    """Through all attempts. JSON Lines, so that matches show as they are found and it ends when its reader leaves."""
+    attempts = [each.own_attempt for each in await service.ctx.store.query(attempts_of, job)]
 
     async def lines() -> AsyncIterator[bytes]:
-        count = 0
-        try:
-            async for item in view.search(streams, q):
-                count += len(item["matches"])
-                yield msgspec.json.encode(item) + b"\n"
-        except TaoError as error:
-            view.warnings.append(f"The search ended early. {error}")
-        yield msgspec.json.encode({"done": True, "truncated": count >= MAX_MATCHES, "warnings": view.warnings}) + b"\n"
+        room, warnings = MAX_MATCHES, []
+        for attempt in attempts:
+            try:
+                own = view.of(attempt)
+                async for item in own.search(await own.streams(), q, room):
+                    room -= len(item["matches"])
+                    yield msgspec.json.encode(item | {"attempt": attempt.number}) + b"\n"
+                warnings += own.warnings
+            except TaoError as error:
+                warnings.append(f"The search of attempt {attempt.number} ended early. {error}")
+            if not room:
+                break
+        yield msgspec.json.encode({"done": True, "truncated": not room, "warnings": warnings}) + b"\n"
 
     return StreamingResponse(lines(), media_type="application/x-ndjson")
 

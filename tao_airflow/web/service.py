@@ -11,6 +11,7 @@ from fastapi import Depends, Request
 from tao_airflow.context import Context, open_context
 from tao_airflow.engine.contact import Contact, is_silence
 from tao_airflow.errors import TaoError
+from tao_airflow.kube.client import CredentialsFailed
 from tao_airflow.reporting.index import JobIndex
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.lease import Holders, Host
@@ -44,7 +45,7 @@ class Service:
     async def lost_contact(self, cluster: ClusterRef, within: float) -> TaoError | None:
         """So that a job on a dead cluster does not read as running. Looking saves nothing."""
         error = await self.contact.error(cluster, within)
-        return error if is_silence(error) else None
+        return error if is_silence(error) and not isinstance(error, CredentialsFailed) else None
 
     async def waiting(self) -> Waiting:
         return (await self.ctx.store.queue(self.ctx.now())).waiting()

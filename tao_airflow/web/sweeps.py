@@ -13,11 +13,11 @@ from tao_airflow.reporting.status import with_watcher
 from tao_airflow.state.lease import Holders
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
-from tao_airflow.state.sweep import Sweep
+from tao_airflow.state.sweep import Sweep, Trial
 from tao_airflow.supervisor.sweeps import stop_sweep
 from tao_airflow.sweeps.status import look_at, summarise_sweep
 from tao_airflow.web.access import VisitorDep
-from tao_airflow.web.job import visible_job
+from tao_airflow.web.job import Job, visible_job
 from tao_airflow.web.job_list import task_of
 from tao_airflow.web.service import Service, ServiceDep
 
@@ -51,18 +51,22 @@ async def _line_of(service: Service, sweep_id: str, holders: Holders) -> dict[st
         sweep = await service.ctx.store.sweep(sweep_id)
     except PermanentError:  # Its own view says what is wrong.
         return None
-    line = with_watcher(summarise_sweep(sweep, sweep.trials), sweep, holders, service.ctx.now())
+    line, _ = await _summary(service, sweep, holders)
     line |= {"trials": len(sweep.trials), "task": sweep.origin, "opened_at": sweep.opened_at}
     if sweep.outcome:
         service.ended_sweeps[sweep_id] = line
     return line
 
 
-@router.get("/sweeps/{sweep_id}")
-async def show_sweep(sweep: SweepDep, service: ServiceDep, visitor: VisitorDep) -> dict[str, Any]:
+async def _summary(service: Service, sweep: Sweep, holders: Holders) -> tuple[dict[str, Any], list[Trial]]:
     store, now = service.ctx.store, service.ctx.now()
     trials = await store.call(lambda: [look_at(store.blocking, sweep, trial, now) for trial in sweep.trials])
-    summary = with_watcher(summarise_sweep(sweep, trials), sweep, await service.lease_holders(), now)
+    return with_watcher(summarise_sweep(sweep, trials), sweep, holders, now) | {"stopping": sweep.is_stopping}, trials
+
+
+@router.get("/sweeps/{sweep_id}")
+async def show_sweep(sweep: SweepDep, service: ServiceDep, visitor: VisitorDep) -> dict[str, Any]:
+    summary, trials = await _summary(service, sweep, await service.lease_holders())
     for row, trial in zip(summary["trials"], trials, strict=True):
         row |= {"axis": trial.axis, "curve": trial.curve}
     may_cancel = not (sweep.stop or sweep.outcome) and await asyncio.to_thread(visitor.may_cancel, sweep.origin)
@@ -74,6 +78,8 @@ async def show_sweep(sweep: SweepDep, service: ServiceDep, visitor: VisitorDep) 
 async def cancel_sweep(sweep: SweepDep, service: ServiceDep, visitor: VisitorDep) -> dict[str, Any]:
     if not await asyncio.to_thread(visitor.may_cancel, sweep.origin):
         raise HTTPException(403, "Cancelling a sweep takes the right to edit its DAG's task instances. Ask an admin.")
+    if sweep.outcome:
+        raise HTTPException(409, f"Sweep {sweep.id} has ended already, so there is nothing to cancel.")
     outcome = canceled(Reason.CANCELED, f"{visitor.name} cancelled the sweep in Airflow.")
     await service.ctx.store.update_sweep(sweep.id, Sweep.request_stop, outcome)
     service.run_in_background(stop_sweep(service.ctx, sweep.id, outcome), f"finish cancelling sweep {sweep.id}")
@@ -89,6 +95,13 @@ async def compare_jobs(
     """`jobs` are ids with commas between them."""
     if not 0 < len(ids := list(dict.fromkeys(filter(None, jobs.split(","))))) <= _MAX_COMPARED:
         raise HTTPException(400, f"From 1 to {_MAX_COMPARED} jobs can be compared. Tick them in the list of jobs.")
-    found = await asyncio.gather(*(visible_job(job_id, service, visitor) for job_id in ids))
+
+    async def find(job_id: str) -> Job:
+        try:
+            return await visible_job(job_id, service, visitor)
+        except HTTPException as error:
+            raise HTTPException(error.status_code, f"{job_id[:100]}: {error.detail}") from None
+
+    found = await asyncio.gather(*map(find, ids))
     store, attempts = service.ctx.store, [job.own_attempt for job in found]
     return await store.query(compare, attempts, metric, service.ctx.now())

@@ -75,7 +75,7 @@ def test_a_sweep_runs_in_the_background_without_mlflow_until_it_is_cancelled(
         240,
     )
     result = tao.json("cancel", sweep_id)
-    assert (result["state"], [trial["state"] for trial in result["trials"]]) == ("CANCELED", ["PRUNED"] * 2)
+    assert (result["state"], [trial["state"] for trial in result["trials"]]) == ("CANCELED", ["CANCELED"] * 2)
     assert len(tao.store.untracked_ids()) == 3
     tao.assert_clean()
     eventually(lambda: not list((tao.folder / "config").glob("**/sweep.*")), what="the background process to end")

@@ -24,7 +24,7 @@ EXAMPLES = {
     "single_steps": ("tao_steps", {"epochs": 2}),
     "pipeline": ("tao_pipeline", {}),
     "missed_threshold": ("tao_pipeline", {"min_map": 0.99}),
-    "sweep": ("tao_sweep", {"learning_rates": [2e-6, 5, 2e-4]}),
+    "mapped": ("tao_mapped", {"learning_rates": [2e-6, 5, 2e-4]}),
     "own_code": ("own_code", {}),
 }
 
@@ -107,12 +107,12 @@ def test_the_missed_threshold_example(example_runs, store, file):
 
 
 @pytest.mark.extended
-def test_the_sweep_example(example_runs, store, file):
-    succeed(run := example_runs["sweep"])
+def test_the_mapped_example(example_runs, store, file):
+    succeed(run := example_runs["mapped"])
     trials = slow, reckless, good = [run.xcom("train", "status", map_index=number) for number in range(3)]
     assert [trial["state"] for trial in trials] == ["COMPLETE", "ERROR", "COMPLETE"]
     assert run.task("train", map_index=1)["state"] == "failed"
-    assert {store.record(trial["id"]).parent_job for trial in trials} == {f"tao_sweep/{run.run_id}"}
+    assert {store.record(trial["id"]).parent_job for trial in trials} == {f"tao_mapped/{run.run_id}"}
     assert slow["metrics"]["val_mAP"] < good["metrics"]["val_mAP"]
     assert reckless["err_class"] == "ERR_PROGRAM"
 

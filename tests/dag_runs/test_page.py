@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -34,6 +35,7 @@ DAG = "tao_manual"
 PATIENCE = 240
 USERS = "admin:admin,viewer:viewer,editor:user,operator:op,outsider:user,no_logs:viewer"
 HOSTILE = '<img src="/pixel" onerror="document.title=1"><script>document.title=1</script>'
+LONG_ID = "from-a-rather-long-experiment-name-with-many-parts-1a2b3c4d"
 ROUTES = ["", "/manifest", "/logs", "/logs/search?q=a", "/logs/download"]
 
 pytestmark = [pytest.mark.xdist_group("own_airflow"), pytest.mark.timeout(1800)]
@@ -86,6 +88,8 @@ def _add_past_jobs(store):
     )
     add_job(store, "from-terminal", dag_id=None)
     add_job(store, "from-elsewhere", origin=TaskRef("http://other.invalid", DAG, "run", "task"), gpus=0)
+    long = TaskRef("", "a_dag_with_a_long_name_of_its_own", "manual__2026-01-01T00:00:00.000000+00:00", "group." * 8)
+    add_job(store, LONG_ID, "CANCELED", origin=long, ago=50, epochs=4, outcome=Outcome("CANCELED", "ExecutionTimeout", ""))
     add_sweep(store, "sweep.large", 1000, dag_id=DAG, choice=HOSTILE)
     for number in range(30):
         add_job(store, f"past-{number:02}", dag_id="deleted_dag", ago=100 + number)
@@ -101,7 +105,7 @@ def api(airflow):
         answer = clients[name].post(f"{airflow.url}/auth/token", json={"username": name, "password": password})
         clients[name].cookies.set("_token", answer.json()["access_token"])
     eventually(lambda: clients["admin"].get("jobs", params={"q": "past-"}).json()["total"] == 30, PATIENCE)
-    eventually(lambda: clients["admin"].get("jobs").json()["total"] == 34, PATIENCE)
+    eventually(lambda: clients["admin"].get("jobs").json()["total"] == 35, PATIENCE)
     yield clients
     for client in clients.values():
         client.close()
@@ -148,6 +152,9 @@ def test_every_route_needs_a_login(airflow, api):
     assert {api["admin"].get(path).status_code for path in paths} == {200}
     assert api["nobody"].post("jobs/failed/cancel").status_code == 401
     assert api["nobody"].get(f"{airflow.url}/tao/jobs/failed").headers["location"].startswith("/api/v2/auth/login")
+    stale = {"Cookie": f"_token={api['admin'].cookies['_token'][:-8]}AAAAAAAA"}  # As after a change of Airflow's key.
+    assert api["nobody"].get("jobs", headers=stale).status_code == 401
+    assert api["nobody"].get(f"{airflow.url}/tao/", headers=stale).headers["location"].startswith("/api/v2/auth/login")
 
 
 def test_users_see_only_the_jobs_of_dags_that_they_may_read(api):
@@ -248,6 +255,7 @@ def test_a_sweep_of_a_thousand_trials_is_sorted_paged_and_stays_text(page, api):
 @pytest.mark.extended
 def test_ticked_jobs_are_compared_and_the_address_keeps_the_view(page, api):
     assert api["viewer"].get("compare?jobs=failed,from-terminal").status_code == 404
+    assert api["admin"].get("compare?jobs=failed,absent").json()["detail"].startswith("absent: ")
     page.goto("/plugin/tao-jobs/tao/")
     frame = page.frame_locator("iframe")
     frame.get_by_label("Compare from-elsewhere").check()
@@ -265,10 +273,57 @@ def test_ticked_jobs_are_compared_and_the_address_keeps_the_view(page, api):
     expect(frame.get_by_role("figure", name="train_loss").locator("canvas")).to_be_visible()
 
 
-@pytest.mark.extended
-def test_the_form_refuses_too_many_gpus_with_the_limit(page):
-    assert _fill_form(page, {"gpu_count": "99"}).status == 400
-    expect(page.get_by_text("99 is greater than the maximum of 8").first).to_be_visible()
+def test_the_form_keeps_what_is_typed_key_by_key_and_names_the_field(page):
+    dialog = _open_form(page)
+    dialog.get_by_role("button", name="Resources").click()
+    for text in ("-1", "two", "99", "1.5"):
+        _type_into(dialog, "gpu_count", text)
+        assert _press_trigger(page).status == 400
+        expect(page.get_by_text(re.compile(f"gpu_count.*'{text}'")).first).to_be_visible()
+
+
+def test_back_leads_to_the_filtered_list_after_a_reload_and_after_a_visit_to_the_task(page):
+    page.goto("/plugin/tao-jobs/tao/")
+    frame = page.frame_locator("iframe")
+    title, jobs = frame.get_by_role("heading", level=1), frame.get_by_role("rowheader")
+    frame.get_by_role("button", name="Error").click()
+    frame.get_by_role("link", name="failed").click()
+    expect(title).to_have_text("failed")
+    frame.get_by_label("Diagnosis").get_by_role("link", name="retried").click()
+    expect(title).to_have_text("retried")
+    page.reload()
+    expect(title).to_have_text("retried")
+    page.evaluate("history.back()")
+    expect(title).to_have_text("failed")
+    page.evaluate("history.back()")
+    expect(jobs).to_have_text(["failed"])
+    page.evaluate("history.forward()")
+    expect(title).to_have_text("failed")
+    frame.get_by_role("link", name="train.status").click()
+    expect(page.locator("iframe")).to_have_count(0)
+    page.evaluate("history.back()")
+    expect(title).to_have_text("failed")
+    page.evaluate("history.back()")
+    expect(jobs).to_have_text(["failed"])
+
+
+def test_long_names_push_no_figure_out_of_view(page):
+    page.set_viewport_size({"width": 1216, "height": 900})  # What Airflow leaves of 1,280.
+    page.goto("/tao/?q=from-")
+    expect(page.get_by_role("link", name=LONG_ID)).to_be_visible()
+    expect(page.get_by_role("columnheader", name="GPU-hours")).to_be_in_viewport(ratio=0.99)
+    page.set_viewport_size({"width": 356, "height": 900})
+    expect(page.get_by_role("columnheader", name="State")).to_be_in_viewport(ratio=0.99)
+
+
+def test_the_search_covers_every_attempt(api):
+    items = map(json.loads, api["viewer"].get("jobs/retried/logs/search?q=first").text.splitlines())
+    assert [(item["attempt"], item["matches"]) for item in items if item.get("matches")] == [(1, [[1, "first rank"]])]
+
+
+def test_what_has_ended_cannot_be_cancelled(airflow, api):
+    assert {api["admin"].post(f"{each}/cancel").status_code for each in ("jobs/failed", "sweeps/sweep.large")} == {409}
+    assert not airflow.client.call("GET", "/eventLogs", event="cancel_tao_sweep")["event_logs"]
 
 
 def test_a_failed_job_is_explained_and_its_hostile_log_stays_text(page):
@@ -289,7 +344,7 @@ def test_a_failed_job_is_explained_and_its_hostile_log_stays_text(page):
     frame.get_by_label("Rank").select_option("")
     frame.get_by_label("Search the logs").fill("<IMG")
     page.keyboard.press("Enter")
-    expect(frame.get_by_label("Matches")).to_have_text(f"rank 1: 1{HOSTILE}")
+    expect(frame.get_by_label("Matches")).to_have_text(f"attempt 1, rank 1: 1{HOSTILE}")
     expect(frame.locator("mark")).to_have_text("<img")
     expect(frame.locator("body img, body script")).to_have_count(0)
 
@@ -317,10 +372,12 @@ def test_a_blamed_node_is_shown_with_its_evidence_and_only_an_admin_forgives_it(
     assert api["operator"].post("nodes/gpu-7/forgive").status_code == 403
 
     page.goto("/tao/cluster")
+    page.get_by_label("Period").select_option("7")
     expect(page.get_by_role("table", name="Blamed nodes")).to_contain_text(HOSTILE)
     page.get_by_role("table", name="Blamed nodes").get_by_role("link", name="failed").click()
     expect(page.locator(".figures")).to_contain_text(re.compile(r"Goodput\s*100.0%"))
     page.go_back()
+    expect(page.get_by_label("Period")).to_have_value("7")
     page.get_by_role("button", name="Forgive gpu-7").click()
     expect(page.get_by_role("table", name="Blamed nodes")).to_have_count(0)
     assert store.blames(now).blames == []
@@ -360,9 +417,10 @@ def test_the_page_says_what_is_wrong_and_recovers(page, api):
 @pytest.mark.extended
 def test_a_dry_run_by_rest_shows_the_overrides_and_submits_nothing(airflow, api, namespace):
     def made():
-        return api["admin"].get("jobs").json()["total"], namespace.kubectl(
-            "get", "jobs,configmaps,secrets", "-l", "tao-airflow/store", "-o", "name"
-        )
+        return namespace.kubectl("get", "jobs,configmaps,secrets", "-l", "tao-airflow/store", "-o", "name")
+
+    def listed(run):
+        return api["admin"].get("jobs", params={"run_id": run.run_id}).json()["jobs"]
 
     before = made()
     typed = {"job": "Image classification", "gpu_count": 3, "train.num_epochs": 17, "train.optim.lr": "1e-3"}
@@ -378,9 +436,12 @@ def test_a_dry_run_by_rest_shows_the_overrides_and_submits_nothing(airflow, api,
     assert (run.xcom("choose_job", "verdict"), run.xcom("choose_job", "job")) == ("now", None)
     assert "kind: Job" in run.log("choose_job")
     assert "Capacity: now: There is room" in run.log("choose_job")
-    for key, run in refused.items():
-        assert run.wait(PATIENCE) == "failed"
-        assert f"{key} is not a known key" in run.log("choose_job")
+    for key, other in refused.items():
+        assert other.wait(PATIENCE) == "failed"
+        assert f"{key} is not a known key" in other.log("choose_job")
+        [row] = eventually(partial(listed, other), PATIENCE)
+        assert f"{key} is not a known key" in api["admin"].get(f"jobs/{row['id']}").json()["message"]
+    assert not listed(run)
     eventually(lambda: made() == before, PATIENCE, "the TTL controller to delete the path probe")
 
 
@@ -410,6 +471,9 @@ def test_a_job_from_the_form_is_watched_live_and_cancelled(airflow, api, page, n
     frame.get_by_role("link", name="Cluster").click()
     expect(frame.get_by_role("table", name="Nodes").get_by_role("link")).to_have_text([job_id] * 2)
     expect(frame.get_by_role("table", name="Waiting")).to_contain_text("Waiting for free nvidia.com/gpu")
+    waiting = frame.get_by_role("table", name="Waiting").locator("tbody tr")
+    expect(waiting.locator("td")).to_contain_text(["1", "0", DAG, "8 GPUs"])
+    expect(waiting.get_by_role("link").first).to_have_attribute("href", re.compile("^jobs/dino-"))
     theirs = api["outsider"].get("cluster")
     assert not re.search(f"{job_id}|{DAG}", theirs.text)
     for node in theirs.json()["clusters"][0]["nodes"]:  # An earlier test's pods may still hold GPUs too.
@@ -468,6 +532,7 @@ def test_a_sweep_is_watched_live_reached_from_its_trial_and_cancelled(airflow, p
     page.get_by_role("button", name="Yes, cancel it").click()
     expect(page.locator(".title .badge")).to_have_text("Canceled")
     expect(page.get_by_label("Summary")).to_contain_text("admin cancelled the sweep")
+    expect(row).to_contain_text("Canceled")
     assert not namespace.get("jobs", selector="tao-airflow/role=job")
 
 
@@ -488,36 +553,46 @@ def test_a_job_whose_cluster_is_gone_is_not_shown_running_and_is_closed_by_force
         page.goto("/tao/")
         row = page.get_by_role("row").filter(has_text="stranded")
         expect(row).to_contain_text("Unknown")
+        expect(page.get_by_role("rowheader").first).to_have_text("stranded")
         assert api["admin"].post("jobs/stranded/cancel").status_code == 503
         row.get_by_role("link", name="stranded").click()
+        expect(page.get_by_label("Diagnosis")).to_contain_text("cannot be reached")
+        expect(page.get_by_label("Diagnosis")).not_to_contain_text("SSLContext")
         page.get_by_role("button", name="Close by force").click()
-        page.get_by_role("button", name="Yes, cancel it").click()
+        page.get_by_role("button", name="Yes, close it").click()
         expect(page.locator(".title .badge")).to_have_text("Canceled")
         expect(page.get_by_label("Diagnosis")).to_contain_text("admin closed it by force")
     assert "stranded" not in store.active_ids()
 
 
-def _fill_form(page, typed):
-    """Returns the answer to its button."""
+def _open_form(page):
     page.goto(f"/dags/{DAG}")
     page.get_by_role("button", name="Trigger").first.click()
-    dialog = page.get_by_role("dialog")
-    for section, keys in (
-        ("Resources", [key for key in typed if "." not in key]),
-        ("Spec", [key for key in typed if "." in key]),
-    ):
-        dialog.get_by_role("button", name=section).click()
-        for key in keys:
-            dialog.locator(f'input[name="element_{key}"]').fill(typed[key])
-    expect(dialog.get_by_text("Passes over the data.")).to_be_visible()
-    with page.expect_response(
-        lambda response: response.request.method == "POST" and "/dagRuns" in response.url
-    ) as sent:
-        dialog.get_by_role("button", name="Trigger").click()
+    return page.get_by_role("dialog")
+
+
+def _type_into(dialog, key, text):
+    """Key by key, since a box may drop what is no value yet."""
+    box = dialog.locator(f'input[name="element_{key}"]')
+    box.clear()
+    box.press_sequentially(text)
+    box.blur()
+    expect(box).to_have_value(text)
+
+
+def _press_trigger(page):
+    with page.expect_response(lambda answer: answer.request.method == "POST" and "/dagRuns" in answer.url) as sent:
+        page.get_by_role("dialog").get_by_role("button", name="Trigger").click()
     return sent.value
 
 
 def _submit_form(airflow, page, typed):
-    answer = _fill_form(page, typed)
+    dialog = _open_form(page)
+    for section in ("Resources", "Spec"):
+        dialog.get_by_role("button", name=section).click()
+        for key in (key for key in typed if ("." in key) == (section == "Spec")):
+            _type_into(dialog, key, typed[key])
+    expect(dialog.get_by_text("Passes over the data.")).to_be_visible()
+    answer = _press_trigger(page)
     assert answer.ok, answer.text()
     return Run(airflow, DAG, answer.json()["dag_run_id"])

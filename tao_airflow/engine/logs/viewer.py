@@ -44,6 +44,10 @@ class LogView:
         if attempt.archive.unseen_pods:
             self.warnings.append(f"Some pods ended before their output was read. Look in {logs_folder(attempt)}.")
 
+    def of(self, attempt: Attempt) -> "LogView":
+        """The same ranks of another attempt."""
+        return LogView(self._ctx, attempt, self._rank)
+
     async def streams(self) -> list[LogStream]:
         attempt, streams = self._attempt, dict(self._attempt.archive.streams)
         if self._live:
@@ -85,9 +89,10 @@ class LogView:
             yield b"\n" * (last != b"\n") + gap_line(None, warning)
             last = b"\n"
 
-    async def search(self, streams: list[LogStream], text: str) -> AsyncIterator[dict[str, Any]]:
-        """An item for each piece that was read, with its matches. Ends after MAX_MATCHES of them."""
-        room = MAX_MATCHES
+    async def search(
+        self, streams: list[LogStream], text: str, room: int = MAX_MATCHES
+    ) -> AsyncIterator[dict[str, Any]]:
+        """An item for each piece that was read, with its matches. Ends after `room` of them."""
         for stream in streams:
             search = TextSearch(text)
             async with aclosing(self.pieces(stream)) as pieces:

@@ -15,6 +15,7 @@ from tao_airflow.engine.opening import left_to_queue, record_refusal, refuse_nev
 from tao_airflow.engine.planning import Plan, plan_job
 from tao_airflow.engine.preflight.checks import preflight, refuse_failures
 from tao_airflow.errors import Refused, TaoError, Unavailable
+from tao_airflow.job.credential_lint import scrub
 from tao_airflow.job.model import TaoJob
 from tao_airflow.operators.steps.execution import Execution
 from tao_airflow.pod.manifests import lint_manifest
@@ -22,6 +23,7 @@ from tao_airflow.pod.templates import as_yaml
 from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
+from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
 from tao_airflow.triggers.task_state import task_ref
@@ -74,13 +76,20 @@ class CheckSteps:
         try:
             yield
         except Refused as error:
-            instance, outcome = self._run.context["ti"], Outcome("ERROR", reason, str(error), err_class="ERR_PROGRAM")
-            with suppress(TaoError):
-                refused = await record_refusal(
-                    self._run.ctx, plan, f"refused/{instance.id}", task_ref(instance), outcome
-                )
-                await self._run.push(job_id=refused.id)
+            await self._record_refusal(plan, reason, str(error))
             raise
+
+    async def record_refused_input(self, job: TaoJob, conn_id: str, message: str) -> None:
+        """It needs no cluster."""
+        settings = self._run.ctx.settings
+        plan = Plan(job, ClusterRef(conn_id, settings.context), job.namespace or settings.namespace)
+        await self._record_refusal(plan, Reason.NOT_SUBMITTED, scrub(message))
+
+    async def _record_refusal(self, plan: Plan, reason: Reason, message: str) -> None:
+        instance, outcome = self._run.context["ti"], Outcome("ERROR", reason, message, err_class="ERR_PROGRAM")
+        with suppress(TaoError):
+            refused = await record_refusal(self._run.ctx, plan, f"refused/{instance.id}", task_ref(instance), outcome)
+            await self._run.push(job_id=refused.id)
 
     async def wait_for_room(self, plan: Plan) -> CapacityVerdict:
         """Without a record there is no place in the queue. The submit passes the gate in order."""

@@ -62,15 +62,3 @@ export function usePolled(path, pause, epoch) {
   }, [path, epoch]);
   return state;
 }
-
-/** A view's choices, which live in the address so that a reload or a shared link shows the same. */
-export function useAddressState(blank) {
-  const [state, setState] = useState({ ...blank, ...Object.fromEntries(new URLSearchParams(location.search)) });
-  useEffect(() => {
-    const here = address(location.pathname, state);
-    history.replaceState(null, "", here);
-    const [outer, framed] = window.frameElement ? parent.location.pathname.split("/plugin/tao-jobs") : [];
-    if (framed !== undefined) parent.history.replaceState(parent.history.state, "", `${outer}/plugin/tao-jobs${here}`);
-  }, [state]);
-  return [state, (fields) => setState((old) => ({ ...old, ...fields }))];
-}

@@ -1,50 +1,53 @@
 import { useState } from "preact/hooks";
 import { address, request, usePolled } from "./api.js";
 import { NONE, count, duration, hours, moment, shape } from "./format.js";
+import { useAddressState } from "./navigation.js";
 import { Card, Empty, JobLink, Pending, Problem, Table, TaskLinks, html } from "./parts.js";
 
 const MOST_CELLS = 16;
 const PERIODS = [[1, "Last 24 hours"], [7, "Last 7 days"], [30, "Last 30 days"], [36500, "All time"]];
 
 export function ClusterPage() {
-  const [days, setDays] = useState(30);
+  const [{ days }, change] = useAddressState({ days: "" });
   const [epoch, setEpoch] = useState(0);
   const { data, error } = usePolled(address("cluster", { days }), () => 4, epoch);
   if (!data) return html`<${Pending} error=${error} />`;
-  const period = html`<select aria-label="Period" value=${days} onChange=${(event) => setDays(event.target.value)}>
+  const period = html`<select aria-label="Period" value=${days || 30} onChange=${(event) => change({ days: event.target.value })}>
     ${PERIODS.map(([value, label]) => html`<option value=${value}>${label}</option>`)}
   </select>`;
   return html`
     <h1 class="hidden">Cluster</h1>
     <${Problem} error=${error} stale />
-    ${data.clusters.map((cluster) => html`<${Nodes} cluster=${cluster} named=${data.clusters.length > 1} />`)}
+    ${data.clusters.map((cluster) => html`<${Nodes} cluster=${cluster} blamed=${data.blamed} named=${data.clusters.length > 1} />`)}
     ${data.blamed.length > 0 && html`<${Blamed} nodes=${data.blamed} mayForgive=${data.may_forgive} done=${() => setEpoch(epoch + 1)} />`}
     <${Card} title="Waiting"><${Waiting} waiting=${data.waiting} others=${data.others_waiting} /><//>
     <${Card} title="GPU-hours by DAG" tools=${period}><${Hours} dags=${data.gpu_hours} /><//>
   `;
 }
 
-function Nodes({ cluster: { conn_id: connection, context, nodes, problem }, named }) {
-  const sum = (key) => nodes.reduce((total, node) => total + node[key], 0);
+function Nodes({ cluster: { conn_id: connection, context, nodes, problem }, blamed, named }) {
+  const sum = (key, among = nodes) => among.reduce((total, node) => total + node[key], 0);
+  const blameOf = (node) => blamed.find((each) => each.node === node.name);
+  const avoided = sum("free", nodes.filter((node) => blameOf(node)?.avoided));
   const known = nodes.length > 0 && !problem;
-  const totals = known && html`<span><strong>${sum("free")} free</strong><span class="muted"> · ${sum("used")} used · ${sum("total")} in all</span></span>`;
+  const totals = known && html`<span><strong>${sum("free")} free</strong>${avoided > 0 && `, ${avoided} of them on avoided nodes`}<span class="muted"> · ${sum("used")} used · ${sum("total")} in all</span></span>`;
   return html`<${Card} title=${named ? `GPUs of ${connection} ${context}` : "GPUs by node"} tools=${totals}>
     ${problem && html`<p class="notice state-UNKNOWN" role="alert">${problem}</p>`}
     ${nodes.length > 0
       ? html`<${Table} label="Nodes" columns=${["Node", "Kind", "GPUs", "#Used", "#Free", "Held by"]}>
-          ${nodes.map((node) => html`<${Node} key=${node.name + node.resource} node=${node} />`)}
+          ${nodes.map((node) => html`<${Node} key=${node.name + node.resource} node=${node} blame=${blameOf(node)} />`)}
         <//>`
       : !problem && html`<${Empty} title="No node has GPUs">Check that the NVIDIA GPU Operator's device plugin runs. An autoscaled cluster adds nodes when a job asks.<//>`}
   <//>`;
 }
 
-function Node({ node }) {
+function Node({ node, blame }) {
   const holder = ({ job_id: id, pod, gpus }) =>
     html`<li>${id ? html`<${JobLink} id=${id} />` : (pod ?? "Other workloads")} <span class="muted">× ${gpus}</span></li>`;
   const ours = node.holders.reduce((total, each) => total + (each.job_id ? each.gpus : 0), 0);
   const cell = (_, at) => html`<i class=${at < ours ? "ours" : at < node.used ? "others" : at < node.used + node.free ? "" : "off"}></i>`;
   return html`<tr>
-    <th scope="row">${node.name}${node.status !== "Ready" && html` <span class="badge state-UNKNOWN">${node.status}</span>`}</th>
+    <th scope="row">${node.name}${node.status !== "Ready" && html` <span class="badge state-UNKNOWN">${node.status}</span>`}${blame && html` <span class="badge state-ERROR">${blame.avoided ? "Avoided" : "Blamed"}</span>`}</th>
     <td>${node.product ?? node.resource}</td>
     <td>
       ${node.total <= MOST_CELLS
@@ -78,15 +81,16 @@ function Waiting({ waiting, others }) {
   const elsewhere = others > 0 && `${count(others, "job")} of DAGs that you may not read ${others > 1 ? "are" : "is"} waiting.`;
   if (!waiting.length) return html`<${Empty} title=${elsewhere ? "None of your jobs is waiting" : "Nothing is waiting"}>${elsewhere}<//>`;
   const row = (each) => html`<tr>
-    <th scope="row"><${JobLink} id=${each.job_id} /></th>
+    <th scope="row" class="breaks"><${JobLink} id=${each.job_id} /></th>
     <td class="number">${each.position ?? NONE}</td>
-    <td><${TaskLinks} task=${each.task} /></td>
+    <td class="number">${each.priority ?? NONE}</td>
+    <td class="breaks"><${TaskLinks} task=${each.task} /></td>
     <td>${shape(each)}</td>
     <td class="number">${duration(Date.now() / 1000 - each.since)}</td>
-    <td class="wide"><strong>${each.reason}: </strong>${each.message}</td>
+    <td class="wide"><strong>${each.reason}: </strong>${each.message}${each.unwatched && html` <strong class="small">Nobody is watching</strong>`}</td>
   </tr>`;
   return html`
-    <${Table} label="Waiting" columns=${["Job", "#Position", "DAG / task", "Shape", "#For", "Why"]}>${waiting.map(row)}<//>
+    <${Table} label="Waiting" columns=${["Job", "#Position", "#Priority", "DAG / task", "Shape", "#For", "Why"]}>${waiting.map(row)}<//>
     ${elsewhere && html`<footer class="muted small">${elsewhere}</footer>`}
   `;
 }

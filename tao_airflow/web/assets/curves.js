@@ -112,7 +112,11 @@ function options(names, width, point) {
     height: HEIGHT,
     legend: { show: false },
     cursor: { y: false },
-    scales: { x: { time: false, range: (_, low, high) => (low === high ? [low - 1, high + 1] : [low, high]) } },
+    // Around a lone 0, uPlot's own range goes up to 100.
+    scales: {
+      x: { time: false, range: ({ data: [x] }, low, high) => (x[0] === x.at(-1) ? [Math.max(x[0] - 1, 0), x[0] + 1] : [low, high]) },
+      y: { range: (_, low, high) => (low || high ? uPlot.rangeNum(low, high, 0.1, true) : [0, 1]) },
+    },
     axes: [{ ...axis, size: 28, incrs: ({ data: [x] }) => (x.every(Number.isInteger) ? WHOLE_STEPS : FINE_STEPS) }, { ...axis, size: 52, values: (_, ticks) => ticks.map(metric) }],
     series: [{}, ...names.map(line)],
     hooks: { setCursor: [(chart) => point(chart.cursor.idx)] },

@@ -130,7 +130,7 @@ function Parent({ name, task }) {
 }
 
 function CancelJob({ id, force, done }) {
-  return html`<${Cancel} id=${id} path="jobs/${id}/cancel${force ? "?force=true" : ""}" label=${force ? "Close by force" : "Cancel job"} done=${done}>
+  return html`<${Cancel} id=${id} path="jobs/${id}/cancel${force ? "?force=true" : ""}" label=${force ? "Close by force" : "Cancel job"} force=${force} done=${done}>
     ${force
       ? "Its cluster cannot be reached, so only its record is closed. Do this if the cluster is gone for good. If it comes back, the job runs on until the janitor deletes it."
       : "The trainer gets its grace period to save a checkpoint. Logs and results are kept, and the task that watches the job fails."}

@@ -1,5 +1,6 @@
-import { address, useAddressState, usePolled } from "./api.js";
+import { address, usePolled } from "./api.js";
 import { NONE, capitalised, count, duration, hours, metric, moment, shape } from "./format.js";
+import { useAddressState } from "./navigation.js";
 import { Badge, Empty, JobLink, Paging, Pending, Problem, Progress, Table, TaskLinks, html } from "./parts.js";
 
 const PAGE = 25;
@@ -50,7 +51,7 @@ function Jobs({ list, filter, change, ticks }) {
   if (!list.jobs.length) return html`<${Nothing} list=${list} filter=${filter} change=${change} />`;
   const rows = list.jobs.map((job) => html`<${Row} key=${job.id} job=${job} change=${change} ticks=${ticks} />`);
   return html`
-    <div class="card"><${Table} label="Jobs" columns=${COLUMNS}>${rows}<//></div>
+    <div class="card jobs"><${Table} label="Jobs" columns=${COLUMNS}>${rows}<//></div>
     <${Paging} offset=${Number(filter.offset)} shown=${rows.length} size=${PAGE} total=${list.total} noun="job" turn=${(offset) => change({ offset })}>
       ${!list.up_to_date && html`<span class="muted">Reading the store…</span>`}
     <//>
@@ -65,7 +66,7 @@ function Nothing({ list, filter, change }) {
     <//>`;
   }
   return html`<${Empty} title="No job matches">
-    ${filter.run_id && html`A job is listed once its preflight has ended.<br />`}
+    ${filter.run_id && html`A job is listed once its preflight has ended. A dry run has none.<br />`}
     <button onClick=${() => change(NO_FILTER)}>Clear the filters</button>
   <//>`;
 }
@@ -74,17 +75,17 @@ function Row({ job, change, ticks }) {
   const labels = [...(job.name ? [["name", job.name]] : []), ...Object.entries(job.tags).map(([key, value]) => ["tag", `${key}=${value}`])];
   const label = ([key, text]) => html` <button class="tag" title="Show only ${text}" onClick=${() => change({ [key]: text })}>${text}</button>`;
   return html`<tr>
-    <th scope="row"><input type="checkbox" aria-label="Compare ${job.id}" disabled=${job.attempt == null} checked=${ticks.has(job.id)} onChange=${() => ticks.flip(job.id)} /><${JobLink} id=${job.id} />${job.attempt > 1 && html` <span class="tag">attempt ${job.attempt}</span>`}${labels.length > 0 && html`<div class="labels">${labels.map(label)}</div>`}</th>
-    <td><${Badge} state=${job.state} />${job.state !== "COMPLETE" && job.reason !== "Canceled" && html` <span class="muted small">${job.reason}${job.position && `, position ${job.position}`}</span>`}
+    <th scope="row" class="breaks"><input type="checkbox" aria-label="Compare ${job.id}" disabled=${job.attempt == null} checked=${ticks.has(job.id)} onChange=${() => ticks.flip(job.id)} /><${JobLink} id=${job.id} />${job.attempt > 1 && html` <span class="tag">attempt ${job.attempt}</span>`}${labels.length > 0 && html`<div class="labels">${labels.map(label)}</div>`}</th>
+    <td class="wraps"><${Badge} state=${job.state} />${job.state !== "COMPLETE" && job.reason !== "Canceled" && html` <span class="muted small">${job.reason}${job.position && `, position ${job.position}`}</span>`}
       ${job.unwatched && html` <strong class="small">Nobody is watching</strong>`}</td>
-    <td>
+    <td class="breaks">
       <${TaskLinks} task=${job.task} />
       ${job.task && html`<div><button class="tag" title="Show only this DAG run" onClick=${() => change({ dag_id: job.task.dag_id, run_id: job.task.run_id })}>${job.task.run_id}</button></div>`}
     </td>
     <td>${shape(job)}</td>
     <td><${Progress} epoch=${job.epoch} last=${job.max_epoch} step=${job.step} state=${job.state} /></td>
-    <td class="number">${job.metric ? html`<span class="muted small name">${job.metric}</span> ${metric(job.value)}` : NONE}</td>
-    <td>${moment(job.submitted_at)}</td>
+    <td class="number wraps">${job.metric ? html`<span class="muted small name">${job.metric}</span> ${metric(job.value)}` : NONE}</td>
+    <td class="wraps">${moment(job.submitted_at).split(" ").map((part) => html`<span>${part}</span> `)}</td>
     <td class="number">${duration(job.running_seconds || null)}</td>
     <td class="number">${hours(job.gpu_hours)}</td>
   </tr>`;

@@ -27,7 +27,7 @@ export function Logs({ job }) {
     <a class="button" href="api/${address(`${path}/download`, { rank })}" download>Download</a>
   </form>`;
   return html`<${Card} title="Logs" tools=${tools}>
-    ${search ? html`<${Matches} path=${path} rank=${rank} search=${search} />` : html`<${Tail} key=${rank} path=${path} rank=${rank} ended=${job.settled} />`}
+    ${search ? html`<${Matches} path=${path} retried=${job.attempts.length > 1} rank=${rank} search=${search} />` : html`<${Tail} key=${rank} path=${path} rank=${rank} ended=${job.settled} />`}
   <//>`;
 }
 
@@ -61,7 +61,7 @@ function Tail({ path, rank, ended }) {
   `;
 }
 
-function Matches({ path, rank, search }) {
+function Matches({ path, retried, rank, search }) {
   const [{ matches, bytes, end, error }, setState] = useState({ matches: [], bytes: 0 });
   useEffect(() => {
     const leaving = new AbortController();
@@ -71,7 +71,7 @@ function Matches({ path, rank, search }) {
       update({});
       const response = await request(address(`${path}/search`, { rank, q: search.text }), { signal: leaving.signal });
       for await (const item of jsonLines(response)) {
-        const found = item.matches?.map(([line, text]) => ({ rank: item.rank, line, text }));
+        const found = item.matches?.map(([line, text]) => ({ attempt: item.attempt, rank: item.rank, line, text }));
         update(item.done ? { end: item } : { matches: [...state.matches, ...found], bytes: state.bytes + item.bytes });
       }
       if (!state.end) throw new Error("The connection broke before the search ended. Search again.");
@@ -80,7 +80,7 @@ function Matches({ path, rank, search }) {
     return () => leaving.abort();
   }, [rank, search]);
 
-  const match = (each) => html`<div><i>${rank === "" ? `rank ${each.rank}: ` : ""}${each.line}</i>${marked(each.text, search.text)}</div>`;
+  const match = (each) => html`<div><i>${retried ? `attempt ${each.attempt}, ` : ""}${rank === "" ? `rank ${each.rank}: ` : ""}${each.line}</i>${marked(each.text, search.text)}</div>`;
   const total = count(matches.length, "matching line");
   const summary = !end ? `Searching… ${total} in ${Math.round(bytes / 1e6)} MB.` : end.truncated ? `The first ${total}.` : `${total}.`;
   return html`

@@ -3,7 +3,8 @@ import { render } from "preact";
 import { ClusterPage } from "./cluster.js";
 import { JobPage } from "./job.js";
 import { ListPage } from "./list.js";
-import { AIRFLOW, BASE, html } from "./parts.js";
+import { AIRFLOW, BASE, shareHistory } from "./navigation.js";
+import { html } from "./parts.js";
 import { ComparePage, SweepPage, SweepsPage } from "./sweeps.js";
 
 const [view, id] = location.pathname.slice(BASE.length).split("/");
@@ -38,5 +39,6 @@ const linked = document.referrer.split(`/plugin/tao-jobs${BASE}`)[1];
 if (window.frameElement && linked && !view && !location.search) {
   location.replace(BASE + linked);
 } else {
+  shareHistory();
   render(html`<${App} />`, document.body);
 }

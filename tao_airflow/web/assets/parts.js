@@ -2,10 +2,9 @@
 import htm from "htm";
 import { h } from "preact";
 import { NONE, capitalised, count } from "./format.js";
+import { AIRFLOW } from "./navigation.js";
 
 export const html = htm.bind(h);
-export const BASE = new URL(document.baseURI).pathname;
-export const AIRFLOW = new URL("..", document.baseURI).pathname;
 
 export function Badge({ state }) {
   return html`<span class="badge state-${state}">${capitalised(state)}</span>`;
@@ -16,18 +15,6 @@ export function JobLink({ id }) {
   return html`<a href="${id.startsWith("sweep.") ? "sweeps" : "jobs"}/${encodeURIComponent(id)}">${id}</a>`;
 }
 
-/** The frame may not navigate Airflow, so it hands the address to Airflow's router. */
-function AirflowLink({ path, children }) {
-  function follow(event) {
-    if (!window.frameElement || event.ctrlKey || event.metaKey || event.shiftKey) return;
-    event.preventDefault();
-    const airflow = parent;
-    airflow.history.pushState({ idx: (airflow.history.state?.idx ?? 0) + 1 }, "", AIRFLOW + path);
-    airflow.dispatchEvent(new airflow.PopStateEvent("popstate"));
-  }
-  return html`<a href=${AIRFLOW + path} onClick=${follow}>${children}</a>`;
-}
-
 export function TaskLinks({ task }) {
   if (!task) return html`<span class="muted">No DAG</span>`;
   const mapped = task.map_index >= 0;
@@ -36,7 +23,7 @@ export function TaskLinks({ task }) {
   const [dag, run, id] = [task.dag_id, task.run_id, task.task_id].map(encodeURIComponent);
   const instance = `dags/${dag}/runs/${run}/tasks/${id}${mapped ? `/mapped/${task.map_index}` : ""}`;
   return html`<span class="task">
-    <${AirflowLink} path="dags/${dag}">${task.dag_id}<//><span class="muted"> / </span><${AirflowLink} path=${instance}>${name}<//>
+    <a href="${AIRFLOW}dags/${dag}">${task.dag_id}</a><span class="muted"> / </span><a href=${AIRFLOW + instance}>${name}</a>
   </span>`;
 }
 

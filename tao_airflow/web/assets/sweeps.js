@@ -1,9 +1,12 @@
 import { useEffect, useState } from "preact/hooks";
-import { address, useAddressState, usePolled } from "./api.js";
+import { address, usePolled } from "./api.js";
 import { Cancel } from "./cancel.js";
 import { hours, metric, moment } from "./format.js";
+import { useAddressState } from "./navigation.js";
 import { Badge, Empty, JobLink, Pending, Problem, Table, TaskLinks, html } from "./parts.js";
 import { Trials } from "./trials.js";
+
+const stateOf = (sweep) => (sweep.stopping ? "STOPPING" : sweep.state);
 
 export function SweepsPage() {
   const { data, error } = usePolled("sweeps", () => 5);
@@ -12,9 +15,9 @@ export function SweepsPage() {
     return html`<${Empty} title="No sweeps yet">Trigger a DAG that has a <code>TaoSweepOperator</code>, or run <code>tao-airflow sweep</code>.<//>`;
   }
   const row = (sweep) => html`<tr key=${sweep.id}>
-    <th scope="row"><${JobLink} id=${sweep.id} /></th>
-    <td><${Badge} state=${sweep.state} />${sweep.warnings.length > 0 && html` <strong class="small">Nobody is watching</strong>`}</td>
-    <td><${TaskLinks} task=${sweep.task} /></td>
+    <th scope="row" class="breaks"><${JobLink} id=${sweep.id} /></th>
+    <td><${Badge} state=${stateOf(sweep)} />${sweep.warnings.length > 0 && html` <strong class="small">Nobody is watching</strong>`}</td>
+    <td class="breaks"><${TaskLinks} task=${sweep.task} /></td>
     <td>${moment(sweep.opened_at)}</td>
     <td class="number">${sweep.trials}</td>
     <td class="number"><span class="muted small">${sweep.metric}</span> ${metric(sweep.best?.value)}</td>
@@ -37,7 +40,7 @@ export function SweepPage({ id }) {
   return html`
     <div class="toolbar title">
       <h1>${sweep.id}</h1>
-      <span role="status"><${Badge} state=${sweep.state} /></span>
+      <span role="status"><${Badge} state=${stateOf(sweep)} /></span>
       <${TaskLinks} task=${sweep.task} />
       ${sweep.may_cancel &&
       html`<${Cancel} id=${sweep.id} path="sweeps/${sweep.id}/cancel" label="Cancel sweep" done=${() => setEpoch(epoch + 1)}>
@@ -45,7 +48,7 @@ export function SweepPage({ id }) {
       <//>`}
     </div>
     <${Problem} error=${error} stale />
-    <section class="notice state-${sweep.state}" aria-label="Summary">
+    <section class="notice state-${stateOf(sweep)}" aria-label="Summary">
       <p>${sweep.message} <span class="muted small">${hours(sweep.gpu_hours)} GPU-hours · seed ${sweep.seed}</span></p>
       ${sweep.warnings.map((warning) => html`<p><strong>Warning: </strong>${warning}</p>`)}
       ${sweep.suggestion && html`<p><strong>Fix: </strong>${sweep.suggestion}</p>`}
@@ -56,7 +59,7 @@ export function SweepPage({ id }) {
 
 export function ComparePage() {
   const [view, change] = useAddressState({ jobs: "", metric: "", sort: "", offset: "" });
-  const isLive = (found) => found.trials.some(({ state }) => state === "RUNNING" || state === "PENDING");
+  const isLive = (found) => found.trials.some(({ state }) => ["RUNNING", "PENDING", "UNKNOWN"].includes(state));
   const { data, error } = usePolled(address("compare", { jobs: view.jobs || ",", metric: view.metric }), (found) => (isLive(found) ? 3 : null));
   if (!data) return html`<${Pending} error=${error} />`;
   const choice = html`<select aria-label="Metric" value=${data.metric} onChange=${(event) => change({ metric: event.target.value })}>

@@ -56,9 +56,9 @@ export function Trials({ found, view, change, noun }) {
       <i class="dot ${drawn.includes(each) ? `colour-${drawn.indexOf(each) % COLOURS}` : "blank"}"></i>
       ${" "}${each.job_id ? html`<${JobLink} id=${each.job_id} />` : NONE}${isBest(each) && html` <span class="badge state-COMPLETE">Best</span>`}
     </th>
-    <td title=${each.message}><${Badge} state=${each.state} />${each.state === "ERROR" && html` <span class="muted small">${each.reason}</span>`}</td>
+    <td title=${each.message}><${Badge} state=${each.state} />${["ERROR", "PENDING"].includes(each.state) && html` <span class="muted small">${each.reason}</span>`}</td>
     <td class="number">${metric(each.value)}</td>
-    ${found.keys.map((key) => html`<td class="setting" title=${shown(each.params[key])}>${shown(each.params[key])}</td>`)}
+    ${found.keys.map((key) => html`<td class="setting">${shown(each.params[key])}</td>`)}
     <td class="number">${hours(each.gpu_hours)}</td>
   </tr>`;
   return html`

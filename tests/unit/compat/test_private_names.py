@@ -148,7 +148,7 @@ def test_another_auth_manager_is_asked_about_roles(monkeypatch):
 def test_the_rights_that_the_page_asks_for_exist():
     assert {"TASK_LOGS", "TASK_INSTANCE"} <= api_server.DagAccessEntity.__members__.keys()
     assert "CLUSTER_ACTIVITY" in api_server.AccessView.__members__
-    assert api_server.GetUserDep.__metadata__[0].dependency is api_server.get_user
+    assert api_server.GetUserDep.__metadata__[0].dependency.__name__ == "get_user"
 
 
 def test_a_dags_team_is_looked_up(database):

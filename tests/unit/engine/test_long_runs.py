@@ -178,6 +178,7 @@ async def test_a_job_at_the_gate_learns_of_a_blame_and_of_its_end(world):
     await world.watch(holders[0])
     await world.until_logged("It avoids gpu-1")
     await asyncio.sleep(300)
+    assert "It avoids gpu-1" in status(world, waiter)["message"]
     assert waiter not in world.jobs_created()
 
     commands["gpu-1"] = "echo ran"
@@ -193,6 +194,16 @@ async def test_a_fault_that_follows_the_job_blames_no_node(world):
         world.api.add("nodes", builders.node(name))
     last = await world.watch(await world.submit(ECC, infra_retries=3))
     assert (last.number, await blamed(world)) == (4, {})
+
+
+@pytest.mark.parametrize("retries", range(1, 6))
+def test_a_fault_that_follows_the_job_leaves_a_blamed_node_avoided(retries):
+    async def scenario(world):
+        await node_of(world, "finds", ECC, infra_retries=0)
+        await node_of(world, "brings", ECC, infra_retries=retries)
+        assert await blamed(world) == {"gpu-1": True}
+
+    simulate(scenario)
 
 
 @simulated

@@ -43,11 +43,21 @@ def test_a_checkpoint_reaches_the_next_job(monkeypatch):
     assert run.jobs["finetune"][0].command[-3:] == ["7", "--weights", weights]
 
 
-def test_a_sweep_passes_over_a_failed_and_a_diverged_trial(monkeypatch):
+def test_the_example_sweep_evaluates_its_best_trial(monkeypatch):
+    def ending(job):
+        return Completes(metrics={"val_mAP": job.spec["train"]["optim"]["lr"]})
+
+    run = run_dag(example("tao_sweep", monkeypatch), {"sweep": ending})
+    rates = [job.spec["train"]["optim"]["lr"] for job in run.jobs["sweep"]]
+    assert (run.errors, len(rates)) == ({}, 6)
+    assert run.jobs["best.evaluate"][0].spec["train"]["optim"]["lr"] == max(rates)
+
+
+def test_mapped_jobs_pass_over_a_failed_and_a_diverged_trial(monkeypatch):
     endings = {2e-5: Completes(metrics={"val_mAP": 0.2}), 2e-4: Fails("OOMKilled")}
     diverged = Completes(metrics={"val_mAP": 0.9, "train_loss": math.nan})
     run = run_dag(
-        example("tao_sweep", monkeypatch),
+        example("tao_mapped", monkeypatch),
         {"train": lambda job: endings.get(job.spec["train"]["optim"]["lr"], diverged)},
     )
     assert (run.state, run.states["train"], run.xcom("pick_best", "metrics")) == ("success", "failed", {"val_mAP": 0.2})
