@@ -3,6 +3,8 @@
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -53,16 +55,37 @@ def test_the_demo_trains_a_good_model_with_real_tao_and_stops_everything(demo, r
     eventually(lambda: not processes_in(tmp_path), what="the demo's processes to end")
 
 
-@pytest.mark.extended
-def test_up_leaves_the_ui_on_loopback_until_down(demo, tmp_path):
-    facts = told(demo("up"))
+@contextmanager
+def logged_in(facts):
     user, password = facts["Login"].split(" / ")
+    with httpx.Client(base_url=facts["Airflow UI"], timeout=180, trust_env=False) as client:
+        token = client.post("/auth/token", json={"username": user, "password": password}).json()["access_token"]
+        client.headers["Authorization"] = f"Bearer {token}"
+        yield client
+
+
+@pytest.mark.extended
+@pytest.mark.timeout(2400)
+def test_up_runs_the_example_sweep_on_loopback_until_down_and_keeps_its_task(demo, tmp_path):
+    facts = told(demo("up"))
     assert httpx.URL(facts["Airflow UI"]).host == "127.0.0.1"
-    login = {"username": user, "password": password}
-    assert httpx.post(f"{facts['Airflow UI']}/auth/token", json=login, timeout=180, trust_env=False).is_success
     assert processes_in(tmp_path)
     assert "already running" in demo("run").stderr
+    with logged_in(facts) as airflow, ThreadPoolExecutor(8) as threads:
+        # The Trigger button of a paused DAG also sends its writes at once.
+        writes = threads.map(lambda _: airflow.patch("/api/v2/dags/tao_manual", json={"is_paused": False}), range(8))
+        assert {answer.status_code for answer in writes} == {200}
+        run_id = airflow.post("/api/v2/dags/tao_sweep/dagRuns", json={"logical_date": None}).json()["dag_run_id"]
+        run = f"/api/v2/dags/tao_sweep/dagRuns/{run_id}"
+        eventually(lambda: airflow.get(run).json()["end_date"], 1200, interval=2)
+        assert airflow.get(run).json()["state"] == "success"
+        [sweep] = airflow.get("/tao/api/sweeps").json()["sweeps"]
+        best = airflow.get(f"{run}/taskInstances/sweep/xcomEntries/job_id").json()["value"]
+        assert (sweep["trials"], sweep["best"]["job_id"]) == (6, best)
 
     assert demo("down").stdout == "Stopped Airflow and the sandbox.\n"
     eventually(lambda: not processes_in(tmp_path), what="the demo's processes to end")
     assert demo("down").stdout == "Nothing was running.\n"
+    with logged_in(told(demo("up"))) as airflow:
+        assert airflow.get(f"/tao/api/jobs/{best}").json()["task"]["local"]
+        assert airflow.get(f"{run}/taskInstances/sweep").json()["state"] == "success"

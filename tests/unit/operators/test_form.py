@@ -8,6 +8,7 @@ from tao_airflow.errors import InvalidInput
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.jobs import load_job
 from tao_airflow.operators.form import TaoJobForm
+from tao_airflow.testing import run_dag
 
 JOB = {
     "image": "registry.example/a:1",
@@ -40,14 +41,14 @@ def trigger(dag, conf):
 
 
 def test_what_is_typed_ends_up_in_the_job(tmp_path):
-    typed = {"gpu_count": 2, "num_nodes": 2, "train.num_epochs": "12", "data[0].images": "/data/sets/coco"}
+    typed = {"gpu_count": " 2", "num_nodes": 2, "train.num_epochs": "12", "data[0].images": "/data/sets/coco"}
     chosen = trigger(form_dag(), typed)
     job = load_job(chosen["job"], base=tmp_path, overrides=chosen["overrides"])
     assert (job.gpu_count, job.num_nodes, job.env_vars) == (2, 2, {"NOTE": "nightly"})
     assert job.spec == {"train": {"num_epochs": 12}, "data": [{"images": "/data/sets/coco", "labels": "/data/labels"}]}
 
 
-@pytest.mark.parametrize("conf", [{"gpu_count": 9}, {"job": "Third"}, {"image": "registry.example/b:1"}])
+@pytest.mark.parametrize("conf", [*({"gpu_count": each} for each in (9, 0, -1, 1.5, True, "9", "-1", "two", "1 2")), {"job": "Third"}, {"image": "registry.example/b:1"}])
 def test_airflow_refuses_what_the_form_does_not_offer(conf):
     with pytest.raises(ParamValidationError):
         trigger(form_dag(), conf)
@@ -112,6 +113,35 @@ def test_the_form_names_every_field_whose_value_tao_cannot_use():
         "  - train.optim.lr must be a number, but is text.",
         "  - dataset.batch_size must be a whole number, but is a number with a decimal point.",
     ]
+
+
+def test_an_unknown_key_and_a_value_of_the_wrong_type_are_named_together():
+    with pytest.raises(AirflowFailException, match=r"(?s)other is not a known key.*train\.optim\.lr must be a number"):
+        trigger(tao_form(), {"other": 1, "train.optim.lr": "fast"})
+
+
+@pytest.mark.parametrize("command", ["dino train -e {config_path}", "python own.py {config_path}"])
+@pytest.mark.parametrize(
+    ("own", "good", "bad", "kind"),
+    [(0, "0.5", "slow", "a number"), (0.5, "2", "true", "a number"), (False, "true", "1", "true or false"), ([1], "[2, 3]", "2", "a list")],
+)
+def test_a_field_that_tao_does_not_know_takes_the_type_of_the_jobs_values(command, own, good, bad, kind):
+    job = JOB | {"command": command, "spec": {"train": {"num_epochs": 1}}}
+    form = TaoJobForm(jobs={"Has": job | {"spec": {"extra": own}}, "Lacks": job}, spec={"extra": "Help."})
+    with DAG("manual", params={**form.params, "note": "nightly"}) as dag:
+        form.choose()
+    for name in ("Has", "Lacks"):
+        assert "extra" in trigger(dag, {"job": name, "extra": good})["overrides"]["spec_values"]
+        with pytest.raises(AirflowFailException, match=f"extra must be {kind}"):
+            trigger(dag, {"job": name, "extra": bad})
+
+
+@pytest.mark.parametrize("make", [tao_form, form_dag], ids=["whole job", "job that needs a field"])
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_a_refused_run_has_a_record_unless_it_is_dry(make, dry_run):
+    run = run_dag(make(), conf={"other": 1, "dry_run": dry_run})
+    assert "other is not a known key" in str(run.errors["choose_job"])
+    assert bool(run.xcom("choose_job", "job_id")) != dry_run
 
 
 def test_a_mistake_that_no_field_can_mend_is_refused_when_the_dag_is_parsed():

@@ -1,6 +1,7 @@
 """What the page reads: the index of jobs, curves and GPUs."""
 
 import asyncio
+import time
 
 import msgspec
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from tao_airflow.context import open_context
 from tao_airflow.errors import Unavailable
 from tao_airflow.reporting.cluster_usage import gpus_by_node
+from tao_airflow.reporting.differences import compare
 from tao_airflow.reporting.index import JobIndex
 from tao_airflow.scheduling.capacity.view import ClusterView, slim_node, slim_pod
 from tao_airflow.settings import Settings
@@ -144,3 +146,9 @@ def test_a_pod_is_a_jobs_by_its_labels_and_not_by_its_name():
     ours = pod("train-0a1b2c-0-x7k2p", {labels.STORE: "store", labels.JOB_ID: "train-0a1b2c"})
     [gpus] = gpus_by_node(ClusterView([node], [ours, pod("train-0a1b2c-debug", {})]))
     assert [each["job_id"] for each in gpus["pods"]] == ["train-0a1b2c", None]
+
+
+def test_compared_attempts_have_their_own_gpu_hours_as_in_the_list(store):
+    first = add_job(store, "first", "ERROR", retried_by="second")
+    second = add_job(store, "second", number=2, retry_of="first", earlier=EarlierAttempts(gpu_seconds=7200))
+    assert [row["gpu_hours"] for row in compare(store, [first, second], "", time.time())["trials"]] == [2, 2]

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tao_airflow.errors import NeedsCredentials
+from tao_airflow.reporting.differences import compare
 from tao_airflow.state.attempt import TaskRef
 from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import canceled
@@ -27,6 +28,10 @@ STOP = canceled(Reason.CANCELED, "By the test.")
 
 def states(sweep):
     return Counter(trial.state for trial in sweep.trials)
+
+
+def shown(world, sweep_id):
+    return [trial["state"] for trial in sweep_status(world.admin.store.blocking, sweep_id, world.now())["trials"]]
 
 
 async def most_at_once(world):
@@ -177,14 +182,25 @@ def test_a_stop_ends_the_running_and_the_waiting_trials(is_watched):
         running = asyncio.create_task(run_sweep(world, sweep_id))
         await until_running(world, 2)
         await world.until(world.waiting)
+        await asyncio.sleep(10)
+        assert shown(world, sweep_id) == ["RUNNING", "RUNNING", "PENDING"]
         if not is_watched:
             running.cancel()
         sweep = await world.run(lambda ctx: stop_sweep(ctx, sweep_id, STOP))
         await asyncio.wait([running])
+        assert shown(world, sweep_id) == ["CANCELED"] * 3
         assert (sweep.outcome, states(sweep), len(world.jobs_created())) == (STOP, {"PRUNED": 3}, 2)
         assert await world.admin.store.active_ids() == await world.waiting() == []
 
     simulate(scenario)
+
+
+@simulated
+async def test_trials_are_compared_as_their_sweep_compares_them(world):
+    sweep = await run_sweep(world, await open_sweep(world, trials=3, direction="maximize", early_stop=False))
+    store = world.admin.store.blocking
+    compared = compare(store, [store.attempt(trial.job_id) for trial in sweep.trials], "", world.now())
+    assert (compared["best"]["job_id"], compared["keys"]) == (sweep.best.job_id, ["env_vars.RATE"])
 
 
 @simulated
