@@ -582,7 +582,7 @@ def _type_into(dialog, key, text):
 
 def _press_trigger(page):
     with page.expect_response(lambda answer: answer.request.method == "POST" and "/dagRuns" in answer.url) as sent:
-        page.get_by_role("dialog").get_by_role("button", name="Trigger").click()
+        page.get_by_role("dialog").get_by_role("button", name="Trigger").press("Enter")  # A toast may cover it.
     return sent.value
 
 
