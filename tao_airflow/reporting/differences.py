@@ -10,7 +10,7 @@ from tao_airflow.errors import PermanentError
 from tao_airflow.job.documents.nested import finite_or_text, pointer_of, to_plain, walk
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.shipping.archive import files_in
-from tao_airflow.reporting.status import job_status, summarise
+from tao_airflow.reporting.status import job_status
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.stored_job import job_of
@@ -79,15 +79,14 @@ def _diff(first: tuple[int, bytes] | None, second: tuple[int, bytes] | None) -> 
 def compare(store: Store, attempts: list[Attempt], metric: str, now: float) -> dict[str, Any]:
     """Blocks on the store. Each row's `params` are the settings in which some of the jobs differ."""
     histories = [store.progress(attempt.id) for attempt in attempts]
-    pairs = list(zip(attempts, histories, strict=True))
-    statuses = [summarise(store.record(attempt.id), attempt, history, now) for attempt, history in pairs]
+    statuses = [job_status(store, attempt.id, now) for attempt in attempts]
     names = sorted({name for status in statuses for name in status["metrics"]})
     search = _search_of(store, attempts)
     metric = metric or (search and search.metric) or main_metric(ranked_by(attempts[0].job), names) or ""
     settings = [_settings_of(job_of(each)) | {"code": each.code and each.code.sha256[:12]} for each in attempts]
     keys = [key for key in sorted(set().union(*settings)) if len({repr(each.get(key)) for each in settings}) > 1]
     rows: list[dict[str, Any]] = []
-    for (attempt, history), status, own in zip(pairs, statuses, settings, strict=True):
+    for attempt, history, status, own in zip(attempts, histories, statuses, settings, strict=True):
         axis, curve = curve_of(history, metric)
         row = {name: status[name] for name in ("state", "reason")} | {"job_id": status["id"]}
         row["gpu_hours"] = round(max(status["gpu_hours"] - attempt.earlier.gpu_seconds / 3600, 0), 6)

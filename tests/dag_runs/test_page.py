@@ -89,7 +89,9 @@ def _add_past_jobs(store):
     add_job(store, "from-terminal", dag_id=None)
     add_job(store, "from-elsewhere", origin=TaskRef("http://other.invalid", DAG, "run", "task"), gpus=0)
     long = TaskRef("", "a_dag_with_a_long_name_of_its_own", "manual__2026-01-01T00:00:00.000000+00:00", "group." * 8)
-    add_job(store, LONG_ID, "CANCELED", origin=long, ago=50, epochs=4, outcome=Outcome("CANCELED", "ExecutionTimeout", ""))
+    add_job(
+        store, LONG_ID, "CANCELED", origin=long, ago=50, epochs=4, outcome=Outcome("CANCELED", "ExecutionTimeout", "")
+    )
     add_sweep(store, "sweep.large", 1000, dag_id=DAG, choice=HOSTILE)
     for number in range(30):
         add_job(store, f"past-{number:02}", dag_id="deleted_dag", ago=100 + number)

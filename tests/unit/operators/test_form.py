@@ -48,7 +48,14 @@ def test_what_is_typed_ends_up_in_the_job(tmp_path):
     assert job.spec == {"train": {"num_epochs": 12}, "data": [{"images": "/data/sets/coco", "labels": "/data/labels"}]}
 
 
-@pytest.mark.parametrize("conf", [*({"gpu_count": each} for each in (9, 0, -1, 1.5, True, "9", "-1", "two", "1 2")), {"job": "Third"}, {"image": "registry.example/b:1"}])
+@pytest.mark.parametrize(
+    "conf",
+    [
+        *({"gpu_count": each} for each in (9, 0, -1, 1.5, True, "9", "-1", "two", "1 2")),
+        {"job": "Third"},
+        {"image": "registry.example/b:1"},
+    ],
+)
 def test_airflow_refuses_what_the_form_does_not_offer(conf):
     with pytest.raises(ParamValidationError):
         trigger(form_dag(), conf)
@@ -123,7 +130,12 @@ def test_an_unknown_key_and_a_value_of_the_wrong_type_are_named_together():
 @pytest.mark.parametrize("command", ["dino train -e {config_path}", "python own.py {config_path}"])
 @pytest.mark.parametrize(
     ("own", "good", "bad", "kind"),
-    [(0, "0.5", "slow", "a number"), (0.5, "2", "true", "a number"), (False, "true", "1", "true or false"), ([1], "[2, 3]", "2", "a list")],
+    [
+        (0, "0.5", "slow", "a number"),
+        (0.5, "2", "true", "a number"),
+        (False, "true", "1", "true or false"),
+        ([1], "[2, 3]", "2", "a list"),
+    ],
 )
 def test_a_field_that_tao_does_not_know_takes_the_type_of_the_jobs_values(command, own, good, bad, kind):
     job = JOB | {"command": command, "spec": {"train": {"num_epochs": 1}}}
