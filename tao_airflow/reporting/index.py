@@ -57,6 +57,10 @@ class IndexEntry(msgspec.Struct, array_like=True):
     helpers: tuple[str, ...] = ()
     cluster: ClusterRef | None = None
     lease_id: str | None = None  # Set if somebody should hold a lease on it.
+    avoiding: str = ""
+
+    def is_unwatched(self, holders: Holders) -> bool:
+        return self.lease_id is not None and self.lease_id not in holders
 
 
 def entry_of(store: Store, job_id: str, now: float, holders: Holders) -> IndexEntry | None:
@@ -95,6 +99,7 @@ def entry_of(store: Store, job_id: str, now: float, holders: Holders) -> IndexEn
     if not entry.final:
         entry.message, entry.helpers, entry.cluster = summary["message"], tuple(attempt.helpers), attempt.cluster
         entry.lease_id = attempt.first_id if not attempt.outcome and is_unwatched(attempt, {}, now) else None
+        entry.avoiding = attempt.avoidance.note
     return entry
 
 
