@@ -14,8 +14,6 @@ from tao_airflow.job.parts import Queue, Reference, Toleration, Tracking, Volume
 
 # With the spec, they must fit the 1 MiB of a ConfigMap.
 MAX_SUPPORTING_BYTES = 512 * 1024
-# Without a timeout, a job is hung after at least so long without any sign of life.
-STILL_SECONDS = 3600
 
 if TYPE_CHECKING:
     _Toleration = dict[str, Any]

@@ -1,7 +1,7 @@
 """What a pod is told so that it can tell a hang from quiet work."""
 
-from tao_airflow.job.fields import STILL_SECONDS
 from tao_airflow.job.model import TaoJob
+from tao_airflow.state.reasons import STILL_SECONDS
 
 _TICK_SECONDS = 60
 

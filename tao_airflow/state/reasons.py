@@ -106,3 +106,4 @@ class Reason(OpenEnum):
 
 
 HANGS = (Reason.STALL_TIMEOUT, Reason.PROGRESS_TIMEOUT)
+STILL_SECONDS = 3600  # Without a timeout, a job is hung after at least so long without any sign of life.

@@ -11,9 +11,8 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from tao_airflow.job.fields import STILL_SECONDS
 from tao_airflow.state.attempt import Attempt, PodFacts
-from tao_airflow.state.reasons import HANGS, Reason
+from tao_airflow.state.reasons import HANGS, STILL_SECONDS, Reason
 from tao_airflow.training.points import Point
 from tao_airflow.training.positions import Position, Reached, advances, furthest, has_begun_anew
 
