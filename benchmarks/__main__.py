@@ -26,6 +26,7 @@ CASES = (
     "recovery",
     "trainers",
     "sweep",
+    "gpus",
 )
 FOLDER = Path(".bench").resolve()
 

@@ -28,6 +28,7 @@ TAO_COMMANDS = """
 """.split()  # noqa: SIM905
 
 _STAND_IN = Path(__file__).parent / "stand_in"
+NVIDIA_SMI = Path(__file__).with_name("nvidia-smi.sh")
 _TAO_LAUNCHER = Path(tao.__file__).with_name("launcher.sh")
 _WITHOUT_GPU = tao.WITHOUT_GPU / "sitecustomize.py"
 _C_LIBRARY = ("libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1", "libutil.so.1", "libresolv.so.2")
@@ -55,6 +56,7 @@ class _Layer:
         for loader in _shared_libraries([Path("/bin/sh")]):
             if loader.name.startswith("ld-"):
                 self.copy(loader, str(loader.relative_to("/")))
+        self.write("opt/simulated-gpus/nvidia-smi", NVIDIA_SMI.read_bytes(), 0o755)  # For a job to put on its PATH.
         self.link("usr/bin/env", "/bin/busybox")
         self.write("etc/passwd", b"root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n", 0o644)
         self.write("etc/group", b"root:x:0:\nnogroup:x:65534:\n", 0o644)
@@ -127,7 +129,7 @@ def _image(
                 archive.addfile(entry, io.BytesIO(content))
 
     name = tag.split("/")[1].split(":")[0]
-    recipe = [Path(__file__).read_text(), str(_busybox().stat().st_mtime), *inputs]
+    recipe = [Path(__file__).read_text(), NVIDIA_SMI.read_text(), str(_busybox().stat().st_mtime), *inputs]
     return cached(f"image-{name}", recipe, build) / "image.tar"
 
 

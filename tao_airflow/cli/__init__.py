@@ -36,6 +36,7 @@ _COMMANDS = {
     "nodes": ("records", "List the nodes that failed jobs have blamed, or forgive one."),
     "logs": ("jobs", "Print a job's output, live or archived."),
     "metrics": ("metrics", "Show a job's curves."),
+    "top": ("top", "Show the GPUs of running jobs, live."),
     "tensorboard": ("tensorboard", "Open jobs' event files in TensorBoard, on a local port."),
     "cancel": ("jobs", "Stop a job, and save its logs."),
     "rerun": ("debugging", "Run a job again, with the same code."),

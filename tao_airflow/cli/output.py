@@ -13,6 +13,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tao_airflow.state.attempt import Code
+from tao_airflow.state.gpus import Finding
 from tao_airflow.state.updates import LogFn, StatusUpdate
 from tao_airflow.training.goodput import describe_goodput
 from tao_airflow.training.progress import describe_progress
@@ -123,14 +124,19 @@ def describe_tags(tags: dict[str, str]) -> str:
     return ", ".join(f"{key}={value}" for key, value in tags.items())
 
 
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
+
+
 def status_rows(status: dict[str, Any]) -> list[list[str]]:
-    task, seconds = status["task"], status["seconds"] or {}
+    task, seconds, gpus = status["task"], status["seconds"] or {}, status["gpus"]
     derived = {
         "task": task and f"{task['dag_id']}.{task['task_id']} in {task['run_id']}",
         "progress": describe_progress({"own": True} | (status["progress"] or {})),
         "metrics": describe_progress({"kpi": status["metrics"]}),
         "seconds": ", ".join(f"{value:g} {phase}" for phase, value in seconds.items()),
         "goodput": status["goodput_seconds"] and describe_goodput(status["goodput_seconds"]),
+        "gpus": gpus and f"{percent(gpus['utilization'])} used, {percent(gpus['memory'])} of memory at most",
         "tags": describe_tags(status["tags"]),
         "code": status["code"] and str(Code(**status["code"])),
         "attempt": status["attempt"] if status["retry_of"] else None,
@@ -142,6 +148,7 @@ def status_rows(status: dict[str, Any]) -> list[list[str]]:
         for name, value in (status | derived).items()
         if name not in hidden and value not in (None, "")
     ]
+    rows += [["finding", str(Finding(**each))] for each in (gpus["findings"] if gpus else ())]
     return (
         rows + [["warning", text] for text in status["warnings"]] + [["", f"| {line}"] for line in status["log_lines"]]
     )

@@ -13,6 +13,22 @@ class CodeInfo(TypedDict):
     left_out: dict[str, str]
 
 
+class GpuFinding(TypedDict):
+    kind: str
+    rank: int | None
+    gpu: int | None
+    node: str | None
+    message: str
+    suggestion: str
+
+
+class GpuStatus(TypedDict):
+    utilization: float | None
+    memory: float | None
+    idle_gpu_hours: float | None
+    findings: list[GpuFinding]
+
+
 class JobStatus(TypedDict):
     id: str
     name: str | None
@@ -48,6 +64,7 @@ class JobStatus(TypedDict):
     saved_on_stop: bool | None
     gpu_hours: float | None
     attempt_gpu_hours: float | None
+    gpus: GpuStatus | None
     seconds: dict[str, float] | None
     goodput: float | None
     goodput_seconds: dict[str, float] | None

@@ -84,6 +84,9 @@ def _count_end(attempt: Attempt, history: list[Point], now: float) -> None:
     dag_id = attempt.origin.dag_id if attempt.origin else "none"
     metrics.count("attempts.ended", state=attempt.outcome.state, reason=str(attempt.outcome.reason), dag_id=dag_id)
     metrics.count("gpu_seconds", round(own_gpu_seconds(attempt, now)), dag_id=dag_id)
+    if attempt.gpus and attempt.gpus.utilization is not None:
+        metrics.gauge("gpu_utilization", attempt.gpus.utilization, dag_id=dag_id)
+        metrics.count("idle_gpu_seconds", round(3600 * (attempt.gpus.idle_gpu_hours or 0)), dag_id=dag_id)
     for phase, spent in time_spent(attempt, now).items():
         metrics.timing("attempts.duration", spent, phase=phase, dag_id=dag_id)
     seconds = reported_goodput(attempt, history, now)

@@ -11,6 +11,7 @@ from tao_airflow.engine import admitting
 from tao_airflow.engine.diagnosis.assessment import expiry, failure_of
 from tao_airflow.engine.finalize import output_of_ranks
 from tao_airflow.engine.gang import GangPlacement
+from tao_airflow.engine.gpus import GpuMonitor
 from tao_airflow.engine.hangs import HangDetector
 from tao_airflow.engine.job_secret import detach_secret
 from tao_airflow.engine.logs.collector import LogCollector
@@ -84,6 +85,8 @@ class _Watcher:
         hang_timeout = min(self._job.hang_timeouts.values(), default=None)
         self._logs = LogCollector(ctx, log, output, hang_timeout)
         self._hangs = HangDetector(ctx, self._observer, self._logs, log)
+        self._gpus = GpuMonitor(ctx, self._observer, self._logs, log)
+        self._logs.on_sample = self._gpus.take
 
     @property
     def _attempt(self) -> Attempt:
@@ -94,12 +97,12 @@ class _Watcher:
         return self._observer.job
 
     async def watch(self) -> tuple[Attempt, set[str]]:
-        with closing(self._logs):
+        with closing(self._logs), closing(self._gpus):
             async with self._ctx.job_feed(self._attempt) as feed:
                 with feed.subscribe(
                     self._attempt.id, str(self._attempt.job_uid), queue_kind(self._job)
                 ) as subscription:
-                    self._logs.on_stillness = subscription.wake
+                    self._logs.on_stillness = self._gpus.wake = subscription.wake
                     gang = GangPlacement(self._ctx, self._log, subscription.wake)
                     with closing(gang), closing(Resizer(self._ctx, self._log, subscription.wake)) as resizer:
                         while not (outcome := self._attempt.outcome):
@@ -108,6 +111,7 @@ class _Watcher:
                         await admitting.end_growth(self._ctx, self._attempt)
                     await self._terminate(subscription, outcome)
             drained = await self._logs.drain(self._attempt.pods)
+            await self._gpus.finish()
         return await self._observer.save(), drained
 
     async def _snapshot(self, subscription: Subscription, *, confirm: bool = False) -> JobSnapshot:
@@ -126,6 +130,7 @@ class _Watcher:
             finding = await self._observer.assess(snapshot)
         await self._keep_place(snapshot, finding)
         await self._observer.report(finding)
+        await self._gpus.check()
         delays = [await self._hangs.check()]
         delays += [await each.check(self._attempt, self._job, snapshot) for each in (gang, resizer)]
         if due := expiry(self._job, self._attempt, self._ctx.now()):

@@ -118,6 +118,7 @@ class JobFields(StrictModel):
     run_timeout: Annotated[int, field_types.seconds(rounded=True)] | None = None
     stall_timeout: field_types.HangTimeout | None = None
     progress_timeout: field_types.HangTimeout | None = None
+    idle_timeout: Annotated[float, field_types.seconds()] | None = None
     start_timeout: Annotated[float, field_types.seconds()] = 600
     grace_period: Annotated[int, field_types.seconds(zero=True, rounded=True)] = 120
     infra_retries: Annotated[int, field_types.whole(0, 10)] = 3

@@ -194,7 +194,9 @@ def _slim_job(job: Json) -> Json:
 def _slim_pod(pod: Json) -> Json:
     status = _pick(pod["status"], "phase", "reason", "message", "startTime", "conditions")
     for key in ("initContainerStatuses", "containerStatuses"):
-        status[key] = [_pick(container, "name", "state", "started") for container in pod["status"].get(key, ())]
+        status[key] = [
+            _pick(each, "name", "state", "started", "allocatedResourcesStatus") for each in pod["status"].get(key, ())
+        ]
     spec = _pick(pod["spec"], "nodeName", "schedulingGates")
     inits = pod["spec"].get("initContainers", ())
     spec["sidecars"] = [init["name"] for init in inits if init.get("restartPolicy") == "Always"]

@@ -1,6 +1,7 @@
 """Reads from a Pod what must be remembered once it is gone."""
 
 import math
+import re
 from datetime import datetime
 
 from msgspec.structs import replace
@@ -85,6 +86,7 @@ def facts_of(pod: Json) -> PodFacts:
         reason=status.get("reason") or ("OOMKilled" if out_of_memory else end.get("reason", "")),
         message=status.get("message") or disruption.get("message") or ("" if report else end.get("message", "")),
         disruption=disruption.get("reason", ""),
+        gpu_fault=report.get("gpu_fault") or _unhealthy_gpu(pod),
         stopped=bool(report.get("stopped")),
         lines=int(report["lines"]) if report.get("lines", "").isdigit() else None,
         note=report.get("note", ""),
@@ -148,6 +150,7 @@ def merge_pod_facts(old: PodFacts | None, new: PodFacts) -> PodFacts:
         ended_at=newer.ended_at or old.ended_at,
         deleted_at=old.deleted_at or (None if had_failed else new.deleted_at),
         disruption=old.disruption or new.disruption,
+        gpu_fault=newer.gpu_fault or (old.gpu_fault if newer.exit_code else ""),
         left=old.left or new.left,
     )
 
@@ -156,6 +159,18 @@ def current_ranks(pods: dict[str, PodFacts]) -> list[PodFacts]:
     """The newest pod of each rank. Older ones belong to a placement that was given up."""
     newest = {each.rank: each for each in sorted(pods.values(), key=lambda facts: facts.created_at) if not each.left}
     return [newest[rank] for rank in sorted(newest)]
+
+
+def _unhealthy_gpu(pod: Json) -> str:
+    unhealthy = (
+        f"Kubernetes reports {device.get('resourceID', 'a GPU')} as unhealthy."
+        for container in pod["status"].get("containerStatuses", ())
+        for resource in container.get("allocatedResourcesStatus") or ()
+        for device in resource.get("resources") or ()
+        if device.get("health") == "Unhealthy"
+        and re.search("(?i)gpu|mig-", f"{resource['name']} {device.get('resourceID')}")
+    )
+    return next(unhealthy, "")
 
 
 def _really_ended(state: Json) -> bool:

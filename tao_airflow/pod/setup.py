@@ -19,6 +19,7 @@ from tao_airflow.scheduling.capacity.node_versions import MinimumVersions
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.training.checkpoint_patterns import is_pattern
+from tao_airflow.training.gpus.samples import SAMPLE_SECONDS
 from tao_airflow.training.tao.in_pod import action_variables, listed_patterns, resuming, superseded_pattern
 from tao_airflow.training.tao.spec.prepare import prepare_spec, status_path, substitute
 from tao_airflow.transfers.instructions import CONFIG, WORK, exclusions, scratch_inputs
@@ -103,6 +104,7 @@ def set_up_pod(job: TaoJob, attempt: Attempt, settings: Settings, minimums: Mini
     if attempt.role == Role.JOB:
         _add_reporting(setup, job, attempt, values)
         _add_signs_of_life(setup, job)
+        _add_gpus(setup, job)
     _add_launcher(setup, job)
     if job.exit_code_file:
         setup.env["TAO_RUN_EXIT_CODE_FILE"] = posixpath.join(results, substitute(job.exit_code_file, values))
@@ -117,6 +119,13 @@ def _add_signs_of_life(setup: PodSetup, job: TaoJob) -> None:
         setup.add_part("heartbeat", TAO_RUN_HEARTBEAT=str(max(int(stall_timeout / 4), 1)))
     if variables := life_variables(job):
         setup.add_part("life", **variables)
+
+
+def _add_gpus(setup: PodSetup, job: TaoJob) -> None:
+    if job.gpu_count:
+        setup.add_part("gpus", TAO_RUN_GPUS=str(job.gpu_count), TAO_RUN_GPU_TICK=str(SAMPLE_SECONDS))
+        if job.gpu_resource == "nvidia.com/gpu":
+            setup.env["TAO_RUN_WHOLE_GPUS"] = "1"
 
 
 def _add_launcher(setup: PodSetup, job: TaoJob) -> None:

@@ -22,7 +22,7 @@ from tao_airflow.store.store import Store, is_outage
 from tao_airflow.training.curves import main_metric
 from tao_airflow.training.tao.invocation import ranked_by
 
-INDEX_FILE = "index/jobs-3"  # Another shape of IndexEntry takes another name, so that two releases can share a store.
+INDEX_FILE = "index/jobs-4"  # Another shape of IndexEntry takes another name, so that two releases can share a store.
 _READERS = 3  # For each of the two tasks, which leaves some of the store's threads to requests.
 _SAVE_INTERVAL_SECONDS = 60.0
 
@@ -51,6 +51,9 @@ class IndexEntry(msgspec.Struct, array_like=True):
     step: int | None = None
     metric: str | None = None
     value: float | None = None
+    utilization: float | None = None
+    idle_gpu_hours: float | None = None
+    findings: tuple[str, ...] = ()
     final: bool = False
     # The rest is kept only until the entry is final.
     message: str = ""
@@ -58,6 +61,7 @@ class IndexEntry(msgspec.Struct, array_like=True):
     cluster: ClusterRef | None = None
     lease_id: str | None = None  # Set if somebody should hold a lease on it.
     avoiding: str = ""
+    working_gpus: int | None = None
 
     def is_unwatched(self, holders: Holders) -> bool:
         return self.lease_id is not None and self.lease_id not in holders
@@ -96,6 +100,10 @@ def entry_of(store: Store, job_id: str, now: float, holders: Holders) -> IndexEn
         attempt.owner or attempt.origin,
         attempt.phase == Phase.CLEANED_UP,
     )
+    if use := attempt.gpus:
+        entry.utilization, entry.idle_gpu_hours = use.utilization, use.idle_gpu_hours
+        entry.findings = tuple(dict.fromkeys(each.kind for each in use.findings))
+        entry.working_gpus = None if attempt.outcome or attempt.wait else use.working
     if not entry.final:
         entry.message, entry.helpers, entry.cluster = summary["message"], tuple(attempt.helpers), attempt.cluster
         entry.lease_id = attempt.first_id if not attempt.outcome and is_unwatched(attempt, {}, now) else None

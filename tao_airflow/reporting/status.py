@@ -6,6 +6,7 @@ from msgspec import to_builtins
 from msgspec.structs import asdict
 
 from tao_airflow.pod.facts import current_ranks
+from tao_airflow.reporting.gpus import gpu_status
 from tao_airflow.state.attempt import Attempt, Phase, ended_ranks
 from tao_airflow.state.lease import Holders, is_unwatched, lease_id
 from tao_airflow.state.outcome import Outcome
@@ -137,6 +138,7 @@ def summarise(
         "saved_on_stop": attempt and saved_on_stop(attempt),
         "gpu_hours": attempt and round(gpu_seconds(attempt, now) / 3600, 6),
         "attempt_gpu_hours": attempt and round(own_gpu_seconds(attempt, now) / 3600, 6),
+        "gpus": gpu_status(attempt),
         "seconds": attempt and time_spent(attempt, now),
         "goodput": goodput(parts),
         "goodput_seconds": parts or None,

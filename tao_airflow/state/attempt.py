@@ -19,6 +19,7 @@ from tao_airflow.state.attempt_parts import (
     Preparation,
     SecretFacts,
 )
+from tao_airflow.state.gpus import GpuUse
 from tao_airflow.state.migrations import FORMAT_1_DEFAULTS, with_retry_rules
 from tao_airflow.state.outcome import Outcome, Wait
 from tao_airflow.state.reasons import OpenEnum, Reason
@@ -99,6 +100,7 @@ class PodFacts(Struct, frozen=True, omit_defaults=True):
     reason: str = ""
     message: str = ""
     disruption: str = ""
+    gpu_fault: str = ""  # By Kubernetes, or by nvidia-smi in the pod.
     left: bool = False  # An elastic job went on without it.
     # The rest is what the wrapper in the pod reported as it exited.
     stopped: bool = False
@@ -172,6 +174,7 @@ class Attempt(JobState, kw_only=True):
     obstacle: Wait | None = None  # What last kept its pods from starting, which a suspension would hide.
     pods: dict[str, PodFacts] = {}
     pods_seen_at: float = 0.0  # When they were last saved.
+    gpus: GpuUse | None = None
 
     outcome: Outcome | None = None
     finalized: bool = field(default=False, name="sealed")
@@ -302,6 +305,10 @@ class Attempt(JobState, kw_only=True):
 
     def mark_pods_seen(self, now: float) -> None:
         self.pods_seen_at = max(self.pods_seen_at, now)
+
+    def set_gpus(self, use: GpuUse) -> None:
+        if not self.finalized:
+            self.gpus = use
 
     def merge_seen(self, seen: JobFacts, archive: ArchiveState) -> None:
         """What one of several watchers has seen, which may be older than what is saved."""

@@ -85,6 +85,8 @@ class Reason(OpenEnum):
     RUN_TIMEOUT = "RunTimeout"
     STALL_TIMEOUT = "StallTimeout"
     PROGRESS_TIMEOUT = "ProgressTimeout"
+    IDLE_GPUS = "IdleGpus"
+    GPU_FAULT = "GpuFault"
     NCCL_TRANSPORT = "NcclTransport"
     NCCL_START_TIMEOUT = "NcclStartTimeout"
     NCCL_INTERFACE = "NcclInterface"

@@ -26,6 +26,8 @@ def plan_retry(attempt: Attempt) -> Retry | None:
     if attempt.runs_once or attempt.retries_blocked or outcome is None or outcome.err_class != "ERR_INFRA":
         return None
     used, avoided = (0, []) if attempt.progressed else (attempt.earlier.retries_used, attempt.avoidance.own_nodes)
+    if attempt.gpus and attempt.gpus.throttled_nodes:
+        avoided = sorted({*avoided, *attempt.gpus.throttled_nodes})
     if outcome.reason == Reason.OOM_KILLED:  # These end at max_memory, and so need no budget.
         more = _more_memory(memory, attempt.job.get("max_memory"))
         return Retry(more, avoided, used) if more else None

@@ -23,6 +23,7 @@ from tao_airflow.web.job_list import task_of
 from tao_airflow.web.service import ServiceDep
 
 router = APIRouter()
+_MOST_WASTERS = 10
 _JobNames = dict[tuple[str | None, str], str]  # From the namespace and name of a Job, or a helper's, to the id.
 
 
@@ -49,6 +50,7 @@ async def show_cluster(
         "others_waiting": sum(_is_waiting(entry, held) for entry in entries) - len(waiting),
         "blamed": _blamed(await bad_nodes.list_blamed(ctx.store, ctx.now()), visible, visitor),
         "may_forgive": visitor.is_admin,
+        "gpu_use": _gpu_use(visible, held, holders, ctx.now() - days * 86400),
         "gpu_hours": _hours_by_dag(visible, days, ctx.now()),
     }
 
@@ -112,6 +114,19 @@ def _waiting_job(entry: IndexEntry, visitor: Visitor, in_queue: Waiting, holders
         why |= {"position": position, "priority": place.priority}
         why |= {"reason": Reason.CAPACITY_GATE, "message": place.why + entry.avoiding}
     return {"job_id": entry.id, "task": task_of(entry.task, visitor), **shape, **why}
+
+
+def _gpu_use(entries: list[IndexEntry], held: Counter[str], holders: Holders, since: float) -> dict[str, Any]:
+    """Jobs whose GPUs cannot be read, or that nobody watches, count neither as holding nor as working."""
+    measured = [each for each in entries if each.working_gpus is not None and not each.is_unwatched(holders)]
+    wasters = [each for each in entries if each.idle_gpu_hours and (each.ended_at or since) >= since]
+    wasters.sort(key=lambda each: -(each.idle_gpu_hours or 0))
+    shown = ("id", "idle_gpu_hours", "gpu_hours", "utilization", "findings")
+    return {
+        "held": sum(held[each.id] or (each.num_nodes or 0) * (each.gpu_count or 0) for each in measured),
+        "working": sum(each.working_gpus or 0 for each in measured),
+        "wasters": [{name: getattr(each, name) for name in shown} for each in wasters[:_MOST_WASTERS]],
+    }
 
 
 def _hours_by_dag(entries: list[IndexEntry], days: int, now: float) -> list[dict[str, Any]]:

@@ -24,7 +24,10 @@ from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.record import TERMINAL, Record
 from tao_airflow.state.stored_job import job_of
+from tao_airflow.store.gpus import gpu_history
 from tao_airflow.store.store import Store
+from tao_airflow.training.gpus import views
+from tao_airflow.training.gpus.history import GpuHistory
 from tao_airflow.training.history import curves
 from tao_airflow.web.access import VisitorDep
 from tao_airflow.web.job_list import task_of
@@ -74,6 +77,8 @@ JobDep = Annotated[Job, Depends(visible_job)]
 async def show_job(job: JobDep, service: ServiceDep, visitor: VisitorDep) -> dict[str, Any]:
     ctx, attempt = service.ctx, job.attempt
     points = await ctx.store.progress(attempt.id) if attempt else []
+    has_gpus = attempt and attempt.job_field("gpu_count")
+    gpus = await ctx.store.query(gpu_history, job.record.id) if has_gpus else GpuHistory()
     attempts = await ctx.store.query(attempts_of, job)
     may_read_logs, may_cancel = await asyncio.to_thread(
         lambda: (visitor.may_read_logs(job.task), visitor.may_cancel(job.task))
@@ -106,6 +111,8 @@ async def show_job(job: JobDep, service: ServiceDep, visitor: VisitorDep) -> dic
         ],
         "results_location": attempt and job_of(attempt).location_of(attempt.results_dir),
         "curves": curves(points),
+        "gpu_charts": views.charts(gpus),
+        "gpu_devices": views.rows(gpus),
         "settled": attempt.is_over if attempt else job.record.terminal_state is not None,
         "may_read_logs": bool(attempt) and may_read_logs,
         "may_cancel": bool(attempt and not attempt.outcome) and may_cancel,

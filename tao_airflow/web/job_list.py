@@ -63,6 +63,7 @@ def row_of(entry: IndexEntry, visitor: Visitor, waiting: Waiting, holders: Holde
     position, _ = waiting.get(entry.id, (None, None)) if entry.state == "PENDING" else (None, None)
     row = msgspec.structs.asdict(entry) | {"task": task_of(entry.task, visitor), "position": position}
     del row["final"], row["message"], row["helpers"], row["cluster"], row["lease_id"], row["avoiding"]
+    del row["working_gpus"]
     return row | {"unwatched": entry.is_unwatched(holders)}
 
 

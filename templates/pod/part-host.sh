@@ -19,6 +19,9 @@ tao_check_version() {
 }
 
 tao_check_host() {
-  tao_smi=$(nvidia-smi 2>/dev/null) || return 0
+  tao_has nvidia-smi || return 0
+  { exec >"$tao_work/smi" 2>/dev/null 3>&- 4>&-; nvidia-smi; true >"$tao_work/smi.done"; } &
+  tao_await_helper $! "$tao_work/smi.done"
+  tao_smi=$(cat "$tao_work/smi" 2>/dev/null)
   tao_check_version Driver driver "$TAO_RUN_MIN_DRIVER" && tao_check_version CUDA CUDA "$TAO_RUN_MIN_CUDA"
 }

@@ -26,11 +26,6 @@ tao_has_checkpoint_among() {
   return 1
 }
 
-tao_answers_with_stacks() {
-  for tao_link in "/proc/$1"/fd/[0-9] "/proc/$1"/fd/[0-9][0-9]; do [ "$tao_link" -ef "$tao_work/hook/stacks" ] && return; done
-  return 1
-}
-
 # A wait for a GPU or a peer can use a whole core, but needs no new memory. Where no stack can tell, the core counts.
 tao_is_computing() {
   for tao_pid in $tao_all; do
@@ -75,6 +70,7 @@ tao_do_stacks_move() {
 
 # The cheap signs come first.
 tao_shows_life() {
+  [ ! -e "$tao_work/gpus-worked" ] || ! rm "$tao_work/gpus-worked" || return 0
   tao_before=$tao_now tao_now=$(stat -L -c %s "$tao_copy" "$tao_work/reports" "$TAO_METRICS_FILE" "$TAO_RUN_STATUS_FILE")
   [ "$tao_now" = "$tao_before" ] && [ -z "$tao_grown" ] && ! tao_is_computing || return 0
   [ -n "$TAO_RUN_HAS_TIMEOUT" ] || [ -z "$(tao_grown_files)" ] || return 0

@@ -4,7 +4,7 @@
 # POSIX sh only. Names start with tao_ so that they cannot change the user's variables.
 
 tao_stopped='' tao_note='' tao_helpers='' tao_signalled='' tao_lines='' tao_relayed='' tao_detail=''
-tao_sent_metrics='' tao_readers='' tao_turns=0
+tao_sent_metrics='' tao_gpu_fault='' tao_readers='' tao_turns=0
 trap tao_on_stop TERM INT
 tao_on_stop() {
   [ -n "$tao_stopped" ] || tao_stopped=$(date +%s || echo 1)
@@ -41,6 +41,19 @@ tao_forked() { true 2>/dev/null >"$tao_work/forked"; }
 tao_await_fork() {
   tao_tries=0
   until rm "$tao_work/forked" 2>/dev/null || [ $((tao_tries += 1)) -gt 2000 ]; do :; done
+}
+
+# tao_await_helper PID FILE: gives a helper, which may never end, three seconds to write that file.
+tao_await_helper() {
+  tao_helpers="$tao_helpers $1" tao_tries=0
+  until [ -e "$2" ] || [ -n "$tao_stopped" ] || [ $((tao_tries += 1)) -gt 30 ]; do
+    sleep 0.1 2>/dev/null || { sleep 1 && tao_tries=$((tao_tries + 9)); }
+  done
+}
+
+tao_answers_with_stacks() {
+  for tao_link in "/proc/$1"/fd/[0-9] "/proc/$1"/fd/[0-9][0-9]; do [ "$tao_link" -ef "$tao_work/hook/stacks" ] && return; done
+  return 1
 }
 
 # tao_descendants PID...: the wrapper's living descendants, without those and theirs.
@@ -223,6 +236,7 @@ tao_report() {
   echo "stopped=${tao_cut_short:+1}"
   echo "note=$tao_note"
   [ -z "$tao_detail" ] || printf 'detail=%s\n' "$(printf '%s\n' "$tao_detail" | tao_mask | head -c 600)"
+  [ -z "$tao_gpu_fault" ] || printf 'gpu_fault=%.200s\n' "$tao_gpu_fault"
   [ -z "$tao_relayed" ] || echo "relayed=$tao_relayed"
   [ "$(tao_oom_kills)" = "$tao_earlier_kills" ] || echo oom=1
   [ -z "$tao_sent_metrics" ] || echo metrics=1
@@ -238,6 +252,9 @@ tao_claim_results() { :; }
 tao_release_results() { :; }
 tao_start_life() { :; }
 tao_check_host() { :; }
+tao_check_gpus() { :; }
+tao_start_gpus() { :; }
+tao_stop_gpus() { :; }
 tao_unpack_code() { :; }
 tao_start_hooks() { :; }
 tao_await_save() { :; }
@@ -270,8 +287,8 @@ for tao_part in $TAO_RUN_PARTS; do . "$tao_config/part-$tao_part.sh"; done
 tao_code=1 tao_earlier_kills=$(tao_oom_kills)
 tao_start_log
 tao_start_life
-if [ -z "$tao_note" ] && tao_claim_results && tao_prepare && tao_check_host && tao_unpack_code && tao_set_up_launcher &&
-  tao_await_ranks && tao_install_requirements && tao_find_resume && [ -z "$tao_stopped" ]; then
+if [ -z "$tao_note" ] && tao_claim_results && tao_prepare && tao_check_host && tao_check_gpus && tao_unpack_code &&
+  tao_set_up_launcher && tao_await_ranks && tao_install_requirements && tao_find_resume && [ -z "$tao_stopped" ]; then
   tao_name_user
   tao_start_hooks
   tao_start_heartbeat
@@ -279,10 +296,12 @@ if [ -z "$tao_note" ] && tao_claim_results && tao_prepare && tao_check_host && t
   tao_start_status
   tao_start_metrics
   tao_start_upload
+  tao_start_gpus
   tao_run "$@"
 fi
 tao_cut_short=$tao_stopped
 tao_await_orphans
+tao_stop_gpus
 tao_stop_status
 tao_stop_metrics
 if [ -n "$tao_cut_short" ]; then

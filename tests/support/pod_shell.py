@@ -110,11 +110,18 @@ class PodShell:
         """The job's own, without the status lines that the wrapper relays."""
         return [line for line in self.output.decode(errors="replace").splitlines() if "@tao-status:" not in line]
 
-    @property
-    def relayed(self):
+    def _parsed(self):
         parser = LogParser(Cursor(), self.attempt.id, None)
         parser.feed(b"".join(b"2026-01-01T00:00:00Z " + line + b"\n" for line in self.output.split(b"\n")[:-1]))
-        return parser.statuses
+        return parser
+
+    @property
+    def relayed(self):
+        return self._parsed().statuses
+
+    @property
+    def samples(self):
+        return self._parsed().samples
 
     @property
     def points(self):

@@ -13,6 +13,7 @@ from tao_airflow.engine.diagnosis.log_errors import was_launcher_terminated, wit
 from tao_airflow.engine.diagnosis.log_rules import Rule, Rules
 from tao_airflow.engine.diagnosis.pod_rules import (
     DELETED,
+    GPU_FAULT,
     HIDDEN_CRASH,
     INTERRUPTED,
     POD_RULES,
@@ -170,6 +171,8 @@ def _suspect(
             outcome = replace(outcome, message=f"{outcome.message} Before that: {found.message}")
         return (0, *order), outcome
     stopped = pod.stopped or (pod.deleted_at is not None and pod.exit_code in (None, 137, 143))
+    if pod.gpu_fault and pod.exit_code and not stopped and not _names_other_cause(found):
+        return (0, *order), _outcome(GPU_FAULT, pod, f"{GPU_FAULT.summary} {pod.gpu_fault}", last_lines)
     noted = next((rule for rule in (HIDDEN_CRASH, INTERRUPTED) if rule.applies(pod)), None)
     if found and (found.is_certain or not (stopped or noted)):
         outcome = _on_any_rank(job, _by_log(found, pod, output))
@@ -185,6 +188,13 @@ def _suspect(
     if pod.exit_code == 1 and was_launcher_terminated(last_lines):  # With `timeout` it would be 124.
         return (1, *order), _by_rule(TERMINATED, pod, last_lines)
     return None if pod.exit_code is None else ((0, *order), _on_any_rank(job, _by_exit_code(pod, last_lines)))
+
+
+def _names_other_cause(found: Explanation | None) -> bool:
+    """Than one that a faulty GPU can bring about."""
+    if not found or not found.is_certain or found.rule.follows_peer or found.rule.reason in _WORDLESS_DEATHS:
+        return False
+    return "out of memory" in found.message or not re.search("CUDA|NCCL|CUBLAS|CUDNN|cuDNN", " ".join(found.lines))
 
 
 def _by_log(found: Explanation, pod: PodFacts, output: Output) -> Outcome:

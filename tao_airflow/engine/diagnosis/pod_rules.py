@@ -24,12 +24,27 @@ def _failed_fetch(pod: PodFacts, exit_code: int) -> bool:
     return (pod.container, pod.exit_code) == (FETCH_CONTAINER, exit_code) and pod.lines is not None and not pod.stopped
 
 
+GPU_FAULT = PodRule(
+    Reason.GPU_FAULT,
+    "A GPU of the pod is faulty.",
+    "Run on another node. Have this one checked (`nvidia-smi -q`, Xid lines in `dmesg`) and its GPU reset.",
+    retry="elsewhere",
+    applies=lambda pod: pod.note == "GpuFault",
+)
 POD_RULES = (
     PodRule(
         Reason.RUN_TIMEOUT,
         "The job ran for longer than run_timeout.",
         "Raise `run_timeout`, or train for fewer epochs.",
         applies=lambda pod: pod.reason == "DeadlineExceeded",
+    ),
+    GPU_FAULT,
+    PodRule(
+        Reason.GPU_FAULT,
+        "The pod was evicted because one of its devices was tainted.",
+        f"Have the device checked that the taint names. {_RESUMES}",
+        retry=True,  # The taint itself keeps the next pod off it.
+        applies=lambda pod: pod.disruption == "DeletionByDeviceTaintManager",
     ),
     PodRule(
         Reason.PREEMPTED,

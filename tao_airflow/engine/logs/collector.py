@@ -39,6 +39,7 @@ class LogCollector:
     def __init__(self, ctx: Context, log: LogFn, output: LogFn | None, hang_timeout: float | None) -> None:
         self.followers: dict[str, LogFollower] = {}
         self.on_stillness: Callable[[], None] = lambda: None
+        self.on_sample: Callable[[bytes, LogStream, float], None] = lambda *_: None
         self._ctx, self._log, self._output = ctx, log, output
         # A stream can go silent by a fault, so a hang needs a second connection to confirm it.
         self._idle_timeout = min(hang_timeout / 3, _MAX_IDLE_SECONDS) if hang_timeout else _MAX_IDLE_SECONDS
@@ -69,6 +70,7 @@ class LogCollector:
                     self.on_stillness,
                     self._idle_timeout,
                 )
+                self.followers[name].on_sample = self.on_sample
         states = {pod["metadata"]["name"]: own_containers(pod) for pod in snapshot.pods}
         for follower in self.followers.values():
             pod, container = follower.stream.pod, follower.stream.container

@@ -71,6 +71,7 @@ class LogFollower:
         idle_timeout: float,
     ) -> None:
         self._on_stillness = on_stillness
+        self.on_sample: Callable[[bytes, LogStream, float], None] = lambda *_: None
         self.stream = stream
         self.connected = asyncio.Event()
         self.drained = False  # The stream was read to its end, after the container's.
@@ -213,6 +214,7 @@ class LogFollower:
             texts.append(parser.feed(piece, last=last))
             relayed += parser.statuses
             self._read_points(texts[-1])
+            self._pass_samples()
         text = b"".join(texts)
         if text or relayed:
             self.heard_at, self.surely_quiet = monotonic(), False
@@ -230,6 +232,13 @@ class LogFollower:
         elif (self._pending or self._own_points) and (self._saver is None or self._saver.done()):
             self._saver = asyncio.create_task(self._save_later())
         await asyncio.sleep(0)
+
+    def _pass_samples(self) -> None:
+        """A stream that brings samples is never idle, so a new one is the proof that nothing else was printed."""
+        parser = self._parser
+        while parser.samples and (at := parser.printed_at):
+            self.on_sample(parser.samples.pop(0), self.stream, at)
+            self.surely_quiet = self._ctx.now() - at < _STILL_VALID_SECONDS
 
     def _note_life(self, last_word: bytes) -> None:
         """A reader that catches up may meet an old word, which a later one has undone."""

@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from tao_airflow.state.log_cursor import Cursor
+from tao_airflow.training.gpus import samples
 
 _STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d)) ")
 _STAMPED_LINE = re.compile(rb"\n\d{4}-\d\d-\d\dT[^ \n]+ ")
@@ -34,6 +35,7 @@ class LogParser:
     def __init__(self, cursor: Cursor, job_id: str, copy: str | None) -> None:
         self.cursor = replace(cursor)
         self.statuses: list[bytes] = []  # The lines that the pod relayed from its status file. The reader takes them.
+        self.samples: list[bytes] = []  # Those of its GPUs, which are no sign of life.
         self._mark = f"@tao-status:{job_id}@".encode()
         self._status = re.compile(re.escape(self._mark) + rb"([^\n]*)\n")
         self._copy = copy
@@ -79,12 +81,15 @@ class LogParser:
     def _take_status(self, relayed: bytes) -> None:
         """A long line comes in pieces that start with a plus, and an empty one ends it."""
         if relayed == b"+":
-            self.statuses.append(bytes(self._pieces))
+            self._keep(bytes(self._pieces))
             self._pieces.clear()
         elif not relayed.startswith(b"+"):
-            self.statuses.append(relayed)
+            self._keep(relayed)
         elif len(self._pieces) < _MAX_STATUS_BYTES:
             self._pieces += relayed[1:]
+
+    def _keep(self, line: bytes) -> None:
+        (self.samples if line.startswith(samples.MARK) else self.statuses).append(line)
 
     def _safe_length(self, data: bytes) -> int:
         lines_end = data.rfind(b"\n") + 1

@@ -10,7 +10,9 @@ from tao_airflow.reporting.status import summarise
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.retry import plan_retry
 from tao_airflow.state.stored_job import job_of, read_stored_job
+from tao_airflow.store.gpus import gpu_history
 from tao_airflow.store.store import Store
+from tao_airflow.training.gpus.history import GPU_FIGURES, GpuHistory
 from tao_airflow.training.history import drawings
 from tao_airflow.training.points import Point
 
@@ -68,7 +70,8 @@ def _of_job(store: Store, job_id: str, now: float) -> RunContents | None:
         began=first.requested_at,
         params=scrub(params),
         tags=scrub(tags),
-        measurements=measurements_of(history, last.ended_at or now),
+        measurements=measurements_of(history, last.ended_at or now)
+        + (system_metrics(gpu_history(store, last.id), first.requested_at) if job.gpu_count else []),
         status=_STATUSES.get(last.outcome.state, "FAILED") if last.outcome and is_over else "RUNNING",
         ended=last.ended_at if is_over else None,
     )
@@ -83,6 +86,19 @@ def measurements_of(history: list[Point], now: float) -> list[Measurement]:
             step, at = round(x * scale), drawn.times.get(x, now)
             found |= {(name, step): Measurement(name, step, value, at) for name, value in drawn.values[x].items()}
     return list(found.values())
+
+
+def system_metrics(history: GpuHistory, began: float) -> list[Measurement]:
+    """Their step is the second of the job, so that each attempt's follow those of the one before."""
+    found = []
+    for number, column in sorted(history.columns.items()):
+        at = history.began + number * history.column_seconds
+        for figure in column.sums:
+            is_share = figure in GPU_FIGURES and figure != "temperature"
+            name = f"system/{'gpu_' * (figure in GPU_FIGURES)}{figure}{'_percentage' * is_share}"
+            value = (column.mean(figure) or 0) * (100 if is_share else 1)
+            found.append(Measurement(name, max(round(at - began), 0), round(value, 2), at))
+    return found
 
 
 def _of_sweep(store: Store, sweep_id: str, now: float) -> RunContents | None:

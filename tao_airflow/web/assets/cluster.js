@@ -1,6 +1,7 @@
 import { useState } from "preact/hooks";
 import { address, request, usePolled } from "./api.js";
 import { NONE, count, duration, hours, moment, shape } from "./format.js";
+import { Waste } from "./gpus.js";
 import { useAddressState } from "./navigation.js";
 import { Card, Empty, JobLink, Pending, Problem, Table, TaskLinks, html } from "./parts.js";
 
@@ -21,6 +22,7 @@ export function ClusterPage() {
     ${data.clusters.map((cluster) => html`<${Nodes} cluster=${cluster} blamed=${data.blamed} named=${data.clusters.length > 1} />`)}
     ${data.blamed.length > 0 && html`<${Blamed} nodes=${data.blamed} mayForgive=${data.may_forgive} done=${() => setEpoch(epoch + 1)} />`}
     <${Card} title="Waiting"><${Waiting} waiting=${data.waiting} others=${data.others_waiting} /><//>
+    <${Waste} use=${data.gpu_use} />
     <${Card} title="GPU-hours by DAG" tools=${period}><${Hours} dags=${data.gpu_hours} /><//>
   `;
 }

@@ -71,7 +71,7 @@ export function Overlay({ title, axis, lines, pointed }) {
   </figure></div>`;
 }
 
-function Chart({ title, names, curves }) {
+export function Chart({ title, names, curves }) {
   const [pointed, setPointed] = useState(null);
   const data = [curves.x, ...names.map((name) => curves.series[name])];
   const [holder, plot] = usePlot((width) => options(names, width, setPointed), data, names.join("\n"));

@@ -35,6 +35,8 @@ export function hours(value) {
 
 export const metric = (value) => (value == null ? NONE : String(Number(value.toPrecision(4))));
 
+export const percent = (share) => (share == null ? NONE : `${Math.round(100 * share)}%`);
+
 export const count = (amount, noun, plural = `${noun}s`) => `${amount.toLocaleString("en")} ${amount === 1 ? noun : plural}`;
 
 export function shape({ num_nodes: nodes, gpu_count: gpus }) {

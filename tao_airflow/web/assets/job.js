@@ -3,6 +3,7 @@ import { address, usePolled } from "./api.js";
 import { Cancel } from "./cancel.js";
 import { Curves } from "./curves.js";
 import { duration, hours, moment, shape } from "./format.js";
+import { Gpus } from "./gpus.js";
 import { Logs } from "./logs.js";
 import { Badge, Card, Empty, JobLink, Pending, Problem, Progress, TaskLinks, html } from "./parts.js";
 
@@ -30,6 +31,7 @@ export function JobPage({ id }) {
       <${Card} title="Curves"><${Curves} curves=${job.curves} ended=${job.settled} /><//>
       <${Card} title="Timeline"><${Timeline} job=${job} /><//>
     </div>
+    <${Gpus} job=${job} />
     ${job.may_read_logs ? html`<${Logs} job=${job} />` : html`<${Card} title="Logs"><${NoLogs} job=${job} ours=${ours} /><//>`}
     <${Card} title="Details"><${Details} job=${job} />${ours && html`<${Manifest} id=${job.id} />`}<//>
   `;

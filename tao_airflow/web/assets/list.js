@@ -1,11 +1,11 @@
 import { address, usePolled } from "./api.js";
-import { NONE, capitalised, count, duration, hours, metric, moment, shape } from "./format.js";
+import { NONE, capitalised, count, duration, hours, metric, moment, percent, shape } from "./format.js";
 import { useAddressState } from "./navigation.js";
 import { Badge, Empty, JobLink, Paging, Pending, Problem, Progress, Table, TaskLinks, html } from "./parts.js";
 
 const PAGE = 25;
 const STATES = ["RUNNING", "PENDING", "COMPLETE", "ERROR", "CANCELED", "UNKNOWN"];
-const COLUMNS = ["Job", "State", "DAG / task", "Shape", "Progress", "#Metric", "Submitted", "#Duration", "#GPU-hours"];
+const COLUMNS = ["Job", "State", "DAG / task", "Shape", "Progress", "#Metric", "Submitted", "#Duration", "#GPU use", "#GPU-hours"];
 const NO_FILTER = { q: "", state: "", dag_id: "", run_id: "", name: "", tag: "", offset: "" };
 
 export function ListPage() {
@@ -87,6 +87,7 @@ function Row({ job, change, ticks }) {
     <td class="number wraps">${job.metric ? html`<span class="muted small name">${job.metric}</span> ${metric(job.value)}` : NONE}</td>
     <td class="wraps">${moment(job.submitted_at).split(" ").map((part) => html`<span>${part}</span> `)}</td>
     <td class="number">${duration(job.running_seconds || null)}</td>
+    <td class="number">${percent(job.utilization)}${job.findings.map((kind) => html`<div class="small">${kind}</div>`)}</td>
     <td class="number">${hours(job.gpu_hours)}</td>
   </tr>`;
 }

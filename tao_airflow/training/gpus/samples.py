@@ -1,0 +1,79 @@
+"""Reads the lines that `templates/pod/part-gpus.sh` sends. What is not known is None."""
+
+from typing import NamedTuple
+
+MARK = b"gpus "
+SAMPLE_SECONDS = 10
+_MOST_GPUS, _MOST_TEXT = 64, 300
+_SLOWDOWNS = ("heat", "power", "hardware")
+
+
+class Reading(NamedTuple):
+    """Of one GPU. Shares are from 0 to 1: power of its limit, and the clock of its highest."""
+
+    gpu: int
+    utilization: float | None = None
+    traffic: float | None = None  # The share of the time in which its memory was read or written.
+    memory: float | None = None
+    power: float | None = None
+    temperature: float | None = None
+    clock: float | None = None
+    slowdown: str = ""
+
+    @property
+    def spins(self) -> bool:
+        """As in a wait for a peer in NCCL. `tao_is_at_work` has the same rule."""
+        if self.utilization is None or self.power is None:
+            return False
+        return self.utilization >= 0.9 and self.power < (0.5 if self.traffic == 0 else 0.3)
+
+
+class Sample(NamedTuple):
+    """Of one pod. The three counters only ever rise."""
+
+    rank: int
+    node: str | None
+    at: float
+    gpus: list[Reading]
+    cpu_microseconds: int | None = None
+    periods: int | None = None
+    throttled_periods: int | None = None
+    memory_bytes: int | None = None
+    doing: str = ""  # What the trainer's stack showed while the GPUs waited.
+    fault: str = ""
+    where: str = ""
+
+
+def read_sample(line: bytes, rank: int, node: str | None, at: float) -> Sample | None:
+    try:
+        pod, rows, doing, fault, where = line.removeprefix(MARK).decode(errors="replace").split("|", 4)
+        cpu, periods, throttled, memory = map(_number, pod.split(","))
+        gpus = [_reading(row.split(",")) for row in rows.split()[:_MOST_GPUS]]
+    except (ValueError, IndexError):
+        return None
+    doing = doing if doing in ("loading", "saving", "compiling") else ""
+    return Sample(rank, node, at, gpus, cpu, periods, throttled, memory, doing, _text(fault), _text(where))
+
+
+def _reading(values: list[str]) -> Reading:
+    gpu, use, traffic, used, total, power, most_power, temperature, clock, most_clock = map(_number, values[:10])
+    if gpu is None or gpu >= _MOST_GPUS:
+        raise ValueError(gpu)
+    of_card = Reading(gpu, temperature=temperature, clock=_share(clock, most_clock))
+    of_card = of_card._replace(slowdown=values[10] if values[10] in _SLOWDOWNS else "")
+    if "mig" in values[11:]:  # The other figures would be those of all the card's tenants.
+        return of_card
+    shares = _share(use, 100), _share(traffic, 100), _share(used, total), _share(power, most_power)
+    return Reading(gpu, *shares, of_card.temperature, of_card.clock, of_card.slowdown)
+
+
+def _number(text: str) -> int | None:
+    return int(text) if text.isdecimal() and len(text) < 19 else None
+
+
+def _share(part: int | None, whole: int | None) -> float | None:
+    return min(part / whole, 1.0) if part is not None and whole else None
+
+
+def _text(text: str) -> str:
+    return "".join(filter(str.isprintable, text[:_MOST_TEXT])) if text else ""
