@@ -35,14 +35,18 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
             at_least=True,
         ),
         Figure("Simulated healthy runs that ever had a finding", "", [sum(alarms)], limit=0),
-        Figure("The sampler's CPU for 8 simulated GPUs", "% of a core", [_sampler_cpu(folder)], limit=1),
-        *await asyncio.to_thread(_watcher_costs, 20 if quick else 200),
+        Figure(
+            "The sampler's CPU for 8 GPUs, without nvidia-smi's own", "% of a core", [_sampler_cpu(folder)], limit=1
+        ),
+        *await asyncio.to_thread(_watcher_costs, 20 if quick else 300),
     ]
 
 
 def _sampler_cpu(folder: Path) -> float:
-    """With the stand-in's own time, and without the pauses between samples."""
-    (folder / "nvidia-smi").symlink_to(NVIDIA_SMI)
+    """Without the pauses between samples. The stand-in answers once, as its time says nothing of the real one's."""
+    once = f'[ -s "kept$#" ] || {NVIDIA_SMI} "$@" >"kept$#"; cat "kept$#"'
+    (folder / "nvidia-smi").write_text(f"#!/bin/sh\n{once}\n")
+    (folder / "nvidia-smi").chmod(0o755)
     (folder / "gpus").mkdir()
     turns = f"""tao_nap() {{ sleep "$1"; }}; turns=0
 tao_send() {{ [ $((turns += 1)) -lt {_SAMPLES} ] || true >gpus/over; }}
@@ -56,6 +60,7 @@ tao_sample_gpus 2>/dev/null"""
 
 def _watcher_costs(jobs: int) -> list[Figure]:
     """On the fake API server, whose own work is in both figures."""
+    _watch(2, is_sampled=True)  # Imports and templates.
     cpu, requests, _ = zip(*(_watch(jobs, is_sampled=each) for each in (True, False)), strict=True)
     tracemalloc.start()
     *_, memory = zip(*(_watch(jobs // 4, is_sampled=each) for each in (True, False)), strict=True)

@@ -20,9 +20,12 @@ from tao_airflow.state.attempt import ClusterRef, TaskRef
 from tao_airflow.state.attempt_parts import EarlierAttempts
 from tao_airflow.state.blame import Blame
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.store.gpus import add_samples
 from tao_airflow.store.store import Store
+from tao_airflow.training.gpus.views import summary
 from tao_airflow_sandbox import images
 from tests.support.airflow_api import IS_AIRFLOW_3_2, Run, add_connection, trigger
+from tests.support.gpu_traces import Trace
 from tests.support.preload import preload
 from tests.support.sandbox import Space
 from tests.support.stored_jobs import add_job
@@ -87,6 +90,9 @@ def _add_past_jobs(store):
         earlier=EarlierAttempts(gpu_seconds=4 * 3600),
     )
     add_job(store, "from-terminal", dag_id=None)
+    history, found, _ = Trace(2, "overheats").run()
+    add_samples(store, "from-terminal", Trace(2, "overheats").samples())
+    store.update_attempt("from-terminal", lambda attempt: setattr(attempt, "gpus", summary(history, found)))
     add_job(store, "from-elsewhere", origin=TaskRef("http://other.invalid", DAG, "run", "task"), gpus=0)
     long = TaskRef("", "a_dag_with_a_long_name_of_its_own", "manual__2026-01-01T00:00:00.000000+00:00", "group." * 8)
     add_job(
@@ -316,6 +322,17 @@ def test_long_names_push_no_figure_out_of_view(page):
     expect(page.get_by_role("columnheader", name="GPU-hours")).to_be_in_viewport(ratio=0.99)
     page.set_viewport_size({"width": 356, "height": 900})
     expect(page.get_by_role("columnheader", name="State")).to_be_in_viewport(ratio=0.99)
+
+
+def test_a_slow_gpu_stands_out_in_the_job_the_list_and_the_cluster(page):
+    page.goto("/tao/jobs/from-terminal")
+    card = page.get_by_role("region", name="GPUs")
+    expect(card.locator("td.named")).to_contain_text("Throttled")
+    expect(card.locator("canvas")).to_have_count(7)
+    page.goto("/tao/?q=from-terminal")
+    expect(page.get_by_role("row", name="from-terminal")).to_contain_text(re.compile(r"\d%Throttled"))
+    page.goto("/tao/cluster")
+    expect(page.get_by_role("table", name="Jobs that wasted most")).to_contain_text("from-terminal")
 
 
 def test_the_search_covers_every_attempt(api):

@@ -105,7 +105,7 @@ class LogCollector:
         """For how long no rank has printed, and whether that is certain."""
         heard_at = max((follower.heard_at for follower in self.followers.values()), default=monotonic())
         live = [follower for follower in self.followers.values() if not follower.task.done()]
-        return monotonic() - heard_at, bool(live) and all(follower.surely_quiet for follower in live)
+        return monotonic() - heard_at, bool(live) and all(follower.is_up_to_date for follower in live)
 
     def still_for(self) -> int:
         """For how long no running rank has shown a sign of life. It is 0 until all take that for a hang."""

@@ -1,6 +1,7 @@
 """Follows one container's output into the archive and the task log."""
 
 import asyncio
+import math
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
@@ -33,6 +34,7 @@ _POD_STATUS_LAG_SECONDS = 2.0
 # Of all followers together, which leaves the store's threads free for outcomes.
 _MAX_SAVES_PER_SECOND = 25
 _STILL, _STILL_VALID_SECONDS = re.compile(rb"still (\d{1,9})"), 300
+_CATCH_UP_SECONDS, _SAMPLE_VALID_SECONDS = 5.0, 2.0
 _following: set[asyncio.Task[None]] = set()
 
 
@@ -90,6 +92,8 @@ class LogFollower:
         self._show, self._warn, self._on_progress, self._idle_timeout = show, warn, on_progress, idle_timeout
         self._display, self._label = Display(attempt.id, self.heard_at), label_of(attempt, stream)
         self._began = self.heard_at
+        self._opened_at: float | None = None  # When this connection brought its first bytes.
+        self._sampled_at = -math.inf
         self._parser = LogParser(Cursor(), attempt.id, self._copy)
         self._segments, self._stored = 0, Cursor()
         self._pending = bytearray()
@@ -105,6 +109,11 @@ class LogFollower:
         self.task = asyncio.create_task(self._follow())
         _following.add(self.task)
         self.task.add_done_callback(_following.discard)
+
+    @property
+    def is_up_to_date(self) -> bool:
+        """A stream that brings samples of GPUs is never idle. There a new one proves that no output is missing."""
+        return self.surely_quiet or monotonic() - self._sampled_at < _SAMPLE_VALID_SECONDS
 
     def end(self, facts: PodFacts) -> None:
         """The container has stopped, or its pod is gone."""
@@ -171,7 +180,7 @@ class LogFollower:
 
     async def _read(self, *, follow: bool) -> None:
         since, stream = self._parser.reconnect(), self.stream
-        idle_timeout = self._idle_timeout if follow else None
+        idle_timeout, self._opened_at = self._idle_timeout if follow else None, None
         chunks = self._api.log(
             self._namespace, stream.pod, stream.container, since=since, follow=follow, idle_timeout=idle_timeout
         )
@@ -180,6 +189,7 @@ class LogFollower:
                 async for chunk in chunks:
                     self.connected.set()
                     self._limit, self.reading_since = None, self.reading_since or monotonic()
+                    self._opened_at = self._opened_at or monotonic()
                     limit.reschedule(None)
                     await self._consume(chunk)
                     if self._has_all():
@@ -234,11 +244,11 @@ class LogFollower:
         await asyncio.sleep(0)
 
     def _pass_samples(self) -> None:
-        """A stream that brings samples is never idle, so a new one is the proof that nothing else was printed."""
         parser = self._parser
         while parser.samples and (at := parser.printed_at):
             self.on_sample(parser.samples.pop(0), self.stream, at)
-            self.surely_quiet = self._ctx.now() - at < _STILL_VALID_SECONDS
+            if monotonic() - (self._opened_at or math.inf) > _CATCH_UP_SECONDS:
+                self._sampled_at = monotonic()
 
     def _note_life(self, last_word: bytes) -> None:
         """A reader that catches up may meet an old word, which a later one has undone."""

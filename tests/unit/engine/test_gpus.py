@@ -1,6 +1,7 @@
 """What the watcher makes of a pod's samples, and of its faulty GPUs."""
 
 import json
+from contextlib import aclosing
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +18,7 @@ from tao_airflow.state.attempt import PodFacts
 from tao_airflow.store.gpus import add_samples
 from tao_airflow.store.store import Store
 from tao_airflow.training.gpus.views import summary
+from tests.support.fake.api_server import Reply
 from tests.support.fake.world import simulate
 from tests.support.gpu_traces import Trace, line, row
 from tests.support.snapshots import tao_job
@@ -72,6 +74,29 @@ def test_a_rank_that_works_or_cannot_tell_keeps_it_running(other):
 @pytest.mark.parametrize(("first", "fields"), [("", {"stall_timeout": 120}), ("sleep 5; say still 3600; ", {})])
 def test_samples_hide_no_hang(first, fields):
     assert run(first + sampled(600, use=0), **fields).status["reason"] == "StallTimeout"
+
+
+def test_an_old_sample_proves_no_silence():
+    async def scenario(world):
+        def command_of(pod):
+            mark = f"echo @tao-status:{pod['metadata']['labels']['job-name']}@"
+            return f"echo step; {sampled(50)}".replace("say ", mark) * 12 + "exit 0"
+
+        def log(pod, query):
+            async def stream():
+                async with aclosing(whole(pod, query).body) as chunks:
+                    async for chunk in chunks:
+                        if 30 < world.now() - began < 400:
+                            return
+                        yield chunk
+
+            return Reply(200, stream())
+
+        whole, world.controllers.log, world.controllers.command_of = world.controllers.log, log, command_of
+        job_id, began = await world.submit("train", stall_timeout=120, infra_retries=0), world.now()
+        assert (await world.watch(job_id)).outcome.state == "COMPLETE"
+
+    simulate(scenario)
 
 
 def test_the_next_attempt_avoids_a_node_that_stayed_throttled():
