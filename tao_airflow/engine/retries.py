@@ -68,6 +68,7 @@ def _draft(old: Attempt, retry: Retry, history: list[Point], now: float) -> Atte
             furthest(old.earlier.reached, history),
             refused_checkpoints=[*old.earlier.refused_checkpoints, *refused][-_MAX_REFUSED:],
             unsaved_ends=old.earlier.unsaved_ends + has_lost_work(old),
+            checkpoint=next((pod.checkpoint for pod in old.pods.values() if pod.checkpoint), old.earlier.checkpoint),
         ),
         avoidance=Avoidance(retry.avoid_nodes),
     )
