@@ -20,6 +20,7 @@ CASES = (
     "fleet",
     "takeover",
     "gate",
+    "joining",
     "sharing",
     "shipping",
     "big_log",

@@ -21,7 +21,7 @@ def log_retry(what: str, error: BaseException) -> None:
 
 
 async def retry_for(
-    seconds: float, call: Callable[[], Awaitable[T]], when: Callable[[BaseException], bool], what: str
+    seconds: float, call: Callable[[], Awaitable[T]], when: Callable[[Exception], bool], what: str
 ) -> T:
     deadline = monotonic() + seconds
     backoff = 0.0  # The first repeat follows at once.

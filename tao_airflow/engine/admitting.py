@@ -30,6 +30,7 @@ from tao_airflow.state.updates import LogFn, StatusUpdate
 
 _MAX_RESERVATION_SECONDS = 960.0
 _PLACING_SECONDS = 5.0
+_LONG_QUEUE = 200
 _PODS_APPEAR_SECONDS = 15.0
 _POSITION_LOG_SECONDS = 30.0
 _BACKOFF_POLL_SECONDS = 5.0  # For a stop.
@@ -78,7 +79,7 @@ async def passages(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncGenerator
         await asyncio.sleep(min(attempt.admission.not_before - ctx.now(), _BACKOFF_POLL_SECONDS))
         attempt = await ctx.store.attempt(attempt.id)
     while _is_before_gate(attempt := await avoid_blamed_nodes(ctx, attempt)):
-        entry, _ = await _join(ctx, attempt)
+        entry = await _join(ctx, attempt)
         # Only now, since whoever stops a job removes the entry afterwards.
         if not _is_before_gate(attempt := await ctx.store.attempt(attempt.id)):
             await leave_gate(ctx, attempt)
@@ -106,8 +107,12 @@ async def queue_behind_others(ctx: Context, attempt: Attempt) -> bool:
     """Takes the job's place without asking the gate. Returns whether that leaves it waiting among others."""
     if ctx.settings.autoscaled or _backs_off(attempt, ctx.now()) or not _is_before_gate(attempt):
         return False
-    entry, is_alone = await _join(ctx, await avoid_blamed_nodes(ctx, attempt))
-    return not entry.admitted_at and not is_alone
+    attempt, queue = await avoid_blamed_nodes(ctx, attempt), await ctx.store.queue(ctx.now())
+    others = queue.on_cluster(attempt.cluster_fingerprint).keys() - {attempt.first_id}
+    # Whoever waits for it joins for many jobs in one write, and each gets the place that is due to it.
+    if len(others) >= _LONG_QUEUE and attempt.first_id not in queue.entries:
+        return True
+    return not (await _join(ctx, attempt)).admitted_at and bool(others)
 
 
 def _is_before_gate(attempt: Attempt) -> bool:
@@ -150,7 +155,7 @@ async def wait_to_resume(ctx: Context, attempt: Attempt, log: LogFn) -> Standing
     """For a Job that has given its GPUs back."""
     progress = _Progress(log, ctx.now)
     while True:
-        entry, _ = await _join(ctx, attempt)
+        entry = await _join(ctx, attempt)
         async with aclosing(standings(ctx, attempt.cluster, attempt.first_id, entry)) as news:
             async for standing in news:
                 if standing.entry.admitted_at:
@@ -183,7 +188,7 @@ async def keep_place_for_retry(ctx: Context, attempt: Attempt) -> None:
     """Its GPUs come free before its retry can ask for them, and would go to a later job."""
     entry, demand = await _entry_of(ctx, attempt, await demand_of_attempt(ctx, attempt))
     entry.reason = "Its pods are ending, and it keeps its place until the cause is known."
-    entry.expires_at = ctx.now() + attempt.job_field("grace_period") + LEASE_SECONDS
+    entry.kept_seconds = attempt.job_field("grace_period")
 
     def join(queue: GateQueue, now: float) -> None:
         if queue.entries.get(attempt.first_id, entry).job_id == attempt.id:  # Else its retry is there already.
@@ -231,11 +236,10 @@ async def _change(ctx: Context, change: Callable[[GateQueue, float], object]) ->
         await ctx.store.within(_PLACING_SECONDS).update_queue(change, ctx.now)
 
 
-async def _join(ctx: Context, attempt: Attempt) -> tuple[QueueEntry, bool]:
-    """Its entry, and whether that is the only one on its cluster."""
+async def _join(ctx: Context, attempt: Attempt) -> QueueEntry:
     entry, demand = await _entry_of(ctx, attempt, await demand_of_attempt(ctx, attempt))
     queue = await ctx.store.update_queue(lambda queue, now: queue.join(attempt.first_id, entry, demand, now), ctx.now)
-    return queue.entries[attempt.first_id], len(queue.on_cluster(entry.cluster)) == 1
+    return queue.entries[attempt.first_id]
 
 
 async def _entry_of(ctx: Context, attempt: Attempt, demand: Demand) -> tuple[QueueEntry, Json]:

@@ -1,6 +1,7 @@
 """Saves an attempt's logs and the cause of its end. Only then may its Job expire."""
 
 import asyncio
+import dataclasses
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from tao_airflow.compat import metrics
 from tao_airflow.context import Context
 from tao_airflow.engine.bad_nodes import record_blame
+from tao_airflow.engine.deadline import STORE_PATIENCE_SECONDS
 from tao_airflow.engine.diagnosis.failure import Output, after_progress, diagnose
 from tao_airflow.engine.diagnosis.left_out import with_left_out
 from tao_airflow.engine.diagnosis.log_rules import load_rules
@@ -15,7 +17,7 @@ from tao_airflow.engine.diagnosis.stacks import LOG_PREFIX
 from tao_airflow.engine.logs.collector import save_progress
 from tao_airflow.engine.logs.display import readable_lines
 from tao_airflow.engine.logs.follower import pod_copy_path
-from tao_airflow.errors import InvalidInput, PermanentError
+from tao_airflow.errors import InvalidInput, PermanentError, StoreUnavailable
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.pod.facts import current_ranks
 from tao_airflow.state.attempt import Attempt, PodFacts, Role
@@ -129,3 +131,11 @@ async def output_of_ranks(
     with suppress(PermanentError):
         earlier = (await ctx.store.attempt(attempt.retry_of)).outcome if attempt.retry_of else None
     return Output(tails, rules, earlier.reason if earlier else None)
+
+
+async def output_at_hand(ctx: Context, attempt: Attempt, ranks: list[PodFacts], log: LogFn) -> Output:
+    """For a stop, which does not wait for the store."""
+    impatient = dataclasses.replace(ctx, store=ctx.store.within(STORE_PATIENCE_SECONDS))
+    with suppress(StoreUnavailable):
+        return await output_of_ranks(impatient, attempt, ranks, attempt.archive.streams, log)
+    return Output({}, None, None)

@@ -6,7 +6,7 @@ import math
 from tao_airflow.context import Context
 from tao_airflow.engine.diagnosis.failure import diagnose_hang
 from tao_airflow.engine.diagnosis.installing import is_installing
-from tao_airflow.engine.finalize import output_of_ranks
+from tao_airflow.engine.finalize import output_at_hand, output_of_ranks
 from tao_airflow.engine.logs.collector import LogCollector
 from tao_airflow.engine.observer import Observer
 from tao_airflow.engine.stacks import keep_stacks, running_pods
@@ -88,7 +88,7 @@ class HangDetector:
         ctx, attempt = self._ctx, self._observer.attempt
         await self._logs.save()
         ranks = current_ranks(attempt.pods)
-        output = await output_of_ranks(ctx, attempt, ranks, attempt.archive.streams, self._log)
+        output = await output_at_hand(ctx, attempt, ranks, self._log)
         stacks = await keep_stacks(ctx, attempt, self._log)
         has_steps = self._logs.has_seen_step or bool(attempt.earlier.reached)
         outcome = await asyncio.to_thread(diagnose_hang, self._observer.job, reason, ranks, output, stacks, has_steps)

@@ -1,6 +1,7 @@
 """Reads snapshots of an attempt's Job, and saves what has changed."""
 
 import copy
+import dataclasses
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 
 from tao_airflow.compat import metrics
 from tao_airflow.context import Context
+from tao_airflow.engine.deadline import STORE_PATIENCE_SECONDS, stop_in_cluster
 from tao_airflow.engine.diagnosis.assessment import decide, failure_of
 from tao_airflow.engine.diagnosis.elastic import with_departures
 from tao_airflow.engine.diagnosis.suspension import has_run_unseen, unseen_seconds
@@ -15,7 +17,7 @@ from tao_airflow.engine.logs.collector import streams_in
 from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.records import record_transition
 from tao_airflow.engine.submission import find_lost_job
-from tao_airflow.errors import PermanentError
+from tao_airflow.errors import PermanentError, StoreUnavailable, TaoError
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.parts import Queue
 from tao_airflow.pod.facts import current_ranks, kueue_queue_of, merge_pod_facts, update_pod_facts
@@ -25,6 +27,7 @@ from tao_airflow.state.reasons import Reason
 from tao_airflow.state.snapshot import JobSnapshot
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, StatusUpdate, no_log
+from tao_airflow.store.store import is_outage
 
 
 def queue_kind(job: TaoJob) -> str | None:
@@ -136,6 +139,45 @@ class Observer:
         if update != self._last_update:
             self._last_update = update
             self._log(update)
+
+
+class SteadyObserver(Observer):
+    """For a watcher, whose timeouts must run on while the store is full or down."""
+
+    def __init__(self, ctx: Context, attempt: Attempt, log: LogFn) -> None:
+        super().__init__(ctx, attempt, log)
+        self.is_behind = False  # The store lacks something, so `report` is due again soon.
+        self._patient = ctx
+
+    async def report(self, finding: Outcome | Wait | None) -> None:
+        try:
+            await self._report_within(0 if self.is_behind else STORE_PATIENCE_SECONDS, finding)
+            self.is_behind = False
+        except StoreUnavailable as error:
+            if not is_outage(error):
+                raise
+            if isinstance(finding, Outcome):
+                await self._free_gpus(finding, error)
+                await super().report(finding)
+            else:
+                self.attempt.set_wait(finding, self._ctx.now())
+                self.is_behind, self._has_reported = True, False
+
+    async def _report_within(self, seconds: float, finding: Outcome | Wait | None) -> None:
+        self._ctx = dataclasses.replace(self._patient, store=self._patient.store.within(seconds))
+        try:
+            await super().report(finding)
+        finally:
+            self._ctx = self._patient
+
+    async def _free_gpus(self, outcome: Outcome, fault: StoreUnavailable) -> None:
+        """A provisional outcome is that of pods which end by themselves, and whose cause a deadline would hide."""
+        attempt = self.attempt
+        if outcome.state != "COMPLETE" and not outcome.provisional:
+            api = self._ctx.clusters[attempt.cluster]
+            with suppress(TaoError):
+                if await stop_in_cluster(api, attempt.namespace, attempt.id, outcome, exact=True):
+                    self._log(f"Warning: the job is stopped as {outcome.reason}, to be recorded later. {fault}")
 
 
 async def fetch_snapshot(ctx: Context, attempt: Attempt) -> JobSnapshot:

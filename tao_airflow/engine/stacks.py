@@ -10,7 +10,7 @@ from tao_airflow.context import Context
 from tao_airflow.engine.diagnosis.stacks import LOG_PREFIX, Process, Stacks, compare, read_processes
 from tao_airflow.engine.observer import observe_once
 from tao_airflow.engine.opening import require_same_cluster
-from tao_airflow.errors import Refused, TaoError
+from tao_airflow.errors import Refused, StoreUnavailable, TaoError
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.kube.exec import Streams, run_in_pod
 from tao_airflow.pod.facts import current_ranks
@@ -57,7 +57,8 @@ async def keep_stacks(ctx: Context, attempt: Attempt, log: LogFn) -> Stacks | No
     with suppress(TaoError):
         if pods := running_pods(attempt):
             stacks = await _take_stacks(ctx, attempt)
-            await ctx.store.within(0).replace_json(_stacks_file(attempt.id), msgspec.to_builtins(stacks))
+            with suppress(StoreUnavailable):
+                await ctx.store.within(0).replace_json(_stacks_file(attempt.id), msgspec.to_builtins(stacks))
             lines = "\n".join(LOG_PREFIX + line for line in stacks.lines()[:_MAX_LOGGED_LINES])
             if any(process.frames for process in stacks.processes):
                 with suppress(TaoError, TimeoutError):

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
 from tao_airflow.context import Context
+from tao_airflow.engine.deadline import STORE_PATIENCE_SECONDS, stop_in_cluster
 from tao_airflow.engine.observer import observe_once
 from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.planning import default_target
@@ -18,15 +19,10 @@ from tao_airflow.errors import (
     StoreUnavailable,
     TaoError,
 )
-from tao_airflow.kube.api import Api
-from tao_airflow.pod.facts import condition
-from tao_airflow.state import labels
 from tao_airflow.state.attempt import Attempt, ClusterRef
-from tao_airflow.state.ids import check_id
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
 
-_STORE_PATIENCE_SECONDS = 5.0
 _STORE_FAULTS = (StoreUnavailable, DamagedFile, NewerFormat, MissingConnection)
 Place = tuple[ClusterRef, str]
 
@@ -36,7 +32,7 @@ async def request_stop(ctx: Context, job_id: str, outcome: Outcome, place: Place
 
     `place` is the cluster and namespace to look in if the store cannot even be read.
     """
-    impatient = dataclasses.replace(ctx, store=ctx.store.within(_STORE_PATIENCE_SECONDS))
+    impatient = dataclasses.replace(ctx, store=ctx.store.within(STORE_PATIENCE_SECONDS))
     try:
         return await save_stop(impatient, job_id, outcome)
     except _STORE_FAULTS as error:
@@ -45,31 +41,12 @@ async def request_stop(ctx: Context, job_id: str, outcome: Outcome, place: Place
         attempt = await ctx.store.within(0).latest_attempt(job_id)
         job_id, place = attempt.first_id, (attempt.cluster, attempt.namespace)
     cluster, namespace = place or await default_target(ctx, ClusterRef().conn_id)
-    if not (names := await _stop_in_cluster(ctx.clusters[cluster], namespace, job_id, outcome)):
+    if not (names := await stop_in_cluster(ctx.clusters[cluster], namespace, job_id, outcome)):
         raise type(fault)(f"{fault} No running Job of {job_id} was found in namespace {namespace}.")
     raise StopNotRecorded(
         f"The pods of {', '.join(names)} are being stopped, but that is not recorded yet. The next watcher, `status` "
         f"or janitor that can use the store does that. {fault}"
     )
-
-
-async def _stop_in_cluster(api: Api, namespace: str, job_id: str, outcome: Outcome) -> list[str]:
-    """A deadline ends the pods and keeps the Job, so its annotation can tell a later watcher why."""
-    changes = {
-        "metadata": {"annotations": {labels.STOPPED: f"{outcome.reason}: {outcome.message}"}},
-        "spec": {"activeDeadlineSeconds": 1},
-    }
-    stopped = []
-    for label in (labels.JOB_ID, labels.FIRST_ATTEMPT):
-        for job in await api.items("Job", namespace, labelSelector=f"{label}={check_id(job_id)}"):
-            name = job["metadata"]["name"]
-            is_finished = condition(job, "Complete", "Failed") and labels.STOPPED not in job["metadata"].get(
-                "annotations", {}
-            )
-            if name not in stopped and not is_finished:
-                await api.patch("Job", namespace, name, changes, uid=job["metadata"]["uid"])
-                stopped.append(name)
-    return stopped
 
 
 async def save_stop(ctx: Context, job_id: str, outcome: Outcome) -> Attempt:

@@ -4,17 +4,19 @@ It starts from what the store says, so any process can take over at any point, a
 """
 
 import asyncio
+import dataclasses
 from contextlib import closing, suppress
 
 from tao_airflow.context import Context
 from tao_airflow.engine import admitting
+from tao_airflow.engine.deadline import STORE_PATIENCE_SECONDS
 from tao_airflow.engine.diagnosis.assessment import expiry, failure_of
 from tao_airflow.engine.finalize import output_of_ranks
 from tao_airflow.engine.gang import GangPlacement
 from tao_airflow.engine.hangs import HangDetector
 from tao_airflow.engine.job_secret import detach_secret
 from tao_airflow.engine.logs.collector import LogCollector
-from tao_airflow.engine.observer import Observer, queue_kind
+from tao_airflow.engine.observer import SteadyObserver, queue_kind
 from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.records import record_lost_contact
 from tao_airflow.engine.resizing import Resizer
@@ -78,8 +80,10 @@ async def _wait_for_submit(ctx: Context, attempt: Attempt, log: LogFn) -> Attemp
 
 class _Watcher:
     def __init__(self, ctx: Context, attempt: Attempt, log: LogFn, output: LogFn | None) -> None:
+        store = ctx.store.telling(lambda error: log(f"Warning: nothing of the job is saved for now. {error}"))
+        ctx = dataclasses.replace(ctx, store=store)
         self._ctx, self._log, self._api = ctx, log, ctx.clusters[attempt.cluster]
-        self._observer = Observer(ctx, attempt, log)
+        self._observer = SteadyObserver(ctx, attempt, log)
         self._has_kept_place = False
         hang_timeout = min(filter(None, (self._job.stall_timeout, self._job.progress_timeout)), default=None)
         self._logs = LogCollector(ctx, log, output, hang_timeout)
@@ -125,7 +129,7 @@ class _Watcher:
             finding = await self._observer.assess(snapshot)
         await self._keep_place(snapshot, finding)
         await self._observer.report(finding)
-        delays = [await self._hangs.check()]
+        delays = [await self._hangs.check(), STORE_PATIENCE_SECONDS if self._observer.is_behind else None]
         delays += [await each.check(self._attempt, self._job, snapshot) for each in (gang, resizer)]
         if due := expiry(self._job, self._attempt, self._ctx.now()):
             delays.append(due[0] - self._ctx.now())

@@ -11,8 +11,8 @@ from tao_airflow.job.requirements import asks_for_packages
 from tao_airflow.pod.code import path_in_results, travels_in_config_maps
 from tao_airflow.pod.command import full_command, may_hide_a_crash, on_term
 from tao_airflow.pod.launchers import RENDEZVOUS_CONF, mpi_port, torchrun_variables
-from tao_airflow.pod.resuming import RULE_FILES, hook_files, hook_variables, rule_variables
 from tao_airflow.pod.requirements import requirements_variables
+from tao_airflow.pod.resuming import RULE_FILES, hook_files, hook_variables, rule_variables
 from tao_airflow.pod.templates import script
 from tao_airflow.scheduling.capacity.node_versions import MinimumVersions
 from tao_airflow.settings import Settings

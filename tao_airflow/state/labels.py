@@ -9,5 +9,6 @@ RANK = "batch.kubernetes.io/job-completion-index"
 FIRST_ATTEMPT = "tao-airflow/first-attempt"
 # On a Job that was stopped while the store could not be written: "<reason>: <message>".
 STOPPED = "tao-airflow/stopped"
+OUTCOME = "tao-airflow/outcome"  # Beside it: the whole outcome, as JSON.
 KUEUE_QUEUE = "kueue.x-k8s.io/queue-name"
 KUEUE_PRIORITY = "kueue.x-k8s.io/priority-class"

@@ -27,7 +27,8 @@ class QueueEntry(Struct, kw_only=True, omit_defaults=True):
     class_priority: int = 0  # The value of its PriorityClass.
     max_seconds: float | None = None
     reservation_seconds: float = LEASE_SECONDS
-    expires_at: float = 0.0
+    kept_seconds: float = 0.0  # How much longer than a lease it lasts unrenewed, as its job's pods end.
+    expires_at: float = 0.0  # By the store's clock.
     reason: str = ""  # What it waits for, or what the gate said as it was admitted.
     admitted_at: float | None = None
     nodes: list[str] = []
@@ -47,6 +48,11 @@ class QueueEntry(Struct, kw_only=True, omit_defaults=True):
     @property
     def lease_seconds(self) -> float:
         return self.reservation_seconds if self.admitted_at else LEASE_SECONDS
+
+    def limit_expiry(self, now: float) -> None:
+        """One that is further off than any that is given comes from a clock that was wrong."""
+        if self.expires_at > (latest := now + self.lease_seconds + self.kept_seconds) + _RENEW_AFTER_SECONDS:
+            self.expires_at = latest
 
     def admit(self, nodes: list[str], reason: str, now: float, *, is_guess: bool = False) -> None:
         self.admitted_at, self.nodes, self.reason, self.is_guess = now, nodes, reason, is_guess
@@ -71,7 +77,7 @@ class GateQueue(Struct, kw_only=True):
         """Safe to repeat. A waiting entry is left for its gate to renew, with all its others in one write."""
         known = self.entries.get(key)
         if not known or known.submitted or (known.job_id, known.demand) != (entry.job_id, entry.demand):
-            self.entries[key] = msgspec.structs.replace(entry, expires_at=max(entry.expires_at, now + LEASE_SECONDS))
+            self.entries[key] = msgspec.structs.replace(entry, expires_at=now + LEASE_SECONDS + entry.kept_seconds)
             self.demands[entry.demand] = demand
         elif known.admitted_at:
             self.renew([key], now)
@@ -91,6 +97,10 @@ class GateQueue(Struct, kw_only=True):
     def leave(self, key: str, job_id: str) -> None:
         if key in self.entries and self.entries[key].job_id == job_id:
             del self.entries[key]
+
+    def drop_damaged(self) -> None:
+        """A demand's key is its checksum. Its entries then count as expired, and their jobs join again."""
+        self.demands = {key: demand for key, demand in self.demands.items() if demand_key(demand) == key}
 
     def drop_expired(self, now: float) -> None:
         self.entries = {

@@ -3,19 +3,22 @@
 import asyncio
 import contextvars
 import copy
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from tao_airflow.retrying import retry_for
+from tao_airflow.retrying import monotonic, retry_for
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.lease import Holders
+from tao_airflow.state.queue import GateQueue
 from tao_airflow.state.sweep import Sweep
+from tao_airflow.store.queue_writer import Change, QueueWriter
 from tao_airflow.store.store import Store, is_outage
 
 T = TypeVar("T")
 P = ParamSpec("P")
+_BRIEF_OUTAGE_SECONDS, _REMINDER_SECONDS = 3.0, 600.0
 
 
 def _in_thread(
@@ -28,7 +31,8 @@ class AsyncStore:
     def __init__(self, store: Store, outage_timeout: float) -> None:
         self.blocking = store
         self._outage_timeout = outage_timeout
-        self._identity = ""
+        self._identity, self._queue_writer = "", QueueWriter()
+        self._on_outage: Callable[[Exception], None] = lambda _: None
         # Threads of its own, so that a hung store cannot starve the rest of a triggerer.
         self._threads = ThreadPoolExecutor(8, thread_name_prefix="tao-store")
 
@@ -38,17 +42,44 @@ class AsyncStore:
         other._outage_timeout = min(outage_timeout, self._outage_timeout)
         return other
 
+    def telling(self, warn: Callable[[Exception], object]) -> "AsyncStore":
+        """The same store, which says now and then why it keeps its callers waiting."""
+        other, silent_until = copy.copy(self), 0.0
+
+        def on_outage(error: Exception) -> None:
+            nonlocal silent_until
+            if monotonic() >= silent_until:
+                silent_until = monotonic() + _REMINDER_SECONDS
+                warn(error)
+
+        other._on_outage = on_outage
+        return other
+
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     async def call(self, blocking: Callable[..., T], *args: Any) -> T:
         """For any function that blocks on the store."""
+        return await self._through_outage(partial(self._once, blocking, *args))
 
-        async def once() -> T:
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._threads, contextvars.copy_context().run, blocking, *args)
+    async def _once(self, blocking: Callable[..., T], *args: Any) -> T:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._threads, contextvars.copy_context().run, blocking, *args)
 
-        return await retry_for(self._outage_timeout, once, is_outage, "A call to the store")
+    async def _through_outage(self, call: Callable[[], Awaitable[T]]) -> T:
+        began = monotonic()
+
+        def goes_on(error: Exception) -> bool:
+            if is_outage(error) and monotonic() >= began + _BRIEF_OUTAGE_SECONDS:
+                self._on_outage(error)
+            return is_outage(error)
+
+        return await retry_for(self._outage_timeout, call, goes_on, "A call to the store")
+
+    async def update_queue(self, change: Change, clock: Callable[[], float]) -> GateQueue:
+        """The queue that it returns is shared, and only to be read."""
+        write = partial(self._once, partial(self.blocking.update_queue, clock=clock))
+        return await self._through_outage(partial(self._queue_writer.apply, change, write))
 
     async def query(self, function: Callable[Concatenate[Store, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """For one that takes the blocking store first."""
@@ -87,7 +118,6 @@ class AsyncStore:
     progress = _in_thread(Store.progress)
     update_progress = _in_thread(Store.update_progress)
     queue = _in_thread(Store.queue)
-    update_queue = _in_thread(Store.update_queue)
     blames = _in_thread(Store.blames)
     update_blames = _in_thread(Store.update_blames)
     known_namespaces = _in_thread(Store.known_namespaces)

@@ -15,6 +15,9 @@ class Backend(Protocol):
     def update(self, key: str, change: Callable[[bytes | None], bytes]) -> bytes:
         """Replace the content with `change(content)`, losing no racing update. `change` may run more than once."""
 
+    def shared_time(self, now: float) -> float:
+        """This machine's time `now`, by the store's clock. It never fails."""
+
     def names(self, folder: str) -> list[str]:
         """The files directly in a folder, sorted."""
 

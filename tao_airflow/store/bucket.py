@@ -3,6 +3,7 @@
 import random
 import threading
 import time
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 from tao_airflow.compat.connections import find_connection, missing_connection
 from tao_airflow.errors import InvalidInput, MissingConnection, StoreUnavailable
 from tao_airflow.job.clouds import Cloud
+from tao_airflow.store.clock import StoreClock
 
 _MAX_RACES = 100
 
@@ -27,6 +29,7 @@ class BucketBackend(ABC):
         self._client: Any = None
         self._should_reconnect = False
         self._connecting = threading.Lock()
+        self._clock = StoreClock(self._stamp)
 
     @abstractmethod
     def delete(self, key: str) -> None: ...
@@ -37,6 +40,9 @@ class BucketBackend(ABC):
     @abstractmethod
     def _head(self, key: str) -> object:
         """The metadata, which is empty or None if there is no such object."""
+
+    @abstractmethod
+    def _written_at(self, key: str) -> float: ...
 
     @abstractmethod
     def _put(self, key: str, data: bytes, replaces: StoredObject | None) -> bool:
@@ -70,6 +76,16 @@ class BucketBackend(ABC):
                 return new
             time.sleep(random.uniform(0, min(0.02 * races, 0.5)))
         raise self._contended(key)
+
+    def shared_time(self, now: float) -> float:
+        return self._clock.corrected(now)
+
+    def _stamp(self) -> float:
+        self.create(key := f"probes/{uuid.uuid4().hex}", b"time")
+        try:
+            return self._written_at(key)
+        finally:
+            self.delete(key)
 
     def names(self, folder: str) -> list[str]:
         return sorted(name for name in self._list(folder, recursive=False) if name and name[0] != ".")

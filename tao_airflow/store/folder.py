@@ -1,19 +1,23 @@
 """The store in a folder, local or on a shared file system."""
 
-import fcntl
+import errno
 import os
 import shutil
+import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from tao_airflow.errors import StoreUnavailable
+from tao_airflow.store.clock import StoreClock
+from tao_airflow.store.locks import Locks, lock_of
 
 
 class FolderBackend:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, self_healing: Iterable[str] = ()) -> None:
         self.root = root
+        self._locks, self._clock = Locks({root / key for key in self_healing}), StoreClock(self._stamp)
 
     def read(self, key: str) -> bytes | None:
         with self._explained():
@@ -30,21 +34,40 @@ class FolderBackend:
             except FileExistsError:
                 return False
             except OSError:  # SMB and most FUSE file systems have no hard links.
-                with _locked(path):
-                    if path.exists():
-                        return False
-                    draft.replace(path)
+                found: list[bytes | None] = []
+
+                def unless_there(old: bytes | None) -> bytes:
+                    found.append(old)
+                    return data if old is None else old
+
+                self.update(key, unless_there)
+                return found[-1] is None
             return True
 
     def update(self, key: str, change: Callable[[bytes | None], bytes]) -> bytes:
+        """What changes nothing takes no lock."""
         path = self.root / key
-        with self._explained(), _locked(path):
-            old = self.read(key)
-            new = change(old)
-            if new != old:
-                with _draft(path, new) as draft:
-                    draft.replace(path)
+        with self._explained():
+            new = change(old := self.read(key))
+            while new != old:
+                with self._locks.turn(path) as draft:
+                    if (current := self.read(key)) != old:
+                        new = change(old := current)
+                    try:
+                        _write(draft, "r+b", new)
+                        draft.replace(path)
+                        break
+                    except OSError as error:
+                        if error.errno not in (errno.ENOENT, errno.ESTALE):  # Else it was overtaken, and starts again.
+                            raise
             return new
+
+    def shared_time(self, now: float) -> float:
+        return self._clock.corrected(now)
+
+    def _stamp(self) -> float:
+        with self._explained(), tempfile.TemporaryFile(dir=self.root, prefix=".") as file:
+            return os.fstat(file.fileno()).st_mtime
 
     def names(self, folder: str) -> list[str]:
         with self._explained():
@@ -56,7 +79,7 @@ class FolderBackend:
 
     def delete(self, key: str) -> None:
         with self._explained():
-            for path in (self.root / key, _lock_of(self.root / key)):
+            for path in (self.root / key, lock_of(self.root / key)):
                 path.unlink(missing_ok=True)
 
     def delete_folder(self, folder: str) -> None:
@@ -67,9 +90,10 @@ class FolderBackend:
         try:
             yield
         except OSError as error:
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            fix = "Make room on its disk" if is_full else "Make that folder writable for Airflow"
             raise StoreUnavailable(
-                f"The store at {self.root} cannot be used: {error}. "
-                "Make that folder writable for Airflow, or point [tao] store at another."
+                f"The store at {self.root} cannot be used: {error}. {fix}, or point [tao] store at another."
             ) from error
 
 
@@ -78,23 +102,14 @@ def _draft(path: Path, data: bytes) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+        _write(draft, "wb", data)
         yield draft
     finally:
         draft.unlink(missing_ok=True)
 
 
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with _lock_of(path).open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-
-
-def _lock_of(path: Path) -> Path:
-    """NVIDIA's tools lock the same file, so they and we can update one record."""
-    return path.with_name(f".{path.name}.lock")
+def _write(path: Path, mode: str, data: bytes) -> None:
+    with path.open(mode) as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())

@@ -23,7 +23,7 @@ class LeaseStore:
         if not ids:
             self._backend.delete(f"{_FOLDER}/{name}")
             return
-        machine, namespace = _this_machine()
+        (machine, namespace), now = _this_machine(), self._backend.shared_time(now)
         lease = Lease(
             host=host, machine=machine, pid_namespace=namespace, pid=os.getpid(), until=now + LEASE_SECONDS, ids=ids
         )
@@ -40,11 +40,16 @@ class LeaseStore:
                 self._backend.delete(f"{_FOLDER}/{name}")
 
     def _read_if_live(self, name: str, now: float) -> Lease | None:
-        """A process that has died on this very machine is known to be gone before its lease ends."""
+        """A process that has died on this very machine is known to be gone before its lease ends.
+
+        No lease is given for long, so one that ends far ahead is from a clock that was wrong.
+        """
+        now = self._backend.shared_time(now)
         with suppress(msgspec.DecodeError, UnicodeDecodeError, psutil.Error):
             lease = msgspec.json.decode(self._backend.read(f"{_FOLDER}/{name}") or b"", type=Lease)
             is_local = (lease.machine, lease.pid_namespace) == _this_machine()
-            if lease.until > now and not (is_local and _has_ended(psutil.Process(lease.pid))):
+            is_current = now < lease.until <= now + 2 * LEASE_SECONDS
+            if is_current and not (is_local and _has_ended(psutil.Process(lease.pid))):
                 return lease
         return None
 

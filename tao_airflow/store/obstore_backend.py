@@ -44,6 +44,11 @@ class ObstoreBackend(BucketBackend):
     def _head(self, key: str) -> object:
         return self._call(lambda client: client.head(self._prefix + key))
 
+    def _written_at(self, key: str) -> float:
+        if not (found := self._call(lambda client: client.head(self._prefix + key))):
+            raise self._unavailable(f"{key} is missing, though it was just written")
+        return float(found["last_modified"].timestamp())
+
     def _put(self, key: str, data: bytes, replaces: StoredObject | None) -> bool:
         mode = replaces.version if replaces else "create"
         return self._call(lambda client: client.put(self._prefix + key, data, mode=mode)) is not None

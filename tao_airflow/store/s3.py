@@ -5,7 +5,7 @@ from typing import Any
 
 from tao_airflow.store.bucket import BucketBackend, StoredObject
 
-_LOST_RACE = {"PreconditionFailed", "ConditionalRequestConflict"}
+_LOST_RACE = {"PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"}  # The last, against a deletion.
 
 
 class S3Backend(BucketBackend):
@@ -20,6 +20,9 @@ class S3Backend(BucketBackend):
 
     def _head(self, key: str) -> dict[str, Any]:
         return self._call("head_object", Key=self._prefix + key, tolerate={"404"})
+
+    def _written_at(self, key: str) -> float:
+        return float(self._call("head_object", Key=self._prefix + key)["LastModified"].timestamp())
 
     def _put(self, key: str, data: bytes, replaces: StoredObject | None) -> bool:
         def put(**condition: Any) -> bool:

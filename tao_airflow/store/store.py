@@ -80,7 +80,7 @@ class Store:
                     "(or gs://, az://). Set it to one of those; keys belong in the Connection."
                 )
             self.location = str(self.folder)
-            self._backend = backend or FolderBackend(self.folder)
+            self._backend = backend or FolderBackend(self.folder, self_healing=[_QUEUE_KEY])
         self.code = CodeStore(self._backend, self.location)
         self.leases = LeaseStore(self._backend)
 
@@ -164,7 +164,14 @@ class Store:
         return is_id(sweep_id) and self._backend.read(_sweep_key(sweep_id)) is not None
 
     def update_sweep(self, sweep_id: str, change: Callable[[Sweep], object]) -> Sweep:
-        sweep = self._update(_sweep_key(sweep_id), Sweep, change, sweep_id)
+        key = _sweep_key(sweep_id)
+
+        def rewrite(data: bytes | None) -> bytes:
+            encode = _compact_encoder(data, sweep := self._decode(key, data, Sweep, sweep_id))
+            change(sweep)
+            return encode()
+
+        sweep = self._decode(key, self._backend.update(key, rewrite), Sweep, sweep_id)
         if sweep.outcome and not sweep.secret.name:
             self._backend.delete(f"active-sweeps/{sweep_id}")
         return sweep
@@ -230,20 +237,22 @@ class Store:
     def queue(self, now: float) -> GateQueue:
         """A damaged one reads as empty, and its jobs join again."""
         queue = self._or_empty(_QUEUE_KEY, self._backend.read(_QUEUE_KEY), GateQueue)
-        queue.drop_expired(now)
+        queue.drop_damaged()
+        if queue.entries:
+            queue.drop_expired(self._backend.shared_time(now))
         return queue
 
     def update_queue(self, change: Callable[[GateQueue, float], object], clock: Callable[[], float]) -> GateQueue:
-        """`change` gets the time of each try, since a write may lose many races."""
+        """`change` gets the store's time at each try, since a write may lose many races."""
 
         def rewrite(data: bytes | None) -> bytes:
-            queue, now = self._or_empty(_QUEUE_KEY, data, GateQueue), clock()
-            before = msgspec.to_builtins(queue)
+            queue, now = self._or_empty(_QUEUE_KEY, data, GateQueue), self._backend.shared_time(clock())
+            encode = _compact_encoder(data if queue.entries else None, queue)
+            queue.drop_damaged()
             queue.drop_expired(now)
             change(queue, now)
             queue.drop_expired(now)
-            stored = msgspec.json.decode(data) if data and before["entries"] else before
-            return msgspec.json.encode(with_unknown_fields(stored, before, msgspec.to_builtins(queue)))
+            return encode()
 
         return self._or_empty(_QUEUE_KEY, self._backend.update(_QUEUE_KEY, rewrite), GateQueue)
 
@@ -331,8 +340,7 @@ class Store:
             value = self._decode(key, data, kind, job_id)
             before = _as_stored(value)
             change(value)
-            changed = with_unknown_fields(msgspec.json.decode(data or b""), before, _as_stored(value))
-            return msgspec.json.encode(changed) if kind is Sweep else _encode(changed)
+            return _encode(with_unknown_fields(msgspec.json.decode(data or b""), before, _as_stored(value)))
 
         return self._decode(key, self._backend.update(key, rewrite), kind, job_id)
 
@@ -368,6 +376,14 @@ def _attempt_key(job_id: str) -> str:
 
 def _sweep_key(sweep_id: str) -> str:
     return f"sweeps/{check_id(sweep_id)}.json"
+
+
+def _compact_encoder(data: bytes | None, value: object) -> Callable[[], bytes]:
+    """For a large `value`, read from `data` and about to change. Merging is slow, and only for unknown fields."""
+    if data is None or msgspec.json.encode(value) == data:
+        return lambda: msgspec.json.encode(value)
+    stored, before = msgspec.json.decode(data), msgspec.to_builtins(value)
+    return lambda: msgspec.json.encode(with_unknown_fields(stored, before, msgspec.to_builtins(value)))
 
 
 def _as_stored(value: object) -> Any:

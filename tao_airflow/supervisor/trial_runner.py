@@ -10,13 +10,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
+from tao_airflow.engine.deadline import STORE_PATIENCE_SECONDS
 from tao_airflow.engine.job_secret import create_sweeps_secret
 from tao_airflow.engine.observer import observe_once
 from tao_airflow.engine.opening import open_attempt
 from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.stopping import request_stop
 from tao_airflow.engine.watching import stop_job
-from tao_airflow.errors import DamagedFile, InvalidInput, NeedsCredentials, Refused, TaoError
+from tao_airflow.errors import DamagedFile, InvalidInput, NeedsCredentials, Refused, StoreUnavailable, TaoError
 from tao_airflow.reporting.mlflow.runs import catch_up, track_briefly
 from tao_airflow.state.attempt import Attempt, Phase
 from tao_airflow.state.outcome import Outcome, canceled
@@ -79,7 +80,7 @@ class TrialRunner:
                 f"The sweep has used its max_gpu_hours of {self.sweep.search.max_gpu_hours:g}, "
                 "counting what it keeps back for stopping its trials."
             )
-            await self._save(Sweep.request_stop, canceled(Reason.BUDGET_SPENT, spent))
+            await self._stop_all(canceled(Reason.BUDGET_SPENT, spent))
         for trial in self.sweep.running:
             if trial.number not in self._followed:
                 self._followed.add(trial.number)
@@ -89,14 +90,20 @@ class TrialRunner:
                 if trial.job_id and trial.number not in self._stopped and (why := await self._why_stop(trial)):
                     self._stopped.add(trial.number)
                     self._start(self._stop(trial.job_id, why))
-        if self._has_free_slot() and not self._unsubmitted and await self._has_secret():
-            await self._ask()
+        if self._has_free_slot() and not self._unsubmitted and await self._has_secret() and await self._ask():
             return 0
         if not self.sweep.running and not rules.wants_more(self.sweep):
             await self._save(Sweep.end, rules.outcome_of(self.sweep), len(self.sweep.trials), self._ctx.now())
         # Often while a trial is young, since it may be short.
         age = self._ctx.now() - max((trial.asked_at for trial in self.sweep.running), default=self._ctx.now())
         return min(0.5 + age / 100, _MAX_POLL_SECONDS, math.inf if self.sweep.stop else seconds)
+
+    async def _stop_all(self, why: Outcome) -> None:
+        if not await self._try_to_save(Sweep.request_stop, why):
+            place = self.sweep.cluster, self.sweep.namespace
+            stops = [request_stop(self._ctx, trial.job_id, why, place) for trial in self.sweep.running if trial.job_id]
+            await asyncio.gather(*stops, return_exceptions=True)
+            await self._save(Sweep.request_stop, why)
 
     def _has_free_slot(self) -> bool:
         return rules.wants_more(self.sweep) and len(self.sweep.running) < self.sweep.search.parallel
@@ -151,10 +158,10 @@ class TrialRunner:
             return False
         return True
 
-    async def _ask(self) -> None:
+    async def _ask(self) -> bool:
         trials = self.sweep.trials
         params = await asyncio.to_thread((await optuna_search()).suggest, self.sweep.search, trials)
-        await self._save(Sweep.add_trial, Trial(len(trials), params, self._ctx.now()))
+        return await self._try_to_save(Sweep.add_trial, Trial(len(trials), params, self._ctx.now()))
 
     async def _follow(self, trial: Trial) -> None:
         if job_id := await self._open(trial):
@@ -231,6 +238,17 @@ class TrialRunner:
 
     async def _save(self, change: Any, *arguments: Any) -> None:
         self.sweep = await self._ctx.store.update_sweep(self.sweep.id, change, *arguments)
+
+    async def _try_to_save(self, change: Any, *arguments: Any) -> bool:
+        """While trials run, their budget must be watched also if the store fails."""
+        store = self._ctx.store.within(STORE_PATIENCE_SECONDS if self.sweep.running else math.inf)
+        try:
+            self.sweep = await store.update_sweep(self.sweep.id, change, *arguments)
+        except StoreUnavailable:
+            if not self.sweep.running:
+                raise
+            return False
+        return True
 
     def _start(self, work: Coroutine[Any, Any, Any]) -> None:
         task = asyncio.create_task(work)

@@ -87,10 +87,16 @@ def _values(search: Search, asked: dict[str, Any]) -> dict[str, Any]:
         sample = asked[dimension.key]
         if dimension.choices or isinstance(sample, int):
             return dimension.choices[sample] if dimension.choices else sample
-        rounded = float(f"{sample:.{12 if dimension.step else 4}g}")  # For people, who read and copy them.
+        rounded = float(f"{sample:.{12 if dimension.step else _digits(dimension)}g}")  # For people, who copy them.
         return rounded if dimension.low <= rounded <= dimension.high else sample
 
     return {each.key: value(each) for each in search.space}
+
+
+def _digits(dimension: Dimension) -> int:
+    """Four, and one more for each that the bounds have in common."""
+    size, width = max(abs(dimension.low), abs(dimension.high)), dimension.high - dimension.low
+    return 4 + max(math.ceil(math.log10(size / width) - 0.5), 0) if width > 0 else 17
 
 
 def _told(search: Search, trial: Trial, distributions: dict[str, BaseDistribution]) -> optuna.trial.FrozenTrial:

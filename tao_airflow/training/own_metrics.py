@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from tao_airflow.job.patterns import BoundedPattern
 from tao_airflow.training.points import FILE_LINES_FROM, WARNING_LINES_FROM, Point, as_count, hook_lines, output_lines
 
 _NESTED = ("stage", "epoch", "step")
@@ -85,7 +86,8 @@ class OutputMetrics:
     """Reads `log_metrics` from one container's output. A point is numbered by its place in that, so reading repeats."""
 
     def __init__(self, patterns: Mapping[str, str], run: int) -> None:
-        self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
+        self._patterns = {name: BoundedPattern(pattern) for name, pattern in patterns.items()}
+        self._warned: set[str] = set()
         self.lines = output_lines(run)
         self._unfinished = b""
         self._counts: Point = {}  # The step is often on a line of its own.
@@ -101,7 +103,14 @@ class OutputMetrics:
                 self._counts = {name: point[name] for name in _NESTED if name in point}
                 points.append(point)
             offset += len(line) + 1
-        return points
+        return points + self._new_warnings()
+
+    def _new_warnings(self) -> list[Point]:
+        slow = {
+            name: each.warning for name, each in self._patterns.items() if each.warning and name not in self._warned
+        }
+        self._warned |= slow.keys()
+        return [{"line": WARNING_LINES_FROM, "warning": f"log_metrics.{name}: {why}"} for name, why in slow.items()]
 
     def peek(self, bar: bytes) -> Point | None:
         """The state of a bar that has yet to be fed. It is numbered after all the output."""
@@ -128,7 +137,7 @@ class OutputMetrics:
         return values
 
 
-def _would_match(pattern: re.Pattern[str], text: str, first: re.Match[str]) -> bool:
+def _would_match(pattern: BoundedPattern, text: str, first: re.Match[str]) -> bool:
     """A pattern for digits does not take `nan`, and the last finite value would then pass for the last."""
     places = [found.span() for found in _NAN.finditer(text, first.start())][:10]
     matches = ((start, pattern.search(f"{text[:start]}0.0{text[end:]}")) for start, end in places)

@@ -8,7 +8,7 @@ import os
 import random
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -19,9 +19,11 @@ from tao_airflow_sandbox import images
 from tao_airflow_sandbox.airflow_local import LocalAirflow
 from tests.support.airflow_api import add_variable, trigger
 from tests.support.fault_proxy import Fault
+from tests.support.lock_holder import suspended_in_update
 from tests.support.preload import preload
 from tests.support.small_disk import filled, small_disk
 from tests.support.tao import leftovers
+from tests.support.waiting import eventually
 
 JOBS, SEED = int(os.environ.get("TAO_CHAOS_JOBS", "8")), int(os.environ.get("TAO_CHAOS_SEED", "1"))
 LIMIT = 420 + 20 * JOBS
@@ -34,7 +36,7 @@ FAULTS = {
     "kill triggerer": 2,
     "stop triggerer": 1,
 }
-STORE_AND_SERVICE_FAULTS = ["fill store", "hide secret", "refuse cleanups", "damage file"]
+STORE_AND_SERVICE_FAULTS = ["suspend lock holder", "fill store", "hide secret", "refuse cleanups", "damage file"]
 FAULTS |= dict.fromkeys(STORE_AND_SERVICE_FAULTS, 2)
 OUTAGE_SECONDS = 5
 GPUS = (4, 2, 8, 1)  # More than the cluster has, so that the kills also strike waiters and holders of reservations.
@@ -63,7 +65,7 @@ class Injector:
         self.counts, self.evicted = Counter(), set()
         self._tao, self._proxy, self._airflow, self._run = tao, proxy, airflow, run
         self._dice = random.Random(SEED)
-        self.refuses_until = 0
+        self.refuses_until, self.suspended = 0, ExitStack()
 
     def inject(self, fault):
         if getattr(self, fault.replace(" ", "_"))() is not False:
@@ -129,6 +131,19 @@ class Injector:
             self._dice.choice([*files, folder / "progress.json"]).write_bytes(b"\xff damaged")
             return True
         return False
+
+    def suspend_lock_holder(self):
+        """It goes on at the next such fault, or at the end, with a queue that is long out of date."""
+        self.suspended.close()
+        self.suspended.enter_context(suspended_in_update(self._tao.store.folder, "queue.json", b" "))
+
+    def fill_store_during_hang(self):
+        tao, command = self._tao, "echo started; exec sleep 3000"
+        self.hung = tao.submit(command, gpu_count=0, stall_timeout=15, grace_period=1, infra_retries=0)
+        eventually(lambda: [pod for pod in tao.pods(self.hung) if pod["status"]["phase"] == "Running"], 120)
+        eventually(lambda: tao.cli("list") and tao.lease_on(self.hung), 120)
+        with filled(tao.store.folder):
+            eventually(lambda: all(pod["status"]["phase"] != "Running" for pod in tao.pods(self.hung)), 120)
 
     def restart_api_server(self):
         self._tao.space.sandbox.restart_apiserver()
@@ -221,7 +236,7 @@ def store(tao, tmp_path):
 @pytest.mark.extended
 @pytest.mark.xdist_group("own_airflow")
 @pytest.mark.timeout(LIMIT + 300)
-def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store, background, tmp_path):
+def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store, background, tmp_path, request):
     dice, api_dice, injected = random.Random(SEED), random.Random(SEED), Counter()
     conf, jobs = {"deferred": [], "blocking": [], "command": []}, {}
     for number in range(JOBS):
@@ -266,6 +281,8 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
         plan = dice.choices(list(FAULTS), list(FAULTS.values()), k=int(1.5 * JOBS))
         plan[:0] = ["kill background", "evict", "kill worker", "kill triggerer", *STORE_AND_SERVICE_FAULTS]
         plan.insert(3 + JOBS // 5, "restart api server")  # Early, since the jobs may end before the plan does.
+        plan.insert(2, "fill store during hang")
+        request.addfinalizer(injector.suspended.close)
         while run.state() not in ("success", "failed") or command_jobs_under_way(tao):
             assert time.monotonic() < deadline, f"Not done in {LIMIT} s: {run.task_states()}"
             if (
@@ -279,6 +296,7 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
         task_states = {key: None if key[0] == "command" else run.task(*key)["state"] for key in jobs}
         sweeps_state = run.task("sweep")["state"]
 
+    injector.suspended.close()
     proxy.decide = lambda request: None
     # The janitor gets only the clean-ups that were refused.
     assert all(tao.store.attempt(job_id).cleanup.error for job_id in tao.store.active_ids())
@@ -298,4 +316,6 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
     assert totals["waits at the gate"]
     assert injector.counts["kill triggerer"]
     assert injector.counts["kill background"]
+    assert injector.counts["suspend lock holder"]
+    assert tao.store.attempt(injector.hung).outcome.reason == "StallTimeout"
     assert injected["API faults"]

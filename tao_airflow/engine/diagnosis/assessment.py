@@ -2,6 +2,9 @@
 
 import copy
 import random
+from contextlib import suppress
+
+import msgspec
 
 from tao_airflow.engine.diagnosis.elastic import has_quorum, is_gone, with_departures
 from tao_airflow.engine.diagnosis.failure import diagnose
@@ -59,7 +62,10 @@ def assess(job: TaoJob, snapshot: JobSnapshot, pods: dict[str, PodFacts], *, aut
         return _after_first_pod(job, ranks, snapshot)
     if is_done:
         return _complete(ranks)
-    if why := manifest and manifest["metadata"].get("annotations", {}).get(labels.STOPPED):
+    notes = manifest["metadata"].get("annotations", {}) if manifest else {}
+    if why := notes.get(labels.STOPPED):
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(notes.get(labels.OUTCOME, ""), type=Outcome)
         reason, _, message = why.partition(": ")
         return canceled(Reason(reason), message)
     if failure := failure_of(snapshot):

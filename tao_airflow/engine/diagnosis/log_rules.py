@@ -5,13 +5,14 @@ import signal
 from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import msgspec
 import yaml
 
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.documents.formats import parse_document
+from tao_airflow.job.patterns import BoundedPattern
 from tao_airflow.state.record import ErrClass
 
 _UNITS = {"bytes": 2**-30, "KiB": 2**-20, "MiB": 2**-10, "GiB": 1}
@@ -59,26 +60,35 @@ class LogRule(Rule, frozen=True, dict=True):
             raise ValueError("an ERR_PROGRAM is never retried")
 
     @cached_property
-    def patterns(self) -> dict[str, list[re.Pattern[str]]]:
-        return {"fatal": list(map(re.compile, self.fatal)), "common": list(map(re.compile, self.common))}
+    def patterns(self) -> dict[str, list[re.Pattern[str] | BoundedPattern]]:
+        return {"fatal": list(map(self._compile, self.fatal)), "common": list(map(self._compile, self.common))}
+
+    def _compile(self, pattern: str) -> re.Pattern[str] | BoundedPattern:
+        return re.compile(pattern)
 
     def matches(self, kind: Literal["fatal", "common"], text: str) -> bool:
         found = any(pattern.search(text) for pattern in self.patterns[kind])
         return found and (not self.only_if or _gpu_held_by_others(text))
 
 
+class _SiteRule(LogRule, frozen=True, dict=True):
+    def _compile(self, pattern: str) -> BoundedPattern:
+        return BoundedPattern(pattern)
+
+
 Rules = Sequence[LogRule]
+R = TypeVar("R", bound=LogRule)
 
 
-class _RuleFile(msgspec.Struct, forbid_unknown_fields=True):
-    rules: tuple[LogRule, ...]
+class _RuleFile(msgspec.Struct, Generic[R], forbid_unknown_fields=True):
+    rules: tuple[R, ...]
     format_version: Literal[1] = 1
 
 
 @cache
 def built_in_rules() -> Rules:
     text = Path(__file__).with_suffix(".yaml").read_bytes()
-    return msgspec.convert(yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), _RuleFile).rules
+    return msgspec.convert(yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), _RuleFile[LogRule]).rules
 
 
 def load_rules(site_file: str) -> Rules:
@@ -92,7 +102,7 @@ def load_rules(site_file: str) -> Rules:
             for kind in ("fatal", "common", "explains"):
                 if isinstance(rule, dict) and isinstance(rule.get(kind), str):
                     rule[kind] = [rule[kind]]
-        rules = msgspec.convert(document, _RuleFile, strict=False).rules
+        rules = msgspec.convert(document, _RuleFile[_SiteRule], strict=False).rules
     except OSError as error:
         raise InvalidInput(f"{name} cannot be read: {error.strerror}. Put it on every worker and triggerer.") from None
     except msgspec.ValidationError as error:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from tao_airflow.context import Context
+from tao_airflow.engine.deadline import STORE_PATIENCE_SECONDS
 from tao_airflow.engine.logs.follower import LogFollower
 from tao_airflow.errors import TaoError
 from tao_airflow.pod.facts import facts_of, own_containers
@@ -18,6 +19,7 @@ from tao_airflow.training.history import merge_history
 from tao_airflow.training.progress import LatestValues, Point, describe_progress
 
 _MAX_IDLE_SECONDS = 900.0
+_MAX_UNSAVED_POINTS = 50_000
 _PROGRESS_SECONDS = 10.0  # For a job's own metrics, which may change with every step.
 
 
@@ -45,9 +47,13 @@ class LogCollector:
         self._pod_changes: list[float] = []  # Each restarts an elastic job's workers.
         self._told, self._told_at = "", -_PROGRESS_SECONDS
         self._telling_later: asyncio.TimerHandle | None = None
+        self._unsaved: list[Point] = []
+        self._saver: asyncio.Task[None] | None = None
 
     def close(self) -> None:
         self._cancel_telling()
+        if self._saver:
+            self._saver.cancel()
         for follower in self.followers.values():
             follower.close()
 
@@ -84,12 +90,16 @@ class LogCollector:
         for follower in self.followers.values():
             follower.end(pods[follower.stream.pod])
         await asyncio.gather(*(follower.task for follower in self.followers.values()))
+        if self._saver:
+            await self._saver
         self._tell_progress()
         return {name for name, follower in self.followers.items() if follower.drained}
 
     async def save(self) -> None:
-        """Archives what has been read so far."""
-        await asyncio.gather(*(follower.try_to_save() for follower in self.followers.values()))
+        """Archives what has been read so far, unless the store fails to take it."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(2 * STORE_PATIENCE_SECONDS):
+                await asyncio.gather(*(follower.try_to_save() for follower in self.followers.values()))
 
     def quiet_for(self) -> tuple[float, bool]:
         """For how long no rank has printed, and whether that is certain."""
@@ -130,5 +140,16 @@ class LogCollector:
             self._telling_later = asyncio.get_running_loop().call_at(due, self._tell_progress)
         else:
             self._tell_progress()
-        with suppress(TaoError):
-            await save_progress(self._ctx, job_id, points, self._pod_changes)
+        self._unsaved += points
+        is_stuck = bool(self._saver and not self._saver.done())
+        if not self._saver or not is_stuck:
+            self._saver = asyncio.create_task(self._save_points(job_id))
+        # Reading goes on beside a store that fails, for as long as memory allows.
+        patience = None if len(self._unsaved) > _MAX_UNSAVED_POINTS else 0 if is_stuck else STORE_PATIENCE_SECONDS
+        await asyncio.wait([self._saver], timeout=patience)
+
+    async def _save_points(self, job_id: str) -> None:
+        while points := self._unsaved:
+            self._unsaved = []
+            with suppress(TaoError):
+                await save_progress(self._ctx, job_id, points, self._pod_changes)

@@ -25,6 +25,7 @@ from tao_airflow.training.tao.status_lines import point_of
 SEGMENT_BYTES = 4 << 20
 _IDLE_AFTER_END_SECONDS = 3.0
 _TRIES_AFTER_END = 5
+_HELD_UP_SECONDS = 1.0
 _POINTS_SECONDS, _MAX_UNSAVED_POINTS = 3.0, 20_000
 _COUNTS_SECONDS = 30.0  # Each save rewrites the history, and a hook sends bare steps all the time.
 # A stream closes with its container, a moment before the pod says so. Asking again meanwhile would bring nothing.
@@ -213,6 +214,8 @@ class LogFollower:
         self._pending += text
         if text:
             await self._print(self._display.show(text, self.heard_at) if self._show else [])
+        # While the store holds up the reading, the lack of new steps says nothing of the job.
+        since, began, self.reading_since = self.reading_since, monotonic(), None
         await self._take(relayed)
         if self._are_points_due():
             await self._save_own_points()
@@ -220,6 +223,7 @@ class LogFollower:
             await self._save()
         elif (self._pending or self._own_points) and (self._saver is None or self._saver.done()):
             self._saver = asyncio.create_task(self._save_later())
+        self.reading_since = since if monotonic() - began < _HELD_UP_SECONDS else monotonic()
         await asyncio.sleep(0)
 
     def _are_points_due(self) -> bool:

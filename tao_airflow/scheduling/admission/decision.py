@@ -1,15 +1,20 @@
 """One round of the gate: from the queue and a view of the cluster to admissions, and to reasons in words."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 
 from tao_airflow.scheduling.admission.pools import JudgedDemand, pools_of
-from tao_airflow.scheduling.admission.schedule import Admitted, Blocked, Waiter, schedule
+from tao_airflow.scheduling.admission.schedule import Admitted, Blocked, Pool, Waiter, schedule
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict, quota_wait
 from tao_airflow.scheduling.capacity.report import describe_job, some_of
 from tao_airflow.scheduling.capacity.view import ClusterView
 from tao_airflow.state.queue import GateQueue, QueueEntry
+
+# Holders change all the time. Further back in line they are not what a job waits for, and not worth a line in its log.
+_PLACES_TOLD_OF_HOLDERS, _MAX_NAMED_HOLDERS = 100, 5
 
 
 @dataclass(frozen=True)
@@ -39,21 +44,32 @@ def decide(queue: GateQueue, own: Collection[str], cluster: ClusterState, now: f
         return False
     for entry in entries.values():
         entry.class_priority = cluster.demands[entry.demand].pod.class_priority
+        entry.limit_expiry(now)
     waiters = [
         Waiter(key, cluster.demands[entry.demand].shape, entry.max_seconds or math.inf)
         for key, entry in sorted(entries.items(), key=lambda item: item[1].order)
         if not entry.admitted_at and cluster.demands[entry.demand].verdict.verdict != "never"
     ]
-    decisions = schedule(waiters, pools_of(cluster.view, cluster.demands, entries, cluster.store, now), now)
-    for key in decisions.keys() & own:
-        entry, decision = entries[key], decisions[key]
+    pools = pools_of(cluster.view, cluster.demands, entries, cluster.store, now)
+    places, own = Counter[str](), set(own)
+
+    @cache
+    def reason(demand: str, blocked: Blocked, is_near_front: bool) -> str:
+        judged = cluster.demands[demand]
+        return _why_blocked(judged, blocked) + (_who_holds(judged, blocked, pools) if is_near_front else "")
+
+    for key, decision in schedule(waiters, pools, now).items():
+        entry = entries[key]
         judged = cluster.demands[entry.demand]
+        places[entry.demand] += 1
+        if key not in own:
+            continue
         if isinstance(decision, Admitted):
             entry.admit(
                 decision.nodes, _why_admitted(judged, decision), now, is_guess=judged.verdict.verdict == "unknown"
             )
         else:
-            entry.reason = _why_blocked(judged, decision)
+            entry.reason = reason(entry.demand, decision, places[entry.demand] <= _PLACES_TOLD_OF_HOLDERS)
     return True
 
 
@@ -64,6 +80,22 @@ def _why_admitted(judged: JudgedDemand, admitted: Admitted) -> str:
     if judged.shape.nodes or judged.verdict.verdict == "later":
         return f"There is room for {job}."
     return judged.verdict.reason
+
+
+def _who_holds(judged: JudgedDemand, blocked: Blocked, pools: Mapping[str, Pool]) -> str:
+    """Of the GPUs on the nodes, or in the quotas, that the job could use. The largest holders first."""
+    shape, gpu, held = judged.shape, judged.demand.gpu_resource, Counter[str]()
+    needs = shape.quotas if blocked.by_quota else [shape.nodes] if shape.nodes else []
+    for need in needs:
+        in_need = Counter[str]()
+        for resource in need.takes.keys() & {gpu, f"requests.{gpu}"}:
+            for holder in (holder for name in need.pools if name in pools for holder in pools[name].holders):
+                in_need[holder.name] += holder.takes.get(resource, 0) if holder.name else 0
+        held |= in_need  # Several quotas count the same pods.
+    largest = sorted(held.items(), key=lambda item: (-item[1], item[0]))
+    named = ", ".join(f"{name} ({amount})" for name, amount in largest[:_MAX_NAMED_HOLDERS])
+    more = len(largest) - _MAX_NAMED_HOLDERS
+    return f" The GPUs are held by {named}{f' and {more} more' * (more > 0)}." if named else ""
 
 
 def _why_blocked(judged: JudgedDemand, blocked: Blocked) -> str:

@@ -52,7 +52,9 @@ async def standings(ctx: Context, cluster: ClusterRef, key: str, entry: QueueEnt
             ctx.shared.invalidate(shared_as, gate)
             raise
         finally:
-            gate.own -= Counter([key])
+            gate.own[key] -= 1
+            if not gate.own[key]:
+                del gate.own[key]
 
 
 async def forecast(ctx: Context, cluster: ClusterRef, entry: QueueEntry, demand: dict[str, object]) -> CapacityVerdict:

@@ -122,9 +122,9 @@ def _admit(waiter: Waiter, pools: Mapping[str, Pool], ends_at: float) -> Admitte
             admitted.evicts.extend(victim.name for victim in _victims(need, pool, pods))
             for _ in range(pods):
                 admitted.nodes.append(pool.name)
-                pool.give(Holder(waiter.id, need.takes, True, until))
+                pool.give(Holder(f"job {waiter.id}", need.takes, True, until))
     for quota in shape.quotas:
-        pools[quota.pools[0]].give(Holder(waiter.id, quota.takes, True, until))
+        pools[quota.pools[0]].give(Holder(f"job {waiter.id}", quota.takes, True, until))
     if shape.nodes:
         _admit_spare_pods(waiter, shape.nodes, admitted.nodes, pools, ends_at)
     return admitted

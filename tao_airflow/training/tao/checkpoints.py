@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tao_airflow.job.command import find_tao_call
 from tao_airflow.job.documents.pointers import get_at, steps
+from tao_airflow.job.patterns import BoundedPattern
 from tao_airflow.training.checkpoint_patterns import as_regex, is_pattern
 from tao_airflow.training.directions import direction_of
 from tao_airflow.training.tao.networks.catalog import LATEST, TRAINING_ACTIONS, Network, find_network
@@ -87,7 +88,7 @@ class _Chooser:
         ]
 
     def newest_at(self, pattern: str) -> Checkpoint:
-        found = [path for path in self._oldest_first if re.match(as_regex(pattern), path)]
+        found = list(filter(BoundedPattern(as_regex(pattern)).search, self._oldest_first))
         return self._described(found[-1]) if found else _unmatched(pattern)
 
     def latest(self, network: Network) -> Checkpoint | None:

@@ -46,8 +46,11 @@ class Process:
 
 
 class MemoryBackend:
-    def __init__(self, files, process):
-        self._files, self._process = files, process
+    def __init__(self, files, process, clock=None):
+        self._files, self._process, self._clock = files, process, clock
+
+    def shared_time(self, now):
+        return self._clock() if self._clock else now
 
     def _io(self, what):
         if what.split()[0] in self._process.faults.store_refuses:

@@ -69,7 +69,7 @@ class FakeWorld(World):
 
     def _context(self, faults, handle):
         process, timeout = Process(faults), self.settings.outage_timeout
-        store = AsyncStore(Store(self.settings.store, MemoryBackend(self.files, process)), timeout)
+        store = AsyncStore(Store(self.settings.store, MemoryBackend(self.files, process, self.now)), timeout)
 
         def connect(ref):
             session = Session(lambda *request: failure(503) if ref in self.dead_clusters else handle(*request), process)

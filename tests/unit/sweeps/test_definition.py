@@ -158,3 +158,13 @@ def test_a_metric_goes_by_epoch_if_it_is_measured_once_in_each():
 )
 def test_the_main_metric(names, main):
     assert main_metric((), names.split()) == main
+
+
+@pytest.mark.parametrize(("low", "high"), [(0.999, 0.9995), (-1000.01, -1000.0), (0.0, 0.5)])
+def test_a_narrow_range_has_as_many_values_as_a_wide_one(low, high):
+    search = Search([Dimension("env_vars", "X", low=low, high=high)], "loss", "minimize", 12, 1, None, False, 0)
+    trials = []
+    for number in range(12):
+        trials.append(Trial(number, suggest(search, trials), 0))
+    assert len({trial.params["X"] for trial in trials}) == 12
+    assert all(low <= trial.params["X"] <= high and len(repr(trial.params["X"])) < 13 for trial in trials)
