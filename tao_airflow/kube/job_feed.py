@@ -183,7 +183,7 @@ def _metadata(item: Json, *annotations: str) -> Json:
 
 def _slim_job(job: Json) -> Json:
     return {
-        "metadata": _metadata(job, labels.SUSPENDED_FOR_GANG, labels.STOPPED, labels.GROWING_UNTIL)
+        "metadata": _metadata(job, labels.SUSPENDED_FOR_GANG, labels.STOPPED, labels.OUTCOME, labels.GROWING_UNTIL)
         | _pick(job["metadata"], "generation")
         | {"labels": _pick(job["metadata"].get("labels", {}), labels.KUEUE_QUEUE)},
         "spec": _pick(job["spec"], "suspend", "backoffLimit", "parallelism"),

@@ -98,9 +98,12 @@ class GateQueue(Struct, kw_only=True):
         if key in self.entries and self.entries[key].job_id == job_id:
             del self.entries[key]
 
-    def drop_damaged(self) -> None:
-        """A demand's key is its checksum. Its entries then count as expired, and their jobs join again."""
-        self.demands = {key: demand for key, demand in self.demands.items() if demand_key(demand) == key}
+    def drop_damaged(self, fingerprint: Iterable[str]) -> None:
+        """A demand's key is its checksum. The jobs of one that does not match it join again."""
+        if damaged := {key for key, demand in self.demands.items() if demand_key(demand) != key}:
+            for key, entry in self.on_cluster(fingerprint).items():
+                if entry.demand in damaged:
+                    del self.entries[key]
 
     def drop_expired(self, now: float) -> None:
         self.entries = {

@@ -237,7 +237,6 @@ class Store:
     def queue(self, now: float) -> GateQueue:
         """A damaged one reads as empty, and its jobs join again."""
         queue = self._or_empty(_QUEUE_KEY, self._backend.read(_QUEUE_KEY), GateQueue)
-        queue.drop_damaged()
         if queue.entries:
             queue.drop_expired(self._backend.shared_time(now))
         return queue
@@ -248,7 +247,6 @@ class Store:
         def rewrite(data: bytes | None) -> bytes:
             queue, now = self._or_empty(_QUEUE_KEY, data, GateQueue), self._backend.shared_time(clock())
             encode = _compact_encoder(data if queue.entries else None, queue)
-            queue.drop_damaged()
             queue.drop_expired(now)
             change(queue, now)
             queue.drop_expired(now)

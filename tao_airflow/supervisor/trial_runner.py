@@ -1,6 +1,7 @@
 """Runs a sweep's trials. It starts from what the store says, so any process can take over, and several can work."""
 
 import asyncio
+import dataclasses
 import math
 from collections.abc import Coroutine
 from contextlib import aclosing, suppress
@@ -112,9 +113,11 @@ class TrialRunner:
         if (seconds := await self._seconds_as_stored()) > 0 or self.sweep.stop:
             return seconds
         # A pod that ended while nobody watched is counted up to now, until it is seen again.
-        for job_id in filter(None, (trial.job_id for trial in self.sweep.running)):
-            with suppress(DamagedFile):
-                await observe_once(self._ctx, await self._ctx.store.latest_attempt(job_id))
+        ctx = dataclasses.replace(self._ctx, store=self._ctx.store.within(STORE_PATIENCE_SECONDS))
+        with suppress(StoreUnavailable):
+            for job_id in filter(None, (trial.job_id for trial in self.sweep.running)):
+                with suppress(DamagedFile):
+                    await observe_once(ctx, await ctx.store.latest_attempt(job_id))
         return await self._seconds_as_stored()
 
     async def _seconds_as_stored(self) -> float:

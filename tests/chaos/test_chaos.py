@@ -65,7 +65,7 @@ class Injector:
         self.counts, self.evicted = Counter(), set()
         self._tao, self._proxy, self._airflow, self._run = tao, proxy, airflow, run
         self._dice = random.Random(SEED)
-        self.refuses_until, self.suspended = 0, ExitStack()
+        self.refuses_until, self.suspended, self.hung = 0, ExitStack(), None
 
     def inject(self, fault):
         if getattr(self, fault.replace(" ", "_"))() is not False:
@@ -135,11 +135,13 @@ class Injector:
     def suspend_lock_holder(self):
         """It goes on at the next such fault, or at the end, with a queue that is long out of date."""
         self.suspended.close()
-        self.suspended.enter_context(suspended_in_update(self._tao.store.folder, "queue.json", b" "))
+        self.suspended.enter_context(suspended_in_update(self._tao.store.folder, "queue.json", " "))
 
     def fill_store_during_hang(self):
         tao, command = self._tao, "echo started; exec sleep 3000"
-        self.hung = tao.submit(command, gpu_count=0, stall_timeout=15, grace_period=1, infra_retries=0)
+        self.hung = tao.submit(
+            command, gpu_count=0, stall_timeout=15, grace_period=1, infra_retries=0, ttl_seconds_after_finished=0
+        )
         eventually(lambda: [pod for pod in tao.pods(self.hung) if pod["status"]["phase"] == "Running"], 120)
         eventually(lambda: tao.cli("list") and tao.lease_on(self.hung), 120)
         with filled(tao.store.folder):

@@ -39,6 +39,7 @@ def decide(queue: GateQueue, own: Collection[str], cluster: ClusterState, now: f
 
     Other processes' jobs are given their room too, but take it themselves: so nothing is reserved for a dead one.
     """
+    queue.drop_damaged(cluster.fingerprint)
     entries = queue.on_cluster(cluster.fingerprint)
     if not {entry.demand for entry in entries.values()} <= cluster.demands.keys():
         return False

@@ -71,6 +71,7 @@ async def _look(
     ctx: Context, feed: CapacityFeed, queue: GateQueue, fingerprint: list[str], known: dict[str, JudgedDemand]
 ) -> ClusterState:
     autoscaled, demands = ctx.settings.autoscaled, {}
+    queue.drop_damaged(fingerprint)
     for key in {entry.demand for entry in queue.on_cluster(fingerprint).values()}:
         if key not in known:
             demand = msgspec.convert(queue.demands[key], Demand)

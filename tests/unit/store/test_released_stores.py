@@ -46,7 +46,7 @@ def test_every_stored_field_of_an_attempt_is_read(store):
 
 
 def test_a_lease_opens():
-    holders = Store(str(SAMPLES / "store-0.2.0")).leases.holders(now=1_800_000_000)
+    holders = Store(str(SAMPLES / "store-0.2.0")).leases.holders(now=1_800_001_050)
     assert {name: (lease.host, lease.pid) for name, lease in holders.items()} == {"detector-9ce0d0": ("worker", 71)}
 
 
