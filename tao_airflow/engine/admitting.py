@@ -237,7 +237,10 @@ async def _change(ctx: Context, change: Callable[[GateQueue, float], object]) ->
 
 
 async def _join(ctx: Context, attempt: Attempt) -> QueueEntry:
-    entry, demand = await _entry_of(ctx, attempt, await demand_of_attempt(ctx, attempt))
+    # A demand takes milliseconds of CPU. Behind thousands of them the gate could not renew its places in time.
+    with ctx.shared.use((_join, attempt.cluster), lambda: asyncio.Semaphore(2), lambda _: None) as turn:
+        async with turn:
+            entry, demand = await _entry_of(ctx, attempt, await demand_of_attempt(ctx, attempt))
     queue = await ctx.store.update_queue(lambda queue, now: queue.join(attempt.first_id, entry, demand, now), ctx.now)
     return queue.entries[attempt.first_id]
 
