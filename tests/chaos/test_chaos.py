@@ -146,6 +146,7 @@ class Injector:
         eventually(lambda: tao.cli("list") and tao.lease_on(self.hung), 120)
         with filled(tao.store.folder):
             eventually(lambda: all(pod["status"]["phase"] != "Running" for pod in tao.pods(self.hung)), 120)
+        eventually(lambda: not command_jobs_under_way(tao), 120)
 
     def restart_api_server(self):
         self._tao.space.sandbox.restart_apiserver()
@@ -283,7 +284,6 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
         plan = dice.choices(list(FAULTS), list(FAULTS.values()), k=int(1.5 * JOBS))
         plan[:0] = ["kill background", "evict", "kill worker", "kill triggerer", *STORE_AND_SERVICE_FAULTS]
         plan.insert(3 + JOBS // 5, "restart api server")  # Early, since the jobs may end before the plan does.
-        plan.insert(2, "fill store during hang")
         request.addfinalizer(injector.suspended.close)
         while run.state() not in ("success", "failed") or command_jobs_under_way(tao):
             assert time.monotonic() < deadline, f"Not done in {LIMIT} s: {run.task_states()}"
@@ -297,6 +297,7 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
             time.sleep(dice.uniform(1, 4))  # The pace of the injector.
         task_states = {key: None if key[0] == "command" else run.task(*key)["state"] for key in jobs}
         sweeps_state = run.task("sweep")["state"]
+    injector.inject("fill store during hang")  # Last, since the other jobs would end while it holds up the plan.
 
     injector.suspended.close()
     proxy.decide = lambda request: None
