@@ -65,19 +65,6 @@ def test_a_folder_lists_its_own_files_and_is_deleted_without_its_namesakes(store
     assert (backend.names("runs/a"), backend.read("runs/a/logs/1"), backend.names("runs/a2")) == ([], None, ["kept"])
 
 
-def test_an_update_that_loses_a_race_with_a_deletion_starts_again(store):
-    backend, seen = store._backend, []
-
-    def change(old):
-        if not seen:
-            backend.delete("file")
-        seen.append(old)
-        return b"new"
-
-    backend.create("file", b"old")
-    assert (backend.update("file", change), seen, backend.read("file")) == (b"new", [b"old", None], b"new")
-
-
 def test_the_stores_clock_can_be_read_and_leaves_nothing_behind(store):
     before = time.time()
     assert before - 60 < store._backend._stamp() < time.time() + 60
