@@ -34,6 +34,7 @@ from tao_airflow.training.history import curve_of
 
 _STAGED_FIELDS = ("spec", "inputs", "optional_inputs")
 _MAX_POLL_SECONDS = 15.0
+_TRIALS_READ_PER_SECOND = 1000  # Each look reads the whole sweep.
 
 
 async def optuna_search() -> Any:
@@ -97,7 +98,8 @@ class TrialRunner:
             await self._save(Sweep.end, rules.outcome_of(self.sweep), len(self.sweep.trials), self._ctx.now())
         # Often while a trial is young, since it may be short.
         age = self._ctx.now() - max((trial.asked_at for trial in self.sweep.running), default=self._ctx.now())
-        return min(0.5 + age / 100, _MAX_POLL_SECONDS, math.inf if self.sweep.stop else seconds)
+        least = max(0.5, len(self.sweep.trials) / _TRIALS_READ_PER_SECOND)
+        return min(least + age / 100, _MAX_POLL_SECONDS, math.inf if self.sweep.stop else seconds)
 
     async def _stop_all(self, why: Outcome) -> None:
         if not await self._try_to_save(Sweep.request_stop, why):
