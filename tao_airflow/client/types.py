@@ -47,6 +47,7 @@ class JobStatus(TypedDict):
     checkpoint_epoch: int | None
     saved_on_stop: bool | None
     gpu_hours: float | None
+    attempt_gpu_hours: float | None
     seconds: dict[str, float] | None
     goodput: float | None
     goodput_seconds: dict[str, float] | None
@@ -104,7 +105,7 @@ class BlamedNode(TypedDict):
 class TrialResult(TypedDict):
     number: int
     job_id: str | None
-    state: Literal["RUNNING", "COMPLETE", "PRUNED", "ERROR"]
+    state: Literal["PENDING", "RUNNING", "UNKNOWN", "COMPLETE", "PRUNED", "CANCELED", "ERROR"]
     params: dict[str, Any]
     value: float | None
     checkpoint: str | None

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+from tao_airflow.job.fields import STILL_SECONDS
 from tao_airflow.state.attempt import Attempt, PodFacts
 from tao_airflow.state.reasons import HANGS, Reason
 from tao_airflow.training.points import Point
@@ -47,6 +48,12 @@ def _has_saved_further(attempt: Attempt) -> bool:
     words, numbers = parts(attempt.earlier.checkpoint)
     saved = (parts(pod.checkpoint) for pod in attempt.pods.values() if pod.saved and attempt.earlier.checkpoint)
     return any(own_words != words or own_numbers > numbers for own_words, own_numbers in saved)
+
+
+def reported_goodput(attempt: Attempt, history: list[Point], now: float) -> dict[str, float]:
+    """Its parts. They are empty until a step is reported, since nothing else tells training from doing nothing."""
+    has_steps = attempt.earlier.reached or any(advances([each for each in history if "at" in each]))
+    return goodput_seconds(attempt, history, now) if has_steps else {}
 
 
 def goodput_seconds(attempt: Attempt, history: list[Point], now: float) -> dict[str, float]:
@@ -105,7 +112,7 @@ def _parts(
         until = max(_hung_since(attempt, run), started) if has_hung else run.ended
         is_done = outcome and outcome.state == "COMPLETE"
         yield from (("starting", started - run.placed), ("hanging", run.ended - until))
-        yield "starting" if has_steps and not is_done else "training", until - started
+        yield "training" if has_steps and is_done else "starting", until - started
         return
     times = [min(max(at, started), run.ended) for at, _ in steps]
     pauses = [later - earlier for earlier, later in pairwise(times) if later > earlier]
@@ -135,4 +142,6 @@ def _hung_since(attempt: Attempt, run: _Run) -> float:
     assert attempt.outcome
     field = "stall_timeout" if attempt.outcome.reason == Reason.STALL_TIMEOUT else "progress_timeout"
     stopped = max((pod.deleted_at for pod in run.pods if pod.deleted_at), default=run.ended)
-    return min(stopped, run.ended) - float(attempt.job.get(field) or 0)
+    return min(stopped, run.ended) - (
+        limit if isinstance(limit := attempt.job.get(field), int | float) else STILL_SECONDS
+    )

@@ -8,11 +8,17 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tao_airflow.engine.diagnosis.installing import without_pips
 from tao_airflow.engine.diagnosis.log_causes import REPORTED_ERROR, Explanation, explain
 from tao_airflow.engine.diagnosis.log_errors import was_launcher_terminated, without_footers
 from tao_airflow.engine.diagnosis.log_rules import Rule, Rules
-from tao_airflow.engine.diagnosis.pod_rules import DELETED, HIDDEN_CRASH, INTERRUPTED, POD_RULES, TERMINATED
+from tao_airflow.engine.diagnosis.pod_rules import (
+    DELETED,
+    HIDDEN_CRASH,
+    INTERRUPTED,
+    POD_RULES,
+    TERMINATED,
+    UNSEEN_DISRUPTION,
+)
 from tao_airflow.engine.diagnosis.stacks import Stacks
 from tao_airflow.job.containers import FETCH_CONTAINER, MAIN_CONTAINER
 from tao_airflow.job.model import TaoJob
@@ -33,7 +39,7 @@ class Output(NamedTuple):
     earlier_reason: Reason | None = None  # Why the attempt before failed.
 
     def explain(self, pod: PodFacts) -> Explanation | None:
-        lines = without_pips(self.tails.get(pod.name, ()))
+        lines = _without_pips(self.tails.get(pod.name, ()))
         return explain(lines, None if pod.deleted_at else pod.exit_code, self.rules)
 
     def shows_passing_fault(self, pod: PodFacts) -> bool:
@@ -45,21 +51,35 @@ class Output(NamedTuple):
         return tuple(without_footers(self.tails.get(pod.name, ()))[-_SHOWN_LINES:])
 
 
+def _without_pips(lines: Sequence[str]) -> list[str]:
+    """An error that pip got over, as it installed the `requirements`, is not why the command failed."""
+    return [line for line in lines if not line.startswith("tao: pip: ")]
+
+
 def diagnose(job: TaoJob, ranks: list[PodFacts], failure: str, output: Output | None = None) -> Outcome:
     """`failure` is the Job's own word. Without the output it is provisional."""
     if has_mpi_peers(job):
         ranks, failure = _without_mpiruns_echo(ranks, failure)
-    suspects = [_suspect(job, pod, failure, output or Output({})) for pod in _with_named(ranks, failure)]
+    suspects = [_suspect(job, pod, failure, output or Output({})) for pod in with_named(ranks, failure)]
     ranked = sorted(filter(None, suspects), key=lambda suspect: suspect[0])
     outcome = ranked[0][1] if ranked else _without_pod_evidence(job, failure)
     return replace(outcome, provisional=output is None)
 
 
 def diagnose_hang(
-    job: TaoJob, reason: Reason, ranks: list[PodFacts], output: Output, stacks: Stacks | None, has_steps: bool
+    job: TaoJob,
+    reason: Reason,
+    ranks: list[PodFacts],
+    output: Output,
+    stacks: Stacks | None,
+    has_steps: bool,
+    still_for: int = 0,
 ) -> Outcome:
     """A program can hang after an error, as when a thread outlives the one that raised it. That error then decides."""
-    if reason == Reason.STALL_TIMEOUT:
+    if still_for:
+        what = f"The job showed no sign of life for {still_for} s: no output, step or growing file, and no work."
+        remedy = "If it is meant to wait that long, set `stall_timeout` to a longer time, or to never."
+    elif reason == Reason.STALL_TIMEOUT:
         what = f"The job printed nothing for stall_timeout ({job.stall_timeout:g} s)."
         remedy = "If long silences are normal, raise `stall_timeout`."
     else:
@@ -116,7 +136,7 @@ def _on_any_rank(job: TaoJob, outcome: Outcome) -> Outcome:
     return replace(outcome, rank=None, node=None, blames_node=False) if has_mpi_peers(job) else outcome
 
 
-def _with_named(ranks: list[PodFacts], failure: str) -> list[PodFacts]:
+def with_named(ranks: list[PodFacts], failure: str) -> list[PodFacts]:
     """Adds what the Job's status tells of a pod whose end nobody saw."""
     named = re.search(r"[Pp]od \S+/(\S+) (?:failed with exit code (\d+)|has condition DisruptionTarget)", failure)
     if not named:
@@ -125,7 +145,7 @@ def _with_named(ranks: list[PodFacts], failure: str) -> list[PodFacts]:
     if named[2] and pod.exit_code is None:
         pod = replace(pod, exit_code=int(named[2]))
     elif not named[2] and not pod.disruption:
-        pod = replace(pod, disruption="Unknown")
+        pod = replace(pod, disruption=UNSEEN_DISRUPTION)
     return [pod, *(other for other in ranks if other.name != pod.name)]
 
 

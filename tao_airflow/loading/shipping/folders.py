@@ -60,7 +60,8 @@ class Walk:
                 elif is_folder:
                     folders.append((path, ignores, ignored))
                 elif entry.is_symlink() or entry.is_file():
-                    yield name, self._file(path, tracked, ignored)
+                    with suppress(FileNotFoundError):  # A temporary file may have gone since it was listed.
+                        yield name, self._file(path, tracked, ignored)
         yield from self._absent()
 
     def _name(self, path: Path) -> str:
@@ -94,7 +95,8 @@ class Walk:
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as listing:
+    entries = []
+    with suppress(FileNotFoundError), os.scandir(folder) as listing:
         entries = sorted(listing, key=lambda entry: entry.name)
     return [entry for entry in entries if entry.name not in _NEVER and not _is_virtual_environment(entry)]
 
@@ -113,5 +115,8 @@ def _ignored(name: str, path: Path, is_folder: bool) -> Iterator[tuple[str, Why]
 def _holds_python(folder: Path) -> bool:
     """By a look that a data set does not make slow."""
     with suppress(OSError), os.scandir(folder) as listing:
-        return any(each.name.endswith(".py") or Path(each, "__init__.py").exists() for each in islice(listing, 200))
+        return any(
+            Path(each, "__init__.py").exists() if each.is_dir() else each.name.endswith(".py")
+            for each in islice(listing, 200)
+        )
     return False
