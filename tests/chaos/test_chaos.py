@@ -35,6 +35,7 @@ FAULTS = {
     "drop connections": 4,
     "kill triggerer": 2,
     "stop triggerer": 1,
+    "cut off node": 1,
 }
 STORE_AND_SERVICE_FAULTS = ["suspend lock holder", "fill store", "hide secret", "refuse cleanups", "damage file"]
 FAULTS |= dict.fromkeys(STORE_AND_SERVICE_FAULTS, 2)
@@ -42,7 +43,9 @@ OUTAGE_SECONDS = 5
 GPUS = (4, 2, 8, 1)  # More than the cluster has, so that the kills also strike waiters and holders of reservations.
 # Keeps its own account on the volume, which owes nothing to the code under test.
 WORKLOAD = """cd {results_dir}; echo "$TAO_JOB_ID" >>starts
-for n in $(seq $LINES); do echo "line $n"; echo $n >>"printed-$TAO_JOB_ID"; sleep 0.1; done
+for n in $(seq $LINES); do
+  echo "line $n"; echo $n >>"printed-$TAO_JOB_ID"; echo $TAO_JOB_ID >last.state; sleep 0.1
+done
 echo "$TAO_JOB_ID" >>ends
 """
 TRIALS = 2 + JOBS // 5
@@ -79,6 +82,20 @@ class Injector:
         self.evicted.add(pod["metadata"]["labels"]["job-name"])
         with suppress(Exception):  # It has ended and gone meanwhile.
             self._tao.evict(pod)
+        return True
+
+    def cut_off_node(self):
+        """Its pods are removed by force, as Kubernetes would do minutes later, while their programs run on."""
+        space, running = self._tao.space, self._tao.space.get("pods", selector="tao-airflow/role=job")
+        if not (nodes := sorted({pod["spec"]["nodeName"] for pod in running if pod["status"]["phase"] == "Running"})):
+            return False
+        space.sandbox.stop_kubelet(node := self._dice.choice(nodes))
+        for pod in running:
+            if pod["spec"].get("nodeName") == node and pod["status"]["phase"] == "Running":
+                self.evicted.add(pod["metadata"]["labels"]["job-name"])
+                space.kubectl("delete", "pod", pod["metadata"]["name"], "--force", "--ignore-not-found")
+        time.sleep(2 * OUTAGE_SECONDS)
+        space.sandbox.start_kubelet(node)
         return True
 
     def kill_worker(self):
@@ -174,6 +191,7 @@ def account(tao, jobs, task_states, evicted):
         "duplicate Jobs": [],
         "leaked objects": leftovers(tao.space),
         "wrong outcomes": [],
+        "wrong checkpoints": [],
         "unmarked lost lines": [],
     }
     for (task, index), job in jobs.items():
@@ -200,6 +218,9 @@ def account(tao, jobs, task_states, evicted):
         )
         if found != expected or last.id not in ends or not {run.id for run in earlier} <= evicted:
             faults["wrong outcomes"].append((task, index, found, [run.outcome for run in attempts]))
+        handed_on = tao.status(last.id)["checkpoint"], lines_of(folder / "last.state")
+        if expected[0] == "COMPLETE" and handed_on != (f"{job['results_dir']}/last.state", [last.id]):
+            faults["wrong checkpoints"].append((last.id, handed_on))
         for run in attempts:
             archived, printed = tao.logs(run.id, "--exact"), len(lines_of(folder / f"printed-{run.id}"))
             numbers = [int(line.split()[1]) for line in archived.splitlines() if line.startswith("line ")]
@@ -247,6 +268,7 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
         env = {"LINES": str(dice.randint(40, 140))}
         fields = {"results_dir": f"/data/{number}", "secrets": {"HF_TOKEN": "variable:chaos_key"}, "infra_retries": 10}
         fields |= {"image": images.TRAINER, "status_file": "status.json", "gpu_count": GPUS[number % len(GPUS)]}
+        fields["checkpoint"] = "*.state"
         fields |= {"secrets": {"HF_TOKEN": "env:PATH"}} if task == "command" else {}
         command = WORKLOAD + list(ENDINGS)[number % len(ENDINGS)]
         jobs[task, len(conf[task])] = job = tao.job(command, env_vars=env, ttl_seconds_after_finished=0, **fields)
@@ -282,7 +304,14 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
         injector, deadline = Injector(tao, proxy, airflow, run), time.monotonic() + LIMIT
         proxy.decide, most_gpus = misbehave, 0
         plan = dice.choices(list(FAULTS), list(FAULTS.values()), k=int(1.5 * JOBS))
-        plan[:0] = ["kill background", "evict", "kill worker", "kill triggerer", *STORE_AND_SERVICE_FAULTS]
+        plan[:0] = [
+            "kill background",
+            "evict",
+            "kill worker",
+            "kill triggerer",
+            "cut off node",
+            *STORE_AND_SERVICE_FAULTS,
+        ]
         plan.insert(3 + JOBS // 5, "restart api server")  # Early, since the jobs may end before the plan does.
         request.addfinalizer(injector.suspended.close)
         while run.state() not in ("success", "failed") or command_jobs_under_way(tao):
@@ -319,6 +348,7 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
     assert totals["waits at the gate"]
     assert injector.counts["kill triggerer"]
     assert injector.counts["kill background"]
+    assert injector.counts["cut off node"]
     assert injector.counts["suspend lock holder"]
     assert tao.store.attempt(injector.hung).outcome.reason == "StallTimeout"
     assert injected["API faults"]

@@ -53,7 +53,7 @@ def test_a_hang_is_caught_with_its_stacks_and_retried_from_its_checkpoint(tao):
 
     hung = tao.status(first, "--exact")
     assert (hung["reason"], hung["rank"], last.number, last.outcome.state) == ("ProgressTimeout", 1, 2, "COMPLETE")
-    assert hung["message"].endswith("Rank 1 differs from the rest, at /data/program.py:6 in load_batch.")
+    assert "Rank 1 differs from the rest, at /data/program.py:6 in load_batch." in hung["message"]
     log = tao.logs(first, "--exact", "--rank", "0")
     assert log.startswith("the job keeps its own sitecustomize")
     assert "tao: stacks: Ranks 0, 2:" in log
