@@ -74,7 +74,8 @@ def _watcher_costs(jobs: int) -> list[Figure]:
 
 def _watch(jobs: int, *, is_sampled: bool) -> tuple[float, float, float]:
     """Each prints a line every ten seconds."""
-    figures, requests = [], []
+    figures: list[float] = []
+    requests: list[object] = []
 
     async def scenario(world):  # type: ignore[no-untyped-def]
         def command_of(pod):  # type: ignore[no-untyped-def]
