@@ -177,7 +177,7 @@ class Controllers:
         code = await self._execute(command[trap.end() :] if trap else command, lines, lambda: _is_deleted(pod))
         if stopped := code is None:
             code = await self._execute(trap[1] if trap else "", lines, lambda: False) or 143
-        own = sum("@tao-status:" not in line for line in lines)
+        own = sum("@gpus " not in line for line in lines)
         report = f"lines={own}\nstopped={'1' * stopped}\nnote=\n"
         end = {"exitCode": code, "message": report, "startedAt": started, "finishedAt": self._time()}
         self._set_state(pod, "Running", {"terminated": end | {"reason": "Error" if code else "Completed"}})

@@ -90,5 +90,5 @@ def test_a_second_watcher_adds_nothing_and_a_damaged_file_is_begun_anew(tmp_path
 
 
 def test_a_history_does_not_grow_with_time():
-    day, week = (msgspec.json.encode(history_of([line([row(0)])] * 720 * days, every=120)) for days in (1, 7))
+    day, week = (msgspec.json.encode(history_of([line([row(0)])] * 720 * days, every=120)) for days in (1, 8))
     assert len(week) < 1.5 * len(day) < 5e6 / 64
