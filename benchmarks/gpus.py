@@ -38,7 +38,7 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
         Figure(
             "The sampler's CPU for 8 GPUs, without nvidia-smi's own", "% of a core", [_sampler_cpu(folder)], limit=1
         ),
-        *await asyncio.to_thread(_watcher_costs, 20 if quick else 300),
+        *await asyncio.to_thread(_watcher_costs, 20 if quick else 100),
     ]
 
 
