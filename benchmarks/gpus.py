@@ -1,6 +1,7 @@
 """The findings on simulated traces, and what sampling costs a pod and a watcher. It needs no cluster."""
 
 import asyncio
+import gc
 import os
 import resource
 import subprocess
@@ -87,9 +88,11 @@ def _watch(jobs: int, *, is_sampled: bool) -> tuple[float, float, float]:
         world.intercept = lambda *request: requests.append(request)
         async with world.context() as ctx:
             await asyncio.gather(*(launch(ctx, each, no_log) for each in ids))
+            gc.collect()
             began, held = time.process_time(), tracemalloc.get_traced_memory()[0]
             watching = asyncio.gather(*(supervise(ctx, each, no_log, no_log) for each in ids))
             await asyncio.sleep(500)
+            gc.collect()
             held = tracemalloc.get_traced_memory()[0] - held
             await watching
         figures.extend((1000 * (time.process_time() - began) / jobs, len(requests) / jobs, held / 1000 / jobs))
