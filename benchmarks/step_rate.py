@@ -21,7 +21,9 @@ def with_trainer(is_hooked: bool) -> None:
             times.append(time.perf_counter())
 
     rows = [{"input_ids": row, "labels": 0} for row in torch.randint(5, 50, (8 * STEPS, 8))]
-    config = transformers.BertConfig(50, 64, num_hidden_layers=2, num_attention_heads=2, intermediate_size=128)
+    config = transformers.BertConfig(
+        vocab_size=50, hidden_size=64, num_hidden_layers=2, num_attention_heads=2, intermediate_size=128
+    )
     options = {"per_device_train_batch_size": 4, "logging_steps": 50, "disable_tqdm": True, "save_strategy": "no"}
     arguments = transformers.TrainingArguments(
         tempfile.mkdtemp(), max_steps=STEPS, use_cpu=True, ddp_backend="gloo", report_to=[], **options

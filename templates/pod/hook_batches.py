@@ -1,8 +1,10 @@
 """Lets Lightning go on with the batch that it had come to. By itself it would read the epoch's first batches again."""
 
+import functools
 import itertools
 import sys
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 
@@ -13,10 +15,24 @@ def _module(trainer, name):
     ]
 
 
+def _generators(trainer):
+    """Those that the script has given its loaders, once Lightning has these."""
+    loaders = getattr(trainer.fit_loop._combined_loader, "flattened", ())
+    owners = [owner for loader in loaders for owner in (loader, getattr(loader, "sampler", None))]
+    return [owner.generator for owner in owners if isinstance(getattr(owner, "generator", None), torch.Generator)]
+
+
 def random_state(trainer):
-    return _module(trainer, "utilities.seed")._collect_rng_states(
-        include_cuda=trainer.strategy.root_device.type == "cuda"
-    )
+    is_on_gpu = trainer.strategy.root_device.type == "cuda"
+    shared = _module(trainer, "utilities.seed")._collect_rng_states(include_cuda=is_on_gpu)
+    return shared, [generator.get_state() for generator in _generators(trainer)]
+
+
+def restore_random_state(trainer, state):
+    shared, own = state
+    _module(trainer, "utilities.seed")._set_rng_states(shared)
+    for at, generator in enumerate(_generators(trainer)):
+        generator.set_state(own[at]) if own[at:] else generator.manual_seed(generator.initial_seed())
 
 
 class _Skipping:
@@ -45,7 +61,7 @@ class _Skipping:
 
 def resume_epoch(trainer, at_epochs_start=None, at_save=None):
     """Both are states of the random generators. Returns the state from which this epoch's order was drawn."""
-    loop, restore = trainer.fit_loop, _module(trainer, "utilities.seed")._set_rng_states
+    loop, restore = trainer.fit_loop, functools.partial(restore_random_state, trainer)
     fetcher, loaders, progress = loop._data_fetcher, loop._combined_loader.flattened, loop.epoch_loop.batch_progress
     done = progress.current.processed
     done *= loop.restarting and not progress.is_last_batch and done < trainer.num_training_batches
@@ -60,13 +76,18 @@ def resume_epoch(trainer, at_epochs_start=None, at_save=None):
         _module(trainer, "utilities.data")._set_sampler_epoch(loader, loop.epoch_progress.current.processed)
     _start_at(done, fetcher, loaders)
     if at_save and done:
-        restore(at_save)
+        # The loaders' own generators have come to the same place again.
+        _module(trainer, "utilities.seed")._set_rng_states(at_save[0])
     return drawn_from
 
 
 def _start_at(done, fetcher, loaders):
     loader = loaders[0]
-    is_indexed = type(loader) is DataLoader and loader.batch_sampler and not isinstance(loader.dataset, IterableDataset)
+    is_indexed = (
+        type(loader) is DataLoader
+        and not isinstance(loader.dataset, IterableDataset)
+        and loader.batch_sampler is not None
+    )
     if len(loaders) > 1 or not is_indexed:
         iter(fetcher)
         for _ in range(done):

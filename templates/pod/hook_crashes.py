@@ -1,13 +1,17 @@
-"""Notes that Python has died of an exception which the job's script does not look at.
+"""Notes that Python has died of an exception or a signal, where the job's script does not look at that.
 
 Bash reports exit codes only outside functions and subshells, and other shells not at all. So this reads the scripts.
 """
 
+import atexit
+import contextlib
+import functools
 import os
 import re
 import sys
 from pathlib import Path
 
+_CRASHED = Path("/tao/work/crashed")
 _SHELLS = ("sh", "bash", "dash", "ash")
 _GO_BETWEENS = ("timeout", "time", "env", "nice", "nohup", "stdbuf", "setsid")
 _READS_CODES = re.compile(r"(?<!tao_code=)\$\{?\?|PIPESTATUS")
@@ -55,30 +59,48 @@ def _script_of(pid, words):
     return Path(path).read_text(errors="replace"), Path(words[at]).name
 
 
-def _is_passed_over(names):
-    last = None
+def _scripts_that_pass_over(names):
+    """With what stands between them and this process. It is empty if one of them looks at its result."""
+    last, texts = None, []
     for pid, words in _ancestors():
         program = Path(words[0]).name
         if program in _SHELLS and words != last:  # A subshell has its parent's arguments.
             script, called = _script_of(pid, words)
             if is_tested(script, next((name for name in names if name in script), names[0])):
-                return False
+                return []
             names, last = [called], words
+            texts.append(script)
         elif program not in (*_SHELLS, *_GO_BETWEENS):  # A launcher or a trainer looks after its own workers.
-            return False
-    return last is not None
+            return []
+        texts.append(program)
+    return texts if last else []
 
 
-def note_crash(error):
+def _note(path, what):
+    said = f"`python {' '.join(getattr(sys, 'orig_argv', sys.argv)[1:])[:200]}` {what}"
+    with path.open("a", errors="replace") as file:
+        file.write(f"1 {' '.join(said.split())[:500]}\n")
+
+
+def watch():
     words = getattr(sys, "orig_argv", sys.argv)[1:]
     names = [Path(word).name for word in words if not word.startswith("-") and "\n" not in word][:1]
-    if (
-        isinstance(error, Exception)
-        and not isinstance(error, BrokenPipeError)
-        and _is_passed_over([*names, "python3", "python"])
-    ):
-        said = (
-            f"`python {' '.join(words)[:200]}` exited 1, and the script went on, after {type(error).__name__}: {error}"
-        )
-        with Path("/tao/work/crashed").open("a", errors="replace") as file:
-            file.write(f"1 {' '.join(said.split())[:500]}\n")
+    if not (scripts := _scripts_that_pass_over([*names, "python3", "python"])):
+        return
+    pid, unended = os.getpid(), Path(f"/tao/work/hook/unended-{os.getpid()}")
+
+    def end():
+        with contextlib.suppress(OSError):
+            if os.getpid() == pid:
+                unended.unlink(missing_ok=True)
+                error = getattr(sys, "last_value", None)
+                if isinstance(error, Exception) and not isinstance(error, BrokenPipeError):
+                    _note(_CRASHED, f"exited 1, and the script went on, after {type(error).__name__}: {error}")
+
+    def ending_with(call):
+        return functools.wraps(call)(lambda *arguments, **options: (end(), call(*arguments, **options))[1])
+
+    atexit.register(end)
+    if not re.search("kill|timeout", " ".join(scripts)):  # Only a signal or a crash in C leaves this file behind.
+        os._exit, os.execv, os.execve = map(ending_with, (os._exit, os.execv, os.execve))
+        _note(unended, "was killed or crashed, and the script went on")

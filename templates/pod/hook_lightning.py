@@ -12,13 +12,13 @@ import time
 from pathlib import Path
 
 from . import hook_saves as saves
-from .hook_batches import random_state, resume_epoch
+from .hook_batches import random_state, restore_random_state, resume_epoch
 from .hook_reports import release_of, step_aside
 from .hook_training import Training, handles_sigterm
 
 NAME, MAJOR = "Lightning", 2
 ONLY_COUNTS = os.environ.get("TAO_RUN_HOOKS") == "steps"
-_RANDOM_STATES = "tao_random_states"
+_OF_EACH_RANK = "tao_state_of_each_rank"
 _VARYING = re.compile(r"seed|rank|time|port|world|node|device|(^|_)id$")
 _NOT_NEEDED = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
 
@@ -32,6 +32,7 @@ class Hook:
         if stage != "fit" and self.training:
             return
         self.trainer, self._reported, self._step, self._states, self._extra = trainer, {}, None, None, None
+        self._model = None
         self.training = Training(NAME, self._write, ".ckpt", **ranks, device=trainer.strategy.root_device)
         if stage != "fit" or ONLY_COUNTS or trainer.fast_dev_run:
             self.training.end()
@@ -39,49 +40,50 @@ class Hook:
         self.training.leaves_stop_to_program = handles_sigterm()
         # It comes before the checkpoint callbacks, which have yet to choose their folders.
         self._unplaced = [each for each in trainer.checkpoint_callbacks if not getattr(each, "dirpath", True)]
-        self.resume_from = self.training.find_resume(type(module).__name__, self._attempt(self._settings, module))
-
-    def _attempt(self, work, *arguments):
-        try:
-            return work(*arguments)
-        except Exception as error:
-            self.training.fail(error)
+        self.resume_from = self.training.find_resume(
+            type(module).__name__, self.training.attempt(self._settings, module)
+        )
 
     def _settings(self, module):
         trainer = self.trainer
         numbers = [each for each in module.hparams.items() if isinstance(each[1], (int, float))]
         folders = [trainer.default_root_dir, *(getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks)]
         steady = sorted((str(name), value) for name, value in numbers if not _VARYING.search(str(name)))
-        return [list(map(saves.in_results, folders)), trainer.max_epochs or 1000, trainer.max_steps, steady]
+        return [list(map(saves.steady_folder, folders)), trainer.max_epochs or 1000, trainer.max_steps, steady]
 
     def on_load_checkpoint(self, trainer, module, checkpoint):
-        if self.training.is_active and self.training.has_saved(checkpoint.get("global_step")):
-            self._attempt(self._load, checkpoint)
+        if self.training.is_active and self.training.saved_at(checkpoint.get("global_step")):
+            self.training.attempt(self._load, checkpoint)
 
     def _load(self, checkpoint):
         for each in self._unplaced:  # In a new folder, version_1, it would forget its best models.
             each.dirpath = checkpoint["callbacks"].get(each.state_key, {}).get("dirpath") or each.dirpath
-        states = checkpoint.get(_RANDOM_STATES, ())
+        states = checkpoint.get(_OF_EACH_RANK, ())
         is_of_these_ranks = len(states) == self.trainer.world_size
-        self._states = pickle.loads(base64.b64decode(states[self.trainer.global_rank])) if is_of_these_ranks else ()
+        self._states = pickle.loads(base64.b64decode(states[self.trainer.global_rank])) if is_of_these_ranks else {}
 
     def on_fit_start(self, trainer, module):
-        self._first_epoch, self._epoch_state = None, self.training.is_active and self._attempt(random_state, trainer)
+        self._first_epoch, self._epoch_state = (
+            None,
+            self.training.is_active and self.training.attempt(random_state, trainer),
+        )
 
     def on_train_start(self, trainer, module):
         self._step, self._first_epoch = trainer.global_step, trainer.current_epoch
-        self._last_step = self._attempt(lambda: trainer.estimated_stepping_batches)
+        self._last_step = self.training.attempt(lambda: trainer.estimated_stepping_batches)
         if not self.training.is_active:
             return
         self.training.begin(self._step, getattr(trainer.checkpoint_callback, "dirpath", None))
         if self.training.was_finished:
             trainer.should_stop = True
         elif self._states is not None:
-            self._epoch_state = self._attempt(resume_epoch, trainer, *self._states)
+            self._epoch_state = self.training.attempt(
+                resume_epoch, trainer, self._states.get("at_epochs_start"), self._states.get("now")
+            )
 
     def on_train_epoch_start(self, trainer, module):
         if self.training.is_active and trainer.current_epoch != self._first_epoch:
-            self._epoch_state = self._attempt(random_state, trainer)
+            self._epoch_state = self.training.attempt(random_state, trainer)
 
     def on_train_batch_start(self, trainer, module, batch, index):
         if self.training.is_stopped:
@@ -96,7 +98,7 @@ class Hook:
         ends_epoch = trainer.is_last_batch or index + 1 >= trainer.num_training_batches
         is_logged = trainer.log_every_n_steps and self._step % trainer.log_every_n_steps == 0
         if self.training.is_report_due() or ends_epoch or (is_logged and not ONLY_COUNTS):
-            self._attempt(self._report, outputs)
+            self.training.attempt(self._report, outputs)
         self.training.after_step(self._step, pauses=bool(ends_epoch or (every and (batches + 1) % every == 0)))
 
     def _report(self, outputs=None, epochs_done=0):
@@ -127,17 +129,32 @@ class Hook:
 
     def on_validation_end(self, trainer, module):
         if not trainer.sanity_checking and not ONLY_COUNTS:
-            self._attempt(self._report, None, trainer.state.fn != "fit")
+            self.training.attempt(self._report, None, trainer.state.fn != "fit")
 
     on_test_end = on_train_epoch_end = on_validation_end
 
     def on_train_end(self, trainer, module):
         if not ONLY_COUNTS:
-            self._attempt(self._report, None, 1)
-        chooser = trainer.checkpoint_callback
-        self.training.finish(
-            trainer.global_step, (getattr(chooser, "monitor", None) and chooser.best_model_path) or None
-        )
+            self.training.attempt(self._report, None, 1)
+        if self.training.is_active and not self.training.was_finished:
+            chooser, is_averaged = trainer.checkpoint_callback, "Averaging" in repr(list(map(type, trainer.callbacks)))
+            best = getattr(chooser, "monitor", None) and chooser.best_model_path
+            last = None if is_averaged else self.training.saved_at(trainer.global_step)
+            self._model = str(best or last or "") or None
+            self.training.finish(trainer.global_step, self._model, saves_anew=True)
+
+    def on_fit_end(self, trainer, module):
+        """For a training that an earlier attempt has finished. Lightning may have skipped all the calls above."""
+        if self.training.is_active and self.training.saved_at(trainer.global_step):
+            self.training.was_finished = True
+            self.training.attempt(self._restore_end)
+            self.training.finish(trainer.global_step, (self._states or {}).get("model"))
+
+    def _restore_end(self):
+        """What the script goes on with."""
+        if "now" in (self._states or ()):
+            restore_random_state(self.trainer, self._states["now"])
+            self.trainer.callback_metrics.update(self._states["metrics"])
 
     def on_exception(self, trainer, module, exception):
         if self.training:
@@ -146,10 +163,15 @@ class Hook:
     def teardown(self, trainer, module, stage):
         self.on_exception(trainer, module, None)
 
-    def _write(self, path, is_final):
+    def _own_state(self):
+        metrics = {name: value.cpu() for name, value in self.trainer.callback_metrics.items() if hasattr(value, "cpu")}
+        states = {"at_epochs_start": self._epoch_state, "now": random_state(self.trainer)}
+        return pickle.dumps({**states, "metrics": metrics, "model": self._model})
+
+    def _write(self, path):
         trainer = self.trainer
-        own = None if is_final else self._attempt(lambda: pickle.dumps((self._epoch_state, random_state(trainer))))
-        self._extra = None if is_final else self.training.gathered(base64.b64encode(own or b"").decode())
+        own = self.training.attempt(self._own_state) or pickle.dumps({})
+        self._extra = self.training.gathered(base64.b64encode(own).decode())
         self.is_saving, barrier = True, trainer.strategy.barrier
         # A rank that fails would leave the others at that last barrier. The ranks meet afterwards anyway.
         trainer.strategy.barrier = lambda name=None: None if name == "Trainer.save_checkpoint" else barrier(name)
@@ -161,7 +183,7 @@ class Hook:
 
     def on_save_checkpoint(self, trainer, module, checkpoint):
         if getattr(self, "_extra", None):
-            checkpoint[_RANDOM_STATES] = self._extra
+            checkpoint[_OF_EACH_RANK] = self._extra
 
 
 def hook_of(trainer):

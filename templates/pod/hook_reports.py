@@ -35,7 +35,7 @@ def warn(text):
 
 def step_aside(framework, why):
     why = why if isinstance(why, str) else f"{type(why).__name__}: {why}"
-    warn(f"The hook for {framework} steps aside, so it reports, saves and resumes no more: {why}")
+    warn(f"The hook for {framework} steps aside, and does not save this training: {why}")
 
 
 def release_of(package):

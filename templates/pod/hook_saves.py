@@ -29,9 +29,18 @@ def in_results(path):
     return path.relative_to(RESULTS).as_posix() if path == RESULTS or RESULTS in path.parents else None
 
 
+def steady_folder(path):
+    """Without a time of day in its name, which each attempt would take anew."""
+    return re.sub(r"\d\d[-_:.]\d\d[-_:.]\d\d|\d{6,}", "", _MOMENT.sub("", in_results(path) or ""))
+
+
 def hand_on(path):
     if in_results(path) not in (None, "."):
         (WORK / "hook/model").write_bytes(os.fsencode(in_results(path)) + b"\n")
+
+
+def hand_nothing_on():
+    (WORK / "hook/model").unlink(missing_ok=True)
 
 
 def has_model():
@@ -65,6 +74,16 @@ def name_training(model, settings):
         earlier = begun.read().split()
         begun.write(f"{name}\n")
     return f"{name}-{earlier.count(name)}", len(earlier)
+
+
+def earlier_keys(stage, key):
+    """Those under which earlier attempts trained this model at this stage, the last one first. It adds its own."""
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    with (FOLDER / "stages").open("a+") as stages:
+        stages.seek(0)
+        earlier = [line.split()[1] for line in stages if line.startswith(f"{stage} {key.partition('-')[0]}-")]
+        stages.write(f"{stage} {key}\n" * (key not in earlier))
+    return earlier[::-1]
 
 
 def read_index():

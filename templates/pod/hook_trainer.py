@@ -14,6 +14,7 @@ from .hook_reports import release_of, report, step_aside, warn
 from .hook_training import Training, handles_sigterm
 
 NAME, OLDEST, NEWEST = "transformers", (4, 46), 5
+_OF_THE_WHOLE_RUN = ("train_loss", "train_runtime", "train_samples_per_second", "train_steps_per_second")
 
 
 @contextlib.contextmanager
@@ -36,7 +37,7 @@ def counts_of(state):
 
 
 class Hook(TrainerCallback):
-    training = trainer = None
+    training = trainer = resumed_from = None
     _save_began = _has_stepped = None
 
     def start(self, trainer):
@@ -45,10 +46,9 @@ class Hook(TrainerCallback):
         ranks = {"rank": args.process_index, "local_rank": args.local_process_index, "world": args.world_size}
         self.trainer, self._has_stepped = trainer, False
         self.training = Training(NAME, self._write, "", **ranks, device=args.device)
-        if args.device.type == "cpu":  # With several ranks it asks for "cpu:0", which PyTorch cannot load to.
-            torch.serialization.register_package(99, lambda _: None, lambda it, to: it if to[:4] == "cpu:" else None)
-        settings = [saves.in_results(args.output_dir), args.learning_rate, args.max_steps, args.num_train_epochs]
-        return self.training.find_resume([type(trainer).__name__, type(trainer.model).__name__], settings)
+        settings = [saves.steady_folder(args.output_dir), args.learning_rate, args.max_steps, args.num_train_epochs]
+        self.resumed_from = self.training.find_resume([type(trainer).__name__, type(trainer.model).__name__], settings)
+        return self.resumed_from
 
     def stop(self):
         if self.trainer is not None:
@@ -57,7 +57,7 @@ class Hook(TrainerCallback):
                 vars(self.trainer).pop("get_batch_samples", None)
         self.trainer = None
 
-    def _write(self, path, is_final):
+    def _write(self, path):
         args = self.trainer.args
         # With no strategy, it neither looks for the best checkpoint here nor waits for other ranks.
         apart = {"output_dir": str(path.parent), "save_strategy": type(args.save_strategy)("no")}
@@ -72,10 +72,17 @@ class Hook(TrainerCallback):
     def on_train_begin(self, args, state, control, **_):
         if self.trainer is not None:
             self.training.leaves_stop_to_program = handles_sigterm()
+            self.training.attempt(self._restore_callbacks, state)
             self.training.begin(state.global_step, args.output_dir if args.save_strategy != "no" else None)
             self.training.was_finished |= (
-                self.training.has_saved(state.global_step) and 0 < state.max_steps <= state.global_step
+                bool(self.training.saved_at(state.global_step)) and 0 < state.max_steps <= state.global_step
             )
+
+    def _restore_callbacks(self, state):
+        """Such as the patience that early stopping has left. The Trainer saves that, but loads it only if asked."""
+        for callback in self.trainer.callback_handler.callbacks if self.resumed_from else ():
+            if isinstance(saved := state.stateful_callbacks.get(type(callback).__name__), dict):
+                vars(callback).update(saved.get("attributes", {}))
 
     def on_epoch_begin(self, args, state, control, **_):
         if self.trainer is not None and self.training.was_finished:  # It would make one step more.
@@ -121,7 +128,9 @@ class Hook(TrainerCallback):
 
     def on_log(self, args, state, control, logs=None, **_):
         metrics = {name: value for name, value in (logs or {}).items() if isinstance(value, (int, float))}
-        metrics.pop("epoch", None)
+        # After a resume, the Trainer divides this attempt's sums by all the steps.
+        for name in ("epoch", *_OF_THE_WHOLE_RUN * bool(self.resumed_from and "train_runtime" in metrics)):
+            metrics.pop(name, None)
         if self.training:
             self.training.report(counts_of(state), metrics)
         elif state.is_local_process_zero:
@@ -129,6 +138,8 @@ class Hook(TrainerCallback):
 
     def on_train_end(self, args, state, control, **_):
         if self.trainer is not None:
+            if self.training.was_finished:  # What the script draws next must not depend on the retry.
+                self.training.attempt(self.trainer._load_rng_state, self.resumed_from)
             self.training.finish(
                 state.global_step, state.best_model_checkpoint if args.load_best_model_at_end else None
             )
@@ -146,6 +157,8 @@ def install(module):
     if release_of(NAME) < OLDEST or release_of(NAME)[0] > NEWEST:
         step_aside(NAME, "it knows versions 4.46 to 5, and this is {}.{}.".format(*release_of(NAME)))
         return
+    # With several ranks on CPUs it loads to "cpu:0", which PyTorch does not know.
+    torch.serialization.register_package(997, lambda _: None, lambda storage, to: storage if to[:4] == "cpu:" else None)
     trainer_class = module.Trainer
     train, evaluate, save_model = trainer_class.train, trainer_class.evaluate, trainer_class.save_model
 

@@ -46,7 +46,7 @@ def handles_sigterm():
 
 
 class Training:
-    """`write(path, is_final)` is the framework's save, which all ranks call."""
+    """`write(path)` is the framework's save, which all ranks call."""
 
     def __init__(self, framework, write, suffix, *, rank, local_rank, world, device):
         self.framework, self._write, self._suffix = framework, write, suffix
@@ -68,6 +68,10 @@ class Training:
         if not self._has_failed:
             step_aside(self.framework, error)
         self._has_failed = True
+
+    @guarded
+    def attempt(self, work, *arguments):
+        return work(*arguments)
 
     def _most(self, *values):
         """The largest of each over the ranks."""
@@ -93,6 +97,8 @@ class Training:
 
     def find_resume(self, model, settings):
         """The first rank chooses for all."""
+        if self._is_pods_first:  # Whatever becomes of this training, an earlier one's model is not the last.
+            self.attempt(saves.hand_nothing_on)
         if not self.is_active:
             return None
         choice = self.gathered(self._choose(model, settings) if self._is_first else None)[0]
@@ -110,16 +116,18 @@ class Training:
     @guarded
     def _choose(self, model, settings):
         key, stage = saves.name_training(model, settings)
-        source, index = key, saves.read_index()
-        is_unknown = index and all(entry[0] != key for entry in index)
-        if is_unknown and not stage and os.environ.get("TAO_RUN_CONTINUES"):  # Its settings may have been changed.
-            alike = {entry[0] for entry in index if entry[0].split("-")[::2] == key.split("-")[::2]}
-            source = next((entry[0] for entry in reversed(index) if entry[0] in alike), key)
+        index, source = saves.read_index(), key
+        kinds = {entry[0]: entry[2] for entry in index}
+        other = next((each for each in saves.earlier_keys(stage, key) if each in kinds), None)
+        if key not in kinds and other and os.environ.get("TAO_RUN_CONTINUES"):  # Its settings may have been changed.
+            source = other
         if not (found := saves.furthest_whole(source)):
-            if index and not stage and os.environ.get("TAO_RUN_RETRY") and is_unknown:
+            if source in kinds:
+                warn(f"Training {stage + 1} of the script starts over from nothing, as it has no whole checkpoint.")
+            elif other and kinds[other] != "final":
                 warn(
-                    "The hook resumes nothing, as the script's arguments, settings or output folder differ from those "
-                    "that its checkpoints were saved with. Unless the script resumes, it starts over from nothing."
+                    f"Training {stage + 1} of the script starts over from nothing, unless the script resumes it: its "
+                    "arguments, settings or output folder differ from those that its checkpoints were saved with."
                 )
             return key, stage, None, 0, False
         _, step, kind, _ = next(entry for entry in reversed(index) if (entry[0], entry[3]) == (source, found))
@@ -159,7 +167,7 @@ class Training:
 
     @guarded
     def report(self, counts, metrics):
-        if self._is_pods_first and not self._has_failed:
+        if self._is_pods_first:
             self._reported_at = time.monotonic()
             report({**metrics, **counts, "stage": self.stage})
 
@@ -199,21 +207,17 @@ class Training:
         )
         return is_stop, is_due, is_long, -max(min(stride, 2 * self._stride, _MOST_STEPS_UNCHECKED), 1)
 
-    def save(self, step, *, is_final=False):
+    def save(self, step):
         """Returns whether all ranks succeeded."""
         path, began = saves.FOLDER / self.key / f"checkpoint-{step}{self._suffix}", time.monotonic()
         self._promise(_FOR_EVER)
-        self._write_own(step, path, is_final)
+        self.attempt(self._write, path)
         if not self.wait_for_ranks():
             with contextlib.suppress(OSError):
                 saves.remove(path)
             return False
         self.note_save(step, path, time.monotonic() - began)
         return True
-
-    @guarded
-    def _write_own(self, step, path, is_final):
-        self._write(path, is_final)
 
     @guarded
     def announce_save(self, step, path, kind="step"):
@@ -231,24 +235,25 @@ class Training:
         if self._is_pods_first:
             saves.remove_own_saves(self.key, [path for _, path in self._saved])
 
-    def has_saved(self, step):
-        return any(saved == step for saved, _ in self._saved)
+    def saved_at(self, step):
+        return next((path for saved, path in reversed(self._saved) if saved == step), None)
 
-    def finish(self, step, best):
-        """`best` is the checkpoint that the script has chosen, if any."""
+    def finish(self, step, model, *, saves_anew=False):
+        """`model` is what the script has chosen, if anything. `saves_anew` is for a state that only the hook saves."""
         if not self.is_active:
             return
-        is_unsaved = self._most(not self.has_saved(step) or (best is not None and not saves.in_results(best)))[0]
-        if self.is_active and (not is_unsaved or self.save(step, is_final=True)):
-            self._hand_on(step, best)
+        is_unsaved = saves_anew or not self.saved_at(step) or (model is not None and not saves.in_results(model))
+        is_unsaved = self._most(is_unsaved and not self.was_finished)[0]
+        if self.is_active and (not is_unsaved or self.save(step)):
+            self._hand_on(step, model)
         self.end()
 
     @guarded
-    def _hand_on(self, step, best):
+    def _hand_on(self, step, model):
         last = self._saved[-1][1]
         self.announce_save(step, last, "final")
         if self._is_pods_first:
-            saves.hand_on(best if saves.in_results(best) else last)
+            saves.hand_on(model if saves.in_results(model) and os.path.lexists(model) else last)
 
     def leave(self):
         """The wrapper is told first, or the job's shell would go on to its next command."""

@@ -81,12 +81,14 @@ tao_tidy_up() {
   if [ "$tao_code" = 0 ]; then tao_remove_hooks_saves; elif [ -z "$tao_stopped" ]; then tao_put_back_refused; fi
 } 2>/dev/null
 
-# All but the one that is handed on. On a volume, other ranks may not have ended yet.
+# All but the one that is handed on, and the last if `rerun --resume` would have no other.
 tao_remove_hooks_saves() {
   tao_has_index && { [ "$NODE_RANK" = 0 ] || [ -n "$TAO_RUN_UPLOAD_TO" ]; } || return 0
   tao_kept=$(tao_own_checkpoint)
+  tao_last=$(cd "$TAO_RESULTS_ROOT" && tao_ranking index "$(tail -n 1 "$tao_saves/index" | cut -d' ' -f1)" | cut -d'|' -f4-)
+  ! printf '%s\n' "$tao_last" | grep -qav '^tao-checkpoints/' || tao_last=''
   for tao_path in "$TAO_RESULTS_ROOT/$tao_saves"/*/*; do
-    [ "$tao_path" = "$TAO_RESULTS_ROOT/$tao_kept" ] || rm -rf "$tao_path"
+    case ${tao_path#"$TAO_RESULTS_ROOT"/} in "$tao_kept" | "$(printf '%s\n' "$tao_last" | head -n 1)") ;; *) rm -rf "$tao_path" ;; esac
   done
 }
 

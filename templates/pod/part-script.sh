@@ -28,6 +28,7 @@ tao_flush_copy() {
 }
 
 tao_judge_script() {
+  cat "$tao_work"/hook/unended-* 2>/dev/null >>"$tao_work/crashed"
   if ! read -r tao_hidden tao_detail 2>/dev/null <"$tao_work/crashed"; then
     tao_hidden=1 tao_detail=$(tao_last_sign_of_crash "$@" | tail -n 1)
     [ -n "$tao_detail" ] || return 0

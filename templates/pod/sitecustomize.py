@@ -56,18 +56,10 @@ def prepare_hooks():
 
 
 def watch_for_a_crash():
-    def note():
-        try:  # noqa: SIM105
-            hasattr(sys, "last_value") and os.getpid() == first and load("hook_crashes").note_crash(sys.last_value)
-        except Exception:
-            pass
-
     if "TAO_RUN_COPY" in os.environ:  # The command is a script.
-        import atexit
-
-        first = os.getpid()
-        atexit.register(note)
         os.close(os.open(HERE + "/watched", os.O_WRONLY | os.O_CREAT))
+        if "python" not in os.readlink("/proc/" + str(os.getppid()) + "/exe"):  # noqa: PTH115
+            load("hook_crashes").watch()
 
 
 def read_requirements_paths():

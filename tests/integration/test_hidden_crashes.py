@@ -122,6 +122,8 @@ REAL = {
     "survives.py": "import traceback\ntry: 1 / 0\nexcept Exception: traceback.print_exc()",
     "endless.py": "while True: print(1)",
     "parent.py": "import os; os.system('python3 /data/crash.py | cat')",
+    "ooms.py": "import os; os.kill(os.getpid(), 9)",
+    "leaves.py": "import os, sys; os.execv('/usr/bin/true', ['true']) if sys.argv[1:] else os._exit(0)",
     "dies.py": "import os; os.kill(os.getpid(), 11)",
 }
 
@@ -142,6 +144,8 @@ def run_real(pod, shell, script):
         "rm /absent || true; main() { timeout 60 python3 crash.py | cat && echo done; }; main",
         "sh -c 'python3 crash.py | cat'",
         "train() { python3 dies.py; echo done; }; train",
+        "set -e; main() { python3 ooms.py | tee /tmp/log; }; main",
+        "(python3 dies.py 2>&1 | cat)",
     ],
 )
 def test_a_crash_fails_the_job_without_bash_and_in_functions_and_subshells(pod, shell, script):
@@ -161,6 +165,8 @@ def test_a_crash_fails_the_job_without_bash_and_in_functions_and_subshells(pod, 
         "f() { version=$(python3 crash.py); :; }; f",
         "sh -c 'python3 crash.py' || true",
         "python3 parent.py",
+        "f() { python3 leaves.py | cat; python3 leaves.py by exec | cat; }; f",
+        "f() { timeout 0.5 python3 endless.py >/dev/null | cat; }; f",
     ],
 )
 def test_the_harmless_cases_stay_complete_there_too(pod, shell, script):

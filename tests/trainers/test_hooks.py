@@ -1,6 +1,7 @@
 """Scripts that know nothing of the provider, with the real Trainer and the real Lightning, in pods."""
 
 import json
+import re
 
 import pytest
 
@@ -65,6 +66,19 @@ def test_an_eviction_loses_no_step_and_changes_no_weight(tao, command, nodes, tr
         return each["checkpoint"].removeprefix(each["results_dir"]), sorted({path.name for path in found})
 
     assert saves_of(status) == saves_of(undisturbed)
+
+
+@pytest.mark.parametrize("framework", ["with_lightning", "with_trainer"])
+def test_each_of_a_scripts_trainings_ends_as_it_does_without_hooks_and_without_stops(tao, framework):
+    def run(**fields):
+        status = finished(tao, tao.watch(tao.submit(["python", "several_trainings.py", framework], **fields)))
+        log = tao.logs(status["id"], "--exact")
+        return status, re.findall(r"fold \d held out .*|weights \w+", log)
+
+    _, plain = run(**trainers.job(), framework_hooks=False)
+    status, resumed = run(**trainers.job(STOPS_IN="1 2"))
+    assert (resumed, len(plain), status["attempt"], status["warnings"]) == (plain, 6, 3, [])
+    assert "/fold-2" in status["checkpoint"]
 
 
 def test_accelerate_launch_trains_as_one_job_and_resumes_through_a_bucket(tao, bucket):
