@@ -13,6 +13,7 @@ from tao_airflow.engine.diagnosis.left_out import with_left_out
 from tao_airflow.engine.diagnosis.log_rules import load_rules
 from tao_airflow.engine.diagnosis.stacks import LOG_PREFIX
 from tao_airflow.engine.disruptions import with_unseen_disruption
+from tao_airflow.engine.diverging import with_divergence
 from tao_airflow.engine.logs.collector import save_progress
 from tao_airflow.engine.logs.display import readable_lines
 from tao_airflow.engine.logs.follower import pod_copy_path
@@ -26,13 +27,15 @@ from tao_airflow.state.reasons import Reason
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, no_log
 from tao_airflow.training.goodput import goodput, has_progressed, reported_goodput
+from tao_airflow.training.points import WARNING_LINES_FROM, metric_names, source_of
 from tao_airflow.training.positions import has_made_step
-from tao_airflow.training.progress import Point, known_until, own_gpu_seconds, time_spent
+from tao_airflow.training.progress import Point, known_until, latest_values, own_gpu_seconds, time_spent
 from tao_airflow.training.resuming import with_fallback
 from tao_airflow.training.tao.invocation import network_of
 from tao_airflow.training.tao.status_lines import points_of
 
 _TAIL_LINES, _TAIL_BYTES = 300, 512 << 10
+_LAST_LINE_BYTES = 2500  # As in run.sh.
 
 
 async def check_archive(ctx: Context, attempt: Attempt, drained: set[str]) -> ArchiveState:
@@ -46,8 +49,7 @@ async def check_archive(ctx: Context, attempt: Attempt, drained: set[str]) -> Ar
 
 async def finalize(ctx: Context, attempt: Attempt, archive: ArchiveState, log: LogFn = no_log) -> Attempt:
     assert attempt.outcome
-    if points := points_of(network_of(attempt.job), (pod.last_status for pod in attempt.pods.values())):
-        await save_progress(ctx, attempt.id, points)
+    await _save_last_lines(ctx, attempt)
     outcome = await _diagnosed(ctx, attempt, archive.streams, log) if attempt.outcome.provisional else attempt.outcome
     history = await ctx.store.progress(attempt.id) if attempt.role == Role.JOB else []
     ended_at = await _end_of(ctx, attempt, history)
@@ -55,6 +57,7 @@ async def finalize(ctx: Context, attempt: Attempt, archive: ArchiveState, log: L
     if progressed:
         outcome = after_progress(job_of(attempt), current_ranks(attempt.pods), outcome)
     outcome = with_fallback(attempt, outcome, has_stepped=has_made_step(history))
+    outcome = with_divergence(attempt, outcome, history)
 
     def change(saved: Attempt) -> None:
         was_finalized.append(saved.finalized)
@@ -76,6 +79,22 @@ async def _end_of(ctx: Context, attempt: Attempt, history: list[Point]) -> float
             unseen = known_until(record, attempt, history, holders, unseen)
     ends = [pod.ended_at or unseen for pod in attempt.pods.values() if pod.ended_at or pod.placed_at]
     return max(ends, default=ctx.now())
+
+
+async def _save_last_lines(ctx: Context, attempt: Attempt) -> None:
+    """The pods' last words stand in for a log whose end is lost. A long line is cut there."""
+    points = points_of(network_of(attempt.job), (pod.last_status for pod in attempt.pods.values()))
+    if any("unusable" in point for point in points):
+        history = await ctx.store.progress(attempt.id)
+        has_end = max((each["line"] for each in history if source_of(each) == "file"), default=0) >= points[-1]["line"]
+        is_cut = any(len(pod.last_status.encode()) >= _LAST_LINE_BYTES for pod in attempt.pods.values())
+        if has_end:
+            return
+        if is_cut:
+            lost = {"line": points[-1]["line"], "own": True, "kpi": {}, "unknown": metric_names(latest_values(history))}
+            points = [lost, {"line": WARNING_LINES_FROM, "warning": "The last metrics were lost with the pod's log."}]
+    if points:
+        await save_progress(ctx, attempt.id, points)
 
 
 def _count_end(attempt: Attempt, history: list[Point], now: float) -> None:

@@ -19,7 +19,7 @@ from tao_airflow.scheduling.capacity.demand import Demand, demand_of
 from tao_airflow.scheduling.capacity.node_versions import MinimumVersions, minimums_for
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import Attempt, ClusterRef, Code
-from tao_airflow.state.attempt_parts import SecretFacts
+from tao_airflow.state.attempt_parts import EarlierAttempts, SecretFacts
 from tao_airflow.state.ids import derive_id, secret_name
 from tao_airflow.state.stored_job import resolved_fields
 
@@ -31,6 +31,7 @@ class Plan:
     namespace: str
     code: Code | None = None  # An earlier job's, in place of what the paths in the job hold now.
     resumes: str = ""
+    diverged_checkpoints: tuple[str, ...] = ()
 
     def first_attempt(self, key: str, collisions: int = 0, requested_at: float = 0.0) -> Attempt:
         job_id = derive_id(self.job.title, key, collisions)
@@ -43,6 +44,7 @@ class Plan:
             namespace=self.namespace,
             code=self.code,
             resumes=self.resumes,
+            earlier=EarlierAttempts(diverged_checkpoints=list(self.diverged_checkpoints)),
             runs_once=not self.job.infra_retries,
             cluster=self.cluster,
             requested_at=requested_at,

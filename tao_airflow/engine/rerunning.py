@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tao_airflow.context import Context
+from tao_airflow.engine.diverging import spoiled_checkpoints
 from tao_airflow.engine.planning import Plan, checked_plan
 from tao_airflow.errors import InvalidInput, Refused
 from tao_airflow.job.documents.formats import parse_value
@@ -34,7 +35,10 @@ async def plan_rerun(ctx: Context, job_id: str, changes: Mapping[str, Any], *, r
     job = load_job(fields, base=Path.cwd())
     has_new_code = any(steps(path)[0] == "code" for path in changes)
     plan = Plan(job, old.cluster, job.namespace or old.namespace, None if has_new_code else old.code)
-    return await checked_plan(ctx, replace(plan, resumes=old.training_id if resume else ""))
+    if resume:
+        spoiled = spoiled_checkpoints(old, await ctx.store.progress(old.id)) if job.on_divergence == "fail" else []
+        plan = replace(plan, resumes=old.training_id, diverged_checkpoints=tuple(spoiled))
+    return await checked_plan(ctx, plan)
 
 
 def _fields_of(old: Attempt, *, resume: bool, keeps_place: bool) -> dict[str, Any]:

@@ -67,6 +67,7 @@ def _draft(old: Attempt, retry: Retry, history: list[Point], now: float) -> Atte
             seconds,
             furthest(old.earlier.reached, history),
             refused_checkpoints=[*old.earlier.refused_checkpoints, *refused][-_MAX_REFUSED:],
+            diverged_checkpoints=old.earlier.diverged_checkpoints,
             has_unended_pods=may_still_run(old),
             unsaved_ends=old.earlier.unsaved_ends + has_lost_work(old),
             checkpoint=next((pod.checkpoint for pod in old.pods.values() if pod.checkpoint), old.earlier.checkpoint),

@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 from tao_airflow.context import Context
 from tao_airflow.engine import admitting
 from tao_airflow.engine.diagnosis.assessment import expiry, failure_of
+from tao_airflow.engine.diverging import diverged
 from tao_airflow.engine.finalize import output_of_ranks
 from tao_airflow.engine.gang import GangPlacement
 from tao_airflow.engine.hangs import HangDetector
@@ -31,8 +32,9 @@ from tao_airflow.state.outcome import Outcome, Wait
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.snapshot import JobSnapshot
 from tao_airflow.state.updates import LogFn, no_log
+from tao_airflow.training.divergence import divergence_in
 
-_LOG_CONNECT_SECONDS, _LAST_LINES_SECONDS = 10.0, 1.0
+_LOG_CONNECT_SECONDS, _LAST_LINES_SECONDS, _SECOND_LOOK_SECONDS = 10.0, 1.0, 2.0
 # A kubelet that is merely slow gets this long beyond the grace period before its pod is deleted by force.
 _LOST_NODE_MARGIN_SECONDS = 15.0
 _DISRUPTIONS = (Reason.EVICTED, Reason.PREEMPTED, Reason.POD_DELETED)
@@ -81,6 +83,7 @@ class _Watcher:
         self._ctx, self._log, self._api = ctx, log, ctx.clusters[attempt.cluster]
         self._observer = Observer(ctx, attempt, log)
         self._has_kept_place = False
+        self._diverged_at: float | None = None
         hang_timeout = min(self._job.hang_timeouts.values(), default=None)
         self._logs = LogCollector(ctx, log, output, hang_timeout)
         self._hangs = HangDetector(ctx, self._observer, self._logs, log)
@@ -99,7 +102,7 @@ class _Watcher:
                 with feed.subscribe(
                     self._attempt.id, str(self._attempt.job_uid), queue_kind(self._job)
                 ) as subscription:
-                    self._logs.on_stillness = subscription.wake
+                    self._logs.on_alarm = subscription.wake
                     gang = GangPlacement(self._ctx, self._log, subscription.wake)
                     with closing(gang), closing(Resizer(self._ctx, self._log, subscription.wake)) as resizer:
                         while not (outcome := self._attempt.outcome):
@@ -126,12 +129,31 @@ class _Watcher:
             finding = await self._observer.assess(snapshot)
         await self._keep_place(snapshot, finding)
         await self._observer.report(finding)
-        delays = [await self._hangs.check()]
+        delays = [await self._check_divergence(), await self._hangs.check()]
         delays += [await each.check(self._attempt, self._job, snapshot) for each in (gang, resizer)]
         if due := expiry(self._job, self._attempt, self._ctx.now()):
             delays.append(due[0] - self._ctx.now())
         if not self._attempt.outcome:
             await subscription.changed(min((delay for delay in delays if delay is not None), default=None))
+
+    async def _check_divergence(self) -> float | None:
+        """A reader that catches up may be amid a stretch that has passed, so it takes a second look."""
+        if self._attempt.outcome or self._job.on_divergence == "ignore":
+            return None
+        if self._diverged_at is not None and (left := self._diverged_at + _SECOND_LOOK_SECONDS - monotonic()) > 0:
+            return left
+        if not self._logs.has_nan and self._diverged_at is None:
+            return None
+        is_second_look, self._diverged_at, self._logs.has_nan = self._diverged_at is not None, None, False
+        if is_second_look:
+            await self._logs.save()
+        found = await asyncio.to_thread(divergence_in, await self._ctx.store.progress(self._attempt.id))
+        if not found or not found.has_lasted:
+            return None
+        if is_second_look:
+            await self._observer.report(diverged(found))
+        self._diverged_at = monotonic()
+        return _SECOND_LOOK_SECONDS
 
     async def _keep_place(self, snapshot: JobSnapshot, finding: Outcome | Wait | None) -> None:
         """Also for a job that is never retried: the next in line must not get its node before that can be blamed."""

@@ -70,6 +70,7 @@ class JobFields(StrictModel):
     tao_version: field_types.TaoVersion | None = None
     checkpoint: field_types.CheckpointChoice | None = None
     framework_hooks: field_types.Flag = True
+    on_divergence: Annotated[Literal["fail", "ignore"], field_types.Choice] = "fail"
     log_metrics: dict[field_types.ShortLine, field_types.MetricPattern] = Field(default_factory=dict)
     tracking: Tracking | None = None
 

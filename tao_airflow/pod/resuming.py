@@ -16,7 +16,8 @@ def rule_variables(attempt: Attempt, pattern: str) -> dict[str, str]:
     variables = {
         "TAO_RUN_TRAINING": attempt.training_id,
         "TAO_RUN_RETRY": who,
-        "TAO_RUN_REFUSED": "\n".join(attempt.earlier.refused_checkpoints),
+        "TAO_RUN_REFUSED": "\n".join([*attempt.earlier.refused_checkpoints, *attempt.earlier.diverged_checkpoints]),
+        "TAO_RUN_DIVERGED": "\n".join(attempt.earlier.diverged_checkpoints),
         "TAO_RUN_CHECKPOINTS": pattern and as_regex(pattern),
         "TAO_RUN_CHECKPOINTS_IN": fixed_start(pattern),
         "TAO_RUN_CHECKPOINTS_DEEP": "1" * (fixed_start(pattern) != pattern),

@@ -15,11 +15,11 @@ from tao_airflow.state.record import TERMINAL, Record
 from tao_airflow.state.retry import why_no_retry
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.store.store import Store
+from tao_airflow.training.divergence import divergence_in
 from tao_airflow.training.goodput import goodput, reported_goodput
 from tao_airflow.training.history import warnings_in
 from tao_airflow.training.progress import (
     Point,
-    diverged_in,
     gpu_seconds,
     known_until,
     latest_values,
@@ -27,6 +27,7 @@ from tao_airflow.training.progress import (
     time_spent,
 )
 from tao_airflow.training.resuming import describe_last_save, saved_on_stop
+from tao_airflow.training.saves import last_before, metrics_of
 from tao_airflow.training.tao.checkpoints import Checkpoint, SavedFiles, choose
 from tao_airflow.training.tao.status_lines import by_epoch
 
@@ -93,7 +94,7 @@ def summarise(
         cause = None  # What it last waited for is no longer known to hold.
     no_retry, last_save = (why_no_retry(attempt), describe_last_save(attempt)) if attempt else ("", "")
     has_checkpoint = checkpoint.path and attempt and not attempt.results_deleted
-    metrics, diverged = _metrics(attempt, progress, checkpoint)
+    metrics, diverged = _metrics(attempt, points, progress, checkpoint)
     counts = ["epoch", "max_epoch", "eta", *(("step", "max_step") if "own" in progress else ())]
     counts += ["stage"] if progress.get("stage") else []
     warnings = attempt and attempt.cleanup.error, progress.get("damage"), progress.get("unusable"), diverged
@@ -150,14 +151,21 @@ def _nccl_warning(attempt: Attempt | None) -> str:
     return f"The NCCL probe passed only with {settings}, which can make training much slower. Have the network checked."
 
 
-def _metrics(attempt: Attempt | None, progress: Point, checkpoint: Checkpoint) -> tuple[dict[str, float], str]:
-    """With a warning if the run has diverged. Its earlier values must then pass no threshold, and win no comparison."""
+def _metrics(
+    attempt: Attempt | None, points: list[Point], progress: Point, checkpoint: Checkpoint
+) -> tuple[dict[str, float], str]:
+    """With a warning about NaN. A diverged run's earlier values must pass no threshold, and win no comparison."""
     metrics = progress.get("kpi", {}) if checkpoint.metrics is None else checkpoint.metrics
-    if not attempt or not attempt.outcome or not (losses := diverged_in(progress)):
+    if not attempt or not attempt.outcome or not (lost := progress.get("not_finite")):
         return metrics, ""
-    warning = f"The run has diverged: {', '.join(losses)} ended on NaN or infinity."
-    is_earlier = checkpoint.epoch is not None and checkpoint.epoch < progress.get("epoch", 0)
-    return (metrics, warning) if is_earlier else ({}, f"{warning} It reports no metrics.")
+    if not (divergence := divergence_in(points)):
+        losses = ", ".join([name for name in lost if "loss" in name.lower()][:10])
+        return metrics, losses and f"{losses} ended on NaN or infinity, but the training has not diverged."
+    warning = "" if attempt.outcome.reason == Reason.DIVERGED else f"The run has diverged: {divergence.evidence}."
+    if attempt.job.get("on_divergence") != "ignore":
+        return {}, warning
+    is_last = checkpoint.metrics is None
+    return {name: value for name, value in metrics.items() if not is_last or name not in divergence.losses}, warning
 
 
 def checkpoint_of(attempt: Attempt, points: list[Point]) -> Checkpoint:
@@ -165,7 +173,13 @@ def checkpoint_of(attempt: Attempt, points: list[Point]) -> Checkpoint:
     progress = latest_values(points)
     first_rank_first = sorted(attempt.pods.values(), key=lambda pod: (pod.rank, -pod.created_at))
     latest_link = next((pod.checkpoint for pod in first_rank_first if pod.checkpoint), None)
+    if attempt.outcome and attempt.outcome.reason == Reason.DIVERGED and (divergence := divergence_in(points)):
+        return Checkpoint(last_before(points, divergence))
     if not attempt.outcome or attempt.outcome.state != "COMPLETE":
         return Checkpoint(latest_link)
     files = SavedFiles(progress["saved_files"], progress["link_target"]) if "saved_files" in progress else None
-    return choose(attempt.job, latest_link, files, by_epoch(points) if files else [])
+    chosen = choose(attempt.job, latest_link, files, by_epoch(points) if files else [])
+    if files or not chosen.path or (metrics := metrics_of(chosen.path, points)) is None:
+        return chosen
+    note = f"{chosen.path} was saved before the training's end, so the metrics are only those known to be its own."
+    return chosen._replace(metrics=metrics, note=note)

@@ -33,6 +33,7 @@ class EarlierAttempts(Struct, frozen=True):
     seconds: dict[str, float] = field(default_factory=dict, name="earlier_seconds")  # The parts of their goodput.
     reached: dict[str, list[int]] = {}  # Their furthest step and epoch.
     refused_checkpoints: list[str] = []  # One resumed from each and failed at once. See `PodFacts.resumed`.
+    diverged_checkpoints: list[str] = []  # The job that this one resumes saved them after it had diverged.
     has_unended_pods: bool = False  # One was never seen to end, and may still run on a node that is cut off.
     unsaved_ends: int = 0  # How many ran, and ended without a last save.
     checkpoint: str = field(default="", name="earlier_checkpoint")  # The last that they left, within the results.

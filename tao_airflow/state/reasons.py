@@ -97,10 +97,10 @@ class Reason(OpenEnum):
     ALREADY_TRAINED = "AlreadyTrained"
     NOT_SHIPPED = "NotShipped"
     HIDDEN_CRASH = "HiddenCrash"
+    DIVERGED = "Diverged"
     EXIT_CODE = "ExitCode"
 
     # Failures of a trial or a sweep
-    DIVERGED = "Diverged"
     NO_METRIC = "NoMetric"
     TRIALS_FAILED = "TrialsFailed"
 

@@ -27,7 +27,7 @@ from tao_airflow.state.updates import LogFn, StatusUpdate
 from tao_airflow.supervisor.jobs import attempts_of
 from tao_airflow.sweeps import rules
 from tao_airflow.sweeps.status import most_gpu_hours, result_of
-from tao_airflow.sweeps.trials import describe, has_diverged, trial_job
+from tao_airflow.sweeps.trials import describe, trial_job
 from tao_airflow.training.history import curve_of
 
 _STAGED_FIELDS = ("spec", "inputs", "optional_inputs")
@@ -48,6 +48,7 @@ class TrialRunner:
         # The next trial is asked for only once these have their Jobs: so they keep their order, and learn the most.
         self._unsubmitted: set[int] = set()
         self._judged: dict[int, object] = {}
+        self._paces: dict[int, float] = {}  # The seconds between each trial's last two reports of the metric.
         self._changed = asyncio.Event()
 
     async def run(self) -> Sweep:
@@ -96,7 +97,8 @@ class TrialRunner:
             await self._save(Sweep.end, rules.outcome_of(self.sweep), len(self.sweep.trials), self._ctx.now())
         # Often while a trial is young, since it may be short.
         age = self._ctx.now() - max((trial.asked_at for trial in self.sweep.running), default=self._ctx.now())
-        return min(0.5 + age / 100, _MAX_POLL_SECONDS, math.inf if self.sweep.stop else seconds)
+        pace = min((self._paces.get(trial.number, math.inf) for trial in self.sweep.running), default=math.inf)
+        return min(0.5 + age / 100, max(pace / 2, 2), _MAX_POLL_SECONDS, math.inf if self.sweep.stop else seconds)
 
     def _has_free_slot(self) -> bool:
         return rules.wants_more(self.sweep) and len(self.sweep.running) < self.sweep.search.parallel
@@ -120,15 +122,15 @@ class TrialRunner:
 
     async def _why_stop(self, trial: Trial) -> Outcome | None:
         search, store = self.sweep.search, self._ctx.store
-        if self.sweep.stop or not search.early_stop:
+        if self.sweep.stop or not rules.prunes(search):
             return self.sweep.stop
         history = await store.progress((await store.latest_attempt(str(trial.job_id))).id)
-        if has_diverged(history, search.metric):
-            return canceled(Reason.DIVERGED, f"{search.metric} has become NaN or infinite.")
         axis, curve = curve_of(history, search.metric)
         if not curve or self._judged.get(trial.number) == curve[-1]:
             return None
         self._judged[trial.number] = x, value = curve[-1]
+        times = [point["at"] for point in history if "at" in point and search.metric in point.get("kpi", ())]
+        self._paces[trial.number] = abs(times[-1] - times[-2]) if times[1:] else math.inf
         if not await asyncio.to_thread((await optuna_search()).should_prune, search, self.sweep.trials, curve):
             return None
         return canceled(

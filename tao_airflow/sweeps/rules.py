@@ -5,11 +5,30 @@ import re
 
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
-from tao_airflow.state.sweep import Dimension, Sweep, Trial
+from tao_airflow.state.sweep import Dimension, Search, Sweep, Trial
+from tao_airflow.training.directions import words_of
 
 # A space may well be half bad, so more failures are borne once a trial has shown that the job can run.
 _ALIKE_FAILURES_AT_FIRST, _ALIKE_FAILURES = 4, 8
+_UNITS = {
+    *("epoch", "epochs", "nepochs", "step", "steps", "nsteps", "timesteps", "iter", "iters", "niter", "iterations"),
+    *("updates", "episodes", "rounds", "tokens", "samples", "batches", "duration", "time", "hours", "minutes"),
+}
+_OF_A_LENGTH = {
+    *("n", "nb", "num", "number", "of", "count", "max", "total", "limit", "per", "boost"),
+    *("train", "training", "trainer", "pretrain", "finetune", "ft", "sft", "solver"),
+}
 _FIX = "Correct the job or the metric, or narrow the space."
+
+
+def prunes(search: Search) -> bool:
+    """A long training starts more slowly than a short one, whose schedule ends sooner."""
+    return search.early_stop and not any(_is_length(dimension.key) for dimension in search.space)
+
+
+def _is_length(key: str) -> bool:
+    words = words_of(re.split(r"[./]", key)[-1])
+    return bool(words & _UNITS) and words <= _UNITS | _OF_A_LENGTH
 
 
 def planned_trials(sweep: Sweep) -> int:

@@ -11,8 +11,9 @@ from tao_airflow.state.reasons import Reason
 from tao_airflow.state.stored_job import read_stored_job
 from tao_airflow.state.sweep import Sweep, Trial
 from tao_airflow.training.curves import shortened
+from tao_airflow.training.divergence import divergence_in
 from tao_airflow.training.history import curve_of
-from tao_airflow.training.progress import Point, diverged_in, latest_values
+from tao_airflow.training.progress import Point, latest_values
 
 
 def trial_job(sweep: Sweep, trial: Trial) -> TaoJob:
@@ -22,12 +23,6 @@ def trial_job(sweep: Sweep, trial: Trial) -> TaoJob:
         spec = with_value(spec, steps(pointer), value)
     own = {"spec": spec, "env_vars": job.env_vars | overrides["env_vars"], "parent_job": sweep.id}
     return job.model_copy(update=own | {"tags": job.tags | {"sweep": sweep.id, "trial": str(trial.number)}})
-
-
-def has_diverged(history: list[Point], metric: str) -> bool:
-    """A score alone can be NaN for an epoch, and a loss for a step."""
-    latest = latest_values(history)
-    return metric in latest.get("not_finite", ()) and bool(diverged_in(latest))
 
 
 def so_far(trial: Trial, status: dict[str, Any], history: list[Point], metric: str) -> Trial:
@@ -47,19 +42,17 @@ def ended(trial: Trial, status: dict[str, Any], history: list[Point], metric: st
         return replace(trial, state="PRUNED")
     if status["state"] != "COMPLETE":
         return replace(trial, state="ERROR", value=None)
-    latest, value = latest_values(history), status["metrics"].get(metric)
-    if value is None and (
-        lost := diverged_in(latest) or [name for name in latest.get("not_finite", ()) if name == metric]
-    ):
-        message = f"{', '.join(lost)} ended on NaN or infinity."
-        return replace(trial, state="ERROR", value=None, reason=str(Reason.DIVERGED), message=message)
-    if (value := latest.get("kpi", {}).get(metric) if value is None else value) is None:
-        others = ", ".join(latest.get("kpi", ()))
-        message, trial.has_other_metrics = (
-            f"The job reported no {metric}, only {others or 'its exit code'}.",
-            bool(others),
-        )
-        return replace(trial, state="ERROR", value=None, reason=str(Reason.NO_METRIC), message=message[:500])
+    if (value := status["metrics"].get(metric)) is None:
+        latest, reason = latest_values(history), Reason.NO_METRIC
+        if metric in latest.get("not_finite", ()) or divergence_in(history):
+            reason, message = Reason.DIVERGED, f"{metric} has no finite last value."
+        elif metric in latest.get("kpi", ()):
+            message = f"No {metric} is known of {status['checkpoint']}. Save a checkpoint when it is measured."
+        else:
+            others = ", ".join(latest.get("kpi", ()))
+            trial.has_other_metrics = bool(others)
+            message = f"The job reported no {metric}, only {others or 'its exit code'}."
+        return replace(trial, state="ERROR", value=None, reason=str(reason), message=message[:500])
     return replace(trial, state="COMPLETE", value=value, checkpoint=status["checkpoint"], reason="", message="")
 
 

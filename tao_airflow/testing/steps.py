@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from tao_airflow.context import Context
 from tao_airflow.engine.cleanup import close_record
+from tao_airflow.engine.diverging import with_divergence
 from tao_airflow.engine.logs.collector import save_progress
 from tao_airflow.engine.logs.follower import returned_file
 from tao_airflow.engine.opening import reserve_id
@@ -142,6 +143,7 @@ async def _end_as_chosen(ctx: Context, attempt: Attempt, ending_of: EndingOf) ->
         await save_progress(ctx, attempt.id, [point])
     await ctx.store.replace_json(returned_file(attempt.id), json.dumps(ending.returns))
     outcome = Outcome("COMPLETE", Reason.COMPLETED, "The test has it complete.")
+    outcome = with_divergence(attempt, outcome, await ctx.store.progress(attempt.id))
     return await _end(ctx, attempt, outcome, _checkpoint(job, ending))
 
 

@@ -2,11 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from tao_airflow.state.sweep import Curve
-from tao_airflow.training.points import AXES, Point, is_from_hook, metric_names
+from tao_airflow.training.points import AXES, Point, Source, is_from_hook, metric_names, source_of
 from tao_airflow.training.positions import along
 from tao_airflow.training.threshold import metric_matches
 
@@ -54,7 +54,18 @@ def thinned(points: list[Point], limit: int) -> list[Point]:
     for number, kind in enumerate(sorted(kinds.values(), key=len)):
         kept += (few := _evenly(kind, max(room // (len(kinds) - number), 1)))
         room -= len(few)
-    return sorted(kept, key=_line)[-limit:]
+    kept = sorted(kept, key=_line)[-limit:]
+    return sorted({_line(point): point for point in (*kept, *_last_of_each(points))}.values(), key=_line)
+
+
+def _last_of_each(points: list[Point]) -> Iterable[Point]:
+    """Each metric's last report, and its last of a number other than 0, after which a training may have diverged."""
+    last: dict[tuple[Source, str, bool], Point] = {}
+    for point in points:
+        source, kpi = source_of(point), point.get("kpi", {})
+        for name in (*metric_names(point), *point.get("unknown", ())):
+            last[source, name, bool(kpi.get(name))] = point
+    return last.values()
 
 
 def _evenly(points: list[Point], count: int) -> list[Point]:

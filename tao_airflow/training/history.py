@@ -20,6 +20,7 @@ from tao_airflow.training.positions import along
 from tao_airflow.training.tao.status_lines import by_epoch, folded
 
 MAX_POINTS, MAX_WARNINGS = 5000, 20
+_MAX_VALUES = 250_000  # Each save rewrites the history, so wide lines get fewer points.
 
 
 def merge_history(
@@ -47,7 +48,9 @@ def merge_history(
     place(own, new, pod_changes)
     sentences = warnings_in([*history, *points])[-MAX_WARNINGS:]
     warnings = [{"line": line, "warning": each} for line, each in enumerate(sentences, WARNING_LINES_FROM)]
-    kept = [*warnings, *folded(of_tao, MAX_POINTS), *thinned(own, MAX_POINTS)]
+    values = sum(len(point.get("kpi", ())) for point in own)
+    room = max(len(own) * _MAX_VALUES // values, 20) if values > _MAX_VALUES else MAX_POINTS
+    kept = [*warnings, *folded(of_tao, MAX_POINTS), *thinned(own, min(room, MAX_POINTS))]
     return sorted(kept, key=lambda point: point["line"])
 
 

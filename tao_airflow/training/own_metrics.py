@@ -13,7 +13,8 @@ from tao_airflow.training.points import FILE_LINES_FROM, WARNING_LINES_FROM, Poi
 
 _NESTED = ("stage", "epoch", "step")
 _COUNTS = (*_NESTED, "max_epoch", "max_step")
-_MAX_NAMES, _MAX_LINE_BYTES, _MAX_WARNING_CHARS = 200, 64 << 10, 1000
+_MAX_LINE_BYTES, _MAX_WARNING_CHARS = 64 << 10, 1000
+_MASK = "***"
 _NAN = re.compile(r"[-+]?(?:nan|inf(?:inity)?)\b", re.I)
 
 
@@ -41,7 +42,9 @@ def own_point(line: int, values: Mapping[str, Any]) -> Point | None:
     """None if it has no number."""
     nested = values.get("kpi")
     flat = [(name[:200], raw) for name, raw in ({**values, **nested} if isinstance(nested, dict) else values).items()]
-    point = measured(dict([(name, raw) for name, raw in flat if not isinstance(raw, bool)][:_MAX_NAMES]))
+    point = measured({name: raw for name, raw in flat if not isinstance(raw, bool)})
+    if unknown := [name for name, raw in flat if raw == _MASK and name not in _COUNTS]:
+        point["unknown"] = list(map(storable, unknown))
     counts = {
         name: as_count(value) if name == "epoch" else int(value)
         for name in _COUNTS
@@ -121,11 +124,18 @@ class OutputMetrics:
     def _values_in(self, line: bytes) -> dict[str, str]:
         text, values = line.decode(errors="replace"), {}
         for name, pattern in self._patterns.items():
-            if found := pattern.search(text):
+            if _MASK in text and _is_masked(pattern.search(text.replace(_MASK, "000")), text):
+                values[name] = _MASK
+            elif found := pattern.search(text):
                 values[name] = (found[1] or "").rstrip(".")
             elif (nan := _NAN.search(text)) and _would_match(pattern, text, nan):
                 values[name] = "nan"
         return values
+
+
+def _is_masked(found: re.Match[str] | None, text: str) -> bool:
+    """Whether some digits of the number were a credential's too. What is left of it would be another number."""
+    return found is not None and "*" in text[found.start(1) : found.end(1)]
 
 
 def _would_match(pattern: re.Pattern[str], text: str, first: re.Match[str]) -> bool:

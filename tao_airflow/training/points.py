@@ -5,6 +5,8 @@
 | `step`, `epoch`, `stage`, `max_step`, `max_epoch` | The counts, as they were reported |
 | `step_offset`, `epoch_offset`, `aside` | Where those lie in the whole training. See `placing` |
 | `kpi`, `not_finite` | The metrics |
+| `unknown` | Metrics that were reported, but whose values cannot be read |
+| `saves` | The checkpoints that the pod left. See `saves` |
 | `own` | It is not in TAO's form |
 | `at` | When it was printed. A line that is only sent again, or read from a pod's copy, has none |
 | `was` | The `line` that it had in the earlier attempt from which it was carried over |
@@ -13,6 +15,7 @@
 | `warning` | A sentence for the job's status |
 """
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 Point = dict[str, Any]
@@ -37,6 +40,15 @@ def source_of(point: Point) -> Source:
     if line < _HOOK_LINES_FROM:
         return "status" if line < FILE_LINES_FROM else "file"
     return "hook" if line < _OUTPUT_LINES_PER_POD else "output"
+
+
+def by_source(history: Iterable[Point]) -> list[list[Point]]:
+    """Only within a source are points in the order in which they were reported."""
+    sources: dict[Source, list[Point]] = {}
+    for point in history:
+        if not point.keys() & {"warning", "saves", "unusable"}:
+            sources.setdefault(source_of(point), []).append(point)
+    return list(sources.values())
 
 
 def is_from_hook(point: Point) -> bool:

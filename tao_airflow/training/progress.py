@@ -9,6 +9,8 @@ from tao_airflow.state.record import Record
 from tao_airflow.training.points import AXES, is_from_hook, metric_names
 from tao_airflow.training.points import Point as Point
 
+_MAX_TOLD = 50
+
 
 class LatestValues:
     """The last value of everything: most lines carry only some of the fields. The program's prevail over a hook's."""
@@ -19,12 +21,14 @@ class LatestValues:
 
     def add(self, points: Iterable[Point]) -> None:
         for point in points:
-            if "warning" in point:
+            if "warning" in point or "saves" in point:
                 continue
             summary = self._of_hook if is_from_hook(point) else self._of_program
             kpi, lost = point.get("kpi", {}), point.get("not_finite", ())
             not_finite = [name for name in summary.get("not_finite", ()) if name not in kpi and name not in lost]
-            finite = {name: value for name, value in summary.get("kpi", {}).items() if name not in lost}
+            finite = summary.get("kpi", {})
+            if gone := {*lost, *point.get("unknown", ())}:
+                finite = {name: value for name, value in finite.items() if name not in gone}
             summary |= point | {"kpi": finite | kpi, "not_finite": [*not_finite, *lost]}
 
     @property
@@ -47,11 +51,6 @@ def latest_values(history: Iterable[Point]) -> Point:
     return latest.summary
 
 
-def diverged_in(summary: Point) -> list[str]:
-    """The losses whose last value is NaN or infinite. Other metrics can be that for a class without samples."""
-    return [name for name in summary.get("not_finite", ()) if "loss" in name.lower()]
-
-
 def describe_progress(summary: Point) -> str:
     """Epochs count from 0, as in TAO's own log and in the names of its checkpoints."""
     parts = []
@@ -64,8 +63,8 @@ def describe_progress(summary: Point) -> str:
         parts.append(f"step {summary['step']}")
     if summary.get("eta"):
         parts.append(f"ETA {summary['eta']}")
-    parts += [f"{name} {value:.4g}" for name, value in summary.get("kpi", {}).items()]
-    return ", ".join([*parts, *(f"{name} NaN" for name in summary.get("not_finite", ()))])
+    parts += [f"{name} {value:.4g}" for name, value in list(summary.get("kpi", {}).items())[:_MAX_TOLD]]
+    return ", ".join([*parts, *(f"{name} NaN" for name in summary.get("not_finite", ())[:_MAX_TOLD])])
 
 
 def known_until(record: Record, attempt: Attempt, history: list[Point], holders: Holders | None, now: float) -> float:

@@ -115,7 +115,9 @@ tao_rank_listed() (
 # tao_first_whole ON_FLAW [BUT]: from such a ranking, STAMP|PATH of the one to use. ON_FLAW PATH WHY hears of the others.
 tao_first_whole() {
   while IFS='|' read -r tao_stamp _ tao_why tao_path; do
-    if printf '%s\n' "$TAO_RUN_REFUSED" "${2-}" | grep -qxF -- "$tao_stamp|$tao_path"; then
+    if printf '%s\n' "$TAO_RUN_DIVERGED" | grep -qxF -- "$tao_stamp|$tao_path"; then
+      tao_why='it is not known to be from before the training diverged'
+    elif printf '%s\n' "$TAO_RUN_REFUSED" "${2-}" | grep -qxF -- "$tao_stamp|$tao_path"; then
       tao_why=$tao_failed_to_load
     fi
     [ -n "$tao_why" ] || tao_why=$(tao_flaw_of "$tao_path")

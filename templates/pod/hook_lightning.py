@@ -212,6 +212,7 @@ def _add_to_trainers(trainer_class, hook_class):
             elif not (hook.training and hook.training.is_active):
                 if saves.has_model() and self.state.finished:
                     saves.hand_on(filepath)
+                    saves.note_models_step(self.ckpt_path if self.state.fn != "fit" else None)
             elif not weights_only and hook._step is not None:
                 hook.training.note_save(self.global_step, Path(filepath), time.monotonic() - began)
         return result

@@ -34,6 +34,13 @@ def hand_on(path):
         (WORK / "hook/model").write_bytes(os.fsencode(in_results(path)) + b"\n")
 
 
+def note_models_step(path):
+    """The model that is handed on has the weights of that checkpoint, also if the script saves it once more."""
+    steps = [str(step) for _, step, _, listed in read_index() if listed == in_results(path)]
+    steps = steps or re.findall(r"checkpoint-(\d+)$", str(path))
+    (WORK / "hook/model-step").write_text("".join(f"{step}\n" for step in steps[-1:]))
+
+
 def has_model():
     return (WORK / "hook/model").exists()
 

@@ -60,7 +60,8 @@ class Training:
         self._began = self._saved_at = self._checked_at = time.monotonic()
         self._checked_step, self._stride, self._longest_gap = None, 1, 0.0
         self._was_pause, self._longest_pause, self._reported_at = False, 0.0, -math.inf
-        self._handler = None
+        self._handler = self._last_sound = None
+        self._is_sound = True
         if not self.is_active:
             step_aside(framework, "its ranks do not talk through torch.distributed.")
 
@@ -162,6 +163,8 @@ class Training:
         if self._is_pods_first and not self._has_failed:
             self._reported_at = time.monotonic()
             report({**metrics, **counts, "stage": self.stage})
+            if losses := [value for name, value in metrics.items() if "loss" in name or name == "grad_norm"]:
+                self._is_sound = all(map(math.isfinite, losses))
 
     def after_step(self, step, *, pauses, script_saves=False):
         """It `pauses` if a validation, a save or an epoch's end follows, which resuming from this step would skip."""
@@ -222,14 +225,15 @@ class Training:
 
     @guarded
     def note_save(self, step, path, seconds):
-        """Of the hook's own saves, only those among the last two of all are kept."""
+        """Of the hook's own saves, only those among the last two of all are kept, and the last from before any NaN."""
         if not self.is_active or not saves.in_results(path):
             return
         self.announce_save(step, path)
         self._saved = [*(each for each in self._saved if each[1] != path), (step, path)][-2:]
         self._saved_at, self._save_seconds = time.monotonic(), seconds or self._save_seconds
         if self._is_pods_first:
-            saves.remove_own_saves(self.key, [path for _, path in self._saved])
+            self._last_sound = path if self._is_sound else self._last_sound
+            saves.remove_own_saves(self.key, [self._last_sound, *(path for _, path in self._saved)])
 
     def has_saved(self, step):
         return any(saved == step for saved, _ in self._saved)
@@ -249,6 +253,7 @@ class Training:
         self.announce_save(step, last, "final")
         if self._is_pods_first:
             saves.hand_on(best if saves.in_results(best) else last)
+            saves.note_models_step(best or last)
 
     def leave(self):
         """The wrapper is told first, or the job's shell would go on to its next command."""

@@ -77,6 +77,30 @@ tao_own_checkpoint() {
   fi
 } 2>/dev/null
 
+# STAMP|STEP|PATH of the checkpoints that are left, the furthest first. Only a hook knows a step.
+tao_list_saves() (
+  cd "$TAO_RESULTS_ROOT" || exit
+  {
+    ! tao_has_index || tao_ranking index
+    [ -z "$TAO_RUN_CHECKPOINTS" ] || tao_ranking pattern
+    sed 's/^/|||/' "$tao_work/hook/model"
+  } | awk -F'|' -v index_file="$tao_saves/index" -v model="$tao_work/hook/model" '
+    BEGIN {
+      while ((getline <index_file) > 0) { split($0, words, " "); sub(/^[^ ]+ [0-9]+ [a-z]+ /, ""); step[$0] = words[2] }
+      if ((getline path <model) > 0 && (getline <(model "-step")) > 0) step[path] = $0
+    }
+    { path = substr($0, length($1 $2 $3) + 4) }
+    $3 == "" && !seen[path]++ && ++count <= 1000 { printf "\t%s|%s|%s", $1, step[path], path }'
+)
+
+# With them goes how far the volume's clock is ahead of this node's.
+tao_send_saves() {
+  [ "$NODE_RANK" = 0 ] && tao_listed=$(tao_list_saves) && [ -n "$tao_listed" ] || return 0
+  tao_ahead=$(touch "$tao_copy" && echo $(($(stat -c %Y "$tao_copy") - $(date +%s))))
+  tao_send "c ${tao_ahead:-0}$tao_listed"
+  tao_sent_metrics=1
+}
+
 tao_tidy_up() {
   if [ "$tao_code" = 0 ]; then tao_remove_hooks_saves; elif [ -z "$tao_stopped" ]; then tao_put_back_refused; fi
 } 2>/dev/null
@@ -93,7 +117,7 @@ tao_remove_hooks_saves() {
 # It failed without them too.
 tao_put_back_refused() (
   cd "$TAO_RESULTS_ROOT" && [ "$NODE_RANK" = 0 ] && [ -z "$(tao_own_checkpoint)" ] || exit 0
-  printf '%s\n' "$TAO_RUN_REFUSED" | while IFS='|' read -r _ tao_path; do
+  printf '%s\n' "$TAO_RUN_REFUSED" | grep -vxF -- "$TAO_RUN_DIVERGED" | while IFS='|' read -r _ tao_path; do
     [ -e "./$tao_path" ] || mv -T -- "$tao_set_aside/$tao_path" "$tao_path"
   done
 )

@@ -14,7 +14,7 @@ tao_relay_status() (
   tao_total=$(($(wc -l <"$tao_work/status-records")))
   [ "$(tao_sum_of_first "$tao_sent" <"$tao_work/status-records")" = "$tao_sum" ] || tao_sent=0
   [ "$tao_total" -gt "$tao_sent" ] || exit 0
-  tail -n "+$((tao_sent + 1))" "$tao_work/status-records" | cut -b 1-1000000 | tao_mask | {
+  tail -n "+$((tao_sent + 1))" "$tao_work/status-records" | cut -b 1-1000000 | tao_mask_json | {
     while IFS='' read -r tao_line; do
       tao_number=$((tao_number + 1)) tao_last="$tao_number $tao_line"
       tao_send "$tao_last"

@@ -245,6 +245,7 @@ tao_install_requirements() { :; }
 tao_find_resume() { :; }
 tao_own_checkpoint() { :; }
 tao_tidy_up() { :; }
+tao_send_saves() { :; }
 tao_start_metrics() { :; }
 tao_stop_metrics() { :; }
 tao_end_reports() { :; }
@@ -299,7 +300,8 @@ tao_finish_upload || [ "$tao_code" != 0 ] || tao_code=1
 tao_end_reports
 tao_end_log
 tao_upload_log
-[ "$tao_code" != 0 ] || { tao_list_files; tao_find_doubt; }
+[ ! -e "$tao_work/began" ] || tao_list_files
+[ "$tao_code" != 0 ] || tao_find_doubt
 tao_report 2>/dev/null >/dev/termination-log
 tao_release_results
 exit "$tao_code"

@@ -67,6 +67,22 @@ def test_an_eviction_loses_no_step_and_changes_no_weight(tao, command, nodes, tr
     assert saves_of(status) == saves_of(undisturbed)
 
 
+@pytest.mark.extended
+def test_a_diverged_trainer_is_stopped_and_goes_on_from_before_with_the_best_checkpoints_metrics(tao):
+    job = trainers.job(STEPS=2000, NAN_AT=47, STEP_SECONDS=0.05)
+    status = tao.status(tao.watch(job_id := tao.submit("python with_trainer.py", **job)).result(400).id)
+    assert (status["state"], status["reason"], status["attempt"], status["metrics"]) == ("ERROR", "Diverged", 1, {})
+    assert status["progress"]["step"] < 1000
+    step = int(status["checkpoint"].rpartition("-")[2])
+    assert step in (20, 40)
+
+    again = tao.json("rerun", job_id, "--resume", "--set=env_vars.NAN_AT=0", "--set=env_vars.STEPS=100", "--wait")
+    assert f"{status['checkpoint']}, at step {step}" in tao.logs(again["id"])
+    best = tao.space.volume / again["checkpoint"].removeprefix("/data/")
+    saved = json.loads((best / "trainer_state.json").read_text())
+    assert (again["state"], again["metrics"]["eval_loss"]) == ("COMPLETE", saved["log_history"][-1]["eval_loss"])
+
+
 def test_accelerate_launch_trains_as_one_job_and_resumes_through_a_bucket(tao, bucket):
     command = "python -m accelerate.commands.accelerate_cli launch --cpu with_trainer.py"
     watcher = tao.watch(job_id := tao.launch(command, num_nodes=2, **trainers.job(4, **WATCHED), **bucket.results))

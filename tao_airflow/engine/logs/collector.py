@@ -38,7 +38,8 @@ async def save_progress(ctx: Context, job_id: str, points: list[Point], pod_chan
 class LogCollector:
     def __init__(self, ctx: Context, log: LogFn, output: LogFn | None, hang_timeout: float | None) -> None:
         self.followers: dict[str, LogFollower] = {}
-        self.on_stillness: Callable[[], None] = lambda: None
+        self.on_alarm: Callable[[], None] = lambda: None
+        self.has_nan = False  # Among the last values, in points that were saved since someone set this back.
         self._ctx, self._log, self._output = ctx, log, output
         # A stream can go silent by a fault, so a hang needs a second connection to confirm it.
         self._idle_timeout = min(hang_timeout / 3, _MAX_IDLE_SECONDS) if hang_timeout else _MAX_IDLE_SECONDS
@@ -66,7 +67,7 @@ class LogCollector:
                     self._output,
                     self._log,
                     on_progress,
-                    self.on_stillness,
+                    self.on_alarm,
                     self._idle_timeout,
                 )
         states = {pod["metadata"]["name"]: own_containers(pod) for pod in snapshot.pods}
@@ -144,3 +145,6 @@ class LogCollector:
             self._tell_progress()
         with suppress(TaoError):
             await save_progress(self._ctx, job_id, points, self._pod_changes)
+        if self._latest.summary.get("not_finite"):
+            self.has_nan = True
+            self.on_alarm()

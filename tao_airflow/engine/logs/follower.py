@@ -20,7 +20,7 @@ from tao_airflow.state.attempt import Attempt, PodFacts, Role
 from tao_airflow.state.attempt_parts import LogStream
 from tao_airflow.state.log_cursor import Cursor
 from tao_airflow.state.updates import LogFn
-from tao_airflow.training.points import Point, is_from_hook
+from tao_airflow.training.points import Point, is_from_hook, metric_names
 from tao_airflow.training.tao.status_lines import point_of
 
 SEGMENT_BYTES = 4 << 20
@@ -99,8 +99,9 @@ class LogFollower:
         self._end: PodFacts | None = None
         self._ended = asyncio.Event()
         self._limit: asyncio.Timeout | None = None
-        self._saving = asyncio.Lock()
+        self._saving, self._saving_points = asyncio.Lock(), asyncio.Lock()
         self._saver: asyncio.Task[None] | None = None
+        self._points_saver: asyncio.Task[None] | None = None
         self.task = asyncio.create_task(self._follow())
         _following.add(self.task)
         self.task.add_done_callback(_following.discard)
@@ -114,8 +115,8 @@ class LogFollower:
 
     def close(self) -> None:
         self.task.cancel()
-        if self._saver:
-            self._saver.cancel()
+        for saver in filter(None, (self._saver, self._points_saver)):
+            saver.cancel()
 
     async def _follow(self) -> None:
         failures = 0
@@ -225,6 +226,8 @@ class LogFollower:
         await self._take(relayed)
         if self._are_points_due():
             await self._save_own_points()
+        elif self._has_unsaved_values() and (self._points_saver is None or self._points_saver.done()):
+            self._points_saver = asyncio.create_task(self._save_values_soon())
         if len(self._pending) >= SEGMENT_BYTES:
             await self._save()
         elif (self._pending or self._own_points) and (self._saver is None or self._saver.done()):
@@ -242,7 +245,16 @@ class LogFollower:
         waited, points = monotonic() - self._own_saved_at, self._own_points
         if len(points) > _MAX_UNSAVED_POINTS or waited >= _COUNTS_SECONDS:
             return True
-        return waited >= _POINTS_SECONDS and any(point.get("kpi") or not is_from_hook(point) for point in points)
+        return waited >= _POINTS_SECONDS and self._has_unsaved_values()
+
+    def _has_unsaved_values(self) -> bool:
+        return any(metric_names(point) or not is_from_hook(point) for point in self._own_points)
+
+    async def _save_values_soon(self) -> None:
+        """Pruning and the rule for divergence wait for them, and the next line may be a whole epoch away."""
+        while self._has_unsaved_values():
+            await asyncio.sleep(max(_POINTS_SECONDS, len(_following) / _MAX_SAVES_PER_SECOND))
+            await self._save_own_points()
 
     def _read_points(self, text: bytes) -> None:
         parser = self._parser
@@ -265,9 +277,10 @@ class LogFollower:
         self._has_all_metrics |= b"end" in relayed
 
     async def _save_own_points(self) -> None:
-        if points := self._own_points:
-            self._own_points, self._own_saved_at = [], monotonic()
-            await self._on_progress(points)
+        async with self._saving_points:  # In order, and the log's end waits for a save that is under way.
+            if points := self._own_points:
+                self._own_points, self._own_saved_at = [], monotonic()
+                await self._on_progress(points)
 
     async def _print(self, lines: list[str]) -> None:
         for number, line in enumerate(lines, 1):

@@ -10,6 +10,7 @@ from tao_airflow.state.attempt_parts import LogStream
 from tao_airflow.state.log_cursor import Cursor
 from tao_airflow.training.own_metrics import OutputMetrics, point_of_report
 from tao_airflow.training.points import Point
+from tao_airflow.training.saves import point_of_saves
 from tao_airflow.training.step_clock import StepClock
 from tao_airflow.training.tao.invocation import network_of
 from tao_airflow.training.tao.status_lines import points_of
@@ -59,6 +60,8 @@ class PointReader:
                 self._restarted.add(resent[1])
             elif numbered := _NUMBERED.match(line):
                 (others if numbered[1] else of_status_file).extend(self._of_file(line, numbered, when))
+            elif line.startswith(b"c "):
+                others.append(point_of_saves(line[2:].decode(errors="replace"), self._run))
             elif point := point_of_report(line.decode(errors="replace"), self._run):
                 others.append(point | when)
         new = (point for point in (*of_status_file, *others) if "at" in point)

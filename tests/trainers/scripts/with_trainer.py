@@ -11,6 +11,8 @@ from transformers.trainer_utils import get_last_checkpoint
 class NoteSteps(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         note_step(state.global_step, args.process_index)
+        if str(state.global_step) == os.environ.get("NAN_AT"):
+            model.classifier.weight.data.fill_(torch.nan)
 
 
 torch.manual_seed(0)

@@ -15,9 +15,11 @@ from tao_airflow.state.attempt import TaskRef
 from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
+from tao_airflow.state.sweep import Dimension, Search
 from tao_airflow.supervisor.gc_actions import GcOptions
 from tao_airflow.supervisor.janitor import Janitor
 from tao_airflow.supervisor.sweeps import ensure_sweeps_secret, stop_sweep
+from tao_airflow.sweeps.rules import prunes
 from tao_airflow.sweeps.status import sweep_status
 from tests.support.fake.process import Faults
 from tests.support.fake.world import simulate, simulated
@@ -74,7 +76,7 @@ async def test_without_early_stop_every_trial_runs_to_its_end_in_the_order_of_th
 async def test_failed_and_diverged_trials_do_not_end_it_and_never_win(world):
     commands = {
         1: "exit 3",
-        2: training(lambda step: "nan" if step > 1 else 0.001),
+        2: training(lambda step: "nan" if step > 1 else 0.001, steps=600, seconds=1),
         3: "echo step=1 loss=0.001; echo step=2 loss=nan",
         4: "echo nothing",
         5: training(lambda step: 5),
@@ -92,6 +94,33 @@ async def test_failed_and_diverged_trials_do_not_end_it_and_never_win(world):
     }
     assert sweep.outcome.state == "COMPLETE"
     assert next(trial for trial in sweep.trials if trial.params["RATE"] == 2).gpu_hours * 3600 < 100
+
+
+@pytest.mark.parametrize("seconds", [6, 300])
+def test_a_trial_is_stopped_before_the_step_after_the_one_that_decided(seconds):
+    async def scenario(world):
+        losses = iter([0.1, 0.9])
+
+        def command_of(rate):
+            loss = next(losses)
+            steps = (f"sleep {seconds}; echo step={step}; sleep 0.5; echo loss={loss}" for step in range(1, 21))
+            return "sleep 3000; " + "; ".join(steps)
+
+        sweep = await run_sweep(world, await open_sweep(world, command_of, trials=2, parallel=1))
+        assert (sweep.trials[1].state, sweep.trials[1].curve[-1][0]) == ("PRUNED", 2)
+
+    simulate(scenario)
+
+
+@pytest.mark.parametrize(
+    ("key", "is_pruned"),
+    [
+        *[(key, False) for key in ("EPOCHS", "train.num_epochs", "/trainer/max_steps", "numTrainEpochs", "N_ITER")],
+        *[(key, True) for key in ("LR", "WARMUP_STEPS", "train.optim.lr_steps", "gradient_accumulation_steps")],
+    ],
+)
+def test_nothing_is_pruned_where_the_length_of_training_varies(key, is_pruned):
+    assert prunes(Search([Dimension("spec", key, [1, 9])], "loss", "minimize", 2, 1, None, True, 1)) == is_pruned
 
 
 @pytest.mark.parametrize(("command", "told"), [("exit 3", "ExitCode"), ("echo no metric", "reported no loss")])

@@ -2,12 +2,18 @@ import json
 
 import pytest
 
+from tao_airflow.engine.finalize import finalize
+from tao_airflow.engine.logs.collector import save_progress
 from tao_airflow.reporting.status import job_status
+from tao_airflow.state.attempt import PodFacts
+from tao_airflow.state.attempt_parts import ArchiveState
+from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.reasons import Reason
 from tao_airflow.training.history import MAX_POINTS, carried_over, curves, merge_history
 from tao_airflow.training.own_metrics import OutputMetrics
 from tao_airflow.training.progress import latest_values
 from tao_airflow.training.tao.status_lines import points_of
-from tests.support.fake.world import simulated
+from tests.support.fake.world import simulate, simulated
 
 PATTERNS = {"loss": r"loss=([0-9.eE+-]+)", "step": r"step (\d+)"}
 
@@ -80,8 +86,43 @@ async def test_a_run_that_ends_on_nan_reports_no_metrics(world):
         command = f"echo step 1 loss=nan accuracy=0.9; sleep 5; echo step 2 loss={last}"
         await world.watch(job_id := await world.submit(command, key=key, log_metrics=patterns))
         status = job_status(world.admin.store.blocking, job_id, world.now())
-        assert (status["metrics"], status["progress"], len(status["warnings"])) == (metrics, {"step": 2}, not metrics)
+        assert (status["metrics"], status["progress"], status["warnings"]) == (metrics, {"step": 2}, [])
     assert "Progress: step 2, accuracy 0.9, loss 0.25" in world.lines
+
+
+def test_hundreds_of_names_all_keep_their_last_values_in_a_history_of_bounded_size():
+    lines = [{f"ap_{name}": epoch for name in range(1000)} | {"epoch": epoch} for epoch in range(400)]
+    history = history_of('{"epoch": 0, "size": 7}', *map(json.dumps, lines))
+    assert latest_values(history)["kpi"] == {f"ap_{name}": 399 for name in range(1000)} | {"size": 7}
+    assert len(history) < 260
+
+
+def test_thinning_keeps_the_last_value_of_more_kinds_than_it_has_room_for():
+    history = history_of(*(json.dumps({f"m{name}": turn}) for turn in (1, 2) for name in range(MAX_POINTS + 50)))
+    assert latest_values(history)["kpi"] == {f"m{name}": 2 for name in range(MAX_POINTS + 50)}
+
+
+@pytest.mark.parametrize("masked", ["0.2***", "***.5", "0.***1"])
+def test_a_figure_that_was_masked_in_the_output_is_absent(masked):
+    text = f"step 1 loss=0.9\nstep 2 loss={masked}\n".encode()
+    assert latest_values(OutputMetrics(PATTERNS, 0).feed(text, len(text)))["kpi"] == {}
+
+
+@pytest.mark.parametrize("is_in_log", [True, False])
+def test_a_last_line_that_the_termination_message_cuts_never_leaves_an_older_value(is_in_log):
+    wide = "m2 " + json.dumps({"val_mAP": 0.2} | {f"ap_{name}": 0.5 for name in range(300)})
+
+    async def scenario(world):
+        job_id, ctx = await world.submit("true"), world.admin
+        await save_progress(ctx, job_id, points_of(None, ['m1 {"val_mAP": 0.1}', *[wide] * is_in_log]))
+        attempt = await ctx.store.attempt(job_id)
+        attempt.pods = {"pod": PodFacts("pod", 0, last_status=wide[:2500])}
+        attempt.end(Outcome("COMPLETE", Reason.COMPLETED, ""))
+        await finalize(ctx, attempt, ArchiveState())
+        status = job_status(ctx.store.blocking, job_id, world.now())
+        assert (status["metrics"].get("val_mAP"), len(status["warnings"])) == ((0.2, 0) if is_in_log else (None, 1))
+
+    simulate(scenario)
 
 
 def test_nan_in_taos_own_form_hides_the_earlier_value():

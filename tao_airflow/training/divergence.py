@@ -1,0 +1,134 @@
+"""The one rule for whether a training has diverged, for jobs and trials, while they run and once they have ended."""
+
+import math
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+from tao_airflow.training.directions import direction_of, is_held_out, words_of
+from tao_airflow.training.points import Point, by_source
+from tao_airflow.training.positions import along
+
+# A loss scaler that halves from 65536 gets through its overflows in about twenty steps.
+_REPORTS, _STEPS, _EPOCHS = 3, 50, 3
+_LOSS = {"loss", "losses"}
+_OF_A_TOTAL = {*_LOSS, "train", "training", "tr", "total", "step", "batch", "epoch", "avg", "mean", "running", "lm"}
+_NO_MEASURE = {"scale", "scaler", "weight", "coef", "best", "min", "test"}
+_GRADIENT = re.compile(r"grad\w*?[_ /-]?norm|gnorm", re.I)
+
+
+class _Report(NamedTuple):
+    number: int  # Of its point, among those of its source.
+    counts: Point  # The step and epoch that had been reached, and when it was printed.
+    value: float
+    has_overflow: bool  # The gradient's norm is not finite.
+
+    @property
+    def is_lost(self) -> bool:
+        """The Trainer leaves NaN out of the mean that it logs, which makes that 0."""
+        return math.isnan(self.value) or (self.value == 0 and self.has_overflow)
+
+
+class Divergence(NamedTuple):
+    losses: list[str]
+    evidence: str
+    last_sound: Point | None  # The counts and time of the last report from before.
+    first_unsound: Point
+    has_lasted: bool  # For too long to pass, in this attempt. Otherwise it counts only if the run ends so.
+
+
+def divergence_in(history: Sequence[Point]) -> Divergence | None:
+    found = [each for points in by_source(history) if (each := _divergence_of(_series_of(points)))]
+    return max(found, key=lambda each: each.has_lasted, default=None)
+
+
+@lru_cache(maxsize=4096)
+def _is_loss(name: str) -> bool:
+    return bool(_LOSS & words_of(name)) and not _NO_MEASURE & words_of(name)
+
+
+def _series_of(points: list[Point]) -> dict[str, list[_Report]]:
+    """The reports of each loss, and of each measure on held-out data."""
+    series: dict[str, list[_Report]] = {}
+    counts: Point = {}
+    has_overflow, latest = False, list[list[_Report]]()
+    for number, point in enumerate(points):
+        values = point.get("kpi", {}) | dict.fromkeys(point.get("not_finite", ()), math.nan)
+        before, counts = counts, {key: counts[key] for key in ("step", "epoch") if key in counts}
+        counts |= {axis: count for axis in ("step", "epoch") if (count := along(point, axis)) is not None}
+        counts |= {key: point[key] for key in ("at", "step_offset", "epoch_offset") if key in point}
+        if norms := [value for name, value in values.items() if _GRADIENT.search(name)]:
+            has_overflow = all(map(math.isnan, norms))
+            if _place(before) == _place(counts) and not any(map(_is_loss, values)):  # It has a line of its own.
+                for reports in latest:
+                    reports[-1] = reports[-1]._replace(has_overflow=has_overflow)
+        names = [name for name in values if _is_loss(name) or (is_held_out(name) and direction_of(name))]
+        for name in names:
+            reports = series.setdefault(name, [])
+            # TAO repeats its last values on every line.
+            is_repeat = reports and "own" not in point and reports[-1].value == values[name]
+            if not is_repeat:
+                reports.append(_Report(number, counts, values[name], has_overflow))
+        latest = [series[name] for name in names if not is_held_out(name)] or latest
+    return series
+
+
+def _place(counts: Point) -> tuple[float | None, float | None]:
+    return counts.get("epoch"), counts.get("step")
+
+
+def _deciding(series: dict[str, list[_Report]]) -> list[str]:
+    """The total loss, or else all its parts, or else all the validation's losses."""
+    losses = [name for name in series if _is_loss(name)]
+    of_training = [name for name in losses if not is_held_out(name)]
+    totals = [name for name in of_training if words_of(name) <= _OF_A_TOTAL]
+    # One later report of another total is a summary. After more, that has taken this one's place.
+    current = [
+        name
+        for name in totals
+        if not any(len(series[other]) > 1 and series[other][-2].number > series[name][-1].number for other in totals)
+    ]
+    return [max(current, key=lambda name: len(series[name]))] if current else of_training or losses
+
+
+def _divergence_of(series: dict[str, list[_Report]]) -> Divergence | None:
+    names = _deciding(series)
+    if not names or not all(series[name][-1].is_lost for name in names):
+        return None
+    name = max(names, key=lambda name: _lost_at_end(series[name])[0].number)
+    reports, lost = series[name], _lost_at_end(series[name])
+    earlier = reports[: -len(lost)]
+    has_lasted = _has_lasted([each.counts for each in lost if "at" in each.counts])
+    is_as_before = len(lost) == 1 and sum(one.is_lost and not two.is_lost for one, two in pairwise(earlier)) > 1
+    if is_as_before or any(_is_learning(other, series[other], lost[0].number) for other in series):
+        return None
+    sound = next((at for at in reversed(range(len(earlier))) if not earlier[at].has_overflow), -1)
+    what = "NaN or infinite" if math.isnan(lost[-1].value) else "0, with a gradient norm that is NaN or infinite,"
+    since = next((f"{axis} {lost[0].counts[axis]}" for axis in ("step", "epoch") if axis in lost[0].counts), None)
+    evidence = f"{name} has been {what} {f'since {since}' if since else 'up to its last report'}"
+    last_sound = reports[sound].counts if sound >= 0 else None
+    return Divergence(names, evidence, last_sound, reports[sound + 1].counts, has_lasted)
+
+
+def _lost_at_end(reports: list[_Report]) -> list[_Report]:
+    return reports[next((at for at in range(len(reports), 0, -1) if not reports[at - 1].is_lost), 0) :]
+
+
+def _has_lasted(counts: list[Point]) -> bool:
+    if len(counts) < _REPORTS:
+        return False
+    steps, epochs = ([each[axis] for each in counts if axis in each] or [0] for axis in ("step", "epoch"))
+    has_epochs = max(epochs) - min(epochs) >= _EPOCHS - 1
+    return bool(max(steps) - min(steps) >= _STEPS or len(counts) >= _STEPS or has_epochs)
+
+
+def _is_learning(name: str, reports: list[_Report], since: int) -> bool:
+    """One bad batch makes an epoch's mean NaN. But weights that are NaN give no loss, and always the same score."""
+    values = [each.value for each in reports if each.number >= since]
+    if not is_held_out(name) or not values or len(reports) < 2 or reports[-1].value == reports[-2].value:
+        return False
+    if _is_loss(name):
+        return values[-1] > 0
+    return values[-1] > values[0] if direction_of(name) == "maximize" else values[-1] < values[0]

@@ -1,0 +1,68 @@
+from math import nan
+
+import pytest
+
+from tao_airflow.training.divergence import divergence_in
+from tao_airflow.training.own_metrics import own_point
+from tao_airflow.training.points import FILE_LINES_FROM, hook_lines
+from tao_airflow.training.saves import Save, last_before, metrics_of, point_of_saves, saves_in
+
+SCORES = [0.5, 0.9, 0.7, 0.6]
+
+
+def history_of(rows, saves, seconds=100, first=FILE_LINES_FROM):
+    points = [own_point(first + n, row) | {"at": 1000 + n * seconds} for n, row in enumerate(rows, 1)]
+    return [*points, {"line": hook_lines(1)[-1], "saves": saves}]
+
+
+@pytest.mark.parametrize(
+    ("save", "seconds", "score"),
+    [
+        (Save("best.pt", 1230), 100, 0.9),
+        (Save("best.pt", 1199), 100, 0.9),
+        (Save("best.pt", 1000), 0, 0.9),
+        (Save("best.pt"), 100, 0.9),
+        (Save("best.pt", 1330), 100, 0.7),
+        (Save("model.pt", 1230), 100, 0.9),
+        (Save("epoch-3.pt", 1000), 0, 0.7),
+        (Save("step-20.pt", 1000), 0, 0.9),
+        (Save("model.pt", 1010), 100, None),
+        (Save("model.pt", 1430), 100, 0.6),
+        (Save("last.pt", 1000), 0, 0.6),
+        (Save("epoch-3.pt", 1401), 100, 0.6),
+    ],
+)
+def test_a_checkpoint_has_the_metrics_of_its_own_time(save, seconds, score):
+    rows = [{"epoch": n, "step": 10 * n, "val_acc": value} for n, value in enumerate(SCORES, 1)]
+    metrics = metrics_of(save.path, history_of(rows, [save], seconds))
+    assert ({"val_acc": 0.6} if metrics is None else metrics).get("val_acc") == score
+
+
+@pytest.mark.parametrize(("step", "metrics"), [(20, {"eval_loss": 0.9, "loss": 2}), (15, {"loss": 3})])
+def test_a_hooks_step_is_exact_and_what_was_not_measured_there_is_absent(step, metrics):
+    rows = [{"step": 10, "eval_loss": 1}, {"step": 15, "loss": 3}, {"step": 20, "loss": 2}]
+    rows += [{"step": 20, "eval_loss": 0.9}, {"step": 30, "eval_loss": 2, "loss": 1}, {"step": 30, "train_runtime": 9}]
+    history = history_of(rows, [Save("final", 9999, step)], 0, hook_lines(1)[0])
+    assert metrics_of("final", history) == metrics | {"train_runtime": 9}
+
+
+@pytest.mark.parametrize(
+    ("saves", "found"),
+    [
+        ([Save("checkpoint-30"), Save("checkpoint-25"), Save("checkpoint-20")], "checkpoint-20"),
+        ([Save("a", 1, 40), Save("b", 1, 10)], "b"),
+        ([Save("3.pt"), Save("40.pt")], "3.pt"),
+        ([Save("last.pt", 1299), Save("best.pt", 1220)], "best.pt"),
+        ([Save("last.pt", 1500), Save("unknown.pt")], None),
+    ],
+)
+def test_only_a_checkpoint_that_is_known_to_be_from_before_is_named(saves, found):
+    values = [(2, 1), (1, 1), (0.4, nan), (0, nan)]
+    rows = [{"step": 10 * n, "loss": loss, "grad_norm": norm} for n, (loss, norm) in enumerate(values, 1)]
+    history = history_of(rows, saves)
+    assert last_before(history, divergence_in(history)) == found
+
+
+def test_times_are_by_the_nodes_clock():
+    point = point_of_saves("60\t19700101001000-5||a|b.pt\t|7|out\tgarbage", 1)
+    assert saves_in([point]) == [Save("a|b.pt", 540, None, "19700101001000-5"), Save("out", None, 7)]
