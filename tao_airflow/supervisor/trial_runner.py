@@ -48,7 +48,7 @@ class TrialRunner:
         # The next trial is asked for only once these have their Jobs: so they keep their order, and learn the most.
         self._unsubmitted: set[int] = set()
         self._judged: dict[int, object] = {}
-        self._paces: dict[int, float] = {}  # The seconds between each trial's last two reports of the metric.
+        self._paces: dict[int, float] = {}  # The seconds between each trial's reports of the metric.
         self._changed = asyncio.Event()
 
     async def run(self) -> Sweep:
@@ -125,12 +125,12 @@ class TrialRunner:
         if self.sweep.stop or not rules.prunes(search):
             return self.sweep.stop
         history = await store.progress((await store.latest_attempt(str(trial.job_id))).id)
+        if times := [point["at"] for point in history if "at" in point and search.metric in point.get("kpi", ())][-2:]:
+            self._paces[trial.number] = max(times[-1] - times[0], self._ctx.now() - times[-1])
         axis, curve = curve_of(history, search.metric)
         if not curve or self._judged.get(trial.number) == curve[-1]:
             return None
         self._judged[trial.number] = x, value = curve[-1]
-        times = [point["at"] for point in history if "at" in point and search.metric in point.get("kpi", ())]
-        self._paces[trial.number] = abs(times[-1] - times[-2]) if times[1:] else math.inf
         if not await asyncio.to_thread((await optuna_search()).should_prune, search, self.sweep.trials, curve):
             return None
         return canceled(
@@ -226,6 +226,8 @@ class TrialRunner:
         def log(line: str | StatusUpdate) -> None:
             if not isinstance(line, StatusUpdate) or (line.reason and line.reason != Reason.STARTING):
                 self._log(f"Trial {trial.number}: {line}")
+            elif line.kind == "progress" and trial.number not in self._paces and rules.prunes(self.sweep.search):
+                asyncio.get_running_loop().call_later(1, self._changed.set)  # By then it is saved.
 
         return log
 

@@ -90,7 +90,8 @@ def _deciding(series: dict[str, list[_Report]]) -> list[str]:
         for name in totals
         if not any(len(series[other]) > 1 and series[other][-2].number > series[name][-1].number for other in totals)
     ]
-    return [max(current, key=lambda name: len(series[name]))] if current else of_training or losses
+    most_frequent = sorted(current, key=lambda name: (len(series[name]), series[name][-1].is_lost))[-1:]
+    return most_frequent or of_training or losses
 
 
 def _divergence_of(series: dict[str, list[_Report]]) -> Divergence | None:

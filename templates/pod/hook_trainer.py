@@ -35,6 +35,13 @@ def counts_of(state):
     return counts
 
 
+def has_nan_weights(trainer):
+    """Among those that were trained, and that this rank can read by itself."""
+    with contextlib.suppress(Exception):
+        return any(each.isnan().any() for each in trainer.optimizer.state if type(each) is torch.nn.Parameter)
+    return False
+
+
 class Hook(TrainerCallback):
     training = trainer = None
     _save_began = _has_stepped = None
@@ -129,6 +136,8 @@ class Hook(TrainerCallback):
 
     def on_train_end(self, args, state, control, **_):
         if self.trainer is not None:
+            if has_nan_weights(self.trainer):  # The Trainer leaves NaN out of the loss that it logs.
+                self.training.report(counts_of(state), {"loss": math.nan})
             self.training.finish(
                 state.global_step, state.best_model_checkpoint if args.load_best_model_at_end else None
             )

@@ -83,6 +83,13 @@ def test_a_diverged_trainer_is_stopped_and_goes_on_from_before_with_the_best_che
     assert (again["state"], again["metrics"]["eval_loss"]) == ("COMPLETE", saved["log_history"][-1]["eval_loss"])
 
 
+@pytest.mark.extended
+def test_weights_that_became_nan_after_the_trainers_last_log_fail_the_job(tao):
+    job = trainers.job(STEPS=23, NAN_AT=21, KEEPS_LAST=1)
+    status = tao.status(tao.watch(tao.submit("python with_trainer.py", **job)).result(400).id)
+    assert (status["reason"], status["checkpoint"]) == ("Diverged", f"{status['results_dir']}/out/checkpoint-20")
+
+
 def test_accelerate_launch_trains_as_one_job_and_resumes_through_a_bucket(tao, bucket):
     command = "python -m accelerate.commands.accelerate_cli launch --cpu with_trainer.py"
     watcher = tao.watch(job_id := tao.launch(command, num_nodes=2, **trainers.job(4, **WATCHED), **bucket.results))

@@ -115,7 +115,7 @@ def test_branches_mapped_groups_absent_results_and_stand_ins_for_other_tasks():
     assert run.xcom("each.receive") == [[None], [f"s3://bucket/results/{run.xcom('each.train.status')[1]}/1.pt"]]
 
 
-@pytest.mark.parametrize(("loss", "state"), [(0.1, "success"), (math.nan, "failed")])
+@pytest.mark.parametrize(("loss", "state"), [(0.1, "success"), (math.nan, "upstream_failed")])
 def test_a_diverged_model_passes_no_threshold(loss, state):
     with DAG("gated") as dag:
         dag.fileloc = str(DAGS / "gated.py")

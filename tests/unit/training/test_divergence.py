@@ -67,7 +67,7 @@ def test_the_lines_on_which_tao_repeats_a_value_count_once(count, expected):
     assert verdict([line for n in range(count) for line in (kpi, kpi | {"epoch": n}, kpi)], mark="") == expected
 
 
-def status_after(losses, *, unwatched=0, last="true", **fields):
+def status_after(losses, *, unwatched=0, last="exit 0", **fields):
     found = []
 
     async def scenario(world):

@@ -113,7 +113,7 @@ def test_a_last_line_that_the_termination_message_cuts_never_leaves_an_older_val
     wide = "m2 " + json.dumps({"val_mAP": 0.2} | {f"ap_{name}": 0.5 for name in range(300)})
 
     async def scenario(world):
-        job_id, ctx = await world.submit("true"), world.admin
+        job_id, ctx = await world.submit("exit 0"), world.admin
         await save_progress(ctx, job_id, points_of(None, ['m1 {"val_mAP": 0.1}', *[wide] * is_in_log]))
         attempt = await ctx.store.attempt(job_id)
         attempt.pods = {"pod": PodFacts("pod", 0, last_status=wide[:2500])}
@@ -121,6 +121,7 @@ def test_a_last_line_that_the_termination_message_cuts_never_leaves_an_older_val
         await finalize(ctx, attempt, ArchiveState())
         status = job_status(ctx.store.blocking, job_id, world.now())
         assert (status["metrics"].get("val_mAP"), len(status["warnings"])) == ((0.2, 0) if is_in_log else (None, 1))
+        await world.watch(job_id)
 
     simulate(scenario)
 
