@@ -40,7 +40,8 @@ def spoiled_checkpoints(old: Attempt, history: list[Point]) -> list[str]:
     divergence, saves = divergence_in(history), saves_in(history)
     if not divergence or not (divergence.has_lasted or (old.outcome and old.outcome.reason == Reason.DIVERGED)):
         return old.earlier.diverged_checkpoints
-    if any(pod.checkpoint for pod in old.pods.values()) and (find_tao_call(old.job["command"]) or not saves):
+    may_have_saved = any(pod.checkpoint or (not pod.rank and pod.lines is None) for pod in old.pods.values())
+    if may_have_saved and (find_tao_call(old.job["command"]) or not saves):
         path = last_before(history, divergence)
         raise Refused(
             f"Job {old.id} cannot be resumed, since it would load its last checkpoint, and {divergence.evidence}. "

@@ -20,7 +20,7 @@ from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.records import record_lost_contact
 from tao_airflow.engine.resizing import Resizer
 from tao_airflow.engine.submission import find_lost_job
-from tao_airflow.errors import Refused, Unavailable
+from tao_airflow.errors import Refused, TaoError, Unavailable
 from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.client import ApiError
 from tao_airflow.kube.job_feed import Subscription
@@ -34,7 +34,7 @@ from tao_airflow.state.snapshot import JobSnapshot
 from tao_airflow.state.updates import LogFn, no_log
 from tao_airflow.training.divergence import divergence_in
 
-_LOG_CONNECT_SECONDS, _LAST_LINES_SECONDS, _SECOND_LOOK_SECONDS = 10.0, 1.0, 2.0
+_LOG_CONNECT_SECONDS, _LAST_LINES_SECONDS, _SECOND_LOOK_SECONDS = 10.0, 1.0, 5.0
 # A kubelet that is merely slow gets this long beyond the grace period before its pod is deleted by force.
 _LOST_NODE_MARGIN_SECONDS = 15.0
 _DISRUPTIONS = (Reason.EVICTED, Reason.PREEMPTED, Reason.POD_DELETED)
@@ -145,9 +145,10 @@ class _Watcher:
         if not self._logs.has_nan and self._diverged_at is None:
             return None
         is_second_look, self._diverged_at, self._logs.has_nan = self._diverged_at is not None, None, False
-        if is_second_look:
-            await self._logs.save()
-        found = await asyncio.to_thread(divergence_in, await self._ctx.store.progress(self._attempt.id))
+        found = None
+        with suppress(TaoError, TimeoutError):  # The store's trouble must not hold up the other checks.
+            async with asyncio.timeout(_SECOND_LOOK_SECONDS):
+                found = await asyncio.to_thread(divergence_in, await self._ctx.store.progress(self._attempt.id))
         if not found or not found.has_lasted:
             return None
         if is_second_look:

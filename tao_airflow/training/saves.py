@@ -3,7 +3,7 @@
 Counts are exact, but a name need not have one. Times always exist, but a report is relayed some seconds late.
 """
 
-import posixpath
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -108,7 +108,7 @@ def _by_place(points: list[Point]) -> list[list[Point]]:
     counts: Point = {}
     names: set[str] = set()
     for point in points:
-        own = {key: point[key] for key in ("stage", "epoch", "step") if key in point and "aside" not in point}
+        own: Point = {key: point[key] for key in ("stage", "epoch", "step") if key in point and "aside" not in point}
         has_moved = any(counts.get(key, count) != count for key, count in own.items())
         if has_moved or (not own and not counts and not names.isdisjoint(metric_names(point))):
             places.append([])
@@ -127,36 +127,48 @@ def _place_of(save: Save, places: list[list[Point]]) -> list[Point]:
     if count and count[0] == "step" and (is_from_hook(reports[0]) or (counted and save.step is None)):
         is_at_end = count[1] >= next(point["step"] for point in reversed(reports) if "step" in point)
         return counted[-1] if counted else last if is_at_end else []
-    names = {name for point in reports for name in point["kpi"] if direction_of(name)}
-    during = {name for place in places[:-1] for point in place for name in point["kpi"]} & names
-    score = main_metric((), sorted(during))
-    scored = [place for place in places if _value_in(place, score) is not None] if score else []
-    if score and "best" in words_of(posixpath.basename(save.path)) and not counted:
-        sign = 1 if direction_of(score) == "maximize" else -1
-        return max(_near(save, scored), key=lambda place: sign * (_value_in(place, score) or 0), default=[])
-    near = _near(save, scored if score and is_held_out(score) else places)
+    measures = sorted({name for place in places[:-1] for each in place for name in each["kpi"] if direction_of(name)})
+    score = main_metric((), measures) or ""
+    if score and "best" in words_of(save.path) and not counted:
+        deciding = [name for name in measures if is_held_out(name)] or measures
+        near = _near(save, _records(places, deciding), score)
+        return max(near, key=lambda place: _goodness(place, score), default=[])
+    scored = [place for place in places if _goodness(place, score) > -math.inf]
+    near = _near(save, scored if is_held_out(score) else places, score)
     if (both := [place for place in near if any(place is each for each in counted)]) and len(near) > 1:
         return both[-1]
-    if not save.at or _time_of(last) <= save.at + _LAG_SECONDS:
+    if not save.at or _time_of(last, score) <= save.at + _LAG_SECONDS:
         return last
     if len(near) != 1:
         return []
-    has_trained_on = any(_time_of(near[0]) + _LAG_SECONDS < _time_of(place) < save.at for place in places)
-    return [] if has_trained_on else near[0]
+    since = _time_of(near[0], score) + _LAG_SECONDS
+    return [] if any(since < _time_of(place, score) < save.at for place in places) else near[0]
 
 
-def _near(save: Save, places: list[list[Point]]) -> list[list[Point]]:
+def _records(places: list[list[Point]], names: list[str]) -> list[list[Point]]:
+    """Those at which one of these was as good as never before."""
+    best, found = dict.fromkeys(names, -math.inf), []
+    for place in places:
+        reached = {name: value for name in names if -math.inf < (value := _goodness(place, name)) >= best[name]}
+        best |= reached
+        found += [place] * bool(reached)
+    return found
+
+
+def _near(save: Save, places: list[list[Point]], score: str) -> list[list[Point]]:
     """Those that were reported as it was saved, or else last before. An earlier attempt's have no time."""
     if not save.at:
         return places
-    before = [place for place in places if _time_of(place) <= save.at + _LAG_SECONDS]
-    since = min(_time_of(before[-1]), save.at) - _LAG_SECONDS if before else 0
-    return [place for place in before if _time_of(place) >= since]
+    before = [place for place in places if _time_of(place, score) <= save.at + _LAG_SECONDS]
+    since = min(_time_of(before[-1], score), save.at) - _LAG_SECONDS if before else 0
+    return [place for place in before if _time_of(place, score) >= since]
 
 
-def _time_of(place: list[Point]) -> float:
-    return max((point.get("at", 0) for point in place), default=0)
+def _time_of(place: list[Point], score: str) -> float:
+    """When it was first measured. A test may follow much later."""
+    return float(next((point for point in place if score in point["kpi"]), place[0]).get("at", 0))
 
 
-def _value_in(place: list[Point], name: str) -> float | None:
-    return next((point["kpi"][name] for point in reversed(place) if name in point["kpi"]), None)
+def _goodness(place: list[Point], name: str) -> float:
+    sign = 1 if direction_of(name) == "maximize" else -1
+    return next((sign * point["kpi"][name] for point in reversed(place) if name in point["kpi"]), -math.inf)

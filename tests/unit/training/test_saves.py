@@ -2,6 +2,9 @@ from math import nan
 
 import pytest
 
+from tao_airflow.engine.diverging import diverged, spoiled_checkpoints
+from tao_airflow.errors import Refused
+from tao_airflow.state.attempt import Attempt, ClusterRef, PodFacts
 from tao_airflow.training.divergence import divergence_in
 from tao_airflow.training.own_metrics import own_point
 from tao_airflow.training.points import FILE_LINES_FROM, hook_lines
@@ -22,7 +25,7 @@ def history_of(rows, saves, seconds=100, first=FILE_LINES_FROM):
         (Save("best.pt", 1199), 100, 0.9),
         (Save("best.pt", 1000), 0, 0.9),
         (Save("best.pt"), 100, 0.9),
-        (Save("best.pt", 1330), 100, 0.7),
+        (Save("best.pt", 1430), 100, 0.9),
         (Save("model.pt", 1230), 100, 0.9),
         (Save("epoch-3.pt", 1000), 0, 0.7),
         (Save("step-20.pt", 1000), 0, 0.9),
@@ -61,6 +64,26 @@ def test_only_a_checkpoint_that_is_known_to_be_from_before_is_named(saves, found
     rows = [{"step": 10 * n, "loss": loss, "grad_norm": norm} for n, (loss, norm) in enumerate(values, 1)]
     history = history_of(rows, saves)
     assert last_before(history, divergence_in(history)) == found
+
+
+def test_a_test_that_follows_the_last_save_changes_nothing():
+    rows = [*({"epoch": n, "val_acc": value} for n, value in enumerate(SCORES)), {"test_acc": 0.4}]
+    assert metrics_of("model.pt", history_of(rows, [Save("model.pt", 1410)])) is None
+
+
+@pytest.mark.parametrize(("command", "is_listed"), [("train", True), ("train", False), ("dino train -e x", True)])
+def test_a_diverged_job_is_resumed_only_where_its_later_checkpoints_can_be_passed_over(command, is_listed):
+    saves = [Save(f"step-{step}", 1, None, "stamp") for step in (3, 2, 1)] * is_listed
+    history = history_of([{"step": 1, "loss": 1}, {"step": 2, "loss": nan}], saves)
+    old = Attempt(
+        id="a", key="a", job={"command": command}, results_dir="/r", namespace="n", cluster=ClusterRef(), requested_at=0
+    )
+    old.pods, old.outcome = {"pod": PodFacts("pod", 0, checkpoint="step-3")}, diverged(divergence_in(history))
+    if command == "train" and is_listed:
+        assert spoiled_checkpoints(old, history) == ["stamp|step-3", "stamp|step-2"]
+    else:
+        with pytest.raises(Refused, match="without --resume" + ", and have it load /r/step-1" * is_listed):
+            spoiled_checkpoints(old, history)
 
 
 def test_times_are_by_the_nodes_clock():
