@@ -52,7 +52,9 @@ async def standings(ctx: Context, cluster: ClusterRef, key: str, entry: QueueEnt
             ctx.shared.invalidate(shared_as, gate)
             raise
         finally:
-            gate.own -= Counter([key])
+            gate.own[key] -= 1
+            if not gate.own[key]:
+                del gate.own[key]
 
 
 async def forecast(ctx: Context, cluster: ClusterRef, entry: QueueEntry, demand: dict[str, object]) -> CapacityVerdict:
@@ -69,6 +71,7 @@ async def _look(
     ctx: Context, feed: CapacityFeed, queue: GateQueue, fingerprint: list[str], known: dict[str, JudgedDemand]
 ) -> ClusterState:
     autoscaled, demands = ctx.settings.autoscaled, {}
+    queue.drop_damaged(fingerprint)
     for key in {entry.demand for entry in queue.on_cluster(fingerprint).values()}:
         if key not in known:
             demand = msgspec.convert(queue.demands[key], Demand)
