@@ -101,7 +101,9 @@ class TrialRunner:
         age = self._ctx.now() - max((trial.asked_at for trial in self.sweep.running), default=self._ctx.now())
         pace = min((self._paces.get(trial.number, math.inf) for trial in self.sweep.running), default=math.inf)
         least = max(0.5, len(self.sweep.trials) / _TRIALS_READ_PER_SECOND)
-        return min(least + age / 100, max(pace / 2, least, 2), _MAX_POLL_SECONDS, math.inf if self.sweep.stop else seconds)
+        return min(
+            least + age / 100, max(pace / 2, least, 2), _MAX_POLL_SECONDS, math.inf if self.sweep.stop else seconds
+        )
 
     async def _stop_all(self, why: Outcome) -> None:
         if not await self._try_to_save(Sweep.request_stop, why):
