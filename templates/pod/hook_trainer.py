@@ -36,6 +36,13 @@ def counts_of(state):
     return counts
 
 
+def has_nan_weights(trainer):
+    """Among those that were trained, and that this rank can read by itself."""
+    with contextlib.suppress(Exception):
+        return any(each.isnan().any() for each in trainer.optimizer.state if type(each) is torch.nn.Parameter)
+    return False
+
+
 class Hook(TrainerCallback):
     training = trainer = resumed_from = None
     _save_began = _has_stepped = None
@@ -140,6 +147,8 @@ class Hook(TrainerCallback):
         if self.trainer is not None:
             if self.training.was_finished:  # What the script draws next must not depend on the retry.
                 self.training.attempt(self.trainer._load_rng_state, self.resumed_from)
+            if has_nan_weights(self.trainer):  # The Trainer leaves NaN out of the loss that it logs.
+                self.training.report(counts_of(state), {"loss": math.nan})
             self.training.finish(
                 state.global_step, state.best_model_checkpoint if args.load_best_model_at_end else None
             )

@@ -11,6 +11,8 @@ from transformers.trainer_utils import get_last_checkpoint
 class NoteSteps(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         note_step(state.global_step, args.process_index)
+        if str(state.global_step) == os.environ.get("NAN_AT"):
+            model.classifier.weight.data.fill_(torch.nan)
 
 
 torch.manual_seed(0)
@@ -27,7 +29,7 @@ arguments = TrainingArguments(
     eval_steps=20,
     save_steps=20,
     save_total_limit=2,
-    load_best_model_at_end=True,
+    load_best_model_at_end="KEEPS_LAST" not in os.environ,
     use_cpu=True,
     ddp_backend="gloo" if "RANK" in os.environ else None,
     report_to=[],
