@@ -29,7 +29,7 @@ from tao_airflow.state.updates import LogFn, StatusUpdate
 from tao_airflow.supervisor.jobs import attempts_of
 from tao_airflow.sweeps import rules
 from tao_airflow.sweeps.status import most_gpu_hours, result_of
-from tao_airflow.sweeps.trials import describe, has_diverged, trial_job
+from tao_airflow.sweeps.trials import describe, trial_job
 from tao_airflow.training.history import curve_of
 
 _STAGED_FIELDS = ("spec", "inputs", "optional_inputs")
@@ -51,6 +51,7 @@ class TrialRunner:
         # The next trial is asked for only once these have their Jobs: so they keep their order, and learn the most.
         self._unsubmitted: set[int] = set()
         self._judged: dict[int, object] = {}
+        self._paces: dict[int, float] = {}  # The seconds between each trial's reports of the metric.
         self._changed = asyncio.Event()
 
     async def run(self) -> Sweep:
@@ -98,8 +99,11 @@ class TrialRunner:
             await self._save(Sweep.end, rules.outcome_of(self.sweep), len(self.sweep.trials), self._ctx.now())
         # Often while a trial is young, since it may be short.
         age = self._ctx.now() - max((trial.asked_at for trial in self.sweep.running), default=self._ctx.now())
+        pace = min((self._paces.get(trial.number, math.inf) for trial in self.sweep.running), default=math.inf)
         least = max(0.5, len(self.sweep.trials) / _TRIALS_READ_PER_SECOND)
-        return min(least + age / 100, _MAX_POLL_SECONDS, math.inf if self.sweep.stop else seconds)
+        return min(
+            least + age / 100, max(pace / 2, least, 2), _MAX_POLL_SECONDS, math.inf if self.sweep.stop else seconds
+        )
 
     async def _stop_all(self, why: Outcome) -> None:
         if not await self._try_to_save(Sweep.request_stop, why):
@@ -132,11 +136,11 @@ class TrialRunner:
 
     async def _why_stop(self, trial: Trial) -> Outcome | None:
         search, store = self.sweep.search, self._ctx.store
-        if self.sweep.stop or not search.early_stop:
+        if self.sweep.stop or not rules.prunes(search):
             return self.sweep.stop
         history = await store.progress((await store.latest_attempt(str(trial.job_id))).id)
-        if has_diverged(history, search.metric):
-            return canceled(Reason.DIVERGED, f"{search.metric} has become NaN or infinite.")
+        if times := [point["at"] for point in history if "at" in point and search.metric in point.get("kpi", ())][-2:]:
+            self._paces[trial.number] = max(times[-1] - times[0], self._ctx.now() - times[-1])
         axis, curve = curve_of(history, search.metric)
         if not curve or self._judged.get(trial.number) == curve[-1]:
             return None
@@ -236,6 +240,8 @@ class TrialRunner:
         def log(line: str | StatusUpdate) -> None:
             if not isinstance(line, StatusUpdate) or (line.reason and line.reason != Reason.STARTING):
                 self._log(f"Trial {trial.number}: {line}")
+            elif line.kind == "progress" and trial.number not in self._paces and rules.prunes(self.sweep.search):
+                asyncio.get_running_loop().call_later(1, self._changed.set)  # By then it is saved.
 
         return log
 

@@ -1,6 +1,7 @@
 """Scripts that know nothing of the provider, with the real Trainer and the real Lightning, in pods."""
 
 import json
+import re
 
 import pytest
 
@@ -65,6 +66,42 @@ def test_an_eviction_loses_no_step_and_changes_no_weight(tao, command, nodes, tr
         return each["checkpoint"].removeprefix(each["results_dir"]), sorted({path.name for path in found})
 
     assert saves_of(status) == saves_of(undisturbed)
+
+
+@pytest.mark.parametrize("framework", ["with_lightning", "with_trainer"])
+def test_each_of_a_scripts_trainings_ends_as_it_does_without_hooks_and_without_stops(tao, framework):
+    def run(**fields):
+        status = finished(tao, tao.watch(tao.submit(["python", "several_trainings.py", framework], **fields)))
+        log = tao.logs(status["id"], "--exact")
+        return status, re.findall(r"fold \d held out .*|weights \w+", log)
+
+    _, plain = run(**trainers.job(), framework_hooks=False)
+    status, resumed = run(**trainers.job(STOPS_IN="1 2"))
+    assert (resumed, len(plain), status["attempt"], status["warnings"]) == (plain, 6, 3, [])
+    assert "/fold-2" in status["checkpoint"]
+
+
+@pytest.mark.extended
+def test_a_diverged_trainer_is_stopped_and_goes_on_from_before_with_the_best_checkpoints_metrics(tao):
+    job = trainers.job(STEPS=2000, NAN_AT=47, STEP_SECONDS=0.05)
+    status = tao.status(tao.watch(job_id := tao.submit("python with_trainer.py", **job)).result(400).id)
+    assert (status["state"], status["reason"], status["attempt"], status["metrics"]) == ("ERROR", "Diverged", 1, {})
+    assert status["progress"]["step"] < 1000
+    step = int(status["checkpoint"].rpartition("-")[2])
+    assert step in (20, 40)
+
+    again = tao.json("rerun", job_id, "--resume", "--set=env_vars.NAN_AT=0", "--set=env_vars.STEPS=100", "--wait")
+    assert f"{status['checkpoint']}, at step {step}" in tao.logs(again["id"])
+    best = tao.space.volume / again["checkpoint"].removeprefix("/data/")
+    saved = json.loads((best / "trainer_state.json").read_text())
+    assert (again["state"], again["metrics"]["eval_loss"]) == ("COMPLETE", saved["log_history"][-1]["eval_loss"])
+
+
+@pytest.mark.extended
+def test_weights_that_became_nan_after_the_trainers_last_log_fail_the_job(tao):
+    job = trainers.job(STEPS=23, NAN_AT=21, KEEPS_LAST=1)
+    status = tao.status(tao.watch(tao.submit("python with_trainer.py", **job)).result(400).id)
+    assert (status["reason"], status["checkpoint"]) == ("Diverged", f"{status['results_dir']}/out/checkpoint-20")
 
 
 def test_accelerate_launch_trains_as_one_job_and_resumes_through_a_bucket(tao, bucket):
