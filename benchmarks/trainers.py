@@ -22,6 +22,7 @@ from tests.support.airflow_api import Run
 from tests.support.tao import evict
 
 SCRIPTS = {"Trainer": "with_trainer", "Lightning": "with_lightning"}
+_TORCHRUN = "torchrun --nproc_per_node 1"  # The job takes whole nodes, which share two cores.
 _STEPS_APART, _STEP_SECONDS = 24, 0.1
 _STOCK_COMMAND = "exec torchrun --nnodes 2 --node_rank $NODE_RANK --master_addr $MASTER_ADDR --master_port 29500"
 _FAULT_EVERY, _SAVE_SECONDS, _WEEKS_NODES = 6 * 3600, 30, 4
@@ -56,13 +57,13 @@ class Contest:
 
     async def undisturbed(self) -> Suffered:
         run = self._start_ours(
-            f"torchrun /data/scripts/{self._script}.py", self._fields("calm") | {"framework_hooks": False}
+            f"{_TORCHRUN} /data/scripts/{self._script}.py", self._fields("calm") | {"framework_hooks": False}
         )
         return await self._suffer("calm", run, [])
 
     async def ours(self) -> Suffered:
         run = self._start_ours(
-            f"torchrun /data/scripts/{self._script}.py", self._fields(OURS, STEP_SECONDS=_STEP_SECONDS)
+            f"{_TORCHRUN} /data/scripts/{self._script}.py", self._fields(OURS, STEP_SECONDS=_STEP_SECONDS)
         )
         return await self._suffer(OURS, run, self._series)
 
@@ -76,7 +77,9 @@ class Contest:
         return await self._suffer(STOCK, self._start("stock_retrying", {"pod": str(pod_file)}), self._series)
 
     async def step_rates(self, pairs: int) -> list[list[float]]:
-        await _success_of(self._start_ours(f"torchrun /data/step_rate.py {self._script} {pairs}", self._fields("rate")))
+        await _success_of(
+            self._start_ours(f"{_TORCHRUN} /data/step_rate.py {self._script} {pairs}", self._fields("rate"))
+        )
         rates: list[list[float]] = json.loads((self._rig.sandbox.volume / "rates.json").read_text())
         return rates
 
