@@ -7,7 +7,7 @@ from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.together, pytest.mark.timeout(1800)]
-SCORES = 'echo "{\\"score\\": $WIDTH}" >>"$TAO_METRICS_FILE"; touch "$TAO_RESULTS_ROOT/model.pt"'
+SCORES = 'echo "{\\"score\\": $WIDTH}" >>"$TAO_METRICS_FILE"; echo 1 >"$TAO_RESULTS_ROOT/model.pt"'
 
 
 @pytest.mark.parametrize(
