@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from tao_airflow.job.command import find_tao_call
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
@@ -18,7 +19,9 @@ def with_fallback(attempt: Attempt, outcome: Outcome, *, has_stepped: bool) -> O
         return outcome
     is_early = attempt.earlier.reached or (first.ended_at or 0) - (first.started_at or 0) < _LOADING_SECONDS
     has_retry = not attempt.runs_once and attempt.earlier.retries_used < attempt.job_field("infra_retries")
-    if has_stepped or not is_early or not has_retry or any(pod.saved for pod in pods):
+    # TAO repeats its last status line and saves again without a step, so there only the pod can tell.
+    has_worked = not find_tao_call(attempt.job["command"]) and (has_stepped or any(pod.saved for pod in pods))
+    if has_worked or not is_early or not has_retry:
         return outcome
     message = (
         f"{outcome.message} It had resumed from {first.resumed.partition('|')[2]} and made no step, "

@@ -57,9 +57,37 @@ tao_set_aside_torn() {
   done
 }
 
+# Sets tao_last and tao_previous to the paths of the two furthest numbered checkpoints.
+tao_find_last_two() {
+  tao_last='' tao_previous=''
+  for tao_file in "$TAO_RUN_ACTION_FOLDER"/model_epoch_*[0-9].pth; do
+    [ ! -f "$tao_file" ] || tao_previous=$tao_last tao_last=$tao_file
+  done
+}
+
+# Some networks cannot resume from what they saved after an epoch's last batch. A file that is saved anew is used again.
+tao_set_aside_refused() {
+  tao_find_last_two
+  printf '%s\n' "$TAO_RUN_REFUSED" | grep -qxF -- "-|${tao_last#"$TAO_RESULTS_ROOT"/}" && [ ! -e "$tao_last.refused" ] || return 0
+  for tao_link in "$TAO_RUN_ACTION_FOLDER"/*_latest.pth; do
+    [ -n "$tao_previous" ] || { rm -f "$tao_link" && continue; }
+    ln -s "${tao_previous##*/}" "$tao_link.$TAO_RUN_POD" && mv -f "$tao_link.$TAO_RUN_POD" "$tao_link"
+  done
+  mv "$tao_last" "$tao_last.refused" &&
+    tao_warn "The checkpoint ${tao_last##*/} is set aside as *.refused, as $tao_failed_to_load."
+}
+
+# TAO also saves as it crashes, and under the same name if it has made no step.
+tao_tidy_up() {
+  [ -n "$tao_resumed" ] && [ "$tao_code" != 0 ] && ! grep -qs '"step"' "$tao_work/reports" || return 0
+  tao_find_last_two
+  [ "$tao_last" = "$tao_resumed" ] || return 0
+  printf 'resumed=-|%s\nspare=%s\n' "${tao_last#"$TAO_RESULTS_ROOT"/}" "${tao_previous:+1}${TAO_RUN_RETRY#This job}" >"$tao_work/resumed"
+}
+
 tao_start_training() {
   [ -n "$TAO_RUN_RESUMES_FROM" ] || return 0
-  ! tao_read_job_file || tao_set_aside_torn
+  ! tao_read_job_file || { tao_set_aside_refused; tao_set_aside_torn; }
   tao_drop_untrained
   if [ -n "$TAO_RUN_FIRST_ATTEMPT" ] && ! tao_read_job_file; then
     tao_found=$(tao_signature "$(tao_resumable)")
@@ -67,6 +95,8 @@ tao_start_training() {
     [ "${NODE_RANK:-0}" = 0 ] && mkdir -p "$TAO_RUN_ACTION_FOLDER" &&
       echo "$TAO_RUN_FIRST_ATTEMPT $(tao_count_records) $tao_found" >"$tao_job_file"
   elif tao_job_has_saved; then
+    tao_find_last_two
+    case $TAO_RUN_RESUMES_FROM in *_latest.pth) tao_resumed=$tao_last ;; esac
     # A later attempt's spec prefers this to the checkpoint that it names.
     TAO_RUN_RESUME_FROM=$(readlink -f "$TAO_RUN_ACTION_FOLDER/$(tao_resumable)")
     export TAO_RUN_RESUME_FROM TAO_RESUME_FROM="${TAO_RESUME_FROM-$TAO_RUN_RESUME_FROM}"

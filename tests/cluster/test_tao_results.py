@@ -55,7 +55,7 @@ def test_the_best_epoch_is_handed_on(tao):
 
 @pytest.mark.extended
 def test_a_pattern_names_the_checkpoint_of_any_program(tao):
-    command = 'cd "$TAO_RESULTS_ROOT"; mkdir out; touch -t 202001010000 out/z.ckpt; touch "out/a b.ckpt"'
+    command = 'cd {results_dir}; mkdir out; echo 1 | tee out/z.ckpt "out/a b.ckpt"; touch -t 202001010000 out/z.ckpt'
     status = tao.run(command, checkpoint="out/*.ckpt")
     assert status["checkpoint"] == f"{status['results_dir']}/out/a b.ckpt"
 

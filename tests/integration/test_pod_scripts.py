@@ -7,6 +7,9 @@ import zipfile
 
 import pytest
 
+from tao_airflow.state.attempt_parts import EarlierAttempts
+from tests.support.checkpoint_files import ZIP, write
+
 STATUS = "{results_dir}/status.json"
 
 
@@ -162,4 +165,20 @@ def test_a_later_attempt_does_not_resume_from_a_torn_checkpoint(pod, epochs, is_
     pod.run(command, image=image, spec={})
     assert "was cut short" in pod.lines[0]
     assert len(list(folder.glob("*.torn"))) == 1
+    assert latest.resolve().name == "model_epoch_001_step_00010.pth" if epochs > 1 else not latest.exists()
+
+
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_a_checkpoint_that_tao_fails_to_resume_from_gives_way_to_the_one_before(pod, epochs):
+    job = {"image": "nvcr.io/nvidia/tao/tao-toolkit:7.1.0-pyt", "spec": {}}
+    command, folder, same = "dino train -e {config_path}", pod.results / "train", {"first_attempt": "job-123abc"}
+    pod.run(command, **job, attempt=same)
+    write(folder, {f"model_epoch_{epoch:03}_step_00010.pth": ZIP for epoch in range(epochs)})
+    (latest := folder / "dino_model_latest.pth").symlink_to(last := f"model_epoch_{epochs - 1:03}_step_00010.pth")
+    pod.run(command, **job, attempt=same | {"number": 2})
+    assert (pod.report["resumed"], bool(pod.report["spare"])) == (f"-|train/{last}", True)
+
+    earlier = EarlierAttempts(refused_checkpoints=[pod.report["resumed"]])
+    pod.run(command, **job, attempt=same | {"number": 3, "earlier": earlier})
+    assert f"{last} is set aside as *.refused" in pod.lines[0]
     assert latest.resolve().name == "model_epoch_001_step_00010.pth" if epochs > 1 else not latest.exists()

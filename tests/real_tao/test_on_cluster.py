@@ -10,6 +10,7 @@ import yaml
 from tao_airflow.training.history import curves
 from tao_airflow_sandbox import images
 from tests.support import tao_data
+from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 EPOCHS = 12
@@ -27,33 +28,40 @@ def trainer_of(job_id):
     return min(found, key=psutil.Process.create_time)  # Its data loaders are later copies of it.
 
 
-def test_a_training_outlives_an_eviction_and_an_interruption(real_tao, tao):
+@pytest.mark.parametrize("batch_size", [2, extended(4)])
+def test_a_training_outlives_an_eviction_and_an_interruption(real_tao, tao, batch_size):
+    """dino cannot resume from a stop in an epoch's last batch. With a batch of all four images, every stop is one."""
     spec = tao_data.write("dino", tao.space.volume / "set", "/data/set", epochs=EPOCHS)
+    spec["dataset"]["batch_size"] = batch_size
     first = tao.submit("dino train -e {config_path}", image=images.TAO, spec=spec, checkpoint="best")
     watcher, status_file = tao.watch(first), tao.space.volume / "results" / first / "train/status.json"
 
     def lines():
         return [json.loads(line) for line in status_file.read_text().split("\n")[:-1]] if status_file.exists() else []
 
-    def await_epochs_of_attempt(attempt):
+    def await_two_epochs_after(starts):
+        """Returns how often the training has started by then."""
+
         def trained():
-            since_start = json.dumps(lines()).split("Starting Training Loop")[attempt:]
-            return since_start and since_start[0].count("Train metrics") >= 2
+            _, *runs = json.dumps(lines()).split("Starting Training Loop")
+            return len(runs) > starts and runs[-1].count("Train metrics") >= 2 and len(runs)
 
-        eventually(trained, PATIENCE, f"two epochs of attempt {attempt}", interval=0.1)
+        return eventually(trained, PATIENCE, f"two epochs after start {starts}", interval=0.1)
 
-    await_epochs_of_attempt(1)
+    starts = await_two_epochs_after(0)
     trainer_of(first).suspend()  # So that it cannot finish before the eviction arrives. The wrapper wakes it.
     tao.evict(tao.pods(first)[0])
-    await_epochs_of_attempt(2)
-    second = tao.store.attempt(first).retried_by
+    await_two_epochs_after(starts)
+    second = tao.store.latest_attempt(first).id
     trainer_of(second).send_signal(signal.SIGTERM)
 
     status = tao.status(watcher.result(PATIENCE).id)
     assert [tao.status(job_id, "--exact")["reason"] for job_id in (first, second)] == ["Evicted", "Interrupted"]
     assert all("Execution status: PASS" in tao.logs(job_id, "--exact") for job_id in (first, second))
-    assert (status["state"], status["attempt"]) == ("COMPLETE", 3)
-    assert "FAILURE" not in [line["status"] for line in lines()]
+    fallbacks = watcher.log.count("so it is tried again from the checkpoint before")
+    assert (status["state"], status["attempt"]) == ("COMPLETE", 3 + fallbacks)
+    assert fallbacks or batch_size == 2
+    assert fallbacks or "FAILURE" not in [line["status"] for line in lines()]
     assert [line["epoch"] for line in lines() if "epoch" in line].count(0) == 1
 
     plotted = curves(tao.store.progress(status["id"]))
