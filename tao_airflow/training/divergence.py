@@ -13,6 +13,7 @@ from tao_airflow.training.positions import along
 
 # A loss scaler that halves from 65536 gets through its overflows in about twenty steps.
 _REPORTS, _STEPS, _EPOCHS = 3, 50, 3
+_SETBACK = 0.2  # Of its best so far, which a score may lose in a run that is still learning.
 _LOSS = {"loss", "losses"}
 _OF_A_TOTAL = {*_LOSS, "train", "training", "tr", "total", "step", "batch", "epoch", "avg", "mean", "running", "lm"}
 _NO_MEASURE = {"scale", "scaler", "weight", "coef", "best", "min", "test"}
@@ -50,7 +51,7 @@ def _is_loss(name: str) -> bool:
 
 
 def _series_of(points: list[Point]) -> dict[str, list[_Report]]:
-    """The reports of each loss, and of each measure on held-out data."""
+    """The reports of each loss and each score."""
     series: dict[str, list[_Report]] = {}
     counts: Point = {}
     has_overflow, latest = False, list[list[_Report]]()
@@ -64,14 +65,14 @@ def _series_of(points: list[Point]) -> dict[str, list[_Report]]:
             if _place(before) == _place(counts) and not any(map(_is_loss, values)):  # It has a line of its own.
                 for reports in latest:
                     reports[-1] = reports[-1]._replace(has_overflow=has_overflow)
-        names = [name for name in values if _is_loss(name) or (is_held_out(name) and direction_of(name))]
+        names = [name for name in values if _is_loss(name) or direction_of(name)]
         for name in names:
             reports = series.setdefault(name, [])
             # TAO repeats its last values on every line.
             is_repeat = reports and "own" not in point and reports[-1].value == values[name]
             if not is_repeat:
                 reports.append(_Report(number, counts, values[name], has_overflow))
-        latest = [series[name] for name in names if not is_held_out(name)] or latest
+        latest = [series[name] for name in names if _is_loss(name) and not is_held_out(name)] or latest
     return series
 
 
@@ -103,7 +104,11 @@ def _divergence_of(series: dict[str, list[_Report]]) -> Divergence | None:
     earlier = reports[: -len(lost)]
     has_lasted = _has_lasted([each.counts for each in lost if "at" in each.counts])
     is_as_before = len(lost) == 1 and sum(one.is_lost and not two.is_lost for one, two in pairwise(earlier)) > 1
-    if is_as_before or any(_is_learning(other, series[other], lost[0].number) for other in series):
+    # A batch's own score varies even with weights that are NaN, so it cannot speak against the total loss.
+    witnesses = [
+        other for other in series if is_held_out(other) or not (words_of(name) <= _OF_A_TOTAL or _is_loss(other))
+    ]
+    if is_as_before or any(_is_learning(other, series[other], lost) for other in witnesses):
         return None
     sound = next((at for at in reversed(range(len(earlier))) if not earlier[at].has_overflow), -1)
     what = "NaN or infinite" if math.isnan(lost[-1].value) else "0, with a gradient norm that is NaN or infinite,"
@@ -125,11 +130,15 @@ def _has_lasted(counts: list[Point]) -> bool:
     return bool(max(steps) - min(steps) >= _STEPS or len(counts) >= _STEPS or has_epochs)
 
 
-def _is_learning(name: str, reports: list[_Report], since: int) -> bool:
-    """One bad batch makes an epoch's mean NaN. But weights that are NaN give no loss, and always the same score."""
-    values = [each.value for each in reports if each.number >= since]
-    if not is_held_out(name) or not values or len(reports) < 2 or reports[-1].value == reports[-2].value:
+def _is_learning(name: str, reports: list[_Report], lost: list[_Report]) -> bool:
+    """One bad batch makes an epoch's mean NaN. But weights that are NaN give no loss, and a score near chance."""
+    values = [each.value for each in reports if each.number >= lost[0].number]
+    is_new = reports[-1].value != reports[-2].value if len(reports) > 1 else reports[-1].number > lost[-1].number
+    if not values or not is_new:
         return False
     if _is_loss(name):
         return values[-1] > 0
-    return values[-1] > values[0] if direction_of(name) == "maximize" else values[-1] < values[0]
+    sign = 1 if direction_of(name) == "maximize" else -1
+    before = [sign * each.value for each in reports[: -len(values)] if not math.isnan(each.value)]
+    has_kept_up = not before or sign * values[-1] >= max(before) - _SETBACK * abs(max(before))
+    return has_kept_up and sign * values[-1] > sign * values[0]

@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from typing import NamedTuple
 
 from tao_airflow.training.curves import main_metric
@@ -132,7 +133,9 @@ def _place_of(save: Save, places: list[list[Point]]) -> list[Point]:
     if score and "best" in words_of(save.path) and not counted:
         deciding = [name for name in measures if is_held_out(name)] or measures
         near = _near(save, _records(places, deciding), score)
-        return max(near, key=lambda place: _goodness(place, score), default=[])
+        # Which of these the script goes by is not known.
+        winners = [max(near, key=partial(_goodness, name=name), default=[]) for name in deciding]
+        return winners[0] if all(each is winners[0] for each in winners) else []
     scored = [place for place in places if _goodness(place, score) > -math.inf]
     near = _near(save, scored if is_held_out(score) else places, score)
     if (both := [place for place in near if any(place is each for each in counted)]) and len(near) > 1:

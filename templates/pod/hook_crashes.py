@@ -84,7 +84,8 @@ def _note(path, what):
 
 def watch():
     words = getattr(sys, "orig_argv", sys.argv)[1:]
-    names = [Path(word).name for word in words if not word.startswith("-") and "\n" not in word][:1]
+    names = [Path(word).name for word in words if not word.startswith("-") and "\n" not in word][:2]
+    names = [" ".join(names), *names[:1]] if names else []  # A script may run one file for several ends.
     if not (scripts := _scripts_that_pass_over([*names, "python3", "python"])):
         return
     pid, unended = os.getpid(), Path(f"/tao/work/hook/unended-{os.getpid()}")

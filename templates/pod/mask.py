@@ -21,6 +21,13 @@ def escaped(text):
         yield from (each, each.replace("/", "\\/"), json.dumps(each, ensure_ascii=False)[1:-1])
     for each in (repr(text)[1:-1], ascii(text)[1:-1], repr(data)[2:-1]):
         yield from (each, re.sub(r"(?<!\\)'", r"\\'", each))  # That depends on the quotes in the text around it.
+    as_json = json.dumps(text, ensure_ascii=False)[1:-1]
+    yield re.sub("[\x80-\xff]", lambda found: "\\x" + format(ord(found.group()), "X"), as_json)  # YAML
+    for each in (as_json, json.dumps(text)[1:-1]):  # Go
+        yield re.sub("[&<>]", lambda found: "\\u" + format(ord(found.group()), "04x"), each)
+    yield "".join(
+        "\\" + format(byte, "o") if byte > 127 else "\\" * (byte in b"'\\") + chr(byte) for byte in data
+    )  # Bash
     yield from (text.replace("'", "''"), html.escape(text), html.escape(text, quote=False))
     for safe in ("", "/", "!*'()"):
         for each in (quote(data, safe), quote_plus(data, safe)):

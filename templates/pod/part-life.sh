@@ -1,4 +1,4 @@
-# shellcheck disable=SC2086 # Lists of process ids.
+# shellcheck disable=SC2030,SC2031,SC2086 # Each loop sets its own variable, and some lists are of process ids.
 # Tells whoever watches the log what the output does not show. `busy`: this is no hang, whatever the job's timeouts count.
 # `still`: the pod has shown no sign of life for TAO_RUN_STILL seconds, and for ten times its longest pause. `alive` undoes that.
 
@@ -20,10 +20,15 @@ tao_grown_files() {
 tao_has_checkpoint_among() {
   while IFS='' read -r tao_file; do
     case $tao_file in *tfevents* | *.db | *.sqlite*) continue ;; esac
-    ! tao_has_checkpoint_suffix "$tao_file" && tao_is_text "$tao_file" || return 0
+    ! tao_has_checkpoint_suffix "$tao_file" && ! tao_has_checkpoint_suffix "${tao_file%.*}" && tao_is_text "$tao_file" || return 0
     printf '%s\n' "${tao_file#"$TAO_RESULTS_ROOT"/}" | grep -qE -- "${TAO_RUN_CHECKPOINTS:-^/\$}" && return
   done
   return 1
+}
+
+# The main thread, whose stack alone is known, sleeps, and no thread can be waiting for a GPU.
+tao_works_in_threads() {
+  case ${tao_line##*) } in S*) ! find "/proc/$tao_pid/fd" -type l -exec readlink {} ';' | grep -q '^/dev/nvidia' ;; *) false ;; esac
 }
 
 # A wait for a GPU or a peer can use a whole core, but needs no new memory. Where no stack can tell, the core counts.
@@ -31,7 +36,7 @@ tao_is_computing() {
   for tao_pid in $tao_all; do
     read -r tao_line <"/proc/$tao_pid/stat" || continue
     tao_may_spin=0
-    [ -z "$TAO_RUN_HAS_GPUS" ] || ! tao_answers_with_stacks "$tao_pid" || tao_may_spin=1
+    [ -z "$TAO_RUN_HAS_GPUS" ] || ! tao_answers_with_stacks "$tao_pid" || tao_works_in_threads || tao_may_spin=1
     echo "$tao_pid $tao_may_spin $(sed -n 's/^[rw]char: //p' "/proc/$tao_pid/io" | tr '\n' ' ')" "|${tao_line##*) }"
   done >"$tao_life/counts"
   awk -F'|' -v tick="$TAO_RUN_TICK" '

@@ -146,6 +146,7 @@ def run_real(pod, shell, script):
         "train() { python3 dies.py; echo done; }; train",
         "set -e; main() { python3 ooms.py | tee /tmp/log; }; main",
         "(python3 dies.py 2>&1 | cat)",
+        "main() { python3 crash.py check || true; python3 crash.py train | cat; }; main; echo done",
     ],
 )
 def test_a_crash_fails_the_job_without_bash_and_in_functions_and_subshells(pod, shell, script):

@@ -43,6 +43,7 @@ def test_a_pod_that_only_waits_is_still_until_it_prints(pod):
     [
         ("load(); train()", True),
         ("time.sleep(0.5); open(os.environ['TAO_RESULTS_ROOT'] + '/log', 'a').write('x')", True),
+        ("import threading; (t := threading.Thread(target=lambda: any(iter(int, 1)))).start(); t.join()", True),
         ("time.sleep(99)", False),
         ("while True: pass", False),
     ],
@@ -54,7 +55,7 @@ def test_silent_python_is_alive_while_a_file_grows_or_its_stack_moves(pod, work,
     assert not is_alive or not said(pod, b"still ")
 
 
-@pytest.mark.parametrize(("file", "is_busy"), [("final.ckpt", True), ("train.log", False)])
+@pytest.mark.parametrize(("file", "is_busy"), [("final.ckpt", True), ("step-3.bin.tmp", True), ("train.log", False)])
 def test_a_growing_checkpoint_holds_the_timeouts_and_a_growing_log_does_not(pod, file, is_busy):
     pod.start(f"while sleep 0.2; do echo x >>$TAO_RESULTS_ROOT/{file}; done", progress_timeout=4)
     eventually((pod.results / file).exists)

@@ -28,11 +28,10 @@ def trainer_of(job_id):
     return min(found, key=psutil.Process.create_time)  # Its data loaders are later copies of it.
 
 
-@pytest.mark.parametrize("batch_size", [2, extended(4)])
-def test_a_training_outlives_an_eviction_and_an_interruption(real_tao, tao, batch_size):
-    """dino cannot resume from a stop in an epoch's last batch. With a batch of all four images, every stop is one."""
+@pytest.mark.parametrize("in_last_batch", [False, extended(True)])
+def test_a_training_outlives_an_eviction_and_an_interruption(real_tao, tao, in_last_batch):
+    """dino cannot resume from a stop in an epoch's last batch."""
     spec = tao_data.write("dino", tao.space.volume / "set", "/data/set", epochs=EPOCHS)
-    spec["dataset"]["batch_size"] = batch_size
     first = tao.submit("dino train -e {config_path}", image=images.TAO, spec=spec, checkpoint="best")
     watcher, status_file = tao.watch(first), tao.space.volume / "results" / first / "train/status.json"
 
@@ -49,7 +48,10 @@ def test_a_training_outlives_an_eviction_and_an_interruption(real_tao, tao, batc
         return eventually(trained, PATIENCE, f"two epochs after start {starts}", interval=0.1)
 
     starts = await_two_epochs_after(0)
-    trainer_of(first).suspend()  # So that it cannot finish before the eviction arrives. The wrapper wakes it.
+    trainer, [log] = trainer_of(first), status_file.parents[1].glob("tao-logs/*/*.log")
+    if in_last_batch:
+        eventually(lambda: b" 1/2 " in log.read_bytes().rpartition(b"\r")[2], PATIENCE, interval=0.01)
+    trainer.suspend()  # So that it cannot finish before the eviction arrives. The wrapper wakes it.
     tao.evict(tao.pods(first)[0])
     await_two_epochs_after(starts)
     second = tao.store.latest_attempt(first).id
@@ -60,7 +62,7 @@ def test_a_training_outlives_an_eviction_and_an_interruption(real_tao, tao, batc
     assert all("Execution status: PASS" in tao.logs(job_id, "--exact") for job_id in (first, second))
     fallbacks = watcher.log.count("so it is tried again from the checkpoint before")
     assert (status["state"], status["attempt"]) == ("COMPLETE", 3 + fallbacks)
-    assert fallbacks or batch_size == 2
+    assert fallbacks or not in_last_batch
     assert fallbacks or "FAILURE" not in [line["status"] for line in lines()]
     assert [line["epoch"] for line in lines() if "epoch" in line].count(0) == 1
 

@@ -170,7 +170,7 @@ async def an_evicted_job_is_retried(world):
     await world.until_logged("started")
     await world.evict(*await world.pods(first, "Running"))
     last = await watcher
-    assert (last.number, last.retry_of) == (2, first)
+    assert (last.number, last.retry_of) == (2, first), (last.outcome, world.lines)
     await world.assert_ended(first, "ERROR", "Evicted", ["started", "saving", "saved"])
     await world.assert_ended(last.id, "COMPLETE", "Completed", ["started", "done"])
 

@@ -14,6 +14,7 @@ _PRIVATE = (
     *(".netrc", "_netrc", ".pypirc", ".npmrc", ".git-credentials", ".pgpass", ".my.cnf", ".mylogin.cnf"),
     *(".aws", ".azure", ".oci", ".gsutil", ".boto", ".s3cfg", ".passwd-s3fs", ".mc", "rclone.conf", ".rclone.conf"),
     *(".docker", ".dockercfg", ".dockerconfigjson", ".kube", "kubeconfig", "*.kubeconfig"),
+    *("*kubeconfig*.y*ml", "pip.conf", "pip.ini", ".condarc"),
     *(".terraformrc", "*.tfrc.json", "*.tfstate", "*.tfstate.backup", "*accesskeys.csv", "client_secret*.json"),
     *(".ngc", ".kaggle", "kaggle.json", ".huggingface", "stored_tokens", ".databrickscfg", ".comet.config"),
     *("clearml.conf", ".modal.toml", ".secrets"),
