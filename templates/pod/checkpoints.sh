@@ -8,7 +8,7 @@ tao_has_checkpoint_suffix() {
   return 1
 }
 
-tao_is_text() { [ "$(head -c 1024 "$1" | tr -d '\000' | wc -c)" = "$(head -c 1024 "$1" | wc -c)" ]; }
+tao_is_text() { ! head -c 1024 <"$1" | od -An -v -tx1 | grep -q ' 00'; }
 
 # tao_number_at FILE OFFSET: eight bytes, the lowest first.
 tao_number_at() {

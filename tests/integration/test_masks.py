@@ -4,7 +4,10 @@ import base64
 import html
 import json
 import shlex
+import subprocess
 from urllib.parse import quote, quote_plus
+
+import yaml
 
 SECRET = "Zq9/pa+ss  wo\\rd'\"&é<Xk7"
 LONG = "".join(f"{number:x}Zq9" for number in range(40))
@@ -24,6 +27,11 @@ def test_the_usual_spellings_are_masked_whole(pod):
     spellings += [in_json, in_json.replace("/", "\\/"), html.escape(SECRET), base64.b64encode(SECRET.encode()).decode()]
     if (pod.root / "usr").exists():
         spellings += [repr(SECRET)[1:-1], ascii(SECRET)[1:-1], repr(SECRET.encode())[2:-1], json.dumps(SECRET)[1:-1]]
+        spellings += [
+            yaml.dump(SECRET).strip()[1:-1],
+            json.dumps(SECRET)[1:-1].replace("&", "\\u0026").replace("<", "\\u003c"),
+        ]
+        spellings += [subprocess.check_output(["bash", "-c", 'printf %q "$0"', SECRET], env={}, text=True)[2:-1]]
     assert masked(pod, [f"a {each} b" for each in spellings], KEY=f" {SECRET} \r\n") == ["a *** b"] * len(spellings)
 
 
