@@ -44,14 +44,13 @@ def has_nan_weights(trainer):
 
 
 class Hook(TrainerCallback):
-    training = trainer = resumed_from = None
-    _save_began = _has_stepped = None
+    training = trainer = resumed_from = _save_began = None
 
     def start(self, trainer):
         """Returns the checkpoint to resume from, if any."""
         args = trainer.args
         ranks = {"rank": args.process_index, "local_rank": args.local_process_index, "world": args.world_size}
-        self.trainer, self._has_stepped = trainer, False
+        self.trainer = trainer
         self.training = Training(NAME, self._write, "", **ranks, device=args.device)
         settings = [saves.steady_folder(args.output_dir), args.learning_rate, args.max_steps, args.num_train_epochs]
         self.resumed_from = self.training.find_resume([type(trainer).__name__, type(trainer.model).__name__], settings)
