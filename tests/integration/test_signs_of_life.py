@@ -15,6 +15,10 @@ def load():
 def train():
     time.sleep(0.2)
 
+def compute():
+    while True:
+        pass
+
 while not os.path.exists("/data/release"):
     exec(sys.argv[1])
 """
@@ -25,9 +29,16 @@ def said(pod, word):
 
 
 def await_turns(pod, count):
-    """Each renews the file."""
-    seen, counted = set(), pod.root / "tao/work/life/looked"
-    eventually(lambda: counted.exists() and (seen.add(counted.stat().st_mtime_ns) or len(seen) > count), interval=0.05)
+    """A turn that sees no output renews `counted`, and one that looks at the files renews `looked`."""
+    seen = {pod.root / "tao/work/life" / name: set() for name in ("counted", "looked")}
+
+    def most_renewals():
+        for file, times in seen.items():
+            if file.exists():
+                times.add(file.stat().st_mtime_ns)
+        return max(map(len, seen.values()))
+
+    eventually(lambda: most_renewals() > count, interval=0.05)
 
 
 def test_a_pod_that_only_waits_is_still_until_it_prints(pod):
@@ -43,7 +54,7 @@ def test_a_pod_that_only_waits_is_still_until_it_prints(pod):
     [
         ("load(); train()", True),
         ("time.sleep(0.5); open(os.environ['TAO_RESULTS_ROOT'] + '/log', 'a').write('x')", True),
-        ("import threading; (t := threading.Thread(target=lambda: any(iter(int, 1)))).start(); t.join()", True),
+        ("import threading; (t := threading.Thread(target=compute)).start(); t.join()", True),
         ("time.sleep(99)", False),
         ("while True: pass", False),
     ],
