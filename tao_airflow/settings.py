@@ -33,6 +33,7 @@ class Settings:
         (), "Comma-separated folders, besides the DAG bundle, from which DAGs may read job and spec files."
     )
     failure_rules: str = _setting("", "A file of the site's own rules for explaining a failed job's output.")
+    teams: str = _setting("", "A file of teams, with their shares, limits and members, and the prices of GPUs.")
     runtime_class: str = _setting("", "The runtimeClassName of every pod, probes included.")
     autoscaled: bool = _setting(False, "GPU nodes are added on demand: submit jobs although no node fits them now.")
     skip_node_runtime_check: bool = _setting(

@@ -11,7 +11,10 @@ from tao_airflow.errors import InvalidInput, Unavailable
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.parts import Queue
+from tao_airflow.job.requester import DEFAULT_TEAM, Requester, local_user
+from tao_airflow.job.teams import within_limits
 from tao_airflow.kube.client import ApiError
+from tao_airflow.loading.teams import load_teams
 from tao_airflow.pod.facts import kueue_queue_of
 from tao_airflow.pod.launchers import has_mpi_peers
 from tao_airflow.pod.manifests import Manifests, render_manifests
@@ -32,6 +35,8 @@ class Plan:
     code: Code | None = None  # An earlier job's, in place of what the paths in the job hold now.
     resumes: str = ""
     diverged_checkpoints: tuple[str, ...] = ()
+    user: str | None = None
+    team: str = DEFAULT_TEAM
 
     def first_attempt(self, key: str, collisions: int = 0, requested_at: float = 0.0) -> Attempt:
         job_id = derive_id(self.job.title, key, collisions)
@@ -42,6 +47,8 @@ class Plan:
             job=resolved_fields(self.job),
             results_dir=(self.job.results_dir or posixpath.join(self.job.results_root or "", job_id)).rstrip("/"),
             namespace=self.namespace,
+            user=self.user,
+            team=self.team,
             code=self.code,
             resumes=self.resumes,
             earlier=EarlierAttempts(diverged_checkpoints=list(self.diverged_checkpoints)),
@@ -63,19 +70,30 @@ class Plan:
     def demand(self, settings: Settings) -> Demand:
         return demand_of(self.preview(settings).job, self.job.gpu_resource).at_least(self.job.least_nodes)
 
+    def asked_by(self, requester: Requester, settings: Settings) -> "Plan":
+        """With its owner and team. Refuses what is over that team's limits."""
+        teams = load_teams(settings.teams)
+        plan = replace(self, user=requester.user, team=teams.team_of(requester, self.job.team))
+        if plan.team not in teams.teams:
+            return plan
+        demand, usual_class = self.demand(settings), settings.job_defaults.get("priority_class")
+        gpus = demand.pods * demand.gpus_per_pod
+        return replace(plan, job=within_limits(self.job, plan.team, teams[plan.team], gpus, usual_class))
 
-async def plan_job(ctx: Context, job: TaoJob, conn_id: str) -> Plan:
+
+async def plan_job(ctx: Context, job: TaoJob, conn_id: str, requester: Requester | None = None) -> Plan:
     _refuse_results_in_store(ctx, job)
     cluster, namespace = await default_target(ctx, conn_id)
-    return await checked_plan(ctx, Plan(job, cluster, job.namespace or namespace))
+    return await checked_plan(ctx, Plan(job, cluster, job.namespace or namespace), requester)
 
 
-async def checked_plan(ctx: Context, planned: Plan) -> Plan:
-    """With the queue that Kueue would give it."""
-    _refuse_results_in_store(ctx, job := planned.job)
+async def checked_plan(ctx: Context, planned: Plan, requester: Requester | None = None) -> Plan:
+    """With its team, and the queue that Kueue would give it. By default it is for this process's user."""
+    _refuse_results_in_store(ctx, planned.job)
+    planned = await asyncio.to_thread(planned.asked_by, requester or local_user(), ctx.settings)
     await asyncio.to_thread(planned.preview, ctx.settings)  # Whatever cannot be rendered is refused now.
     if queue := kueue_queue_of(await as_kueue_takes_it(ctx, planned)):
-        return replace(planned, job=job.model_copy(update={"queue": Queue(kueue=queue)}))
+        return replace(planned, job=planned.job.model_copy(update={"queue": Queue(kueue=queue)}))
     return planned
 
 

@@ -104,6 +104,7 @@ class JobFields(StrictModel):
     secrets: dict[field_types.VariableName, Reference] = Field(default_factory=dict)
     allow_literals: list[field_types.Line] = Field(default_factory=list)
 
+    team: field_types.ShortLine | None = None
     namespace: field_types.Namespace | None = None
     image_pull_secret: field_types.ObjectName | None = None
     node_selector: dict[field_types.LabelKey, field_types.LabelValue] = Field(default_factory=dict)

@@ -104,6 +104,8 @@ def summarise(
         "id": record.id,
         "name": attempt and attempt.job.get("name"),
         "tags": attempt.job.get("tags", {}) if attempt else {},
+        "owner": attempt and attempt.user,
+        "team": attempt and attempt.team,
         "state": record.state,
         "err_class": record.err_class,
         "reason": str(cause.reason) if cause else None,

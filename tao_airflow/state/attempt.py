@@ -9,6 +9,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from tao_airflow.job.containers import MAIN_CONTAINER
+from tao_airflow.job.requester import DEFAULT_TEAM
 from tao_airflow.state.attempt_parts import (
     Admission,
     ArchiveState,
@@ -140,6 +141,8 @@ class JobState(Struct, kw_only=True):
     cluster_fingerprint: list[str] = field(default_factory=list, name="cluster_marks")
     origin: TaskRef | None = None
     owner: TaskRef | None = None  # The task whose end ends the job.
+    user: str | None = None  # Who asked for it. Users know this as its owner.
+    team: str = DEFAULT_TEAM
     first_attempt: str = ""  # Its id tells this job's files from an earlier job's in the same folder.
     first_requested_at: float | None = None  # A retry has its first attempt's place at the gate.
     resumes: str = ""  # The first attempt of an earlier job, whose checkpoints and metrics it takes for its own.

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from tao_airflow.job.requester import DEFAULT_TEAM
 from tao_airflow.state.attempt import FORMAT_VERSION, ClusterRef, Code, TaskRef
 from tao_airflow.state.attempt_parts import SecretFacts
 from tao_airflow.state.outcome import Outcome
@@ -70,6 +71,8 @@ class Sweep(Struct, kw_only=True):
     secret: SecretFacts = SecretFacts()  # With it, a process that lacks the job's credentials can submit trials.
     inputs_ready: bool = False
     origin: TaskRef | None = None  # It ends with that task.
+    user: str | None = None
+    team: str = DEFAULT_TEAM
     opened_at: float
     trials: list[Trial] = []
     stop: Outcome | None = None  # Why its trials are to be stopped, and no more started.

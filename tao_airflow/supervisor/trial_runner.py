@@ -15,7 +15,6 @@ from tao_airflow.engine.deadline import STORE_PATIENCE_SECONDS
 from tao_airflow.engine.job_secret import create_sweeps_secret
 from tao_airflow.engine.observer import observe_once
 from tao_airflow.engine.opening import open_attempt
-from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.stopping import request_stop
 from tao_airflow.engine.watching import stop_job
 from tao_airflow.errors import DamagedFile, InvalidInput, NeedsCredentials, Refused, StoreUnavailable, TaoError
@@ -28,6 +27,7 @@ from tao_airflow.state.sweep import Sweep, Trial
 from tao_airflow.state.updates import LogFn, StatusUpdate
 from tao_airflow.supervisor.jobs import attempts_of
 from tao_airflow.sweeps import rules
+from tao_airflow.sweeps.opening import plan_trial
 from tao_airflow.sweeps.status import most_gpu_hours, result_of
 from tao_airflow.sweeps.trials import describe, trial_job
 from tao_airflow.training.history import curve_of
@@ -202,7 +202,7 @@ class TrialRunner:
             ended = replace(trial, state="PRUNED", reason=str(sweep.stop.reason), message=sweep.stop.message)
             await self._save(Sweep.end_trial, ended)
             return None
-        plan = Plan(trial_job(sweep, trial), sweep.cluster, sweep.namespace, sweep.code)
+        plan = plan_trial(sweep, trial)
         whose: dict[str, Any] = {"origin": sweep.origin, "owner": sweep.origin, "requested_at": trial.asked_at}
         try:
             attempt = await open_attempt(self._ctx, plan, f"{sweep.key}/{trial.number}", **whose, after_preflight=True)

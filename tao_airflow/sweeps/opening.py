@@ -1,4 +1,4 @@
-"""From a plan and a search to a stored sweep."""
+"""From a plan and a search to a stored sweep, and from that to the plans of its trials."""
 
 import asyncio
 
@@ -10,7 +10,12 @@ from tao_airflow.state.attempt import TaskRef
 from tao_airflow.state.attempt_parts import SecretFacts
 from tao_airflow.state.ids import derive_sweep_id
 from tao_airflow.state.stored_job import resolved_fields
-from tao_airflow.state.sweep import Search, Sweep
+from tao_airflow.state.sweep import Search, Sweep, Trial
+from tao_airflow.sweeps.trials import trial_job
+
+
+def plan_trial(sweep: Sweep, trial: Trial) -> Plan:
+    return Plan(trial_job(sweep, trial), sweep.cluster, sweep.namespace, sweep.code, user=sweep.user, team=sweep.team)
 
 
 async def open_sweep(
@@ -32,6 +37,8 @@ async def open_sweep(
             secret=SecretFacts(was_checked=True),
             code=packed and packed.code,
             origin=origin,
+            user=plan.user,
+            team=plan.team,
             opened_at=ctx.now(),
         )
         if packed:  # Before the sweep, whose trials anyone may then start, and after, in case the janitor came between.

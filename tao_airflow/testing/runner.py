@@ -208,6 +208,7 @@ class _Run:
         instance, date = _Instance(self, task, index), self._date
         dates = dict.fromkeys(("logical_date", "data_interval_start", "data_interval_end"), date)
         dag_run = SimpleNamespace(dag_id=self.dag.dag_id, run_id="test", conf=self._conf, start_date=date, **dates)
+        dag_run.triggering_user_name = None
         times = {"ds": f"{date:%Y-%m-%d}", "ds_nodash": f"{date:%Y%m%d}", "ts": date.isoformat()}
         variables = SimpleNamespace(value=dict(self._variables), json=_parsed(self._variables))
         own = {"ti": instance, "task_instance": instance, "dag_run": dag_run, "run_id": "test", "var": variables}

@@ -33,8 +33,8 @@ from tao_airflow.state.sweep import Sweep, Trial
 from tao_airflow.supervisor.gc_actions import GcAction, GcOptions
 from tao_airflow.supervisor.trial_runner import optuna_search
 from tao_airflow.sweeps import rules
+from tao_airflow.sweeps.opening import plan_trial
 from tao_airflow.sweeps.status import result_of
-from tao_airflow.sweeps.trials import trial_job
 from tao_airflow.testing.outcomes import Completes, Ending, Fails
 from tao_airflow.training.checkpoint_patterns import is_pattern
 from tao_airflow.training.own_metrics import own_point
@@ -67,7 +67,7 @@ class _Checks(CheckSteps):
     async def plan(self, job: TaoJob, conn_id: str) -> Plan:
         plan = Plan(job, ClusterRef(conn_id), job.namespace or self._run.ctx.settings.namespace)
         lint_manifest(plan.preview(self._run.ctx.settings).job, job)
-        return plan
+        return plan.asked_by(self._run.requester, self._run.ctx.settings)
 
     async def preflight(self, plan: Plan) -> None:
         pass
@@ -126,7 +126,7 @@ class _Sweep(SweepSteps):
         ctx, search = self._run.ctx, await optuna_search()
         while rules.wants_more(sweep := await ctx.store.sweep(sweep_id)):
             trial = Trial(len(sweep.trials), search.suggest(sweep.search, sweep.trials), ctx.now())
-            plan = Plan(trial_job(sweep, trial), sweep.cluster, sweep.namespace, sweep.code)
+            plan = plan_trial(sweep, trial)
             attempt = await reserve_id(ctx, partial(plan.first_attempt, f"{sweep.key}/{trial.number}"))
             trial.job_id = (await _end_as_chosen(ctx, attempt, self._run.ending_of)).id
             await ctx.store.update_sweep(

@@ -1,9 +1,9 @@
 """The steps that need no record."""
 
 import asyncio
+import dataclasses
 from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager, suppress
-from dataclasses import asdict
 from functools import partial
 
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from tao_airflow.engine.preflight.checks import preflight, refuse_failures
 from tao_airflow.errors import Refused, TaoError, Unavailable
 from tao_airflow.job.credential_lint import scrub
 from tao_airflow.job.model import TaoJob
+from tao_airflow.loading.teams import load_teams
 from tao_airflow.operators.steps.execution import Execution
 from tao_airflow.pod.manifests import lint_manifest
 from tao_airflow.pod.templates import as_yaml
@@ -35,7 +36,7 @@ class CheckSteps:
         self._run = run
 
     async def plan(self, job: TaoJob, conn_id: str) -> Plan:
-        return await plan_job(self._run.ctx, job, conn_id)
+        return await plan_job(self._run.ctx, job, conn_id, self._run.requester)
 
     def sharing_view(self, plan: Plan) -> AbstractContextManager[object]:
         """The steps within it list the cluster's nodes and pods once."""
@@ -81,8 +82,12 @@ class CheckSteps:
 
     async def record_refused_input(self, job: TaoJob, conn_id: str, message: str) -> None:
         """It needs no cluster."""
-        settings = self._run.ctx.settings
-        plan = Plan(job, ClusterRef(conn_id, settings.context), job.namespace or settings.namespace)
+        settings, requester = self._run.ctx.settings, self._run.requester
+        plan = Plan(
+            job, ClusterRef(conn_id, settings.context), job.namespace or settings.namespace, user=requester.user
+        )
+        with suppress(TaoError):
+            plan = dataclasses.replace(plan, team=load_teams(settings.teams).team_of(requester, None))
         await self._record_refusal(plan, Reason.NOT_SUBMITTED, scrub(message))
 
     async def _record_refusal(self, plan: Plan, reason: Reason, message: str) -> None:
@@ -99,7 +104,9 @@ class CheckSteps:
             while (capacity := await self.look_for_room(plan)).verdict == "later":
                 if limit and run.ctx.now() >= run.began + limit:
                     raise Refused(str(queue_timeout(limit, capacity.reason)))
-                await run.wait(WaitFor("capacity", "", cluster, asdict(demand), limit and run.began + limit))
+                await run.wait(
+                    WaitFor("capacity", "", cluster, dataclasses.asdict(demand), limit and run.began + limit)
+                )
         return capacity
 
     async def look_for_room(self, plan: Plan) -> CapacityVerdict:

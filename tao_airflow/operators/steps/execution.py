@@ -19,6 +19,7 @@ from tao_airflow.addresses import SAVED_LINK
 from tao_airflow.compat.task_runner import after_deferral
 from tao_airflow.context import Context, open_context
 from tao_airflow.errors import Refused, RetryableError, TaoError, Unavailable
+from tao_airflow.job.requester import Requester
 from tao_airflow.operators.steps.hand_off import stop_in_subprocess, wait_for_trigger_start
 from tao_airflow.state.attempt import TaskRef
 from tao_airflow.state.ids import is_sweep_id
@@ -61,6 +62,11 @@ class Execution:
     @property
     def ref(self) -> TaskRef:
         return task_ref(self.context["ti"])
+
+    @property
+    def requester(self) -> Requester:
+        """Who triggered the run, else the task's owner, which is the DAG's unless it has its own."""
+        return Requester(self.context["dag_run"].triggering_user_name or self.task.owner, self.task.dag_id)
 
     def log(self, line: str | StatusUpdate) -> None:
         self.task.log.info("%s", line)

@@ -6,7 +6,7 @@ from typing import Self
 
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.scheduling.capacity.matching import expression_holds, expressions_of
-from tao_airflow.scheduling.capacity.resources import containers_of
+from tao_airflow.scheduling.capacity.resources import containers_of, footprint
 from tao_airflow.state.labels import KUEUE_QUEUE
 
 HOSTNAME = "kubernetes.io/hostname"
@@ -52,6 +52,10 @@ class Demand:
         terms = [term | {"matchFields": [*term.get("matchFields", ()), *apart]} for term in self.node_terms or [{}]]
         missing = self.pods + self.spare_pods - len(nodes)
         return replace(self, pods=1, spare_pods=missing - 1, spec=spec, node_terms=terms if apart else self.node_terms)
+
+    @property
+    def gpus_per_pod(self) -> int:
+        return footprint(self.spec).get(self.gpu_resource, 0)
 
     @property
     def runtime_class(self) -> str | None:

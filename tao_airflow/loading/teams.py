@@ -1,0 +1,38 @@
+"""Reads the file that `[tao] teams` names."""
+
+from functools import lru_cache
+from pathlib import Path
+
+from tao_airflow.errors import InvalidInput
+from tao_airflow.job.documents.formats import MAX_BYTES, parse_document
+from tao_airflow.job.documents.validation import raise_if_errors, validate_into
+from tao_airflow.job.teams import Teams
+
+
+def load_teams(path: str) -> Teams:
+    """As the file is now. Without a path there are no teams."""
+    if not path:
+        return Teams()
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            return _parse(file.read(MAX_BYTES + 1), path)
+    except OSError as error:
+        raise InvalidInput(
+            f"[tao] teams ({path}) cannot be read: {error.strerror}. Put it wherever jobs are submitted or watched."
+        ) from None
+
+
+@lru_cache(maxsize=1)
+def _parse(data: bytes, path: str) -> Teams:
+    document = parse_document(data, path, keep_text=lambda at: len(at) > 2 and at[2] in ("dags", "users"))
+    # Editors find a schema by the first key; the second is a place for YAML anchors.
+    fields = {key: part or {} for key, part in document.items() if not str(key).startswith(("$schema", "x-"))}
+    teams, subject = Teams.__new__(Teams), f"[tao] teams ({path})"
+    raise_if_errors(subject, validate_into(teams, fields).values())
+    contradictions = (
+        f"teams.{name}.guaranteed_gpus is {team.guaranteed_gpus}, above its max_gpus of {team.max_gpus}. Lower it."
+        for name, team in teams.teams.items()
+        if team.max_gpus is not None and team.guaranteed_gpus > team.max_gpus
+    )
+    raise_if_errors(subject, contradictions)
+    return teams
