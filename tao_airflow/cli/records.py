@@ -8,7 +8,7 @@ import click
 from tao_airflow.cli.output import answer, describe_tags, exit_with, json_option, log, show_end, status_rows
 from tao_airflow.cli.running import exact_option, job_id_argument, looking_after, takes_over_unwatched, with_store
 from tao_airflow.reporting import bad_nodes
-from tao_airflow.reporting.listing import has_tag, list_queue, list_statuses
+from tao_airflow.reporting.listing import has_tag, list_statuses
 from tao_airflow.reporting.status import job_status, latest_status
 from tao_airflow.state.attempt import Phase
 from tao_airflow.state.ids import is_sweep_id
@@ -76,26 +76,6 @@ def _row(job: dict[str, Any]) -> list[str]:
     reason = f"{job['reason']}#{job['position']}" if job["position"] else job["reason"] or "-"
     labels = [job["name"] or "-", describe_tags(job["tags"]) or "-"]
     return [job["id"], job["state"], reason, shape, job["submitted_at"][:16], job["results_dir"], *labels]
-
-
-@click.command(epilog="Example: tao-airflow queue --json")
-@json_option
-@takes_over_unwatched
-def queue() -> None:
-    """List the jobs that wait at the gate, in their order, with what each waits for."""
-    rows = with_store(lambda store: list_queue(store, time.time()))
-    columns = [
-        "position",
-        "id",
-        "priority",
-        "since",
-        *["cluster"] * (len({row["cluster"] for row in rows}) > 1),
-        "reason",
-    ]
-    none = "No job waits at the gate. Those in a Kueue or Volcano queue show in `tao-airflow list --state pending`."
-    answer(
-        rows, ([str(row[name]) for name in columns] for row in rows), [name.upper() for name in columns], if_none=none
-    )
 
 
 @click.command(epilog="Example: tao-airflow nodes --forgive gpu-7")

@@ -32,6 +32,7 @@ from tao_airflow.engine.inspection.copying import fetch_results
 from tao_airflow.engine.inspection.log_reading import read_logs
 from tao_airflow.engine.inspection.shell import run_command
 from tao_airflow.engine.planning import Plan, plan_job
+from tao_airflow.engine.prioritizing import prioritize
 from tao_airflow.engine.rerunning import plan_rerun
 from tao_airflow.engine.stacks import stacks_of
 from tao_airflow.job.model import TaoJob
@@ -137,8 +138,13 @@ class TaoClient:
         )
         return self._taking_over(cast(builtins.list[JobStatus], found))
 
-    def queue(self) -> builtins.list[QueuePlace]:
-        return cast(builtins.list[QueuePlace], _call(lambda ctx: list_queue(ctx.store, ctx.now())))
+    def queue(self, *, team: str | None = None, owner: str | None = None) -> builtins.list[QueuePlace]:
+        found = _call(lambda ctx: list_queue(ctx.store, ctx.now(), team=team, owner=owner))
+        return cast(builtins.list[QueuePlace], found)
+
+    def prioritize(self, job_id: str, priority: int) -> JobStatus:
+        """Of a job that waits at the gate."""
+        return self._status(_call(lambda ctx: prioritize(ctx, job_id, priority)).id)
 
     def cp(self, job_id: str, path: str, destination: str | os.PathLike[str]) -> Path:
         """`path` is within the job's results, or is the word `checkpoint`. Returns where it now is."""

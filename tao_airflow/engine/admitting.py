@@ -12,6 +12,7 @@ from tao_airflow.engine.bad_nodes import avoid_blamed_nodes, with_blamed_nodes
 from tao_airflow.engine.diagnosis.assessment import queue_timeout
 from tao_airflow.engine.opening import cluster_fingerprint, left_to_queue
 from tao_airflow.engine.planning import Plan
+from tao_airflow.engine.reclaiming import Reclaimer
 from tao_airflow.engine.records import record_transition
 from tao_airflow.engine.submission import demand_of_attempt
 from tao_airflow.errors import TaoError
@@ -22,9 +23,11 @@ from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.lease import LEASE_SECONDS
+from tao_airflow.state.line import Claim
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.queue import GateQueue, QueueEntry, demand_key
 from tao_airflow.state.reasons import Reason
+from tao_airflow.state.record import timestamp
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, StatusUpdate
 
@@ -71,7 +74,7 @@ async def passages(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncGenerator
 
     Asking lists every pod of the cluster, unless this process watches them already.
     """
-    progress = _Progress(log, ctx.now)
+    progress, reclaimer = _Progress(log, ctx.now), Reclaimer(ctx, log)
     if attempt.wait and _backs_off(attempt, ctx.now()):
         log(StatusUpdate("waiting", f"PENDING {attempt.wait.reason}: {attempt.wait.message}", attempt.wait.reason))
     while _backs_off(attempt, ctx.now()):
@@ -96,7 +99,12 @@ async def passages(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncGenerator
                     or await _avoids_others(ctx, attempt, standing)
                 ):
                     break
-                yield (passage := await _passage_at(ctx, attempt, standing, progress))
+                if standing.entry.priority != (attempt.job.get("priority") or 0):
+                    attempt = await ctx.store.attempt(attempt.id)  # It must join with that, should its entry be lost.
+                passage = await _passage_at(ctx, attempt, standing, progress)
+                if passage.must_wait and standing.claim == Claim.GUARANTEE:
+                    await reclaimer.reclaim(attempt, standing.cluster)
+                yield passage
                 if not passage.must_wait:
                     return
                 attempt = passage.attempt
@@ -167,13 +175,24 @@ async def wait_to_grow(ctx: Context, attempt: Attempt, nodes: list[str]) -> int:
     """For an elastic job that runs on `nodes`. Returns how many more pods it may have."""
     demand = (await demand_of_attempt(ctx, attempt)).beside(nodes)
     entry, stored = await _entry_of(ctx, attempt, demand)
-    entry.grows, key = True, _growth_key(attempt)
+    entry.grows, entry.has_run, key = True, False, _growth_key(attempt)
     while True:
         await ctx.store.update_queue(lambda queue, now: queue.join(key, entry, stored, now), ctx.now)
         async with aclosing(standings(ctx, attempt.cluster, key, entry)) as news:
             async for standing in news:
                 if standing.entry.admitted_at:
                     return len(standing.entry.nodes) or 1
+
+
+async def note_size(ctx: Context, attempt: Attempt, pods: int) -> None:
+    if ctx.settings.teams:
+        await _change(ctx, lambda queue, now: queue.resize(attempt.id, pods * attempt.job_field("gpu_count"), now))
+
+
+async def release_gpus(ctx: Context, attempt: Attempt) -> None:
+    """Once its hours are in the ledger. Should this fail, a gate's next audit does it."""
+    if ctx.settings.teams and attempt.role == Role.JOB and attempt.job_uid:
+        await _change(ctx, lambda queue, _: queue.holdings.pop(attempt.id, None))
 
 
 async def end_growth(ctx: Context, attempt: Attempt) -> None:
@@ -219,7 +238,7 @@ async def keeping_reservation(ctx: Context, attempt: Attempt) -> AsyncIterator[N
 async def mark_submitted(ctx: Context, attempt: Attempt) -> None:
     if uses_gate(attempt):
         seconds = _PODS_APPEAR_SECONDS + attempt.job_field("num_nodes") / 10
-        await _change(ctx, lambda queue, now: queue.mark_submitted(attempt.first_id, now + seconds))
+        await _change(ctx, lambda queue, now: queue.mark_submitted(attempt.first_id, now, now + seconds))
 
 
 async def leave_gate(ctx: Context, attempt: Attempt) -> None:
@@ -254,6 +273,10 @@ async def _entry_of(ctx: Context, attempt: Attempt, demand: Demand) -> tuple[Que
         demand=demand_key(stored),
         since=attempt.first_requested_at or attempt.requested_at,
         priority=job.priority or 0,
+        owner=attempt.user,
+        team=attempt.team,
+        gpus=demand.pods * demand.gpus_per_pod,
+        has_run=bool(attempt.number > 1 or attempt.job_uid),
         max_seconds=(job.run_timeout or 0) + job.grace_period + _PLACING_SECONDS if is_bounded else None,
         # Where no worker is free in time, the job would otherwise be admitted again and again.
         reservation_seconds=min(LEASE_SECONDS * 2 ** min(_admissions(attempt), 10), _MAX_RESERVATION_SECONDS),
@@ -300,5 +323,7 @@ class _Progress:
         has_moved = position != self._position and self._now() >= self._at + _POSITION_LOG_SECONDS
         if reason != self._reason or has_moved:
             self._reason, self._position, self._at = reason, position, self._now()
-            verdict = replace(standing.verdict, reason=f"{reason} Position {position} in the queue.")
+            start = standing.entry.likely_start
+            outlook = f"Position {position} in the queue{f', likely to start by {timestamp(start)}' if start else ''}."
+            verdict = replace(standing.verdict, reason=f"{reason} {outlook}")
             self.log(StatusUpdate("capacity", f"Capacity: {verdict}", Reason.CAPACITY_GATE))

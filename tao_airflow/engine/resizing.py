@@ -77,6 +77,7 @@ class Resizer:
         await api.patch("Job", attempt.namespace, attempt.id, changes, uid=attempt.job_uid)
         if size != (before := snapshot.job["spec"]["parallelism"]):
             self._patched_generation = snapshot.job["metadata"].get("generation", 0)
+            await admitting.note_size(self._ctx, attempt, size)
             await self._tell(attempt, f"{'Growing' if size > before else 'Shrinking'} from {before} to {size} nodes.")
 
     async def _tell_departures(self, attempt: Attempt) -> None:

@@ -69,6 +69,7 @@ def _draft(old: Attempt, retry: Retry, history: list[Point], now: float) -> Atte
             refused_checkpoints=[*old.earlier.refused_checkpoints, *refused][-_MAX_REFUSED:],
             diverged_checkpoints=old.earlier.diverged_checkpoints,
             has_unended_pods=may_still_run(old),
+            preemptions=old.earlier.preemptions + bool(old.outcome and old.outcome.reason == Reason.PREEMPTED),
             unsaved_ends=old.earlier.unsaved_ends + has_lost_work(old),
             checkpoint=next((pod.checkpoint for pod in old.pods.values() if pod.checkpoint), old.earlier.checkpoint),
         ),

@@ -6,7 +6,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
-from tao_airflow.engine.admitting import leave_gate
+from tao_airflow.engine.admitting import leave_gate, release_gpus
 from tao_airflow.engine.cleanup import clean_up, close_record
 from tao_airflow.engine.finalize import check_archive, finalize
 from tao_airflow.engine.helper_jobs.log_recovery import fill_gaps, has_gaps, remove_readers
@@ -42,6 +42,7 @@ async def watch_attempt(ctx: Context, attempt: Attempt, log: LogFn = no_log, out
         attempt = await finalize(ctx, attempt, archive, log)
     if attempt.phase < Phase.CLEANED_UP:
         await remove_readers(ctx, attempt)
+        await release_gpus(ctx, attempt)
     retry = plan_retry(attempt)
     if not retry or retry.backoff_seconds:
         await leave_gate(ctx, attempt)

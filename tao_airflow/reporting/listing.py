@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tao_airflow.reporting.status import job_status
+from tao_airflow.state.line import waiting_jobs
 from tao_airflow.state.record import timestamp
 from tao_airflow.state.updates import LogFn
 from tao_airflow.store.async_store import AsyncStore
@@ -15,7 +16,7 @@ async def list_statuses(
     store: AsyncStore, now: float, log: LogFn, *, state: str | None, name: str | None, tags: Mapping[str, str | None]
 ) -> list[dict[str, Any]]:
     """Newest first. A tag whose value is None may have any. Each has only its own GPU-hours, so that they add up."""
-    waiting, holders = (await store.queue(now)).waiting(), await store.lease_holders(now)
+    waiting, holders = waiting_jobs(await store.queue(now), now), await store.lease_holders(now)
 
     async def one(job_id: str) -> dict[str, Any] | None:
         try:
@@ -40,9 +41,13 @@ def has_tag(tags: Mapping[str, str], typed: str) -> bool:
     return any(typed in (key, f"{key}={value}") for key, value in tags.items())
 
 
-async def list_queue(store: AsyncStore, now: float) -> list[dict[str, Any]]:
+async def list_queue(
+    store: AsyncStore, now: float, *, team: str | None = None, owner: str | None = None
+) -> list[dict[str, Any]]:
     return [
         {"id": job_id, "position": position, "priority": entry.priority, "since": timestamp(entry.since)}
-        | {"cluster": entry.cluster[0], "reason": entry.why}
-        for job_id, (position, entry) in (await store.queue(now)).waiting().items()
+        | {"owner": entry.owner, "team": entry.team, "cluster": entry.cluster[0], "reason": entry.why}
+        | {"likely_start": entry.likely_start and timestamp(entry.likely_start)}
+        for job_id, (position, entry) in waiting_jobs(await store.queue(now), now).items()
+        if team in (None, entry.team) and owner in (None, entry.owner)
     ]

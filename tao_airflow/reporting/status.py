@@ -9,10 +9,10 @@ from tao_airflow.pod.facts import current_ranks
 from tao_airflow.reporting.gpus import gpu_status
 from tao_airflow.state.attempt import Attempt, Phase, ended_ranks
 from tao_airflow.state.lease import Holders, is_unwatched, lease_id
+from tao_airflow.state.line import Waiting, waiting_jobs
 from tao_airflow.state.outcome import Outcome
-from tao_airflow.state.queue import Waiting
 from tao_airflow.state.reasons import Reason
-from tao_airflow.state.record import TERMINAL, Record
+from tao_airflow.state.record import TERMINAL, Record, timestamp
 from tao_airflow.state.retry import why_no_retry
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.store.store import Store
@@ -42,7 +42,7 @@ def job_status(
         holders = store.leases.holders(now)
     status = summarise(record, attempt, store.progress(job_id) if attempt else [], now, holders)
     if attempt and record.state == "PENDING":
-        status |= place_in_queue(attempt, store.queue(now).waiting() if waiting is None else waiting)
+        status |= place_in_queue(attempt, waiting_jobs(store.queue(now), now) if waiting is None else waiting)
     if attempt and not attempt.outcome:
         status = with_watcher(status, attempt, holders or {}, now)
     return status
@@ -58,9 +58,10 @@ def place_in_queue(attempt: Attempt, waiting: Waiting) -> dict[str, Any]:
     if attempt.outcome or attempt.id not in waiting:
         return {}
     position, entry = waiting[attempt.id]
+    place = {"position": position, "likely_start": entry.likely_start and timestamp(entry.likely_start)}
     if attempt.job_uid:
-        return {"position": position}
-    return {"position": position, "reason": str(Reason.CAPACITY_GATE), "message": entry.why + attempt.avoidance.note}
+        return place
+    return place | {"reason": str(Reason.CAPACITY_GATE), "message": entry.why + attempt.avoidance.note}
 
 
 def with_watcher(status: dict[str, Any], subject: Attempt | Sweep, holders: Holders, now: float) -> dict[str, Any]:
@@ -116,6 +117,7 @@ def summarise(
         if isinstance(cause, Outcome) or (cause and cause.needs_help)
         else None,
         "position": None,
+        "likely_start": None,
         "rank": outcome and outcome.rank,
         "node": outcome and outcome.node,
         "exit_code": outcome and outcome.exit_code,

@@ -271,6 +271,9 @@ class Attempt(JobState, kw_only=True):
     def set_kueue_queue(self, name: str) -> None:
         self.job = self.job | {"queue": {"kueue": name}}
 
+    def prioritize(self, priority: int) -> None:
+        self.job = self.job | {"priority": priority}
+
     def add_helper(self, helper: "Attempt") -> None:
         ids = self.log_readers if helper.role == Role.LOG_READER else self.helpers
         if helper.id not in ids:

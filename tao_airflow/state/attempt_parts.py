@@ -35,6 +35,7 @@ class EarlierAttempts(Struct, frozen=True):
     refused_checkpoints: list[str] = []  # One resumed from each and failed at once. See `PodFacts.resumed`.
     diverged_checkpoints: list[str] = []  # The job that this one resumes saved them after it had diverged.
     has_unended_pods: bool = False  # One was never seen to end, and may still run on a node that is cut off.
+    preemptions: int = 0
     unsaved_ends: int = 0  # How many ran, and ended without a last save.
     checkpoint: str = field(default="", name="earlier_checkpoint")  # The last that they left, within the results.
 

@@ -4,14 +4,17 @@ It holds nothing that cannot be made again: a job whose entry is lost joins anew
 """
 
 import hashlib
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from tao_airflow.job.requester import DEFAULT_TEAM
 from tao_airflow.state.attempt import FORMAT_VERSION
 from tao_airflow.state.lease import LEASE_SECONDS
+from tao_airflow.state.shares import DAY, Account, Holding
 
 _RENEW_AFTER_SECONDS = 15.0
 
@@ -35,6 +38,12 @@ class QueueEntry(Struct, kw_only=True, omit_defaults=True):
     is_guess: bool = False  # It was admitted without a view of the free GPUs.
     submitted: bool = False
     grows: bool = False  # Its job runs already, and takes only what no waiting job can use.
+    owner: str | None = None
+    team: str = DEFAULT_TEAM
+    gpus: int = 0  # The fewest that it starts with, and from its admission on those that it was given.
+    has_run: bool = False
+    leads_since: float | None = None  # When GPUs were first kept idle for it, where there are teams.
+    likely_start: float | None = None
 
     @property
     def order(self) -> tuple[bool, int, int, float, str]:
@@ -54,12 +63,16 @@ class QueueEntry(Struct, kw_only=True, omit_defaults=True):
         if self.expires_at > (latest := now + self.lease_seconds + self.kept_seconds) + _RENEW_AFTER_SECONDS:
             self.expires_at = latest
 
+    def expect_start(self, at: float | None, now: float) -> None:
+        """To the minute, and only where that says something new, since each change is a write of the queue."""
+        if at is None or at <= now:
+            self.likely_start = None
+        elif abs(at - (self.likely_start or 0)) > max(60, (at - now) / 20):
+            self.likely_start = math.ceil(at / 60) * 60.0
+
     def admit(self, nodes: list[str], reason: str, now: float, *, is_guess: bool = False) -> None:
         self.admitted_at, self.nodes, self.reason, self.is_guess = now, nodes, reason, is_guess
         self.expires_at = now + self.reservation_seconds
-
-
-Waiting = dict[str, tuple[int, QueueEntry]]
 
 
 def demand_key(demand: dict[str, Any]) -> str:
@@ -72,6 +85,8 @@ class GateQueue(Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     entries: dict[str, QueueEntry] = {}
     demands: dict[str, dict[str, Any]] = {}  # Many jobs have the same.
+    accounts: dict[str, Account] = {}  # Of the teams that wait or run. Empty where there are no teams.
+    holdings: dict[str, Holding] = {}  # By attempt, and only beside accounts.
 
     def join(self, key: str, entry: QueueEntry, demand: dict[str, Any], now: float) -> None:
         """Safe to repeat. A waiting entry is left for its gate to renew, with all its others in one write."""
@@ -89,10 +104,37 @@ class GateQueue(Struct, kw_only=True):
             for entry in entries:
                 entry.expires_at = max(entry.expires_at, now + entry.lease_seconds)
 
-    def mark_submitted(self, key: str, until: float) -> None:
+    def mark_submitted(self, key: str, now: float, until: float) -> None:
         """The reservation lasts until its pods show in every process's view of the cluster."""
         if (entry := self.entries.get(key)) and entry.admitted_at and not entry.submitted:
             entry.submitted, entry.expires_at = True, until
+            if self.accounts:
+                self.holdings[entry.job_id] = Holding(team=entry.team, gpus=entry.gpus, since=now)
+
+    def prioritize(self, key: str, priority: int) -> None:
+        if key in self.entries:
+            self.entries[key].priority = priority
+
+    def spare(self, job_id: str) -> None:
+        if job_id in self.holdings:
+            self.holdings[job_id].yields_to = ""
+
+    def resize(self, job_id: str, gpus: int, now: float) -> None:
+        """Its start moves so that the hours that it has used stay the same."""
+        if (held := self.holdings.get(job_id)) and gpus:
+            held.gpus, held.since = gpus, now - (now - held.since) * held.gpus / gpus
+
+    def gpu_holders(self) -> dict[str, Holding | QueueEntry]:
+        """The jobs that keep their GPUs, or have been promised them. One that waits again is about to lose its own."""
+        waiting = {entry.job_id for entry in self.entries.values() if not entry.admitted_at and not entry.grows}
+        kept = {key: each for key, each in self.holdings.items() if key not in waiting and not each.yields_to}
+        promised = {
+            f"{key}/reserved": each for key, each in self.entries.items() if each.admitted_at and not each.submitted
+        }
+        return {**kept, **promised}
+
+    def teams(self) -> set[str]:
+        return {each.team for each in self.entries.values()} | {each.team for each in self.holdings.values()}
 
     def leave(self, key: str, job_id: str) -> None:
         if key in self.entries and self.entries[key].job_id == job_id:
@@ -111,6 +153,13 @@ class GateQueue(Struct, kw_only=True):
         }
         used = {entry.demand for entry in self.entries.values()}
         self.demands = {key: demand for key, demand in self.demands.items() if key in used}
+        if self.accounts:  # They are renewed daily by any gate that has [tao] teams.
+            teams = self.teams()
+            self.accounts = {
+                team: each for team, each in self.accounts.items() if team in teams and now < each.day + 2 * DAY
+            }
+        if not self.accounts:
+            self.holdings = {}
 
     def on_cluster(self, fingerprint: Iterable[str]) -> dict[str, QueueEntry]:
         """In their order. One cluster can have several addresses, which a namespace's UID ties together."""
@@ -120,11 +169,3 @@ class GateQueue(Struct, kw_only=True):
             others -= same
         entries = sorted(self.entries.items(), key=lambda item: item[1].order)
         return {key: entry for key, entry in entries if tuple(entry.cluster) not in others}
-
-    def waiting(self) -> Waiting:
-        """By job id: the position among those that wait on the same cluster, counted from 1, and the entry."""
-        found: Waiting = {}
-        for cluster in sorted({tuple(entry.cluster) for entry in self.entries.values()}):
-            line = [entry for entry in self.on_cluster(cluster).values() if not entry.admitted_at and not entry.grows]
-            found |= {entry.job_id: (position, entry) for position, entry in enumerate(line, 1)}
-        return found

@@ -237,7 +237,7 @@ class Store:
     def queue(self, now: float) -> GateQueue:
         """A damaged one reads as empty, and its jobs join again."""
         queue = self._or_empty(_QUEUE_KEY, self._backend.read(_QUEUE_KEY), GateQueue)
-        if queue.entries:
+        if queue.entries or queue.accounts:
             queue.drop_expired(self._backend.shared_time(now))
         return queue
 

@@ -16,7 +16,7 @@ from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.lease import Holders
-from tao_airflow.state.queue import Waiting
+from tao_airflow.state.line import Waiting
 from tao_airflow.state.reasons import Reason
 from tao_airflow.web.access import Visitor, VisitorDep
 from tao_airflow.web.job_list import task_of

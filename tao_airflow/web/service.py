@@ -15,7 +15,7 @@ from tao_airflow.kube.client import CredentialsFailed
 from tao_airflow.reporting.index import JobIndex
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.lease import Holders, Host
-from tao_airflow.state.queue import Waiting
+from tao_airflow.state.line import Waiting, waiting_jobs
 
 log = logging.getLogger(__name__)
 _WARM_UP_SECONDS = 10.0
@@ -48,7 +48,7 @@ class Service:
         return error if is_silence(error) and not isinstance(error, CredentialsFailed) else None
 
     async def waiting(self) -> Waiting:
-        return (await self.ctx.store.queue(self.ctx.now())).waiting()
+        return waiting_jobs(await self.ctx.store.queue(self.ctx.now()), self.ctx.now())
 
     async def lease_holders(self) -> Holders:
         return await self.ctx.store.lease_holders(self.ctx.now())

@@ -11,6 +11,7 @@ from tao_airflow.job.model import parse_job
 from tao_airflow.state import labels
 from tao_airflow.state.attempt import ClusterRef, Phase
 from tao_airflow.state.lease import Host
+from tao_airflow.state.line import waiting_jobs
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.supervisor.gc_actions import GcOptions
@@ -81,7 +82,7 @@ class World:
         return asyncio.ensure_future(self.run(lambda ctx: launching.launch(ctx, job_id, self.log)))
 
     async def waiting(self):
-        return list((await self.admin.store.queue(self.admin.now())).waiting())
+        return list(waiting_jobs(await self.admin.store.queue(self.admin.now()), self.admin.now()))
 
     def watch(self, job_id):
         return asyncio.ensure_future(self.run(lambda ctx: run_to_end(ctx, job_id, self.log)))

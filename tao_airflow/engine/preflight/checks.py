@@ -11,6 +11,7 @@ from tao_airflow.engine.planning import Plan, minimum_versions
 from tao_airflow.engine.preflight.lookups import RBAC_REMEDY, exists
 from tao_airflow.engine.preflight.queues import check_queue
 from tao_airflow.engine.preflight.store import check_janitor, check_store
+from tao_airflow.engine.preflight.teams import check_team
 from tao_airflow.engine.secret_values import withheld_key
 from tao_airflow.engine.submission import too_old_for
 from tao_airflow.errors import InvalidInput, MissingConnection, MissingSecretValue, PreflightMayPass, Refused
@@ -45,6 +46,7 @@ async def preflight(
             asyncio.to_thread(check_store, ctx.store.blocking, ctx.settings),
             asyncio.to_thread(check_janitor, ctx.store.blocking, ctx.now()),
             asyncio.to_thread(_failure_rules, ctx.settings.failure_rules),
+            check_team(ctx, plan),
             exists("namespace", f"Namespace {namespace}", api.get("Namespace", None, namespace), fix),
             _permissions(api, namespace, job),
             _nodes(ctx, cluster, demand, job),

@@ -1,37 +1,20 @@
 """One round of the gate: from the queue and a view of the cluster to admissions, and to reasons in words."""
 
-import math
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
 from functools import cache
 
-from tao_airflow.scheduling.admission.pools import JudgedDemand, pools_of
-from tao_airflow.scheduling.admission.schedule import Admitted, Blocked, Pool, Waiter, schedule
-from tao_airflow.scheduling.capacity.fit import CapacityVerdict, quota_wait
+from tao_airflow.scheduling.admission.pools import JudgedDemand
+from tao_airflow.scheduling.admission.rounds import TEAM_GPUS, ClusterState, round_of, team_pool
+from tao_airflow.scheduling.admission.schedule import Admitted, Blocked, Pool, schedule
+from tao_airflow.scheduling.capacity.fit import quota_wait
 from tao_airflow.scheduling.capacity.report import describe_job, some_of
-from tao_airflow.scheduling.capacity.view import ClusterView
-from tao_airflow.state.queue import GateQueue, QueueEntry
+from tao_airflow.state.line import Claim
+from tao_airflow.state.queue import GateQueue
+from tao_airflow.state.shares import Account
 
 # Holders change all the time. Further back in line they are not what a job waits for, and not worth a line in its log.
 _PLACES_TOLD_OF_HOLDERS, _MAX_NAMED_HOLDERS = 100, 5
-
-
-@dataclass(frozen=True)
-class ClusterState:
-    fingerprint: list[str]
-    view: ClusterView
-    demands: Mapping[str, JudgedDemand]
-    store: str
-
-    def verdict_on(self, entry: QueueEntry) -> CapacityVerdict:
-        judged = self.demands[entry.demand].verdict
-        if judged.verdict == "never":
-            return judged
-        if entry.admitted_at:
-            return CapacityVerdict("unknown" if entry.is_guess else "now", entry.reason, (), judged.warnings)
-        details = judged.details if judged.verdict == "later" else ()
-        return replace(judged, verdict="later", reason=entry.reason, details=details)
 
 
 def decide(queue: GateQueue, own: Collection[str], cluster: ClusterState, now: float) -> bool:
@@ -40,38 +23,52 @@ def decide(queue: GateQueue, own: Collection[str], cluster: ClusterState, now: f
     Other processes' jobs are given their room too, but take it themselves: so nothing is reserved for a dead one.
     """
     queue.drop_damaged(cluster.fingerprint)
-    entries = queue.on_cluster(cluster.fingerprint)
-    if not {entry.demand for entry in entries.values()} <= cluster.demands.keys():
+    if not (this := round_of(queue, cluster, now)):
         return False
+    entries, pools, places, own = this.entries, this.pools, Counter[str](), set(own)
     for entry in entries.values():
-        entry.class_priority = cluster.demands[entry.demand].pod.class_priority
         entry.limit_expiry(now)
-    waiters = [
-        Waiter(key, cluster.demands[entry.demand].shape, entry.max_seconds or math.inf)
-        for key, entry in sorted(entries.items(), key=lambda item: item[1].order)
-        if not entry.admitted_at and cluster.demands[entry.demand].verdict.verdict != "never"
-    ]
-    pools = pools_of(cluster.view, cluster.demands, entries, cluster.store, now)
-    places, own = Counter[str](), set(own)
 
     @cache
-    def reason(demand: str, blocked: Blocked, is_near_front: bool) -> str:
+    def reason(demand: str, team: str, blocked: Blocked, is_near_front: bool) -> str:
         judged = cluster.demands[demand]
+        if blocked.by_quota and (cap := pools.get(team_pool(team))) and (why := _why_capped(judged, team, cap)):
+            return why
         return _why_blocked(judged, blocked) + (_who_holds(judged, blocked, pools) if is_near_front else "")
 
-    for key, decision in schedule(waiters, pools, now).items():
+    for key, decision in schedule(this.waiters, pools, now).items():
         entry = entries[key]
         judged = cluster.demands[entry.demand]
         places[entry.demand] += 1
         if key not in own:
             continue
         if isinstance(decision, Admitted):
-            entry.admit(
-                decision.nodes, _why_admitted(judged, decision), now, is_guess=judged.verdict.verdict == "unknown"
-            )
+            is_guess = judged.verdict.verdict == "unknown"
+            entry.admit(decision.nodes, _why_admitted(judged, decision), now, is_guess=is_guess)
+            entry.gpus = judged.demand.gpus_per_pod * (len(decision.nodes) or judged.demand.pods)
         else:
-            entry.reason = reason(entry.demand, decision, places[entry.demand] <= _PLACES_TOLD_OF_HOLDERS)
+            entry.reason = reason(entry.demand, entry.team, decision, places[entry.demand] <= _PLACES_TOLD_OF_HOLDERS)
+            if decision.idles_gpus and queue.accounts:
+                entry.leads_since = entry.leads_since or now
+    for key in own & this.claims.keys():
+        if this.claims[key] == Claim.OVER_BUDGET:
+            entries[key].reason = _why_over_budget(entries[key].team, queue.accounts[entries[key].team])
     return True
+
+
+def _why_over_budget(team: str, account: Account) -> str:
+    return (
+        f"Team {team} has spent its gpu_hours_per_month of {account.gpu_hours_per_month:,.10g}. "
+        "The job waits until the 1st of next month (UTC), or until that limit is raised in [tao] teams."
+    )
+
+
+def _why_capped(judged: JudgedDemand, team: str, cap: Pool) -> str:
+    held = sum(holder.takes[TEAM_GPUS] for holder in cap.holders)
+    most, needed = cap.free[TEAM_GPUS] + held, judged.demand.gpus_per_pod * judged.demand.pods
+    if held + needed > most:
+        return f"Team {team} holds {held} GPUs, its max_gpus is {most}, and the job needs {needed}."
+    return f"Team {team}'s max_gpus is {most}, and what is left of it is kept for a job ahead." if cap.kept else ""
 
 
 def _why_admitted(judged: JudgedDemand, admitted: Admitted) -> str:

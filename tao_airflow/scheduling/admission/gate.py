@@ -11,22 +11,30 @@ from functools import partial
 import msgspec
 
 from tao_airflow.context import Context
+from tao_airflow.errors import PermanentError
 from tao_airflow.retrying import monotonic
-from tao_airflow.scheduling.admission.decision import ClusterState, decide
+from tao_airflow.scheduling.admission.accounts import read_books
+from tao_airflow.scheduling.admission.decision import decide
 from tao_airflow.scheduling.admission.pools import JudgedDemand, judge_demand
+from tao_airflow.scheduling.admission.rounds import ClusterState, round_of
+from tao_airflow.scheduling.admission.start_times import likely_starts
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.feed import CapacityFeed, capacity_feed
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.scheduling.capacity.view import ClusterView
 from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.line import Claim, line_of
 from tao_airflow.state.queue import GateQueue, QueueEntry
+from tao_airflow.training.outlook import likely_end
 
 _POLL_SECONDS = 1.0  # The store has no watch.
 _REST_SECONDS = 0.1
 # However large and busy the cluster, rounds take a fifth of the time at most.
 _REST_FACTOR = 4
 _ROUND_SECONDS = 3.0  # Leases are renewed and timeouts are noticed in a round.
-_JUDGED_TTL_SECONDS = 30.0
+_JUDGED_TTL_SECONDS = _AUDIT_SECONDS = 30.0
+_FIRST_ESTIMATE_SECONDS, _ESTIMATE_SECONDS = 2.0, 60.0
+_MAX_PACES_READ = 50
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,8 @@ class Standing:
     verdict: CapacityVerdict
     position: int | None  # None once it is admitted.
     avoided: list[str]  # The blamed nodes of its cluster.
+    claim: Claim | None
+    cluster: ClusterState
 
 
 _Waiters = dict[asyncio.Future[Standing | None], str]  # Each with the key of its entry.
@@ -61,6 +71,8 @@ async def forecast(ctx: Context, cluster: ClusterRef, entry: QueueEntry, demand:
     """What the gate would say if the job came now. It writes nothing."""
     queue = await ctx.store.queue(ctx.now())
     queue.join(entry.job_id, entry, demand, ctx.now())
+    if ctx.settings.teams:
+        (await read_books(ctx, queue, audit=True)).enter(queue, ctx.now())
     with capacity_feed(ctx, cluster) as feed:
         state = await _look(ctx, feed, queue, entry.cluster, {})
     await asyncio.to_thread(decide, queue, [entry.job_id], state, ctx.now())
@@ -83,6 +95,19 @@ async def _look(
     return ClusterState(fingerprint, view, demands, await ctx.store.identity())
 
 
+async def _estimate_starts(ctx: Context, queue: GateQueue, state: ClusterState) -> dict[str, float]:
+    if not (this := await asyncio.to_thread(round_of, queue, state, ctx.now())):
+        return {}
+    jobs = {job["id"]: job for pod in state.view.pods or () if (job := pod["job"]) and job["store"] == state.store}
+    ends = {}
+    for job_id in jobs if len(jobs) <= _MAX_PACES_READ else ():
+        with suppress(PermanentError):
+            since = (await ctx.store.attempt(job_id)).submitted_at or 0
+            if (end := likely_end(await ctx.store.progress(job_id), since)) and end > ctx.now():
+                ends[f"job {job_id}"] = end
+    return await asyncio.to_thread(likely_starts, this, ends, ctx.now())
+
+
 class _Gate:
     def __init__(self, ctx: Context, cluster: ClusterRef, fingerprint: list[str]) -> None:
         self.own: Counter[str] = Counter()
@@ -92,6 +117,8 @@ class _Gate:
         self._judged_at = monotonic()
         self._avoided: list[str] = []
         self._avoided_at = -_POLL_SECONDS
+        self._audit_at, self._estimate_at = monotonic(), monotonic() + _FIRST_ESTIMATE_SECONDS
+        self._starts: dict[str, float] = {}
         self._told: set[str] = set()  # Those that have had their first answer.
         self._waiters: _Waiters = {}
         self._error: Exception | None = None
@@ -139,13 +166,23 @@ class _Gate:
         """The queue as it was left, and the seconds that deciding took."""
         if monotonic() - self._judged_at > _JUDGED_TTL_SECONDS:
             self._judged, self._judged_at = {}, monotonic()
+        if is_audit_due := monotonic() >= self._audit_at:
+            self._audit_at = monotonic() + _AUDIT_SECONDS
+        books = await read_books(self._ctx, queue, audit=is_audit_due) if self._ctx.settings.teams else None
         while True:
             state = await _look(self._ctx, feed, queue, self._fingerprint, self._judged)
+            if monotonic() >= self._estimate_at:
+                self._starts = await _estimate_starts(self._ctx, queue, state)
+                self._estimate_at = monotonic() + _ESTIMATE_SECONDS
             began, own, is_decided = monotonic(), set(self.own), []
             asked = dict(self._waiters)
 
             def change(queue: GateQueue, now: float) -> None:
+                if books:
+                    books.enter(queue, now)
                 is_decided.append(decide(queue, own, state, now))  # noqa: B023
+                for key in own & queue.entries.keys():  # noqa: B023
+                    queue.entries[key].expect_start(self._starts.get(key), now)
                 queue.renew(own, now)  # noqa: B023
 
             queue = await self._ctx.store.update_queue(change, self._ctx.now)
@@ -161,13 +198,14 @@ class _Gate:
 
     def _publish(self, queue: GateQueue, state: ClusterState, asked: _Waiters, avoided: list[str]) -> None:
         """Whoever came during the round may have joined the queue too late for it, and waits for the next."""
-        waiting, entries = queue.waiting(), queue.on_cluster(self._fingerprint)
+        entries = queue.on_cluster(self._fingerprint)
+        claims = line_of(queue, entries, self._ctx.now())
+        positions = {key: place for place, key in enumerate(claims, 1) if not entries[key].grows}
         self._told = entries.keys() & asked.values()
         for waiter, key in asked.items():
             standing = None
             if entry := entries.get(key):
-                position, _ = waiting.get(entry.job_id, (None, None))
-                standing = Standing(entry, state.verdict_on(entry), position, avoided)
+                standing = Standing(entry, state.verdict_on(entry), positions.get(key), avoided, claims.get(key), state)
             if not waiter.done():
                 waiter.set_result(standing)
             del self._waiters[waiter]

@@ -1,6 +1,6 @@
 """Which waiting jobs start now. A job goes ahead of the first in line only where it cannot delay it.
 
-A pool is a node or a ResourceQuota: both hand out amounts of resources, so one rule serves both.
+A pool is a node, a ResourceQuota or a team's `max_gpus`: all hand out amounts of resources, so one rule serves them.
 """
 
 import math
@@ -88,6 +88,7 @@ class Blocked(NamedTuple):
     by_quota: bool
     is_behind: bool  # A job ahead of it waits for the same.
     by_others: bool  # It would not fit even if all our jobs ended, so nothing is kept for it.
+    idles_gpus: bool = False  # Free GPUs are kept for it, and for none ahead of it.
 
 
 def schedule(waiters: Iterable[Waiter], pools: Mapping[str, Pool], now: float) -> dict[str, Admitted | Blocked]:
@@ -107,7 +108,10 @@ def schedule(waiters: Iterable[Waiter], pools: Mapping[str, Pool], now: float) -
             continue
         decisions[waiter.id] = decision = behind or _keep_room(waiter.shape, pools, now, by_quota)
         shortest = waiter.max_seconds if _fits_but_for_others(waiter.shape, pools) else 0.0
-        blocked[waiter.shape] = shortest, decision._replace(is_behind=decision.is_behind or not decision.by_others)
+        blocked[waiter.shape] = (
+            shortest,
+            Blocked(decision.by_quota, decision.is_behind or not decision.by_others, decision.by_others),
+        )
     return decisions
 
 
@@ -218,10 +222,12 @@ def _keep_room(shape: Shape, pools: Mapping[str, Pool], now: float, by_quota: bo
         return Blocked(by_quota, is_behind, by_others=True)
     earliest = max(at for [at] in starts)
     for need in awaited:
-        for name, usable in times[need].items():
-            for resource, amount in need.takes.items() if usable else ():
-                pools[name].kept.setdefault(resource, Kept(amount * len(usable), earliest))
-    return Blocked(by_quota, is_behind, by_others=False)
+        for name, pods in times[need].items():
+            for resource, amount in need.takes.items() if pods else ():
+                pools[name].kept.setdefault(resource, Kept(amount * len(pods), earliest))
+    usable = times[shape.nodes].items() if shape.nodes and not (by_quota or is_behind) else ()
+    idles_gpus = any(pods and pools[name].free.get(shape.gpu_resource, 0) > 0 for name, pods in usable)
+    return Blocked(by_quota, is_behind, by_others=False, idles_gpus=idles_gpus)
 
 
 def _times_free(need: Need, pool: Pool, now: float) -> list[float]:
