@@ -25,6 +25,7 @@ from tao_airflow.training.history import carried_over
 from tao_airflow.training.positions import furthest
 from tao_airflow.training.progress import Point, gpu_seconds
 from tao_airflow.training.resuming import has_lost_work, may_still_run
+from tao_airflow.training.usage import cost
 
 _MAX_REFUSED = 20
 
@@ -71,6 +72,7 @@ def _draft(old: Attempt, retry: Retry, history: list[Point], now: float) -> Atte
             has_unended_pods=may_still_run(old),
             unsaved_ends=old.earlier.unsaved_ends + has_lost_work(old),
             checkpoint=next((pod.checkpoint for pod in old.pods.values() if pod.checkpoint), old.earlier.checkpoint),
+            cost=cost(old, now),
         ),
         avoidance=Avoidance(retry.avoid_nodes),
     )

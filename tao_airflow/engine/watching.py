@@ -15,6 +15,7 @@ from tao_airflow.engine.observer import observe_once
 from tao_airflow.engine.retries import open_retry
 from tao_airflow.engine.stacks import keep_stacks
 from tao_airflow.engine.stopping import request_stop, save_stop
+from tao_airflow.engine.usage import try_record_usage
 from tao_airflow.engine.watcher import watch_to_end
 from tao_airflow.errors import StopNotRecorded, StoreUnavailable, TaoError
 from tao_airflow.pod.facts import is_working
@@ -40,6 +41,7 @@ async def watch_attempt(ctx: Context, attempt: Attempt, log: LogFn = no_log, out
         else:
             archive = await fill_gaps(ctx, attempt, archive, log)
         attempt = await finalize(ctx, attempt, archive, log)
+    attempt = await try_record_usage(ctx, attempt, log)  # The gate counts its hours until it leaves.
     if attempt.phase < Phase.CLEANED_UP:
         await remove_readers(ctx, attempt)
     retry = plan_retry(attempt)
@@ -99,6 +101,7 @@ async def close_by_force(ctx: Context, job_id: str, who: str) -> Attempt:
         if (found := await ctx.store.find_attempt(each)) and found.phase < Phase.CLEANED_UP:
             attempt = await ctx.store.update_attempt(each, Attempt.stop, outcome)
             attempt = await finalize(ctx, attempt, await check_archive(ctx, attempt, set()))
+            await try_record_usage(ctx, attempt)
             await close_record(ctx, attempt)
             await ctx.store.update_attempt(each, Attempt.give_up_cleanup)
     last = await ctx.store.update_attempt(last.id, Attempt.stop, outcome)

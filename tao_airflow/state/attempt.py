@@ -24,6 +24,7 @@ from tao_airflow.state.gpus import GpuUse
 from tao_airflow.state.migrations import FORMAT_1_DEFAULTS, with_retry_rules
 from tao_airflow.state.outcome import Outcome, Wait
 from tao_airflow.state.reasons import OpenEnum, Reason
+from tao_airflow.state.usage import Rate
 
 FORMAT_VERSION = 1
 _PARTS = ("preparation", "secret_facts", "earlier", "avoidance", "admission", "seen", "archive", "cleanup")
@@ -178,6 +179,8 @@ class Attempt(JobState, kw_only=True):
     pods: dict[str, PodFacts] = {}
     pods_seen_at: float = 0.0  # When they were last saved.
     gpus: GpuUse | None = None
+    rates: dict[str, Rate] = {}  # By node.
+    rates_are_final: bool = False
 
     outcome: Outcome | None = None
     finalized: bool = field(default=False, name="sealed")
@@ -312,6 +315,10 @@ class Attempt(JobState, kw_only=True):
     def set_gpus(self, use: GpuUse) -> None:
         if not self.finalized:
             self.gpus = use
+
+    def set_rates(self, rates: dict[str, Rate], *, are_final: bool = False) -> None:
+        if not self.rates_are_final:
+            self.rates, self.rates_are_final = rates, are_final
 
     def merge_seen(self, seen: JobFacts, archive: ArchiveState) -> None:
         """What one of several watchers has seen, which may be older than what is saved."""

@@ -37,6 +37,7 @@ class EarlierAttempts(Struct, frozen=True):
     has_unended_pods: bool = False  # One was never seen to end, and may still run on a node that is cut off.
     unsaved_ends: int = 0  # How many ran, and ended without a last save.
     checkpoint: str = field(default="", name="earlier_checkpoint")  # The last that they left, within the results.
+    cost: float | None = field(default=None, name="earlier_cost")
 
 
 class Avoidance(Struct, frozen=True):

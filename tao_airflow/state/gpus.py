@@ -23,6 +23,7 @@ class GpuUse(Struct, frozen=True):
     idle_gpu_hours: float | None = None
     findings: tuple[Finding, ...] = ()
     working: int | None = None  # How many have been at work in the last minutes.
+    product: str | None = None  # As nvidia-smi names them, if they are all alike.
 
     @property
     def throttled_nodes(self) -> list[str]:

@@ -13,6 +13,8 @@ from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.lease import Holders
 from tao_airflow.state.queue import GateQueue
 from tao_airflow.state.sweep import Sweep
+from tao_airflow.state.usage import Use
+from tao_airflow.store.ledger import LedgerWriter
 from tao_airflow.store.queue_writer import Change, QueueWriter
 from tao_airflow.store.store import Store, is_outage
 
@@ -32,6 +34,7 @@ class AsyncStore:
         self.blocking = store
         self._outage_timeout = outage_timeout
         self._identity, self._queue_writer = "", QueueWriter()
+        self._ledger_writer = LedgerWriter()
         self._on_outage: Callable[[Exception], None] = lambda _: None
         # Threads of its own, so that a hung store cannot starve the rest of a triggerer.
         self._threads = ThreadPoolExecutor(8, thread_name_prefix="tao-store")
@@ -81,6 +84,10 @@ class AsyncStore:
         write = partial(self._once, partial(self.blocking.update_queue, clock=clock))
         return await self._through_outage(partial(self._queue_writer.apply, change, write))
 
+    async def add_uses(self, uses: list[Use], now: float) -> None:
+        write = partial(self._once, partial(self.blocking.ledger.add, now=now))
+        await self._through_outage(partial(self._ledger_writer.add, uses, write))
+
     async def query(self, function: Callable[Concatenate[Store, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """For one that takes the blocking store first."""
         return await self.call(partial(function, self.blocking, *args, **kwargs))
@@ -118,6 +125,7 @@ class AsyncStore:
     progress = _in_thread(Store.progress)
     update_progress = _in_thread(Store.update_progress)
     queue = _in_thread(Store.queue)
+    team_hours = _in_thread(Store.team_hours)
     blames = _in_thread(Store.blames)
     update_blames = _in_thread(Store.update_blames)
     known_namespaces = _in_thread(Store.known_namespaces)

@@ -20,11 +20,13 @@ from tao_airflow.state.ids import check_id, is_id, is_sweep_id
 from tao_airflow.state.queue import GateQueue
 from tao_airflow.state.record import Record
 from tao_airflow.state.sweep import Sweep
+from tao_airflow.state.usage import TeamHours
 from tao_airflow.store.archive import Archive
 from tao_airflow.store.backend import Backend
 from tao_airflow.store.code import CodeStore
 from tao_airflow.store.folder import FolderBackend
 from tao_airflow.store.leases import LeaseStore
+from tao_airflow.store.ledger import Ledger
 from tao_airflow.store.obstore_backend import ObstoreBackend
 from tao_airflow.store.s3 import S3Backend
 from tao_airflow.store.unknown_fields import with_unknown_fields
@@ -83,6 +85,7 @@ class Store:
             self._backend = backend or FolderBackend(self.folder, self_healing=[_QUEUE_KEY])
         self.code = CodeStore(self._backend, self.location)
         self.leases = LeaseStore(self._backend)
+        self.ledger = Ledger(self._backend, self.location)
 
     @cached_property
     def identity(self) -> str:
@@ -253,6 +256,10 @@ class Store:
             return encode()
 
         return self._or_empty(_QUEUE_KEY, self._backend.update(_QUEUE_KEY, rewrite), GateQueue)
+
+    def team_hours(self) -> TeamHours:
+        """The GPU-hours of ended attempts on each of the last 62 days at least. A damaged file reads as empty."""
+        return self.ledger.team_hours()
 
     def blames(self, now: float) -> Blames:
         blames = self._or_empty(_BLAMES_KEY, self._backend.read(_BLAMES_KEY), Blames)

@@ -8,6 +8,7 @@ from tao_airflow.state.lease import Holders, is_unwatched
 from tao_airflow.state.record import Record
 from tao_airflow.training.points import AXES, is_from_hook, metric_names
 from tao_airflow.training.points import Point as Point
+from tao_airflow.training.usage import gpu_spans
 
 _MAX_TOLD = 50
 
@@ -86,11 +87,7 @@ def gpu_seconds(attempt: Attempt, now: float) -> float:
 
 
 def own_gpu_seconds(attempt: Attempt, now: float) -> float:
-    """A pod holds its GPUs from the moment that a kubelet takes it."""
-    end = attempt.ended_at or now
-    held = sum(max((pod.ended_at or end) - pod.placed_at, 0.0) for pod in attempt.pods.values() if pod.placed_at)
-    held += attempt.seen.unseen_seconds * int(attempt.job_field("num_nodes"))
-    return held * int(attempt.job_field("gpu_count"))
+    return sum((span.gpu_seconds for span in gpu_spans(attempt, now)), 0.0)
 
 
 def time_spent(attempt: Attempt, now: float) -> dict[str, float]:

@@ -16,6 +16,7 @@ from tao_airflow.engine.job_secret import create_secret
 from tao_airflow.engine.opening import reserve_id
 from tao_airflow.engine.stopping import abort_on_refusal, save_stop
 from tao_airflow.engine.submission import create_job
+from tao_airflow.engine.usage import try_record_usage
 from tao_airflow.engine.watcher import watch_to_end
 from tao_airflow.errors import TaoError
 from tao_airflow.job.model import TaoJob
@@ -92,7 +93,7 @@ async def watch_helper(ctx: Context, helper_id: str, log: LogFn = no_log, output
     helper, drained = await watch_to_end(ctx, await ctx.store.attempt(helper_id), log, output)
     if helper.phase < Phase.FINALIZED:
         helper = await finalize(ctx, helper, await check_archive(ctx, helper, drained))
-    return await clean_up(ctx, helper)
+    return await clean_up(ctx, await try_record_usage(ctx, helper, log))
 
 
 async def watch_until(ctx: Context, helper_id: str, seconds: float, until: Callable[[StatusUpdate], bool]) -> Attempt:
