@@ -38,6 +38,7 @@ class EarlierAttempts(Struct, frozen=True):
     preemptions: int = 0
     unsaved_ends: int = 0  # How many ran, and ended without a last save.
     checkpoint: str = field(default="", name="earlier_checkpoint")  # The last that they left, within the results.
+    cost: float | None = field(default=None, name="earlier_cost")
 
 
 class Avoidance(Struct, frozen=True):
