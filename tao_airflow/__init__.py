@@ -18,6 +18,7 @@ _HOMES = {
     "TaoJobSensor": "sensors.job",
     "TaoJobTaskGroup": "task_groups.job",
     "TaoNcclProbeOperator": "operators.setup",
+    "TaoNotifier": "operators.notifier",
     "TaoOpenRecordOperator": "operators.setup",
     "TaoPipelineTaskGroup": "task_groups.pipeline",
     "TaoPreflightOperator": "operators.setup",
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from tao_airflow.operators.form import TaoJobForm as TaoJobForm
     from tao_airflow.operators.janitor import TaoJanitorOperator as TaoJanitorOperator
     from tao_airflow.operators.job import TaoJobOperator as TaoJobOperator
+    from tao_airflow.operators.notifier import TaoNotifier as TaoNotifier
     from tao_airflow.operators.promote import TaoPromoteOperator as TaoPromoteOperator
     from tao_airflow.operators.setup import TaoCreateSecretOperator as TaoCreateSecretOperator
     from tao_airflow.operators.setup import TaoNcclProbeOperator as TaoNcclProbeOperator

@@ -26,7 +26,19 @@ def page_path(rest: str = "") -> str:
 
 def framed_path(rest: str) -> str:
     """The same page with Airflow's navigation around it."""
-    return f"{airflow_path()}/plugin/{ROUTE}{page_path(rest)}"
+    return _framed(airflow_path(), rest)
+
+
+def page_url(rest: str, base_url: str = "") -> str | None:
+    """The same for a reader outside Airflow. None if its address is not known."""
+    url = urlsplit(base_url.rstrip("/") or airflow_url())
+    if not url.netloc:
+        return None
+    return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{_framed(url.path, rest)}"
+
+
+def _framed(root: str, rest: str) -> str:
+    return f"{root}/plugin/{ROUTE}{root}{PREFIX}/{rest}"
 
 
 def job_or_run_path(job_id: object, task: Any) -> str:

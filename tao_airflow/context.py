@@ -1,12 +1,13 @@
 """What every step works with: the settings, the store, the clusters and the clock. One serves one event loop."""
 
+import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 from tao_airflow.configuration import read_settings
 from tao_airflow.kube.api import ClusterPool
@@ -21,6 +22,8 @@ from tao_airflow.state.record import Source
 from tao_airflow.store.async_store import AsyncStore
 from tao_airflow.store.store import Store
 
+_ERRANDS_SECONDS = 15.0
+
 
 @dataclass
 class Context:
@@ -33,6 +36,7 @@ class Context:
     shared_watches: bool = False  # One set of watches serves all the jobs of a namespace.
     source: Source = "agent"  # Who a record says made its transitions.
     shared: SharedObjects = field(default_factory=SharedObjects)
+    errands: set[asyncio.Task[None]] = field(default_factory=set)
 
     async def __aenter__(self) -> Self:
         return self
@@ -40,10 +44,21 @@ class Context:
     async def __aexit__(self, *error: object) -> None:
         await self.close()
 
+    def start_errand(self, work: Coroutine[Any, Any, None]) -> None:
+        """For work that no job is to wait for. Only `close` does, for a while."""
+        self.errands.add(task := asyncio.create_task(work))
+        task.add_done_callback(self.errands.discard)
+
     async def close(self) -> None:
-        self.shared.close()
-        await self.clusters.close()
-        self.store.close()
+        try:
+            if self.errands:
+                await asyncio.wait(self.errands, timeout=_ERRANDS_SECONDS)
+        finally:
+            for task in self.errands:
+                task.cancel()
+            self.shared.close()
+            await self.clusters.close()
+            self.store.close()
 
     @asynccontextmanager
     async def job_feed(self, attempt: Attempt) -> AsyncIterator[JobFeed]:

@@ -37,6 +37,7 @@ def get_provider_info() -> dict[str, Any]:
         "sensors": _modules("sensors.capacity", "sensors.job"),
         "triggers": _modules("triggers.trigger"),
         "task-decorators": [{"name": "tao", "class-name": "tao_airflow.operators.function.tao_task"}],
+        "notifications": ["tao_airflow.operators.notifier.TaoNotifier"],
         "extra-links": ["tao_airflow.web.plugin.TaoJobLink"],
         "config": {
             "tao": {

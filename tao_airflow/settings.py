@@ -34,6 +34,8 @@ class Settings:
     )
     failure_rules: str = _setting("", "A file of the site's own rules for explaining a failed job's output.")
     teams: str = _setting("", "A file of teams, with their shares, limits and members, and the prices of GPUs.")
+    notify: str = _setting("", "The Connection of a Slack webhook that is told of failures, idle GPUs and budgets.")
+    notify_after_waiting: float = _setting(7200.0, "Seconds after which that webhook is told that a job still waits.")
     runtime_class: str = _setting("", "The runtimeClassName of every pod, probes included.")
     autoscaled: bool = _setting(False, "GPU nodes are added on demand: submit jobs although no node fits them now.")
     skip_node_runtime_check: bool = _setting(

@@ -5,6 +5,7 @@ from typing import Any
 
 from airflow.listeners import hookimpl
 from airflow.sdk import Context
+from airflow.sdk._shared.secrets_masker import redact
 from airflow.sdk.execution_time import comms, task_runner
 from airflow.sdk.execution_time import context as task_context
 from airflow.sdk.listener import get_listener_manager
@@ -33,6 +34,11 @@ def load_task_state(context: Context) -> dict[str, Any]:
 
 def save_task_state(context: Context, state: dict[str, Any]) -> None:
     context["task_state_store"].set(_TASK_STATE_KEY, state, retention=task_context.NEVER_EXPIRE)
+
+
+def masked(text: str) -> str:
+    """Without the secrets that Airflow would hide in this task's log."""
+    return str(redact(text))
 
 
 def after_deferral(callback: Callable[[], None]) -> None:

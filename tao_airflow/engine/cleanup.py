@@ -4,7 +4,7 @@ import asyncio
 
 from tao_airflow.context import Context
 from tao_airflow.engine.opening import require_same_cluster
-from tao_airflow.engine.records import record_transition
+from tao_airflow.engine.records import mark_for_notice, record_transition
 from tao_airflow.engine.submission import owned_objects_of
 from tao_airflow.errors import TaoError
 from tao_airflow.pod.code import config_map_names
@@ -21,6 +21,7 @@ async def clean_up(ctx: Context, attempt: Attempt, log: LogFn = no_log, *, check
     if attempt.phase == Phase.CLEANED_UP:
         return attempt
     await close_record(ctx, attempt)
+    await mark_for_notice(ctx, attempt)
     try:
         async with asyncio.timeout(_CLEANUP_SECONDS):
             if check_cluster:

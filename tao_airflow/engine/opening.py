@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tao_airflow.context import Context
 from tao_airflow.engine.planning import Plan
-from tao_airflow.engine.records import new_record, record_transition
+from tao_airflow.engine.records import mark_for_notice, new_record, record_transition
 from tao_airflow.errors import WrongCluster
 from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.client import ApiError
@@ -77,6 +77,7 @@ async def record_refusal(ctx: Context, plan: Plan, key: str, origin: TaskRef, ou
 
     attempt = await reserve_id(ctx, draft)
     await record_transition(ctx, attempt, outcome.state, outcome.headline, outcome.err_class)
+    await mark_for_notice(ctx, attempt)
     return await ctx.store.update_attempt(attempt.id, Attempt.mark_cleaned_up)
 
 

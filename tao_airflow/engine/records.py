@@ -56,3 +56,10 @@ async def record_lost_contact(ctx: Context, attempt: Attempt, error: TaoError) -
             if not is_known:
                 message = f"Contact was lost, and the job may still be running. {error}"
                 await record_transition(ctx, attempt, "UNKNOWN", message)
+
+
+async def mark_for_notice(ctx: Context, attempt: Attempt) -> None:
+    """Before a failed attempt counts as cleaned up, after which nothing else would lead the janitor to it."""
+    if ctx.settings.notify and attempt.role == Role.JOB and attempt.outcome and attempt.outcome.state == "ERROR":
+        with suppress(TaoError):
+            await ctx.store.call(ctx.store.blocking.notices.mark_unnoticed, attempt.id)

@@ -27,6 +27,7 @@ from tao_airflow.store.code import CodeStore
 from tao_airflow.store.folder import FolderBackend
 from tao_airflow.store.leases import LeaseStore
 from tao_airflow.store.ledger import Ledger
+from tao_airflow.store.notices import NoticeStore
 from tao_airflow.store.obstore_backend import ObstoreBackend
 from tao_airflow.store.s3 import S3Backend
 from tao_airflow.store.unknown_fields import with_unknown_fields
@@ -85,6 +86,7 @@ class Store:
             self._backend = backend or FolderBackend(self.folder, self_healing=[_QUEUE_KEY])
         self.code = CodeStore(self._backend, self.location)
         self.leases = LeaseStore(self._backend)
+        self.notices = NoticeStore(self._backend)
         self.ledger = Ledger(self._backend, self.location)
 
     @cached_property

@@ -15,6 +15,7 @@ from pathlib import Path
 import click
 
 from tao_airflow.compat.connections import detached_environment
+from tao_airflow.compat.webhooks import is_conn_id
 from tao_airflow.configuration import read_settings
 from tao_airflow.errors import TaoError, Unavailable
 from tao_airflow.state.attempt import Attempt
@@ -90,7 +91,8 @@ def background_afterwards(ids: list[str], log: LogFn) -> Iterator[None]:
 def hand_over(store: Store, subject: Attempt | Sweep) -> Path:
     """Returns its file, which is gone once the process has let go of it."""
     mlflow = (subject.job.get("tracking") or {}).get("mlflow")
-    environment = detached_environment(subject.cluster.conn_id, store.conn_id, mlflow)
+    webhook = notify if is_conn_id(notify := read_settings().notify) else None
+    environment = detached_environment(subject.cluster.conn_id, store.conn_id, mlflow, webhook)
     settings = sorted(item for item in environment.items() if item[0].startswith(_SETTINGS))
     digest = hashlib.sha256(repr((sys.executable, settings, subject.cluster_fingerprint)).encode()).hexdigest()
     folder = background_log().parent / "watching" / digest[:16]

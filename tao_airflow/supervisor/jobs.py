@@ -4,8 +4,8 @@ All that it knows is in the store. So any process can take over at any point, an
 """
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import AsyncExitStack, aclosing, suppress
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import AsyncExitStack, aclosing, contextmanager, nullcontext, suppress
 
 from tao_airflow.context import Context
 from tao_airflow.engine.helper_jobs.log_recovery import fill_gaps_again
@@ -14,6 +14,7 @@ from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.watching import watch_attempt
 from tao_airflow.errors import InvalidInput, Refused, TaoError
 from tao_airflow.reporting.mlflow.runs import tracking_meanwhile
+from tao_airflow.reporting.notices.site import notify_of_budget, notify_of_end, notifying_meanwhile
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.retry import needs_no_more_care
@@ -41,9 +42,11 @@ async def attempts_of(ctx: Context, job_id: str, log: LogFn, output: LogFn | Non
         while not needs_no_more_care(attempt):
             yield attempt
             if not is_onlooker:
-                attempt = await _launch_if_due(ctx, attempt.id, log)
+                with notifying_meanwhile(ctx, attempt.id, log):
+                    attempt = await _launch_if_due(ctx, attempt.id, log)
             yield attempt
-            await _watch(ctx, attempt, log, output)
+            with nullcontext() if is_onlooker else _notifying(ctx, attempt, log):
+                await _watch(ctx, attempt, log, output)
             attempt = await ctx.store.latest_attempt(attempt.id)
 
 
@@ -57,6 +60,15 @@ async def _launch_if_due(ctx: Context, job_id: str, log: LogFn) -> Attempt:
         if not (attempt := await ctx.store.attempt(attempt.id)).outcome:
             raise
         return attempt  # The refusal has ended it, and its record says why.
+
+
+@contextmanager
+def _notifying(ctx: Context, attempt: Attempt, log: LogFn) -> Iterator[None]:
+    notify_of_budget(ctx, attempt.team, log)
+    with notifying_meanwhile(ctx, attempt.id, log):
+        yield
+    notify_of_end(ctx, attempt.id, log)
+    notify_of_budget(ctx, attempt.team, log)
 
 
 async def _watch(ctx: Context, attempt: Attempt, log: LogFn, output: LogFn | None) -> None:

@@ -15,6 +15,7 @@ from tao_airflow.state import labels
 from tao_airflow.state.attempt import ClusterRef, Phase
 from tao_airflow.state.ids import is_id
 from tao_airflow.supervisor.gc_actions import GcAction, guarded
+from tao_airflow.supervisor.late_notices import send_late_notices
 
 
 class Leftovers:
@@ -27,6 +28,7 @@ class Leftovers:
             *await guarded("code", partial(self._ctx.store.call, self._delete_unused_code)),
             *await guarded("leases", self._delete_lapsed_leases),
             *await guarded("MLflow", self._catch_up_mlflow),
+            *await guarded("notices", partial(send_late_notices, self._ctx, dry_run=self._dry_run)),
         ]
 
     async def _delete_lapsed_leases(self) -> list[GcAction]:

@@ -18,6 +18,8 @@ from tao_airflow.errors import DamagedFile, Refused, RetryableError, Unavailable
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.sweeps import LoadedSweep
 from tao_airflow.reporting.mlflow.runs import track_briefly
+from tao_airflow.reporting.notices.contents import refusal_notice
+from tao_airflow.reporting.notices.site import notify, notify_of_end
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.state.attempt import Attempt, ClusterRef, Phase
 from tao_airflow.state.checks import Check
@@ -65,13 +67,20 @@ async def _require_preflight(ctx: Context, plan: Plan, log: LogFn) -> None:
     for each in checks:
         if each.status in ("warning", "unchecked"):
             log(f"Preflight {each}")
-    refuse_failures(checks)
+    try:
+        refuse_failures(checks)
+    except Refused as error:
+        notify(ctx, refusal_notice(plan.job.title, plan.user, plan.team, str(error), ctx.now()), log)
+        raise
 
 
 async def start(ctx: Context, attempt: Attempt, log: LogFn) -> None:
     """Takes it as far as it goes without a wait at the gate, so that a refusal reaches whoever asked."""
-    async with holding_lease(ctx, attempt.first_id):
-        attempt = await launching.launch_unless_blocked(ctx, attempt.id, log)
+    try:
+        async with holding_lease(ctx, attempt.first_id):
+            attempt = await launching.launch_unless_blocked(ctx, attempt.id, log)
+    finally:
+        notify_of_end(ctx, attempt.id, log)
     if attempt.is_at_gate:
         log(f"Job {attempt.id} waits at the gate. `tao-airflow queue` shows its place.")
 

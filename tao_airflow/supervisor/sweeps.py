@@ -11,6 +11,7 @@ from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.stopping import abort_on_refusal
 from tao_airflow.errors import TaoError
 from tao_airflow.reporting.mlflow.runs import track_briefly
+from tao_airflow.reporting.notices.site import notify_of_end
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.sweep import Sweep
@@ -35,9 +36,13 @@ async def look_after_sweep(ctx: Context, sweep_id: str, log: LogFn) -> Sweep:
     if not sweep.outcome:
         if not sweep.stop:
             await require_same_cluster(ctx, sweep)
+        if ctx.settings.notify:
+            with suppress(TaoError):
+                await ctx.store.call(ctx.store.blocking.notices.mark_unnoticed, sweep_id)
         async with holding_lease(ctx, sweep_id):
             with capacity_feed(ctx, sweep.cluster):
                 sweep = await TrialRunner(dataclasses.replace(ctx, shared_watches=True), sweep, log).run()
+        notify_of_end(ctx, sweep_id, log)
     if sweep.secret.name:
         await _delete_secret(ctx, sweep)
     await track_briefly(ctx, sweep_id, log)

@@ -70,7 +70,7 @@ def run_dag(
     environment = {f"AIRFLOW_VAR_{name.upper()}": value for name, value in (variables or {}).items()}
     with (
         tempfile.TemporaryDirectory() as store,
-        patch.dict(os.environ, environment | {"AIRFLOW__TAO__STORE": store}),
+        patch.dict(os.environ, environment | {"AIRFLOW__TAO__STORE": store, "AIRFLOW__TAO__NOTIFY": ""}),
         task_execution.resolving_xcoms(run.resolve),
     ):
         return run.run()

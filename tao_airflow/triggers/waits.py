@@ -10,6 +10,7 @@ import msgspec
 from tao_airflow.context import Context
 from tao_airflow.engine import launching
 from tao_airflow.errors import NeedsCredentials, NewerFormat
+from tao_airflow.reporting.notices.site import notifying_meanwhile
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.verdicts import wait_for_room
 from tao_airflow.state.attempt import ClusterRef, Phase
@@ -46,6 +47,13 @@ async def _for_room(ctx: Context, wait_for: WaitFor, log: LogFn) -> None:
     await wait_for_room(ctx, ClusterRef(*(wait_for.cluster or [])[:2]), msgspec.convert(wait_for.demand, Demand), log)
 
 
+async def _for_step(
+    step: Callable[[Context, str, LogFn], Awaitable[object]], ctx: Context, wait_for: WaitFor, log: LogFn
+) -> None:
+    with notifying_meanwhile(ctx, wait_for.job_id, log):
+        await step(ctx, wait_for.job_id, log)
+
+
 async def _for_end(ctx: Context, wait_for: WaitFor, log: LogFn) -> None:
     """Resuming a task takes seconds, so a retry that can start at once does that first."""
     async with _at_most(None) as limit, aclosing(attempts_of(ctx, wait_for.job_id, log, log)) as attempts:
@@ -68,8 +76,8 @@ async def _at_most(seconds: float | None) -> AsyncIterator[asyncio.Timeout]:
 
 _WAITS: dict[str, Callable[[Context, WaitFor, LogFn], Awaitable[object]]] = {
     "capacity": _for_room,
-    "gate": lambda ctx, it, log: launching.wait_at_gate(ctx, it.job_id, log),
-    "preparation": lambda ctx, it, log: launching.run_prerequisites(ctx, it.job_id, log),
+    "gate": partial(_for_step, launching.wait_at_gate),
+    "preparation": partial(_for_step, launching.run_prerequisites),
     "end": _for_end,
     "sweep": lambda ctx, it, log: look_after_sweep(ctx, it.job_id, log),
 }

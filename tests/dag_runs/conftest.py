@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.airflow_api import query
+from tests.support.airflow_api import add_connection, query
 from tests.support.preload import preload
 from tests.support.tao import least_privileged_kubeconfig
+from tests.support.webhook import serving_webhook
 
 _HERE = Path(__file__).parent
 _SHARING = ("test_exactly_once.py", "test_examples.py", "test_stops.py", "test_sweeps.py", "test_tasks.py")
@@ -40,7 +41,14 @@ def statsd():
 
 
 @pytest.fixture(scope="package")
-def airflow(sandbox, statsd, tmp_path_factory):
+def webhooks():
+    """By the id of their Connections."""
+    with serving_webhook() as site, serving_webhook() as team:
+        yield {"site_chat": site, "team_chat": team}
+
+
+@pytest.fixture(scope="package")
+def airflow(sandbox, statsd, webhooks, tmp_path_factory):
     """A real Airflow on the example DAGs and on those in `dags/` here. Jobs run in the sandbox's namespace `tao`."""
     from tao_airflow_sandbox.airflow_local import LocalAirflow
 
@@ -54,6 +62,7 @@ def airflow(sandbox, statsd, tmp_path_factory):
     environment = sandbox.environment() | {
         "KUBECONFIG": str(least_privileged_kubeconfig(sandbox, "tao", home / "kubeconfig")),
         "AIRFLOW__TAO__STORE": str(home / "store"),
+        "AIRFLOW__TAO__NOTIFY": "site_chat",
         "AIRFLOW__CORE__PARALLELISM": "16",
         "AIRFLOW__METRICS__STATSD_ON": "True",
         "AIRFLOW__METRICS__STATSD_HOST": "127.0.0.1",
@@ -64,7 +73,9 @@ def airflow(sandbox, statsd, tmp_path_factory):
         for path in (home / "dags").glob("*.py"):
             running.wait_until(lambda name=path.name: query(running, _PARSED, name, name), f"{path.name} to be parsed")
         running.kill("dag-processor")  # It would only use the CPU.
-        running.metrics = statsd[1]
+        running.metrics, running.webhooks = statsd[1], webhooks
+        for conn_id, server in webhooks.items():
+            add_connection(running, conn_id, "http", password=server.url)
         yield running
 
 

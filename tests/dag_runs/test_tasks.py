@@ -19,6 +19,7 @@ from tests.support.airflow_api import IS_AIRFLOW_3_2, Run, add_connection, query
 from tests.support.dag_cases import CONNECTION_CANARY, SECRETS, TRAINER, VARIABLE_CANARY
 from tests.support.tiers import extended
 from tests.support.waiting import eventually
+from tests.support.webhook import TOKEN
 
 pytestmark = [pytest.mark.together, pytest.mark.timeout(1800)]
 CRASH = """echo 'Traceback (most recent call last):'; echo '  File "train.py", line 9'; echo 'KeyError: 17'; exit 1"""
@@ -181,13 +182,25 @@ def test_a_printed_credential_is_nowhere_in_airflow_or_the_store(dag_cases):
         assert case.wait() == "failed"
         assert (case.folder / "seen").read_text() == f"{CONNECTION_CANARY} {VARIABLE_CANARY}\n"
         assert "*** ***" in case.log()
+        assert_told_once(dag_cases.airflow, *case.job_ids())
 
     token = json.loads(dag_cases.kubeconfig)["users"][0]["user"]["token"]
-    assert files_holding(dag_cases.airflow.home, CONNECTION_CANARY) == []
+    assert files_holding(dag_cases.airflow.home, CONNECTION_CANARY, TOKEN) == []
     # Airflow 3.2's audit log keeps a Variable's value and a Connection's extras, from the requests that made them.
     audit_log = {"airflow.db", "airflow.db-wal"} if IS_AIRFLOW_3_2 else set()
     assert set(files_holding(dag_cases.airflow.home, VARIABLE_CANARY)) <= audit_log
     assert set(files_holding(dag_cases.airflow.home, token)) - audit_log == {"kubeconfig"}
+
+
+def assert_told_once(airflow, job_id):
+    """The task's notifiers post to the site's Connection, and then to the team's."""
+
+    def told(conn_id):
+        return [post["text"] for post in airflow.webhooks[conn_id].posts if job_id in post["text"]]
+
+    [text] = eventually(lambda: told("site_chat") and told("team_chat"), 600, "the notices")
+    assert (told("site_chat"), "c4nary" in text) == ([text], False)
+    assert re.match(rf"(?s)Job {job_id} failed\n.*KeyError: 17.*\nFix: .*\nOwner: \w+ · Team: default · Task: ", text)
 
 
 def files_holding(home, *words):

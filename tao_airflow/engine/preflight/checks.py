@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Sequence
 
+from tao_airflow.compat.webhooks import find_webhook
 from tao_airflow.context import Context
 from tao_airflow.engine.diagnosis.log_rules import load_rules
 from tao_airflow.engine.helper_jobs.path_probe import ProbeKeys, probe_paths
@@ -14,7 +15,7 @@ from tao_airflow.engine.preflight.store import check_janitor, check_store
 from tao_airflow.engine.preflight.teams import check_team
 from tao_airflow.engine.secret_values import withheld_key
 from tao_airflow.engine.submission import too_old_for
-from tao_airflow.errors import InvalidInput, MissingConnection, MissingSecretValue, PreflightMayPass, Refused
+from tao_airflow.errors import InvalidInput, MissingConnection, MissingSecretValue, PreflightMayPass, Refused, TaoError
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.api import Api
@@ -46,6 +47,7 @@ async def preflight(
             asyncio.to_thread(check_store, ctx.store.blocking, ctx.settings),
             asyncio.to_thread(check_janitor, ctx.store.blocking, ctx.now()),
             asyncio.to_thread(_failure_rules, ctx.settings.failure_rules),
+            asyncio.to_thread(_notify, ctx.settings.notify),
             check_team(ctx, plan),
             exists("namespace", f"Namespace {namespace}", api.get("Namespace", None, namespace), fix),
             _permissions(api, namespace, job),
@@ -121,6 +123,14 @@ def _failure_rules(path: str) -> list[Check]:
         return [Check("failure rules", "passed", f"{path} can be used.")] if path and load_rules(path) else []
     except InvalidInput as error:
         return [Check("failure rules", "warning", str(error))]
+
+
+def _notify(conn_id: str) -> list[Check]:
+    """Never a failure, since no job is to depend on notices."""
+    try:
+        return [Check("notices", "passed", f"{find_webhook(conn_id)} has a URL, not tried.")] if conn_id else []
+    except TaoError as error:
+        return [Check("notices", "warning", f"No notice can be sent from here. {error}")]
 
 
 async def _claim(api: Api, namespace: str, name: str) -> list[Check]:

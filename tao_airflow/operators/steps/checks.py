@@ -21,6 +21,7 @@ from tao_airflow.loading.teams import load_teams
 from tao_airflow.operators.steps.execution import Execution
 from tao_airflow.pod.manifests import lint_manifest
 from tao_airflow.pod.templates import as_yaml
+from tao_airflow.reporting.notices.site import notify_of_end
 from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
@@ -94,6 +95,7 @@ class CheckSteps:
         instance, outcome = self._run.context["ti"], Outcome("ERROR", reason, message, err_class="ERR_PROGRAM")
         with suppress(TaoError):
             refused = await record_refusal(self._run.ctx, plan, f"refused/{instance.id}", task_ref(instance), outcome)
+            notify_of_end(self._run.ctx, refused.id, self._run.log)
             await self._run.push(job_id=refused.id)
 
     async def wait_for_room(self, plan: Plan) -> CapacityVerdict:

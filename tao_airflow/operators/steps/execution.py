@@ -18,9 +18,10 @@ from airflow.sdk.exceptions import AirflowException, AirflowFailException, Airfl
 from tao_airflow.addresses import SAVED_LINK
 from tao_airflow.compat.task_runner import after_deferral
 from tao_airflow.context import Context, open_context
-from tao_airflow.errors import Refused, RetryableError, TaoError, Unavailable
+from tao_airflow.errors import PermanentError, Refused, RetryableError, TaoError, Unavailable
 from tao_airflow.job.requester import Requester
 from tao_airflow.operators.steps.hand_off import stop_in_subprocess, wait_for_trigger_start
+from tao_airflow.reporting.notices.site import notify_of_end
 from tao_airflow.state.attempt import TaskRef
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.lease import Host
@@ -160,6 +161,8 @@ class Execution:
                 if interrupt == "timeout":
                     await self._time_out()
                 return None
+            if self.job_id and isinstance(work.exception(), PermanentError):
+                notify_of_end(self.ctx, self.job_id, self.log)
             return work.result()
 
     @property

@@ -17,6 +17,7 @@ from tao_airflow import (
     TaoJobOperator,
     TaoJobSensor,
     TaoJobTaskGroup,
+    TaoNotifier,
     TaoOpenRecordOperator,
     TaoSubmitJobOperator,
     TaoSweepOperator,
@@ -24,6 +25,7 @@ from tao_airflow import (
 
 JOB = "{{ dag_run.conf.job }}"
 MODEL = Asset("trained_model")
+NOTIFIERS = [TaoNotifier("site_chat"), TaoNotifier("team_chat")]
 TIMEOUT = timedelta(seconds=60)
 
 
@@ -114,7 +116,7 @@ for mode, deferrable in {"deferred": True, "blocking": False}.items():
     for suffix, limit in {"": None, "_timeout": TIMEOUT}.items():
         options = {"job": JOB, "deferrable": deferrable, "execution_timeout": limit}
         with case(f"operator_{mode}{suffix}", dagrun_timeout=timedelta(hours=1)):
-            TaoJobOperator(task_id="train", pre_execute=interrupt, **options)
+            TaoJobOperator(task_id="train", pre_execute=interrupt, on_failure_callback=NOTIFIERS, **options)
         if wanted(f"group_{mode}{suffix}"):
             with case(f"group_{mode}{suffix}", dagrun_timeout=timedelta(hours=1)):
                 TaoJobTaskGroup("train", overrides={"nccl_probe": False}, **options)

@@ -1,0 +1,97 @@
+"""The notices of `[tao] notify`. They go out beside the care of jobs, which never waits for them."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+
+from tao_airflow.context import Context
+from tao_airflow.engine.budgets import budget_of
+from tao_airflow.loading.teams import load_teams
+from tao_airflow.reporting.notices.contents import budget_notices, end_notice, live_notices
+from tao_airflow.reporting.notices.sending import deliver, describe, save
+from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.ids import is_sweep_id
+from tao_airflow.state.notice import NOTICE_SECONDS, Letter, Notice
+from tao_airflow.state.sweep import Sweep
+from tao_airflow.state.updates import LogFn
+
+_EVERY_SECONDS = 120.0
+Saving = Callable[[], Awaitable[list[Letter]]]
+
+
+def notify(ctx: Context, notice: Notice, log: LogFn) -> None:
+    _send_later(ctx, partial(save, ctx, ctx.settings.notify, [notice]), log)
+
+
+def notify_of_end(ctx: Context, either_id: str, log: LogFn) -> None:
+    """For an attempt or a sweep. Nothing is sent if it has not ended, or ended well."""
+    _send_later(ctx, partial(save_end, ctx, either_id), log)
+
+
+def notify_of_budget(ctx: Context, team: str, log: LogFn) -> None:
+    _send_later(ctx, partial(save_budgets, ctx, team), log)
+
+
+@contextlib.contextmanager
+def notifying_meanwhile(ctx: Context, job_id: str, log: LogFn) -> Iterator[None]:
+    """Of a long wait and of idle GPUs. Each is tried once."""
+    tried: set[str] = set()
+
+    async def save_news() -> list[Letter]:
+        news = [each for each in notices_of(ctx, await ctx.store.attempt(job_id)) if each.key not in tried]
+        letters = await save(ctx, ctx.settings.notify, news)
+        tried.update(each.key for each in news)
+        return letters
+
+    async def keep_looking() -> None:
+        while True:
+            await asyncio.sleep(min(_EVERY_SECONDS, max(ctx.settings.notify_after_waiting, 1)))
+            await _send(ctx, save_news, log)
+
+    task = asyncio.create_task(keep_looking()) if ctx.settings.notify else None
+    try:
+        yield
+    finally:
+        if task:
+            task.cancel()
+
+
+def notices_of(ctx: Context, attempt: Attempt) -> list[Notice]:
+    return live_notices(attempt, ctx.now(), ctx.settings.notify_after_waiting)
+
+
+async def save_end(ctx: Context, either_id: str) -> list[Letter]:
+    store, letters = ctx.store, []
+    subject: Attempt | Sweep | None
+    if is_sweep_id(either_id):
+        is_kept = await store.call(store.blocking.has_sweep, either_id)
+        subject = await store.sweep(either_id) if is_kept else None
+    else:
+        subject = await store.find_attempt(either_id)
+    if subject and not subject.ended_at:
+        return []
+    if subject and ctx.now() - (subject.ended_at or 0) < NOTICE_SECONDS and (notice := end_notice(subject)):
+        letters = await save(ctx, ctx.settings.notify, [notice])
+    await store.call(store.blocking.notices.mark_noticed, either_id)
+    return letters
+
+
+async def save_budgets(ctx: Context, only_team: str | None = None) -> list[Letter]:
+    teams = (await asyncio.to_thread(load_teams, ctx.settings.teams)).teams
+    names = [name for name, team in teams.items() if team.gpu_hours_per_month and only_team in (None, name)]
+    budgets = [await budget_of(ctx, name) for name in names]
+    return await save(ctx, ctx.settings.notify, [notice for each in budgets for notice in budget_notices(each)])
+
+
+def _send_later(ctx: Context, saving: Saving, log: LogFn) -> None:
+    if ctx.settings.notify:
+        ctx.start_errand(_send(ctx, saving, log))
+
+
+async def _send(ctx: Context, saving: Saving, log: LogFn) -> None:
+    try:
+        for letter in await saving():
+            await deliver(ctx, letter)
+    except Exception as error:
+        log(f"Warning: a notice is left to the janitor, or to `tao-airflow gc`. {describe(error)}")
