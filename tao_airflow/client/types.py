@@ -33,12 +33,15 @@ class JobStatus(TypedDict):
     id: str
     name: str | None
     tags: dict[str, str]
+    owner: str | None
+    team: str | None
     state: State
     err_class: ErrClass | None
     reason: str | None
     message: str
     suggestion: str | None
     position: int | None
+    likely_start: str | None
     rank: int | None
     node: str | None
     exit_code: int | None
@@ -75,8 +78,11 @@ class QueuePlace(TypedDict):
     position: int
     priority: int
     since: str
+    owner: str | None
+    team: str
     cluster: str
     reason: str
+    likely_start: str | None
 
 
 class Curves(TypedDict):

@@ -87,6 +87,8 @@ async def passages(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncGenerator
         if not _is_before_gate(attempt := await ctx.store.attempt(attempt.id)):
             await leave_gate(ctx, attempt)
             break
+        if entry.priority != (attempt.job.get("priority") or 0):  # It was changed since the attempt was last read.
+            await take_priority(ctx, attempt)
         if entry.admitted_at:
             yield await _admit(ctx, attempt, entry, CapacityVerdict("now", entry.reason), log)
             return
@@ -99,8 +101,6 @@ async def passages(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncGenerator
                     or await _avoids_others(ctx, attempt, standing)
                 ):
                     break
-                if standing.entry.priority != (attempt.job.get("priority") or 0):
-                    attempt = await ctx.store.attempt(attempt.id)  # It must join with that, should its entry be lost.
                 passage = await _passage_at(ctx, attempt, standing, progress)
                 if passage.must_wait and standing.claim == Claim.GUARANTEE:
                     await reclaimer.reclaim(attempt, standing.cluster)
@@ -182,6 +182,11 @@ async def wait_to_grow(ctx: Context, attempt: Attempt, nodes: list[str]) -> int:
             async for standing in news:
                 if standing.entry.admitted_at:
                     return len(standing.entry.nodes) or 1
+
+
+async def take_priority(ctx: Context, attempt: Attempt) -> None:
+    priority = attempt.job.get("priority") or 0
+    await ctx.store.update_queue(lambda queue, _: queue.prioritize(attempt.first_id, priority), ctx.now)
 
 
 async def note_size(ctx: Context, attempt: Attempt, pods: int) -> None:

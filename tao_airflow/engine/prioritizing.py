@@ -3,7 +3,7 @@
 import asyncio
 
 from tao_airflow.context import Context
-from tao_airflow.engine.admitting import uses_gate
+from tao_airflow.engine.admitting import take_priority, uses_gate
 from tao_airflow.errors import InvalidInput, Refused
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.teams import load_teams
@@ -24,5 +24,5 @@ async def prioritize(ctx: Context, job_id: str, priority: int) -> Attempt:
     if most is not None and priority > most:
         raise Refused(f"Team {attempt.team}'s max_priority is {most}, so {priority} is too high. Nothing was changed.")
     attempt = await ctx.store.update_attempt(attempt.id, Attempt.prioritize, priority)
-    await ctx.store.update_queue(lambda queue, _: queue.prioritize(attempt.first_id, priority), ctx.now)
+    await take_priority(ctx, attempt)
     return attempt

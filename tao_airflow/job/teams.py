@@ -27,7 +27,9 @@ def _amount(least: float) -> BeforeValidator:
 
 def _without_blanks(part: Any) -> Any:
     """In YAML a key with nothing after it is null."""
-    return {key: value for key, value in part.items() if value is not None} if isinstance(part, dict) else part or {}
+    if isinstance(part, dict):
+        return {key: value for key, value in part.items() if value is not None}
+    return {} if part is None else part
 
 
 _Names = Annotated[list[values.ShortLine], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)]

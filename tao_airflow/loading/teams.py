@@ -26,7 +26,9 @@ def load_teams(path: str) -> Teams:
 def _parse(data: bytes, path: str) -> Teams:
     document = parse_document(data, path, keep_text=lambda at: len(at) > 2 and at[2] in ("dags", "users"))
     # Editors find a schema by the first key; the second is a place for YAML anchors.
-    fields = {key: part or {} for key, part in document.items() if not str(key).startswith(("$schema", "x-"))}
+    fields = {
+        key: part for key, part in document.items() if part is not None and not str(key).startswith(("$schema", "x-"))
+    }
     teams, subject = Teams.__new__(Teams), f"[tao] teams ({path})"
     raise_if_errors(subject, validate_into(teams, fields).values())
     contradictions = (

@@ -116,7 +116,7 @@ def _read_text(text: str, name: str, keep_text: KeepText) -> dict[Any, Any]:
         document = _resolve_scalars(_reader(name, text)(text), keep_text)
         if not isinstance(document, dict):
             found = "is empty" if document is None else "holds no mapping at its top"
-            raise Malformed(f"it {found}. Write keys with their values, such as `image: ...`.")
+            raise Malformed(f"it {found}. Write keys with their values, as in `key: value`.")
         return document
     except Malformed as error:
         line = "".join(text.split("\n")[(error.line or 1) - 1 :][:1])

@@ -24,9 +24,12 @@ def borrowers_of(queue: GateQueue, this: Round, now: float) -> list[str]:
 def choose_victims(queue: GateQueue, this: Round, key: str, losses: Mapping[str, float], now: float) -> list[str]:
     """Of those in `losses`, and none unless they are enough. The jobs ahead of it are served first, in thought."""
     ahead = this.waiters[: next((at + 1 for at, waiter in enumerate(this.waiters) if waiter.id == key), 0)]
-    decisions = schedule(ahead, this.pools, now)
     room, in_vain = _Room(queue, this, now), set[str]()
     candidates = sorted(losses.keys() & borrowers_of(queue, this, now), key=lambda job_id: (losses[job_id], job_id))
+    decisions = schedule(ahead, this.pools, now)
+    for waiter in ahead:
+        if isinstance(decision := decisions[waiter.id], Admitted) and waiter.shape.nodes:
+            room.occupy(decision.nodes, waiter.shape.nodes.takes)
     for waiter in ahead:
         decision, need = decisions[waiter.id], waiter.shape.nodes
         if isinstance(decision, Admitted) or decision.by_quota or decision.by_others or not need:
@@ -49,9 +52,11 @@ class _Room:
         self._free = {name: dict(pool.free) for name, pool in this.pools.items()}
         self._takes = defaultdict[str, list[tuple[str, Amounts]]](list)
         for pool in this.pools.values():
-            for holder in pool.holders:
+            for holder in (holder for holder in pool.holders if holder.is_ours):
                 self._takes[holder.name.removeprefix("job ")].append((pool.name, holder.takes))
-        self._gone = queue.holdings.keys() - queue.gpu_holders().keys()
+        # Pods outlast their holding by a moment, in which no further job must be stopped for their room.
+        reserved = {entry.job_id for entry in this.entries.values() if entry.admitted_at and not entry.submitted}
+        self._gone = self._takes.keys() - reserved - queue.gpu_holders().keys()
         for job_id in self._gone:
             self._move(job_id, 1)
 
@@ -86,9 +91,12 @@ class _Room:
         if not is_enough:
             return None
         self._gone.update(victims)
-        for name in sorted(pods.elements(), key=pods.__getitem__)[: need.count]:
-            add(self._free[name], {resource: -amount for resource, amount in need.takes.items()})
+        self.occupy(sorted(pods.elements(), key=pods.__getitem__)[: need.count], need.takes)
         return victims
+
+    def occupy(self, nodes: list[str], takes: Amounts) -> None:
+        for name in nodes:
+            add(self._free[name], {resource: -amount for resource, amount in takes.items()})
 
     def _move(self, job_id: str, sign: int) -> set[str]:
         for name, takes in self._takes[job_id]:

@@ -48,7 +48,7 @@ function Diagnosis({ job }) {
     job.exit_code != null && `exit code ${job.exit_code}`,
   ];
   return html`<section class="notice state-${job.state}" aria-label="Diagnosis">
-    <p>${job.reason && html`<strong>${job.reason}: </strong>`}${job.message}${job.position && ` Position ${job.position} in the queue.`} <span class="muted small">${facts.filter(Boolean).join(" · ")}</span></p>
+    <p>${job.reason && html`<strong>${job.reason}: </strong>`}${job.message}${job.position && ` Position ${job.position} in the queue.`}${job.likely_start && ` Likely to start by ${new Date(job.likely_start).toLocaleString()}.`} <span class="muted small">${facts.filter(Boolean).join(" · ")}</span></p>
     ${job.suggestion && html`<p><strong>Fix: </strong>${job.suggestion}</p>`}
     ${job.warnings.map((warning) => html`<p><strong>Warning: </strong>${warning}</p>`)}
     ${job.log_lines.length > 0 && html`<pre tabindex="0" aria-label="Evidence from the log">${job.log_lines.join("\n")}</pre>`}
