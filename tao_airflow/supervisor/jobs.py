@@ -14,12 +14,12 @@ from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.watching import watch_attempt
 from tao_airflow.errors import InvalidInput, Refused, TaoError
 from tao_airflow.reporting.mlflow.runs import tracking_meanwhile
-from tao_airflow.reporting.notices.site import notify_of_budget, notify_of_end, notifying_meanwhile
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.retry import needs_no_more_care
 from tao_airflow.state.updates import LogFn
 from tao_airflow.supervisor.leases import holding_lease
+from tao_airflow.supervisor.notices import notify_of_budget, notify_of_end, notifying_meanwhile
 
 
 async def look_after_job(ctx: Context, job_id: str, log: LogFn, output: LogFn | None = None) -> None:

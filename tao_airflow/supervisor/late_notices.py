@@ -6,10 +6,10 @@ from functools import partial
 
 from tao_airflow.context import Context
 from tao_airflow.errors import Refused
-from tao_airflow.reporting.notices import site
 from tao_airflow.reporting.notices.sending import deliver, describe, save
 from tao_airflow.state.notice import Letter
 from tao_airflow.supervisor.gc_actions import GcAction
+from tao_airflow.supervisor.notices import notices_of, save_budgets, save_end
 
 _PAUSE_SECONDS = 1.0  # Slack takes one message a second.
 _MAX_POSTS = 60  # In one run.
@@ -45,13 +45,13 @@ async def send_late_notices(ctx: Context, *, dry_run: bool) -> list[GcAction]:
 async def _save_missing(ctx: Context) -> list[GcAction]:
     async def save_live(job_id: str) -> list[Letter]:
         attempt = await ctx.store.find_attempt(job_id)
-        return await save(ctx, ctx.settings.notify, site.notices_of(ctx, attempt) if attempt else [])
+        return await save(ctx, ctx.settings.notify, notices_of(ctx, attempt) if attempt else [])
 
     ended = await ctx.store.call(ctx.store.blocking.notices.unnoticed_ids)
     work: list[Callable[[], Awaitable[list[Letter]]]] = [
-        *(partial(site.save_end, ctx, either_id) for either_id in ended),
+        *(partial(save_end, ctx, either_id) for either_id in ended),
         *(partial(save_live, job_id) for job_id in await ctx.store.active_ids()),
-        partial(site.save_budgets, ctx),
+        partial(save_budgets, ctx),
     ]
     results = await asyncio.gather(*(each() for each in work), return_exceptions=True)
     problems = sorted({describe(each) for each in results if isinstance(each, Exception)})

@@ -19,7 +19,6 @@ from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.sweeps import LoadedSweep
 from tao_airflow.reporting.mlflow.runs import track_briefly
 from tao_airflow.reporting.notices.contents import refusal_notice
-from tao_airflow.reporting.notices.site import notify, notify_of_end
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.state.attempt import Attempt, ClusterRef, Phase
 from tao_airflow.state.checks import Check
@@ -29,6 +28,7 @@ from tao_airflow.state.reasons import Reason
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.state.updates import LogFn
 from tao_airflow.supervisor.leases import holding_lease
+from tao_airflow.supervisor.notices import notify, notify_of_end
 from tao_airflow.supervisor.supervising import supervise
 from tao_airflow.supervisor.sweeps import ensure_sweeps_secret, look_after_sweep
 from tao_airflow.supervisor.trial_runner import optuna_search

@@ -11,12 +11,12 @@ from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.stopping import abort_on_refusal
 from tao_airflow.errors import TaoError
 from tao_airflow.reporting.mlflow.runs import track_briefly
-from tao_airflow.reporting.notices.site import notify_of_end
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.state.updates import LogFn, no_log
 from tao_airflow.supervisor.leases import holding_lease
+from tao_airflow.supervisor.notices import notify_of_end
 from tao_airflow.supervisor.trial_runner import TrialRunner
 
 _ONLOOKER_POLL_SECONDS, _CLEANUP_SECONDS = 2.0, 10.0

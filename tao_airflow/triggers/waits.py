@@ -10,7 +10,6 @@ import msgspec
 from tao_airflow.context import Context
 from tao_airflow.engine import launching
 from tao_airflow.errors import NeedsCredentials, NewerFormat
-from tao_airflow.reporting.notices.site import notifying_meanwhile
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.verdicts import wait_for_room
 from tao_airflow.state.attempt import ClusterRef, Phase
@@ -18,6 +17,7 @@ from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.updates import LogFn
 from tao_airflow.supervisor.jobs import attempts_of
+from tao_airflow.supervisor.notices import notifying_meanwhile
 from tao_airflow.supervisor.supervising import stop_job_or_sweep, through_outages
 from tao_airflow.supervisor.sweeps import look_after_sweep
 from tao_airflow.triggers.wait_for import WaitFor

@@ -14,12 +14,12 @@ from tao_airflow.configuration import read_settings
 from tao_airflow.context import open_context
 from tao_airflow.engine.preflight import checks
 from tao_airflow.errors import InvalidInput, Refused
-from tao_airflow.reporting.notices import site
 from tao_airflow.state.lease import Host
 from tao_airflow.state.notice import Notice
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.store.store import Store
 from tao_airflow.supervisor.late_notices import send_late_notices
+from tao_airflow.supervisor.notices import notify, notify_of_end
 from tests.support.stored_jobs import add_job
 from tests.support.webhook import TOKEN, serving_webhook, titles
 
@@ -50,7 +50,7 @@ def in_a_process(step):
 
 def send(notice=NOTICE):
     async def step(ctx, log):
-        site.notify(ctx, notice, log)
+        notify(ctx, notice, log)
 
     return in_a_process(step)
 
@@ -156,7 +156,7 @@ def add_failed(job_id, reason="Crash", retried_by=None):
 
 def test_the_notifier_says_the_same_and_repeats_nothing_to_the_same_connection(chat):
     async def of_the_site(ctx, log):
-        site.notify_of_end(ctx, "broken", log)
+        notify_of_end(ctx, "broken", log)
 
     add_failed("broken")
     in_a_process(of_the_site)

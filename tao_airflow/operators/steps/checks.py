@@ -21,13 +21,13 @@ from tao_airflow.loading.teams import load_teams
 from tao_airflow.operators.steps.execution import Execution
 from tao_airflow.pod.manifests import lint_manifest
 from tao_airflow.pod.templates import as_yaml
-from tao_airflow.reporting.notices.site import notify_of_end
 from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
+from tao_airflow.supervisor.notices import notify_of_end
 from tao_airflow.triggers.task_state import task_ref
 from tao_airflow.triggers.wait_for import WaitFor
 

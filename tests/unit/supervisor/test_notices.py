@@ -233,7 +233,8 @@ def test_nothing_is_read_or_written_without_the_setting_and_setting_it_tells_of_
     assert chat.tries == 0
 
 
-def test_a_kill_at_any_of_its_calls_loses_no_notice_and_repeats_none(chat):
+@pytest.mark.parametrize("kind", ["kill", "lost reply"])
+def test_a_fault_at_any_of_its_calls_loses_no_notice_and_repeats_none(chat, kind):
     async def scenario(world):
         notifying(world)
         with world.without_faults():
@@ -245,8 +246,7 @@ def test_a_kill_at_any_of_its_calls_loses_no_notice_and_repeats_none(chat):
 
     calls = simulate(scenario).faults.calls
     ours = [at for at, call in enumerate(calls) if "notices" in call]
-    for kind in ("kill", "lost reply"):
-        for at in (ours[0] - 1, ours[1] - 1, *ours):
-            chat.posts.clear()
-            simulate(scenario, Faults(kind, at))
-            assert len(chat.posts) == 1, (kind, at, calls[at])
+    for at in (ours[0] - 1, ours[1] - 1, *ours):
+        chat.posts.clear()
+        simulate(scenario, Faults(kind, at))
+        assert len(chat.posts) == 1, (kind, at, calls[at])
