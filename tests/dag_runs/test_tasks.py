@@ -146,6 +146,7 @@ def test_a_program_error_is_explained_and_never_retried(dag_cases, form):
     error = case.log(case.watcher).partition("AirflowFailException: ")[2]
     assert re.match(rf"Job {job_id}: ERROR \[ERR_PROGRAM\] \w+: .*KeyError: 17.* \(rank 0 on gpu-\d\)\n", error)
     assert re.search(r"\n  \| KeyError: 17\nFix: \w", error)
+    assert len(eventually(lambda: told(dag_cases.airflow, "site_chat", job_id), 600, "the site's notice")) == 1
     if form.startswith("group"):
         assert [case.task(f"train.{step}")["state"] for step in ("archive", "cleanup")] == ["success"] * 2
         assert "To train again" not in error
@@ -192,14 +193,16 @@ def test_a_printed_credential_is_nowhere_in_airflow_or_the_store(dag_cases):
     assert set(files_holding(dag_cases.airflow.home, token)) - audit_log == {"kubeconfig"}
 
 
+def told(airflow, conn_id, job_id):
+    return [post["text"] for post in airflow.webhooks[conn_id].posts if job_id in post["text"]]
+
+
 def assert_told_once(airflow, job_id):
     """The task's notifiers post to the site's Connection, and then to the team's."""
-
-    def told(conn_id):
-        return [post["text"] for post in airflow.webhooks[conn_id].posts if job_id in post["text"]]
-
-    [text] = eventually(lambda: told("site_chat") and told("team_chat"), 600, "the notices")
-    assert (told("site_chat"), "c4nary" in text) == ([text], False)
+    [text] = eventually(
+        lambda: told(airflow, "site_chat", job_id) and told(airflow, "team_chat", job_id), 600, "the notices"
+    )
+    assert (told(airflow, "site_chat", job_id), "c4nary" in text) == ([text], False)
     assert re.match(rf"(?s)Job {job_id} failed\n.*KeyError: 17.*\nFix: .*\nOwner: \w+ · Team: default · Task: ", text)
 
 
