@@ -22,6 +22,7 @@ CASES = (
     "gate",
     "joining",
     "sharing",
+    "teams",
     "shipping",
     "big_log",
     "recovery",

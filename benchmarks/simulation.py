@@ -23,6 +23,7 @@ class Job:
     seconds: float
     limit: float = math.inf  # Its run_timeout.
     priority: int = 0
+    team: str = ""
 
     @property
     def pods(self) -> int:
@@ -60,6 +61,7 @@ class Simulation:
     waiting: list[Job] = field(default_factory=list)
     running: dict[str, tuple[Job, list[str]]] = field(default_factory=dict)
     started: dict[str, float] = field(default_factory=dict)
+    leads_since: dict[str, float] = field(default_factory=dict)
     round_seconds: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -81,24 +83,36 @@ class Simulation:
                 if not self.running.pop(job.id, None):
                     self.waiting.append(job)
             self.waiting.sort(key=lambda job: (-job.priority, job.arrives))
-            decisions = self._decide()
+            decisions = self.decide()
             if on_round:
                 on_round(decisions)
-            for job in self.waiting:
-                if isinstance(decision := decisions[job.id], Admitted):
-                    self.running[job.id], self.started[job.id] = (job, decision.nodes), self.now
-                    heapq.heappush(events, (self.now + job.seconds, order[job.id], job))
+            for job in self.start(decisions):
+                heapq.heappush(events, (self.now + job.seconds, order[job.id], job))
             self.waiting = [job for job in self.waiting if job.id not in self.started]
         return self.now
 
-    def _decide(self) -> dict[str, Admitted | Blocked]:
+    def start(self, decisions: dict[str, Admitted | Blocked]) -> list[Job]:
+        """Returns those that were admitted."""
+        for job in self.waiting:
+            if isinstance(decision := decisions[job.id], Admitted):
+                self.running[job.id], self.started[job.id] = (job, decision.nodes), self.now
+            elif decision.idles_gpus:
+                self.leads_since.setdefault(job.id, self.now)
+        return [job for job in self.waiting if job.id in self.started]
+
+    def drains(self, job: Job) -> float:
+        return math.inf
+
+    def decide(self) -> dict[str, Admitted | Blocked]:
         began = time.perf_counter()
         pools = {name: Pool(name, {GPU: GPUS_PER_NODE}) for name in self._names}
         for job, nodes in self.running.values():
             ends_at = None if math.isinf(job.limit) else self.started[job.id] + job.limit
             for node in nodes:
                 pools[node].give(Holder(job.id, {GPU: job.gpus_a_pod}, True, ends_at))
-        waiters = [Waiter(job.id, self._shape(job.pods, job.gpus_a_pod), job.limit) for job in self.waiting]
+        waiters = [
+            Waiter(job.id, self._shape(job.pods, job.gpus_a_pod), job.limit, self.drains(job)) for job in self.waiting
+        ]
         decisions = schedule(waiters, pools, self.now)
         self.round_seconds.append(time.perf_counter() - began)
         return decisions

@@ -1,5 +1,6 @@
 """The order in which the jobs that wait on one cluster get their turn."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -78,6 +79,14 @@ def line_of(queue: GateQueue, entries: dict[str, QueueEntry], now: float) -> dic
                 (entry.grows, claim == Claim.OVER_BUDGET, -entry.class_priority, claim, turn, entry.since, key)
             )
     return {key: claim for *_, claim, _, _, key in sorted(places)}
+
+
+def drains(leads_since: float | None, now: float) -> int:
+    """For how many times its pods nodes are emptied. To empty them all for each large job idles a tenth of the GPUs.
+
+    It grows without bound, since one long job can block a node for days.
+    """
+    return 1 + int(math.log2(1 + max(now - (leads_since or now), 0) / _LEADING_SECONDS))
 
 
 def waiting_jobs(queue: GateQueue, now: float) -> Waiting:

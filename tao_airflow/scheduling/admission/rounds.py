@@ -9,7 +9,7 @@ from tao_airflow.scheduling.admission.pools import JudgedDemand, pools_of
 from tao_airflow.scheduling.admission.schedule import Holder, Need, Pool, Shape, Waiter
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.scheduling.capacity.view import ClusterView
-from tao_airflow.state.line import Claim, line_of
+from tao_airflow.state.line import Claim, drains, line_of
 from tao_airflow.state.queue import GateQueue, QueueEntry
 
 TEAM_GPUS = "GPUs of the team"
@@ -78,5 +78,6 @@ def round_of(queue: GateQueue, cluster: ClusterState, now: float) -> Round | Non
         entry = entries[key]
         if claim != Claim.OVER_BUDGET and cluster.demands[entry.demand].verdict.verdict != "never":
             shape = shape_of(entry.demand, entry.team if entry.team in caps else None)
-            waiters.append(Waiter(key, shape, entry.max_seconds or math.inf))
+            nodes = drains(entry.leads_since, now) if queue.accounts else math.inf
+            waiters.append(Waiter(key, shape, entry.max_seconds or math.inf, nodes))
     return Round(entries, claims, waiters, pools | {pool.name: pool for pool in caps.values()})

@@ -77,6 +77,7 @@ class Waiter(NamedTuple):
     id: str
     shape: Shape
     max_seconds: float = math.inf
+    drains: float = math.inf  # While it is blocked, nodes for so many times its pods are kept free for it.
 
 
 class Admitted(NamedTuple):
@@ -106,7 +107,7 @@ def schedule(waiters: Iterable[Waiter], pools: Mapping[str, Pool], now: float) -
         if not by_quota and (admitted := _admit(waiter, pools, ends_at)):
             decisions[waiter.id] = admitted
             continue
-        decisions[waiter.id] = decision = behind or _keep_room(waiter.shape, pools, now, by_quota)
+        decisions[waiter.id] = decision = behind or _keep_room(waiter, pools, now, by_quota)
         shortest = waiter.max_seconds if _fits_but_for_others(waiter.shape, pools) else 0.0
         blocked[waiter.shape] = (
             shortest,
@@ -206,12 +207,13 @@ def _fits_but_for_others(shape: Shape, pools: Mapping[str, Pool]) -> bool:
     )
 
 
-def _keep_room(shape: Shape, pools: Mapping[str, Pool], now: float, by_quota: bool) -> Blocked:
+def _keep_room(waiter: Waiter, pools: Mapping[str, Pool], now: float, by_quota: bool) -> Blocked:
     """Keeps for the job all that it could use, and that is not kept for one ahead of it.
 
-    Any node may be the first to come free, so all count. While a job waits for its quota it keeps no node, or one
-    namespace's backlog would idle the nodes of all.
+    Any node may be the first to come free, so all count, unless `drains` limits them. While a job waits for its quota
+    it keeps no node, or one namespace's backlog would idle the nodes of all.
     """
+    shape = waiter.shape
     awaited = shape.quotas if by_quota else _needs(shape)
     is_behind = any(need.takes.keys() & pool.kept.keys() for need in awaited for pool in _pools_of(need, pools))
     times = {
@@ -221,6 +223,10 @@ def _keep_room(shape: Shape, pools: Mapping[str, Pool], now: float, by_quota: bo
     if not all(starts):
         return Blocked(by_quota, is_behind, by_others=True)
     earliest = max(at for [at] in starts)
+    if shape.nodes and waiter.drains < math.inf:
+        times[shape.nodes] = _soonest_free(
+            times[shape.nodes], pools, shape.gpu_resource, waiter.drains * shape.nodes.count
+        )
     for need in awaited:
         for name, pods in times[need].items():
             for resource, amount in need.takes.items() if pods else ():
@@ -228,6 +234,18 @@ def _keep_room(shape: Shape, pools: Mapping[str, Pool], now: float, by_quota: bo
     usable = times[shape.nodes].items() if shape.nodes and not (by_quota or is_behind) else ()
     idles_gpus = any(pods and pools[name].free.get(shape.gpu_resource, 0) > 0 for name, pods in usable)
     return Blocked(by_quota, is_behind, by_others=False, idles_gpus=idles_gpus)
+
+
+def _soonest_free(
+    times: dict[str, list[float]], pools: Mapping[str, Pool], gpu: str, pods: float
+) -> dict[str, list[float]]:
+    """A node that is kept only gets emptier, so it is chosen again in the next round."""
+    chosen = {}
+    usable = (name for name in times if times[name] and not pools[name].kept)
+    for name in sorted(usable, key=lambda name: (times[name][0], -pools[name].free.get(gpu, 0), name)):
+        if pods > 0:
+            chosen[name], pods = times[name], pods - len(times[name])
+    return chosen
 
 
 def _times_free(need: Need, pool: Pool, now: float) -> list[float]:
