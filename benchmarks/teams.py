@@ -6,13 +6,33 @@ BENCH_TRACE names a CSV file to replay beside the seeded trace.
 import asyncio
 import math
 import os
+import random
+import time
 import timeit
 from dataclasses import asdict, replace
+from pathlib import Path
 
 from benchmarks.figures import Figure
 from benchmarks.rig import OURS, Rig, our_job, rig_in, say, until
-from benchmarks.simulation import GPUS_PER_NODE, SIZES, Job
-from benchmarks.team_replay import TeamReplay
+from benchmarks.simulation import GPU, GPUS_PER_NODE, SIZES, Job
+from benchmarks.team_replay import TeamReplay, read_trace, seeded_trace
+from tao_airflow.engine.planning import plan_job
+from tao_airflow.engine.watching import stop_job
+from tao_airflow.job.model import parse_job
+from tao_airflow.scheduling.admission.decision import decide
+from tao_airflow.scheduling.admission.pools import judge_demand
+from tao_airflow.scheduling.admission.rounds import ClusterState
+from tao_airflow.scheduling.capacity.demand import Demand, demand_of
+from tao_airflow.scheduling.capacity.view import ClusterView, slim_node, slim_pod
+from tao_airflow.state import labels
+from tao_airflow.state.outcome import canceled
+from tao_airflow.state.queue import GateQueue, QueueEntry, demand_key
+from tao_airflow.state.reasons import Reason
+from tao_airflow.state.shares import Account, Holding
+from tao_airflow.state.updates import no_log
+from tao_airflow.supervisor.jobs import look_after_job
+from tao_airflow.supervisor.submitting import open_checked
+from tests.support import builders, trainers
 
 _LOAD, _TRACE = 2, "BENCH_TRACE"
 _BY_ARRIVAL = "without teams"
