@@ -71,7 +71,10 @@ def _round_seconds(waiters: int, teams: int, nodes: int) -> list[float]:
     names = [f"node-{number}" for number in range(nodes)]
     pods = [builders.pod(f"{name}-{each}", name, 2) for name in names for each in range(GPUS_PER_NODE // 2)]
     for pod in pods:
-        pod["metadata"]["labels"] = {labels.STORE: "store", labels.JOB_ID: pod["metadata"]["name"]}
+        pod["metadata"] |= {
+            "namespace": "tao",
+            "labels": {labels.STORE: "store", labels.JOB_ID: pod["metadata"]["name"]},
+        }
     view = ClusterView([slim_node(builders.node(name)) for name in names], map(slim_pod, pods), quotas=[])
     demands = [asdict(demand_of(builders.job(math.ceil(gpus / 8), min(gpus, 8)), GPU)) for gpus in SIZES]
     judged = {demand_key(each): judge_demand(Demand(**each), view, autoscaled=False) for each in demands}
