@@ -13,7 +13,7 @@ def likely_starts(this: Round, likely_ends: Mapping[str, float], now: float) -> 
 
     `likely_ends` is by the holders' names. The round's pools are used up.
     """
-    pools, waiters, starts = this.pools, this.waiters[:_MAX_WAITERS], {}
+    pools, waiters, starts = this.pools, this.waiters[:_MAX_WAITERS], dict[str, float]()
     for pool in pools.values():
         pool.holders = [
             each._replace(ends_at=min(filter(None, (each.ends_at, likely_ends.get(each.name))), default=None))
