@@ -22,6 +22,12 @@ PACKAGES = {
         *("etils==1.15.0", "humanize==4.17.0", "opt-einsum==3.4.0", "prometheus-client==0.27.0", "simplejson==4.3.0"),
         *("tensorstore==0.1.87", "uvloop==0.24.0", "zipp==4.1.2"),
     ),
+    "jax": ("jax==0.12.2", "jaxlib==0.12.2", "opt-einsum==3.4.0"),
+    "tensorflow": (
+        *("tensorflow-cpu==2.22.1", "astunparse==1.6.3", "flatbuffers==26.12.11", "gast==0.7.0"),
+        *("google-pasta==0.2.0", "opt-einsum==3.4.0", "wrapt==2.5.2", "keras==3.16.0", "namex==0.1.0"),
+        *("rich==15.0.0", "markdown-it-py==4.4.0", "mdurl==0.1.2", "pygments==2.21.1"),
+    ),
 }
 
 
