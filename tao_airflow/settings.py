@@ -45,6 +45,9 @@ class Settings:
     outage_timeout: float = _setting(900.0, "Seconds for which a silent API server or store is waited for.")
     gang_timeout: float = _setting(30.0, "Seconds for which a partly placed multi-node job keeps its GPUs.")
     avoid_node_for: float = _setting(21600.0, "Seconds for which all jobs avoid a node that a failed job has blamed.")
+    keep_for: str = _setting(
+        "", "The age, such as 90d, at which the janitor deletes ended jobs, but not their results. Empty: never."
+    )
     nccl_probe_timeout: float = _setting(120.0, "Seconds after which one try of the NCCL probe counts as hung.")
     nccl_probe_cache: float = _setting(604800.0, "Seconds for which a passed NCCL probe is remembered.")
 

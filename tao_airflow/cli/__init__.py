@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from tao_airflow.cli.output import answer, log
-from tao_airflow.errors import InvalidInput, MissingConnection, TaoError
+from tao_airflow.cli.output import answer, exit_code_of, log
+from tao_airflow.errors import TaoError
 
 _EXAMPLES = """\b
 Examples:
@@ -38,16 +38,16 @@ _COMMANDS = {
     "metrics": ("metrics", "Show a job's curves."),
     "top": ("top", "Show the GPUs of running jobs, live."),
     "tensorboard": ("tensorboard", "Open jobs' event files in TensorBoard, on a local port."),
-    "cancel": ("jobs", "Stop a job, and save its logs."),
+    "cancel": ("jobs", "Stop jobs or sweeps, and save their logs."),
     "rerun": ("debugging", "Run a job again, with the same code."),
     "cp": ("debugging", "Fetch a job's checkpoint or other results."),
     "shell": ("debugging", "Open a shell in a job's pod, or in a copy of it."),
     "stacks": ("debugging", "Show where each rank of a job is now."),
     "diff": ("debugging", "Show what differs between two jobs."),
-    "delete-results": ("jobs", "Delete a finished job's results."),
+    "delete-results": ("jobs", "Delete finished jobs' results."),
     "diagnose": ("diagnose", "Explain the failure in a log file."),
     "networks": ("networks", "List TAO's networks, or one network's spec keys."),
-    "gc": ("admin", "Take over jobs that nobody watches, and remove ownerless objects."),
+    "gc": ("admin", "Take over unwatched jobs, and delete leftovers and old jobs."),
     "rbac": ("admin", "Print the least privileges that Airflow needs."),
     "sandbox": ("sandbox", "Run a real Kubernetes cluster on this machine."),
 }
@@ -72,7 +72,7 @@ class _Main(click.Group):
         except TaoError as error:
             log(f"Error: {error}")
             answer({"error": str(error)})
-            ctx.exit(2 if isinstance(error, InvalidInput | MissingConnection) else 1)
+            ctx.exit(exit_code_of(error))
         except KeyboardInterrupt:
             ctx.exit(130)
 

@@ -9,7 +9,14 @@ import click
 
 from tao_airflow.cli.cluster_access import submit_plan, with_context
 from tao_airflow.cli.output import answer, exit_with, json_option, log, show, wants_json
-from tao_airflow.cli.running import exact_option, job_id_argument, takes_over_unwatched, with_store
+from tao_airflow.cli.running import (
+    changes_of,
+    exact_option,
+    job_id_argument,
+    set_option,
+    takes_over_unwatched,
+    with_store,
+)
 from tao_airflow.cli.terminal import local_streams
 from tao_airflow.context import Context
 from tao_airflow.engine.inspection.copying import fetch_results
@@ -22,16 +29,14 @@ from tao_airflow.reporting.differences import differences
 
 @click.command(epilog="Example: tao-airflow rerun dino-train-3fa9c2 --set spec.train.num_epochs=24 --resume")
 @job_id_argument
-@click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="A key is a path, such as env_vars.LR.")
+@set_option
 @click.option("--resume", is_flag=True, help="Go on from the job's checkpoint, in its own results.")
 @click.option("--wait", is_flag=True, help="Watch the job, as `submit --wait` does.")
 @json_option
 @takes_over_unwatched
 def rerun(job_id: str, settings: tuple[str, ...], resume: bool, wait: bool) -> None:
     """Run the same job with the same code again, and print the new id."""
-    if not all("=" in setting[1:] for setting in settings):
-        raise InvalidInput("--set takes KEY=VALUE, as in --set env_vars.LR=0.001.")
-    changes = dict(setting.split("=", 1) for setting in settings)
+    changes = changes_of(settings)
     submit_plan(lambda ctx: plan_rerun(ctx, job_id, changes, resume=resume), wait=wait)
 
 

@@ -8,7 +8,7 @@ import click
 
 from tao_airflow.cli.cluster_access import submit_plan, with_context
 from tao_airflow.cli.output import answer, exit_with, json_option, log
-from tao_airflow.cli.running import takes_over_unwatched
+from tao_airflow.cli.running import changes_of, set_option, takes_over_unwatched
 from tao_airflow.configuration import read_settings
 from tao_airflow.engine.planning import Plan, plan_job
 from tao_airflow.errors import Unavailable
@@ -26,8 +26,9 @@ connection_option = click.option(
 )
 
 
-def _load(job_file: str) -> TaoJob:
-    return load_job(Path(job_file), base=Path.cwd(), defaults=read_settings().job_defaults, environ=os.environ)
+def _load(job_file: str, settings: tuple[str, ...] = ()) -> TaoJob:
+    defaults, changes = read_settings().job_defaults, changes_of(settings)
+    return load_job(Path(job_file), base=Path.cwd(), defaults=defaults, changes=changes, environ=os.environ)
 
 
 @click.command(epilog="Example: tao-airflow render job.yaml | less")
@@ -71,16 +72,17 @@ def capacity(job_file: str, conn_id: str) -> None:
     exit_with(failed=verdict.verdict == "never")
 
 
-@click.command(epilog="Example: id=$(tao-airflow submit job.yaml)")
+@click.command(epilog="Example: id=$(tao-airflow submit job.yaml --set priority=5)")
 @click.argument("job_file", type=_FILE)
+@set_option
 @click.option("--wait", is_flag=True, help="Show the job's output until it ends. Ctrl-C detaches.")
 @connection_option
 @json_option
 @takes_over_unwatched
-def submit(job_file: str, wait: bool, conn_id: str) -> None:
+def submit(job_file: str, settings: tuple[str, ...], wait: bool, conn_id: str) -> None:
     """Start a job, and print its id.
 
     Without --wait, a process in the background looks after it until it ends.
     """
-    job = _load(job_file)
+    job = _load(job_file, settings)
     submit_plan(lambda ctx: plan_job(ctx, job, conn_id), wait=wait)

@@ -1,21 +1,26 @@
-"""The commands that take a job's id, and act on it."""
+"""The commands that take jobs' ids, and act on them."""
 
 from typing import Any
 
 import click
 
 from tao_airflow.cli.cluster_access import with_context
-from tao_airflow.cli.output import answer, json_option, log, stdout, wants_json
-from tao_airflow.cli.running import exact_option, job_id_argument, takes_over_unwatched
+from tao_airflow.cli.output import answer, exit_code_of, exit_with, json_option, log, stdout, wants_json
+from tao_airflow.cli.running import complete_id, exact_option, job_id_argument, takes_over_unwatched
 from tao_airflow.cli.sweeps import show_sweep
 from tao_airflow.context import Context
-from tao_airflow.engine import results
 from tao_airflow.engine.inspection.log_reading import read_logs
-from tao_airflow.errors import InvalidInput, StopNotRecorded
-from tao_airflow.reporting.status import job_status
+from tao_airflow.errors import InvalidInput, TaoError
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.ids import is_sweep_id
-from tao_airflow.supervisor import submitting
+from tao_airflow.supervisor.housekeeping import results
+from tao_airflow.supervisor.housekeeping.results import Folder
+from tao_airflow.supervisor.selecting import cancel_each, select
+
+_ids_argument = click.argument("ids", metavar="[ID]...", nargs=-1, shell_complete=complete_id)
+_tag_option = click.option(
+    "--tag", "tags", multiple=True, metavar="KEY[=VALUE]", help="In place of ids, the jobs with all these tags."
+)
 
 
 @click.command(epilog="Example: tao-airflow logs dino-train-3fa9c2 --rank 0 --tail 50 --follow")
@@ -45,50 +50,75 @@ def logs(job_id: str, rank: int | None, tail: int | None, follow: bool, exact: b
     answer({"id": shown, "lines": collected.decode(errors="replace").split("\n")[:-1]})
 
 
-@click.command(epilog="Example: tao-airflow cancel dino-train-3fa9c2")
-@job_id_argument
+@click.command(epilog="Example: tao-airflow cancel dino-train-3fa9c2 dino-train-77b01e")
+@_ids_argument
+@_tag_option
 @click.option("--force", is_flag=True, help="If the job's cluster cannot be reached, close its record all the same.")
 @click.option("--namespace", help="Where to look for the job if the store cannot be read. Default: [tao] namespace.")
 @click.option("--kubernetes-conn-id", "conn_id", default=ClusterRef().conn_id, help="Likewise, its Connection.")
 @json_option
 @takes_over_unwatched
-def cancel(job_id: str, force: bool, namespace: str | None, conn_id: str) -> None:
-    """Stop a job or a sweep, save the logs and wait until the pods are gone. A finished one keeps its outcome."""
-    if is_sweep_id(job_id):
-        with_context(
-            lambda ctx: submitting.cancel_sweep(ctx, job_id, "the command line", log, force=force), patient=True
+def cancel(ids: tuple[str, ...], tags: tuple[str, ...], force: bool, namespace: str | None, conn_id: str) -> None:
+    """Stop jobs or sweeps, save the logs and wait until the pods are gone. A finished one keeps its outcome."""
+
+    async def stop(ctx: Context) -> dict[str, dict[str, Any] | TaoError]:
+        chosen = await select(ctx, ids, tags, live=True)
+        return await cancel_each(
+            ctx, chosen, "the command line", log, force=force, conn_id=conn_id, namespace=namespace
         )
-        show_sweep(job_id)
-        return
 
-    async def stop(ctx: Context) -> dict[str, Any]:
-        try:
-            attempt = await submitting.cancel(
-                ctx, job_id, "the command line", log, force=force, conn_id=conn_id, namespace=namespace
-            )
-        except StopNotRecorded as error:
-            return {"id": job_id, "state": "UNKNOWN", "message": str(error)}
-        return await ctx.store.query(job_status, attempt.id, ctx.now())
+    ends = with_context(stop, patient=True)
+    errors = [each for each in ends.values() if isinstance(each, TaoError)]
+    found = [{"id": key, "error": str(end)} if isinstance(end, TaoError) else end for key, end in ends.items()]
+    rows = [[each["id"], each["state"], each["message"]] for each in found if "error" not in each]
+    if len(ids) != 1:
+        answer(found, rows, if_none="" if errors else "No unfinished job has those tags.")
+        _exit_after(errors)
+    elif errors:
+        raise errors[0]
+    elif is_sweep_id(ids[0]):
+        show_sweep(ids[0])
+    else:
+        answer(found[0], rows)
 
-    found = with_context(stop, patient=True)
-    answer(found, [[found["id"], found["state"], found["message"]]])
 
-
-@click.command("delete-results", epilog="Example: tao-airflow delete-results dino-train-3fa9c2 --dry-run")
-@job_id_argument
+@click.command("delete-results", epilog="Example: tao-airflow delete-results --tag project=demo --dry-run")
+@_ids_argument
+@_tag_option
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @click.option("--dry-run", is_flag=True, help="Only check, and say what would be deleted.")
+@click.option("--force", is_flag=True, help="Also those of a promoted model, whose file is then lost.")
 @json_option
-def delete_results(job_id: str, yes: bool, dry_run: bool) -> None:
-    """Delete a finished job's results folder or bucket prefix, for good. Its record and archived logs stay."""
-    attempt = with_context(lambda ctx: results.check_deletable(ctx, job_id))[-1]
-    if not dry_run:
-        if not yes and not _confirmed(f"Delete {attempt.results_dir} with all that is in it?"):
+def delete_results(ids: tuple[str, ...], tags: tuple[str, ...], yes: bool, dry_run: bool, force: bool) -> None:
+    """Delete the results of finished jobs, or of a sweep's trials, for good. Records and archived logs stay."""
+    is_one = len(ids) == 1 and not is_sweep_id(ids[0])
+    chosen = with_context(lambda ctx: select(ctx, ids, tags, live=False))
+
+    def delete(job_ids: list[str], *, dry_run: bool) -> list[Folder]:
+        folders = with_context(lambda ctx: results.delete_results(ctx, job_ids, log, dry_run=dry_run, force=force))
+        if is_one and folders[0].error:
+            raise folders[0].error
+        return folders
+
+    folders = delete(chosen, dry_run=True)
+    if not dry_run and (free := [each for each in folders if not each.error]):
+        places = "".join(f"{each.last.results_dir}\n" for each in free)
+        question = f"Delete {places.strip()} with all that is in it?"
+        if not yes and not _confirmed(question if len(free) == 1 else f"{places}Delete these {len(free)} folders?"):
             log("Nothing was deleted.")
-            click.get_current_context().exit(1)
-        with_context(lambda ctx: results.delete(ctx, job_id, log))
-    done = f"{'Would delete' if dry_run else 'Deleted'} {attempt.results_dir}"
-    answer({"id": attempt.id, "results_dir": attempt.results_dir, "dry_run": dry_run}, done)
+            exit_with(failed=True)
+        agreed = [attempt.id for each in free for attempt in each.attempts]
+        folders = [*delete(agreed, dry_run=False), *(each for each in folders if each.error)]
+    found = [each.summary(dry_run=dry_run) for each in folders]
+    done = [f"{'Would delete' if dry_run else 'Deleted'} {each.last.results_dir}" for each in folders if not each.error]
+    answer(found[0] if is_one else found, "\n".join(done), if_none="" if folders else "No such job has results.")
+    _exit_after([each.error for each in folders if each.error])
+
+
+def _exit_after(errors: list[TaoError]) -> None:
+    for error in errors:
+        log(f"Error: {error}")
+    click.get_current_context().exit(max(map(exit_code_of, errors), default=0))
 
 
 def _confirmed(question: str) -> bool:

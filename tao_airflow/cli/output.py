@@ -12,6 +12,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
+from tao_airflow.errors import InvalidInput, MissingConnection, TaoError
 from tao_airflow.state.attempt import Code
 from tao_airflow.state.gpus import Finding
 from tao_airflow.state.updates import LogFn, StatusUpdate
@@ -69,6 +70,10 @@ def answer(
         show(content)
     else:
         show_table(list(header), content)
+
+
+def exit_code_of(error: TaoError) -> int:
+    return 2 if isinstance(error, InvalidInput | MissingConnection) else 1
 
 
 def exit_with(*, failed: object) -> NoReturn:

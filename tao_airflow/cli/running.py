@@ -14,7 +14,7 @@ import click
 
 from tao_airflow.cli.output import log
 from tao_airflow.configuration import read_settings
-from tao_airflow.errors import TaoError
+from tao_airflow.errors import InvalidInput, TaoError
 from tao_airflow.settings import INTERACTIVE_OUTAGE_SECONDS
 from tao_airflow.state.updates import StatusUpdate
 from tao_airflow.store.async_store import AsyncStore
@@ -98,5 +98,14 @@ def complete_id(ctx: click.Context, parameter: click.Parameter, typed: str) -> l
     return []
 
 
+def changes_of(settings: tuple[str, ...]) -> dict[str, str]:
+    if not all("=" in setting[1:] for setting in settings):
+        raise InvalidInput("--set takes KEY=VALUE, as in --set env_vars.LR=0.001.")
+    return dict(setting.split("=", 1) for setting in settings)
+
+
+set_option = click.option(
+    "--set", "settings", multiple=True, metavar="KEY=VALUE", help="A key is a path, such as env_vars.LR."
+)
 job_id_argument = click.argument("job_id", metavar="ID", shell_complete=complete_id)
 exact_option = click.option("--exact", is_flag=True, help="This very attempt, and not the job's latest.")

@@ -10,6 +10,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -27,13 +28,14 @@ from tao_airflow.client.types import (
 )
 from tao_airflow.configuration import read_settings
 from tao_airflow.context import Context, open_context
-from tao_airflow.engine import results
 from tao_airflow.engine.inspection.copying import fetch_results
 from tao_airflow.engine.inspection.log_reading import read_logs
 from tao_airflow.engine.inspection.shell import run_command
 from tao_airflow.engine.planning import Plan, plan_job
 from tao_airflow.engine.rerunning import plan_rerun
 from tao_airflow.engine.stacks import stacks_of
+from tao_airflow.errors import TaoError
+from tao_airflow.job.ages import parse_age
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.jobs import load_job
 from tao_airflow.loading.sweeps import load_sweep_from
@@ -52,7 +54,9 @@ from tao_airflow.state.record import State
 from tao_airflow.state.updates import StatusUpdate
 from tao_airflow.supervisor import handover, submitting
 from tao_airflow.supervisor.gc_actions import GcAction, GcOptions
+from tao_airflow.supervisor.housekeeping.results import delete_results
 from tao_airflow.supervisor.janitor import Janitor
+from tao_airflow.supervisor.selecting import cancel_each, select
 from tao_airflow.sweeps.status import sweep_status
 from tao_airflow.training.history import curves
 
@@ -89,8 +93,16 @@ class TaoClient:
     def capacity(self, job: JobSource) -> CapacityVerdict:
         return _call(lambda ctx: submitting.forecast(ctx, _load(job), self._conn_id))
 
-    def submit(self, job: JobSource, *, overrides: Mapping[str, Any] | None = None, wait: bool = False) -> JobStatus:
-        loaded = _load(job, overrides)
+    def submit(
+        self,
+        job: JobSource,
+        *,
+        overrides: Mapping[str, Any] | None = None,
+        changes: Mapping[str, Any] | None = None,
+        wait: bool = False,
+    ) -> JobStatus:
+        """`overrides` are merged into the job's keys. `changes` are by path, as `rerun` takes them."""
+        loaded = _load(job, overrides, changes)
         return self._submit(lambda ctx: plan_job(ctx, loaded, self._conn_id), wait)
 
     def rerun(
@@ -127,6 +139,16 @@ class TaoClient:
         stop = partial(submitting.cancel, job_id=job_id, who="TaoClient", log=self._log, conn_id=self._conn_id)
         _call(lambda ctx: stop(ctx, force=force), patient=True)
         return self._status(job_id)
+
+    def cancel_many(
+        self, ids: Sequence[str] = (), *, tags: Mapping[str, str | None] | None = None, force: bool = False
+    ) -> builtins.list[JobStatus | SweepResult]:
+        """Jobs and sweeps by id, or the unfinished ones with all the tags. An error is raised after the others' end."""
+        chosen = _call(lambda ctx: select(ctx, _as_list(ids), _as_typed(tags), live=True))
+        stop = partial(cancel_each, ids=chosen, who="TaoClient", log=self._log, force=force, conn_id=self._conn_id)
+        ends = builtins.list(_call(stop, patient=True).values())
+        _raise_any(ends)
+        return self._taking_over(cast(builtins.list[JobStatus | SweepResult], ends))
 
     def list(
         self, *, state: State | None = None, name: str | None = None, tags: Mapping[str, str | None] | None = None
@@ -188,12 +210,35 @@ class TaoClient:
         """The version of a model in MLflow's registry that holds the alias, if any does."""
         return cast(ModelVersion | None, _call(lambda _: holder_of(mlflow_conn_id, name, alias)))
 
-    def delete_results(self, job_id: str) -> None:
-        """For good, and without asking."""
-        _call(lambda ctx: results.delete(ctx, job_id, self._log))
+    def delete_results(
+        self,
+        job_id: str | Sequence[str] = (),
+        *,
+        tags: Mapping[str, str | None] | None = None,
+        dry_run: bool = False,
+        force: bool = False,
+    ) -> builtins.list[str]:
+        """Of jobs and sweeps by id, or of the jobs with all the tags. For good, and without asking.
 
-    def gc(self, *, dry_run: bool = False, unsubmitted_after: float = 86400) -> builtins.list[GcAction]:
-        return _call(lambda ctx: Janitor(ctx, GcOptions(dry_run, unsubmitted_after)).collect())
+        Returns the folders. A refusal is raised after the others are deleted. `force` gives up a promoted model.
+        """
+        chosen = _call(lambda ctx: select(ctx, _as_list(job_id), _as_typed(tags), live=False))
+        folders = _call(lambda ctx: delete_results(ctx, chosen, self._log, dry_run=dry_run, force=force))
+        _raise_any([each.error for each in folders])
+        return [each.last.results_dir for each in folders]
+
+    def gc(
+        self,
+        *,
+        dry_run: bool = False,
+        unsubmitted_after: float = 86400,
+        older_than: str | timedelta | None = None,
+        results: bool = False,
+    ) -> builtins.list[GcAction]:
+        """`older_than`, such as "30d", deletes the jobs that ended so long ago. By default it is `[tao] keep_for`."""
+        age = None if older_than is None else parse_age(older_than, "older_than")
+        options = GcOptions(dry_run, unsubmitted_after, older_than=age, results=results)
+        return _call(lambda ctx: Janitor(ctx, options).collect())
 
     def _log(self, line: str | StatusUpdate) -> None:
         self._write(str(line))
@@ -226,9 +271,26 @@ class TaoClient:
         return self._status(opened[0])
 
 
-def _load(job: JobSource, overrides: Mapping[str, Any] | None = None) -> TaoJob:
+def _load(
+    job: JobSource, overrides: Mapping[str, Any] | None = None, changes: Mapping[str, Any] | None = None
+) -> TaoJob:
     defaults = read_settings().job_defaults
-    return load_job(job, base=Path.cwd(), defaults=defaults, overrides=overrides or {}, environ=os.environ)
+    return load_job(
+        job, base=Path.cwd(), defaults=defaults, overrides=overrides or {}, changes=changes or {}, environ=os.environ
+    )
+
+
+def _as_list(ids: str | Sequence[str]) -> list[str]:
+    return [ids] if isinstance(ids, str) else list(ids)
+
+
+def _as_typed(tags: Mapping[str, str | None] | None) -> list[str]:
+    return [key if value is None else f"{key}={value}" for key, value in (tags or {}).items()]
+
+
+def _raise_any(ends: Sequence[object]) -> None:
+    if errors := [each for each in ends if isinstance(each, TaoError)]:
+        raise errors[0] if len(errors) == 1 else type(errors[0])("\n".join(map(str, errors)))
 
 
 def _call(work: Callable[[Context], Awaitable[T]], *, patient: bool = False) -> T:

@@ -21,6 +21,11 @@ def task_instance_states(task: TaskRef) -> list[str | None]:
     return list(runs.get(task.run_id, {}).values())
 
 
+def is_dag_run_live(task: TaskRef) -> bool:
+    count = task_runner.RuntimeTaskInstance.get_dr_count
+    return count(task.dag_id, run_ids=[task.run_id], states=["queued", "running"]) > 0
+
+
 def has_task_state_store(context: Context) -> bool:
     """From Airflow 3.3 on."""
     return "task_state_store" in context

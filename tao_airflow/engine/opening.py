@@ -49,11 +49,11 @@ async def open_attempt(
     await refuse_never(ctx, plan)
     fingerprint = await cluster_fingerprint(ctx, plan.cluster, plan.namespace)
     await ctx.store.add_known_namespace(plan.cluster, plan.namespace)
-    packed = None
     if plan.job.code and not plan.code:
-        packed = await asyncio.to_thread(pack, plan.job.code, plan.job.allow_literals)
-        await ctx.store.call(ctx.store.blocking.code.put, *packed)
-        plan = dataclasses.replace(plan, code=packed.code)
+        code, archive = await asyncio.to_thread(pack, plan.job.code, plan.job.allow_literals)
+        plan = dataclasses.replace(plan, code=code, archive=archive)
+    if plan.code and plan.archive:
+        await ctx.store.call(ctx.store.blocking.code.put, plan.code, plan.archive)
 
     def draft(collisions: int) -> Attempt:
         attempt = plan.first_attempt(key, collisions, requested_at or ctx.now())
@@ -63,8 +63,8 @@ async def open_attempt(
     attempt = await reserve_id(ctx, draft)
     if attempt.code:
         await ctx.store.call(ctx.store.blocking.code.add_user, attempt.code, attempt.id)
-    if packed:  # The janitor may have taken it for unused meanwhile.
-        await ctx.store.call(ctx.store.blocking.code.put, *packed)
+    if plan.code and plan.archive:  # The janitor may have taken it for unused meanwhile.
+        await ctx.store.call(ctx.store.blocking.code.put, plan.code, plan.archive)
     return attempt
 
 

@@ -4,7 +4,7 @@ import asyncio
 import os
 import posixpath
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tao_airflow.context import Context
 from tao_airflow.errors import InvalidInput, Unavailable
@@ -32,6 +32,7 @@ class Plan:
     code: Code | None = None  # An earlier job's, in place of what the paths in the job hold now.
     resumes: str = ""
     diverged_checkpoints: tuple[str, ...] = ()
+    archive: bytes = field(default=b"", repr=False)  # Of `code`, since the earlier job may be deleted meanwhile.
 
     def first_attempt(self, key: str, collisions: int = 0, requested_at: float = 0.0) -> Attempt:
         job_id = derive_id(self.job.title, key, collisions)

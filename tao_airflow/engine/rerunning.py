@@ -10,11 +10,10 @@ from tao_airflow.context import Context
 from tao_airflow.engine.diverging import spoiled_checkpoints
 from tao_airflow.engine.planning import Plan, checked_plan
 from tao_airflow.errors import InvalidInput, Refused
-from tao_airflow.job.documents.formats import parse_value
 from tao_airflow.job.documents.nested import to_plain
-from tao_airflow.job.documents.pointers import steps, with_value
+from tao_airflow.job.documents.pointers import steps
 from tao_airflow.job.model import TaoJob
-from tao_airflow.loading.jobs import load_job
+from tao_airflow.loading.jobs import changed, load_job
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.retry import needs_no_more_care
 from tao_airflow.state.stored_job import job_of
@@ -35,6 +34,8 @@ async def plan_rerun(ctx: Context, job_id: str, changes: Mapping[str, Any], *, r
     job = load_job(fields, base=Path.cwd())
     has_new_code = any(steps(path)[0] == "code" for path in changes)
     plan = Plan(job, old.cluster, job.namespace or old.namespace, None if has_new_code else old.code)
+    if plan.code:
+        plan = replace(plan, archive=await ctx.store.call(ctx.store.blocking.code.read, plan.code))
     if resume:
         spoiled = spoiled_checkpoints(old, await ctx.store.progress(old.id)) if job.on_divergence == "fail" else []
         plan = replace(plan, resumes=old.training_id, diverged_checkpoints=tuple(spoiled))
@@ -50,13 +51,3 @@ def _fields_of(old: Attempt, *, resume: bool, keeps_place: bool) -> dict[str, An
         return fields | {"results_dir": old.results_dir}
     beside = old.results_dir if is_root(old) else posixpath.dirname(old.results_dir)
     return fields | ({"results_root": job.results_root or beside} if keeps_place else {})
-
-
-def changed(fields: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """A job's own fields read text as their type. The two free-form ones have it read as YAML does."""
-    for path, value in changes.items():
-        field, _, name = path.partition(".")
-        at = (field, name) if name and field in ("tags", "node_selector", "log_metrics", "inputs") else steps(path)
-        is_free_form = at[0] in ("spec", "pod_overlay") and isinstance(value, str)
-        fields = with_value(fields, at, parse_value(value, path) if is_free_form else value)
-    return fields

@@ -32,10 +32,11 @@ def load_job(
     folders: Sequence[Path] | None = None,
     defaults: Mapping[str, Any] = _NOTHING,
     overrides: Any = _NOTHING,
+    changes: Mapping[str, Any] = _NOTHING,
     environ: Mapping[str, str] = _NOTHING,
     runs: bool = True,
 ) -> TaoJob:
-    """The job in `source`, over `defaults` and under `overrides`, validated and linted.
+    """The job in `source`, over `defaults` and under `overrides` and then `changes`, validated and linted.
 
     Relative paths start at `base`. With `folders`, no file outside them is read. Unless the job `runs` as it is, its
     spec is left to be checked with the jobs that are made from it.
@@ -46,6 +47,7 @@ def load_job(
         fields = bundle_to_fields(_with_spec_file(fields, home), read_file=home.read)
     fields = _layer(files.anchored(tidy_fields(defaults)), home.anchored(fields))
     fields = _overridden(fields, _read_overrides(overrides, draft=False), files)
+    fields = _with_changes(fields, changes, files)
     if not _RESULTS_KEYS & fields.keys() and (bucket := environ.get("S3_BUCKET_NAME", "").strip()):
         fields["results_root"] = f"s3://{bucket.removeprefix('s3://').strip('/')}/results"
     job = parse_job(fields)
@@ -187,6 +189,29 @@ def joined_overrides(below: Any, above: dict[str, Any]) -> dict[str, Any]:
     if isinstance(values := lower.get("spec_values"), str):
         lower["spec_values"] = parse_literal(values, "spec_values")
     return lower | {key: lower.get(key, {}) | values for key, values in above.items()}
+
+
+def changed(fields: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A job's own fields read text as their type. The two free-form ones have it read as YAML does."""
+    for path, value in changes.items():
+        field, _, name = path.partition(".")
+        at = (field, name) if name and field in ("tags", "node_selector", "log_metrics", "inputs") else steps(path)
+        is_free_form = at[0] in ("spec", "pod_overlay") and isinstance(value, str)
+        fields = with_value(fields, at, parse_value(value, path) if is_free_form else value)
+    return fields
+
+
+def _with_changes(fields: dict[str, Any], changes: Mapping[str, Any], files: Files) -> dict[str, Any]:
+    if "spec_file" in changes:
+        raise InvalidInput(
+            "spec_file cannot be set, since the spec is read already. Set its values, as in spec.seed=1."
+        )
+    if not changes:
+        return fields
+    if _RESULTS_KEYS & changes.keys():
+        fields = {key: value for key, value in fields.items() if key not in _RESULTS_KEYS}
+    fields = tidy_fields(changed(fields, changes))
+    return fields | files.anchored({key: fields[key] for key in changes.keys() & fields.keys()})
 
 
 def _without_none(value: Any) -> Any:

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 class TaoJanitorOperator(TaoTask):
     """Cleans up stale records, ownerless objects and Jobs whose task has ended. Returns a line for each.
 
-    It takes over the jobs that nobody watches, and then leaves them to a process in the background.
+    It takes over the jobs that nobody watches, and then leaves them to a process in the background. It deletes
+    the jobs that are older than `[tao] keep_for`.
 
     :param dry_run: Only say what would be done. Templated.
     :param unsubmitted_after: How long a record may stay open without a Job.
@@ -40,6 +41,7 @@ class TaoJanitorOperator(TaoTask):
         actions = await steps.collect_garbage(
             GcOptions(dry_run, self.unsubmitted_after.total_seconds(), self.watch_for.total_seconds())
         )
+        actions = [action for action in actions if dry_run or action.action != "keep"]  # They would recur at each run.
         for action in actions:
             steps.log(f"{'Would: ' * dry_run}{action}")
         if skipped := [str(action) for action in actions if action.failed]:

@@ -66,6 +66,12 @@ class TaskRef(Struct, frozen=True):
     task_id: str
     map_index: int = -1
 
+    @property
+    def digest(self) -> str:
+        """Names the task instance's file in the store."""
+        names = [self.dag_id, self.run_id, self.task_id, self.map_index]
+        return hashlib.sha256(msgspec.json.encode(names)).hexdigest()[:32]
+
 
 class Code(Struct, frozen=True, omit_defaults=True):
     """A job's code as it was at submission. The hash and the size are those of its archive in the store."""

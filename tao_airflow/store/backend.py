@@ -21,6 +21,9 @@ class Backend(Protocol):
     def names(self, folder: str) -> list[str]:
         """The files directly in a folder, sorted."""
 
+    def sizes(self, folder: str) -> dict[str, int]:
+        """The bytes of each file in a folder or below it, by its path from there."""
+
     def delete(self, key: str) -> None: ...
 
     def delete_folder(self, folder: str) -> None: ...

@@ -49,8 +49,8 @@ class BucketBackend(ABC):
         """False if the key does not hold `replaces`, or another write to it was under way."""
 
     @abstractmethod
-    def _list(self, folder: str, *, recursive: bool) -> Iterator[str]:
-        """Names relative to the folder."""
+    def _list(self, folder: str, *, recursive: bool) -> Iterator[tuple[str, int]]:
+        """Names relative to the folder, with their sizes."""
 
     @abstractmethod
     def _new_client(self) -> Any: ...
@@ -88,10 +88,13 @@ class BucketBackend(ABC):
             self.delete(key)
 
     def names(self, folder: str) -> list[str]:
-        return sorted(name for name in self._list(folder, recursive=False) if name and name[0] != ".")
+        return sorted(name for name, _ in self._list(folder, recursive=False) if name and name[0] != ".")
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        return dict(self._list(folder, recursive=True))
 
     def delete_folder(self, folder: str) -> None:
-        for name in list(self._list(folder, recursive=True)):
+        for name in self.sizes(folder):
             self.delete(f"{folder}/{name}")
 
     def _connect(self) -> Any:

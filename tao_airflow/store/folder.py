@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tao_airflow.errors import StoreUnavailable
@@ -77,13 +77,22 @@ class FolderBackend:
             except FileNotFoundError:
                 return []
 
+    def sizes(self, folder: str) -> dict[str, int]:
+        sizes, top = {}, self.root / folder
+        with self._explained():
+            for parent, _, names in os.walk(top):
+                for path in (Path(parent, name) for name in names):
+                    with suppress(FileNotFoundError):
+                        sizes[path.relative_to(top).as_posix()] = path.stat().st_size
+        return sizes
+
     def delete(self, key: str) -> None:
         with self._explained():
             for path in (self.root / key, lock_of(self.root / key)):
                 path.unlink(missing_ok=True)
 
     def delete_folder(self, folder: str) -> None:
-        shutil.rmtree(self.root / folder, ignore_errors=True)
+        shutil.rmtree(self.root / folder, ignore_errors=True)  # Another process may be deleting it too.
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

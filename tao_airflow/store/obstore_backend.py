@@ -53,13 +53,13 @@ class ObstoreBackend(BucketBackend):
         mode = replaces.version if replaces else "create"
         return self._call(lambda client: client.put(self._prefix + key, data, mode=mode)) is not None
 
-    def _list(self, folder: str, *, recursive: bool) -> Iterator[str]:
+    def _list(self, folder: str, *, recursive: bool) -> Iterator[tuple[str, int]]:
         prefix = f"{self._prefix}{folder}/"
 
         def objects(client: Any) -> Any:
             return client.list(prefix).collect() if recursive else client.list_with_delimiter(prefix)["objects"]
 
-        return (each["path"].removeprefix(prefix) for each in self._call(objects) or ())
+        return ((each["path"].removeprefix(prefix), each["size"]) for each in self._call(objects) or ())
 
     def _call(self, request: Callable[[Any], T]) -> T | None:
         """None if the object is missing, or a condition does not hold."""

@@ -40,12 +40,12 @@ class S3Backend(BucketBackend):
             self._unquotes_etags = True
         return written
 
-    def _list(self, folder: str, *, recursive: bool) -> Iterator[str]:
+    def _list(self, folder: str, *, recursive: bool) -> Iterator[tuple[str, int]]:
         prefix = f"{self._prefix}{folder}/"
         options: dict[str, Any] = {} if recursive else {"Delimiter": "/"}
         while True:
             page = self._call("list_objects_v2", Prefix=prefix, **options)
-            yield from (item["Key"].removeprefix(prefix) for item in page.get("Contents", ()))
+            yield from ((item["Key"].removeprefix(prefix), item.get("Size", 0)) for item in page.get("Contents", ()))
             if not page.get("IsTruncated"):
                 return
             options["ContinuationToken"] = page["NextContinuationToken"]

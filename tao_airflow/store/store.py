@@ -26,6 +26,7 @@ from tao_airflow.store.code import CodeStore
 from tao_airflow.store.folder import FolderBackend
 from tao_airflow.store.leases import LeaseStore
 from tao_airflow.store.obstore_backend import ObstoreBackend
+from tao_airflow.store.removals import RemovalStore
 from tao_airflow.store.s3 import S3Backend
 from tao_airflow.store.unknown_fields import with_unknown_fields
 
@@ -82,6 +83,7 @@ class Store:
             self.location = str(self.folder)
             self._backend = backend or FolderBackend(self.folder, self_healing=[_QUEUE_KEY])
         self.code = CodeStore(self._backend, self.location)
+        self.removals = RemovalStore(self._backend, self.location)
         self.leases = LeaseStore(self._backend)
 
     @cached_property
@@ -346,7 +348,8 @@ class Store:
         if data is None:
             raise InvalidInput(
                 f"There is no {'sweep' if kind is Sweep else 'job'} {job_id} in the store at {self.location}. "
-                "Check the id with `tao-airflow list`, and that [tao] store is the same wherever jobs are handled."
+                "Check the id with `tao-airflow list`, and that [tao] store is the same wherever jobs are handled. "
+                "An old one may have been deleted by `gc --older-than` or [tao] keep_for."
             )
         try:
             version = msgspec.json.decode(data, type=_Versioned).format_version

@@ -1,4 +1,4 @@
-"""Takes over what a dead process left. It touches only what this store owns, and never any results."""
+"""Takes over what a dead process left. It touches only what this store owns, and results only when asked."""
 
 import asyncio
 import dataclasses
@@ -30,6 +30,7 @@ from tao_airflow.state.updates import LogFn, no_log
 from tao_airflow.store.store import Store
 from tao_airflow.supervisor import handover
 from tao_airflow.supervisor.gc_actions import GcAction, GcOptions, guarded
+from tao_airflow.supervisor.housekeeping.old_jobs import OldJobs, RunIsLive
 from tao_airflow.supervisor.leftovers import Leftovers
 from tao_airflow.supervisor.supervising import supervise_unattended
 from tao_airflow.supervisor.sweeps import stop_sweep
@@ -44,7 +45,15 @@ _TEMPORARY_HELPER_SECONDS = {Role.PATH_PROBE: 3600, Role.LOG_READER: 3600, Role.
 
 
 class Janitor:
-    def __init__(self, ctx: Context, options: GcOptions, log: LogFn = no_log, task_end: TaskEnd | None = None) -> None:
+    def __init__(
+        self,
+        ctx: Context,
+        options: GcOptions,
+        log: LogFn = no_log,
+        task_end: TaskEnd | None = None,
+        run_is_live: RunIsLive | None = None,
+    ) -> None:
+        self._old_jobs = OldJobs(ctx, options, run_is_live)
         self._ctx, self._options, self._log, self._task_end = ctx, options, log, task_end
         self._dry_run, self._unsubmitted_after = options.dry_run, options.unsubmitted_after
         self._contact = Contact(ctx, math.inf)
@@ -66,7 +75,7 @@ class Janitor:
                 metrics.gauge("jobs", self._states[state], state=state)
             reported = {each.subject for group in actions for each in group if self._dry_run or each.failed}
             actions.append(await guarded("leases", partial(self._take_over_unwatched, reported)))
-            actions.append(await Leftovers(self._ctx, self._contact, dry_run=self._dry_run).collect())
+            actions.append(await Leftovers(self._ctx, self._contact, self._old_jobs, dry_run=self._dry_run).collect())
             actions.append(await guarded(f"{JANITOR_FILE}.json", self._note_run))
         return [action for group in actions for action in group]
 

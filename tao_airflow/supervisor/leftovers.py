@@ -15,18 +15,20 @@ from tao_airflow.state import labels
 from tao_airflow.state.attempt import ClusterRef, Phase
 from tao_airflow.state.ids import is_id
 from tao_airflow.supervisor.gc_actions import GcAction, guarded
+from tao_airflow.supervisor.housekeeping.old_jobs import OldJobs
 
 
 class Leftovers:
-    def __init__(self, ctx: Context, contact: Contact, *, dry_run: bool) -> None:
-        self._ctx, self._contact, self._dry_run = ctx, contact, dry_run
+    def __init__(self, ctx: Context, contact: Contact, old_jobs: OldJobs, *, dry_run: bool) -> None:
+        self._ctx, self._contact, self._old_jobs, self._dry_run = ctx, contact, old_jobs, dry_run
 
     async def collect(self) -> list[GcAction]:
         return [
             *await guarded("places.json", self._tidy_namespaces),
-            *await guarded("code", partial(self._ctx.store.call, self._delete_unused_code)),
             *await guarded("leases", self._delete_lapsed_leases),
             *await guarded("MLflow", self._catch_up_mlflow),
+            *await guarded("old jobs", self._old_jobs.collect),
+            *await guarded("code", partial(self._ctx.store.call, self._delete_unused_code)),
         ]
 
     async def _delete_lapsed_leases(self) -> list[GcAction]:
@@ -55,12 +57,16 @@ class Leftovers:
         store = self._ctx.store.blocking
 
         def exists(user: str) -> bool:
-            return store.has_attempt(user) or store.has_sweep(user)
+            is_gone = self._dry_run and user in self._old_jobs.deleted_ids
+            return not is_gone and (store.has_attempt(user) or store.has_sweep(user))
 
+        if not self._dry_run:
+            store.code.finish_removals(exists)
         unused = store.code.unused(exists)
         for sha256 in () if self._dry_run else unused:
             store.code.remove(sha256, exists)
-        return [GcAction(f"code {sha256[:12]}", "delete", "No job in the store has it.") for sha256 in unused]
+        why = "No job in the store has it."
+        return [GcAction(f"code {sha256[:12]}", "delete", why, bytes=size) for sha256, size in unused.items()]
 
     async def _tidy_namespaces(self) -> list[GcAction]:
         places = await self._ctx.store.known_namespaces()

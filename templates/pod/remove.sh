@@ -1,12 +1,28 @@
-# remove.sh RESULTS ID...: deletes the results of the job whose attempts have these ids, in a bucket or on a volume.
+# remove.sh RESULTS ID...: deletes the results that the attempts with these ids share, in a bucket or on a volume.
 
 refuse() { printf 'tao: %s\n' "$1" && exit 1; }
 
+# Every job leaves tao-logs/ID among its results, by whatever link or mount it came there, and also once its record is gone.
+refuse_others() {
+  other=$(while read -r folder; do
+    case $own in *" ${folder##*/} "*) ;; *) printf '%s\n' "$folder" ;; esac
+  done | head -n 1)
+  [ -z "$other" ] || refuse "$results also holds the results of job ${other##*/}, in ${other%/tao-logs/*}"
+}
+
 results=$1
 shift
+own=" $* "
 case $results in
 /?*) ;;
-*://*/?*) exec sh /tao/config/rclone.sh delete "${results%%://*}:${results#*://}/" ;;
+*://*/?*)
+  remote=${results%%://*}:${results#*://}/
+  logs=$(sh /tao/config/rclone.sh lsf -R --files-only --include 'tao-logs/*/**' "$remote") || [ $? = 3 ] || exit 1
+  printf '%s\n' "$logs" | sed -n 's|\(tao-logs/[^/]*\)/.*|\1|p' | while read -r folder; do
+    printf '%s\n' "$results/$folder"
+  done | refuse_others || exit 1
+  exec sh /tao/config/rclone.sh delete "$remote"
+  ;;
 *) exit 2 ;;
 esac
 
@@ -16,9 +32,5 @@ while [ -n "$path" ]; do
   path=${path%/*}
 done
 [ -e "$results" ] || exit 0
-# Every job leaves tao-logs/ID among its results, by whatever link or mount it came there.
-others=$(find "$results" -path '*/tao-logs/*' -prune -type d | while read -r folder; do
-  case " $* " in *" ${folder##*/} "*) ;; *) printf '%s\n' "$folder" ;; esac
-done | head -n 1)
-[ -z "$others" ] || refuse "$results also holds the results of job ${others##*/}, in ${others%/tao-logs/*}"
+find "$results" -path '*/tao-logs/*' -prune -type d | refuse_others || exit 1
 exec rm -rf "$results"

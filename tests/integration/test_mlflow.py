@@ -11,10 +11,11 @@ from tao_airflow.configuration import read_settings
 from tao_airflow.context import open_context
 from tao_airflow.errors import InvalidInput, Refused, Unavailable
 from tao_airflow.reporting.mlflow import registry, runs
-from tao_airflow.reporting.mlflow.api import address_of
+from tao_airflow.reporting.mlflow.api import address_of, connect
 from tao_airflow.state.attempt import Code, PodFacts
 from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.store.promoted import read_promoted
 from tao_airflow.store.store import Store
 from tests.support.stored_jobs import mark, opened
 
@@ -157,6 +158,54 @@ def test_an_alias_moves_only_to_a_better_model_and_no_version_is_made_twice(mlfl
         promote(jobs["first"], "f1")
     with pytest.raises(Refused, match="Only a complete job's model"):
         promote(start(store, "running", "models"))
+
+
+def test_a_promoted_models_job_stays_until_its_version_is_deleted(mlflow, store, monkeypatch, refusing_endpoint):
+    jobs, name = {}, "kept"
+    for key, acc in (("unmarked", 0.7), ("loser", 0.6), ("champion", 0.9)):
+        report(store, job_id := start(store, key, name), [1], acc=acc)
+        end(store, jobs.setdefault(key, job_id))
+        store.mark_tracked(job_id)
+        store.update_attempt(job_id, lambda attempt: setattr(attempt, "ended_at", 1.0))
+
+    def promote(key):
+        goal = {"name": name, "alias": "champion", "metric": "acc", "maximizes": True}
+        model = call(registry.candidate_of, jobs[key], "mlflow_default", None, None, None, **goal)
+        call(registry.promote, "mlflow_default", model, print)
+
+    def kept():
+        actions = TaoClient().gc(older_than="1d", dry_run=True)
+        return {
+            key for key, job_id in jobs.items() for each in actions if (each.subject, each.action) == (job_id, "keep")
+        }
+
+    promote("unmarked")
+    promote("loser")
+    (store.folder / "promoted.json").unlink()  # As an earlier release left it.
+    assert kept() == {"unmarked"}
+    with monkeypatch.context() as down:
+        down.setenv("AIRFLOW_CONN_MLFLOW_DEFAULT", refusing_endpoint)
+        assert kept() == jobs.keys()
+
+    promote("champion")
+    with monkeypatch.context() as laptop:
+        TaoClient().gc(older_than="1d")
+        laptop.delenv("AIRFLOW_CONN_MLFLOW_DEFAULT")
+        assert (kept(), store.has_attempt(jobs["loser"])) == ({"unmarked", "champion"}, False)
+        with pytest.raises(Refused, match=r"version 3 of the model kept .* Delete the version in MLflow .* --force"):
+            TaoClient().delete_results(jobs["champion"])
+        assert TaoClient().delete_results(jobs["champion"], force=True, dry_run=True) == ["/data/champion"]
+
+    async def delete_first_version(_):
+        async with connect("mlflow_default") as api:
+            await api._call("DELETE", "model-versions/delete", json={"name": name, "version": "1"})
+
+    call(delete_first_version)
+    TaoClient().gc(older_than="1d")
+    assert (store.ids(), [each.version for each in read_promoted(store).models if each.name == name]) == (
+        [jobs["champion"]],
+        ["3"],
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,18 @@
 """What every backend of the store must do: a folder, MinIO, the Cloud Storage emulator and Azurite."""
 
+import hashlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tao_airflow import TaoClient
+from tao_airflow.state.attempt import Code
 from tao_airflow.state.attempt_parts import LogStream
 from tao_airflow.state.log_cursor import Cursor
 from tao_airflow.state.record import TERMINAL
 from tao_airflow.store.store import Store
-from tests.support.stored_jobs import mark, opened
+from tests.support.stored_jobs import add_job, mark, opened
 
 
 @pytest.fixture(params=["folder", "minio", "gcs", "azurite"])
@@ -63,6 +66,22 @@ def test_a_folder_lists_its_own_files_and_is_deleted_without_its_namesakes(store
     backend.delete_folder("runs/a")
     backend.delete("runs/a/0.json")
     assert (backend.names("runs/a"), backend.read("runs/a/logs/1"), backend.names("runs/a2")) == ([], None, ["kept"])
+
+
+def test_an_old_job_is_measured_and_leaves_no_file(store, monkeypatch):
+    monkeypatch.setattr("tao_airflow.context.Store", lambda _: store)
+    code = Code(hashlib.sha256(b"code").hexdigest(), 4)
+    add_job(store, "new", dag_id=None, logs=[[b"kept\n"]])
+    add_job(store, "old", dag_id=None, ago=48, logs=[[b"x" * 50_000, b"y" * 50_000]], epochs=3, code=code)
+    store.update_record("old", lambda record: setattr(record, "image", "other"))  # Leaves a lock.
+    store.code.put(code, b"code")
+    store.code.add_user(code, "old")
+
+    planned = TaoClient().gc(older_than="1d", dry_run=True)
+    assert [(each.subject[:4], each.bytes // 10_000 or each.bytes) for each in planned] == [("old", 10), ("code", 4)]
+    assert (TaoClient().gc(older_than="1d"), store.ids()) == (planned, ["new"])
+    left = [f"{top}/{name}" for top in ("jobs", "runs", "code", "deleting") for name in store._backend.sizes(top)]
+    assert [key for key in left if "new" not in key] == []
 
 
 def test_the_stores_clock_can_be_read_and_leaves_nothing_behind(store):

@@ -4,11 +4,9 @@ Airflow 3.3 keeps that with the task instance. For 3.2 it is kept in our store, 
 """
 
 import asyncio
-import hashlib
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-import msgspec
 from airflow.sdk import Context
 
 from tao_airflow.compat.task_runner import has_task_state_store, load_task_state, save_task_state
@@ -19,6 +17,7 @@ from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.store.async_store import AsyncStore
+from tao_airflow.store.store import Store
 from tao_airflow.supervisor.supervising import stop_job_or_sweep
 from tao_airflow.triggers.task_state import task_ref
 
@@ -26,10 +25,10 @@ Opened = TypeVar("Opened", Attempt, Sweep)
 
 
 async def find_own(run: Execution) -> str | None:
-    """The id of what an earlier try has opened. After a clear there is none."""
+    """The id of what an earlier try has opened. After a clear there is none, nor once it was deleted for its age."""
     async with run.finding_job:
         state = await load_state(run.ctx.store, run.context)
-        if is_sweep_id(either_id := str(state.get("id", ""))):
+        if is_sweep_id(either_id := str(state.get("id", ""))) and await run.ctx.store.query(Store.has_sweep, either_id):
             run.job_id, stop = either_id, (await run.ctx.store.sweep(either_id)).stop
         elif either_id and await run.ctx.store.find_attempt(either_id):
             run.job_id, stop = either_id, (await run.ctx.store.latest_attempt(either_id)).outcome
@@ -88,9 +87,7 @@ async def save_state(store: AsyncStore, context: Context, state: dict[str, Any])
 
 
 def _file(context: Context) -> str:
-    task = task_ref(context["ti"])
-    names = [task.dag_id, task.run_id, task.task_id, task.map_index]
-    return f"tasks/{hashlib.sha256(msgspec.json.encode(names)).hexdigest()[:32]}"
+    return f"tasks/{task_ref(context['ti']).digest}"
 
 
 def _writer(context: Context) -> dict[str, Any]:

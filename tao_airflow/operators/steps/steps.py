@@ -1,10 +1,12 @@
 """The steps as tasks take them. The single operators each run one, and TaoJobOperator runs them all."""
 
+import asyncio
 import dataclasses
 from typing import Any
 
 from airflow.sdk import BaseOperator, Context
 
+from tao_airflow.compat.task_runner import is_dag_run_live
 from tao_airflow.operators.steps.checks import CheckSteps
 from tao_airflow.operators.steps.execution import Execution, WaitPolicy
 from tao_airflow.operators.steps.job import JobSteps
@@ -34,4 +36,8 @@ class Steps(Execution):
             state = await state_of(task) if task.airflow == self.ref.airflow else None
             return state if state in ENDED else None
 
-        return await Janitor(dataclasses.replace(self.ctx, host=Host.JANITOR), options, self.log, task_end).collect()
+        async def run_is_live(task: TaskRef) -> bool | None:
+            return await asyncio.to_thread(is_dag_run_live, task) if task.airflow == self.ref.airflow else None
+
+        ctx = dataclasses.replace(self.ctx, host=Host.JANITOR)
+        return await Janitor(ctx, options, self.log, task_end, run_is_live).collect()

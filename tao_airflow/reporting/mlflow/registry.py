@@ -6,12 +6,14 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from tao_airflow.context import Context
-from tao_airflow.errors import InvalidInput, Refused
+from tao_airflow.errors import InvalidInput, Refused, Unavailable
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.model import TaoJob
+from tao_airflow.job.values import is_within
 from tao_airflow.loading.sweeps import overrides_of
 from tao_airflow.reporting.mlflow.api import Mlflow, by_key, connect, pairs, valid_name
 from tao_airflow.reporting.mlflow.runs import track
@@ -19,6 +21,7 @@ from tao_airflow.reporting.status import job_status
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn
+from tao_airflow.store.promoted import PromotedModel, update_promoted
 
 _METRIC_TAG = "tao.metric."
 
@@ -87,12 +90,26 @@ async def promote(ctx: Context, conn_id: str, model: Candidate, log: LogFn) -> d
         holder, value = await _holder(mlflow, model.name, model.alias), model.metrics[model.metric]
         rival = holder if holder and holder["version"] != version else None
         to_beat = _value_of(rival, model) if rival else None
+        mark = partial(PromotedModel, conn_id, mlflow.url, model.name)
+        if rival and rival["job_id"]:  # It may have been promoted before there were marks.
+            await ctx.store.query(update_promoted, [mark(rival["version"], rival["job_id"], rival["source"] or "")])
         if promoted := to_beat is None or model.beats(to_beat):
+            await _protect(ctx, mark(version, model.job_id, model.source))
             await mlflow.post("registered-models/alias", name=model.name, alias=model.alias, version=version)
     against = f", and version {rival['version']} has {to_beat:.6g}" if rival else ""
     verdict = "is now" if promoted else "does not become"
     log(f"Version {version} of {model.name} has {model.metric} {value:.6g}{against}. It {verdict} @{model.alias}.")
     return {"name": model.name, "version": version, "promoted": promoted, "value": value, "holder_value": to_beat}
+
+
+async def _protect(ctx: Context, model: PromotedModel) -> None:
+    """A deletion leaves its note and then looks for this mark, so one of the two sees the other."""
+    await ctx.store.query(update_promoted, [model])
+    if await ctx.store.call(ctx.store.blocking.removals.is_under_way, model.job_id):
+        raise Unavailable(f"Job {model.job_id} is being deleted for its age. The next try shows whether it stays.")
+    attempt = await ctx.store.attempt(model.job_id)
+    if attempt.results_deleted and is_within(model.source, job_of(attempt).location_of(attempt.results_dir)):
+        raise Refused(f"The results of job {attempt.id} were deleted, and with them {model.source}. Run the job again.")
 
 
 async def holder_of(conn_id: str, name: str, alias: str) -> dict[str, Any] | None:

@@ -76,6 +76,11 @@ class MemoryBackend:
         with self._io(f"list {folder}"):
             return sorted(key.rpartition("/")[2] for key in self._files if key.rpartition("/")[0] == folder)
 
+    def sizes(self, folder):
+        with self._io(f"list {folder}"):
+            top = f"{folder}/"
+            return {key.removeprefix(top): len(data) for key, data in self._files.items() if key.startswith(top)}
+
     def delete(self, key):
         with self._io(f"delete {key}"):
             self._files.pop(key, None)

@@ -31,6 +31,7 @@ from tao_airflow.compat.connections import detached_environment
 from tao_airflow.compat.operators import bundle_path, is_being_unmapped
 from tao_airflow.compat.task_runner import (
     after_deferral,
+    is_dag_run_live,
     load_task_state,
     save_task_state,
     task_instance_states,
@@ -81,6 +82,13 @@ def test_get_task_states_asks_for_one_task_instance(supervisor):
     assert task_instance_states(TASK) == ["failed"]
     [asked] = supervisor.send.call_args.args
     assert (asked.dag_id, asked.run_ids, asked.task_ids, asked.map_index) == ("dag", ["run"], ["train"], 2)
+
+
+def test_get_dr_count_tells_whether_a_dag_run_is_live(supervisor):
+    supervisor.send.side_effect = [comms.DRCount(count=1), comms.DRCount(count=0)]
+    assert [is_dag_run_live(TASK), is_dag_run_live(TASK)] == [True, False]
+    [asked] = supervisor.send.call_args.args
+    assert (asked.dag_id, asked.run_ids, asked.states) == ("dag", ["run"], ["queued", "running"])
 
 
 @pytest.mark.skipif(not hasattr(context, "NEVER_EXPIRE"), reason="Airflow 3.2 has no task state store.")

@@ -18,7 +18,7 @@ from tao_airflow.state.retry import needs_no_more_care
 from tao_airflow.state.stored_job import read_stored_job, resolved_fields
 from tao_airflow.store.store import Store
 from tao_airflow.transfers.instructions import exclusions, source_of, staged_fields
-from tao_airflow.transfers.ownership import deletion_conflict, is_root
+from tao_airflow.transfers.ownership import Footprint, deletion_conflict, is_root
 
 DATA = {"claim": "data", "mount_path": "/data"}
 S3 = {"results_root": "s3://bucket/results"}
@@ -241,15 +241,15 @@ ELSEWHERE = [{"claim": "data", "mount_path": "/mnt", "sub_path": "runs"}]
     ],
 )
 def test_results_that_another_job_shares_or_uses_are_not_deleted(ours, other, objects):
-    theirs = attempt(**other)
-    assert bool(deletion_conflict(attempt(results_dir=ours), record_of(theirs.results_dir), theirs)) == objects
+    own, theirs = Footprint(attempt(results_dir=ours)), Footprint(attempt(**other))
+    assert bool(deletion_conflict(own, theirs) or (not theirs.attempt.outcome and theirs.uses(own))) == objects
 
 
 def test_another_tools_results_count_and_deleted_ones_do_not():
     outer, inner = attempt(results_dir="/data/a"), attempt(results_root="/data/a")
-    assert deletion_conflict(outer, record_of("/data/a/theirs/"), None)
+    assert deletion_conflict(Footprint(outer), record_of("/data/a/theirs/"))
     inner.results_deleted = True
-    assert not deletion_conflict(outer, record_of(inner.results_dir), inner)
+    assert not deletion_conflict(Footprint(outer), Footprint(inner))
 
 
 def test_a_volumes_root_and_a_folder_with_a_mount_are_nobodys_own():

@@ -1,0 +1,70 @@
+"""Brings the marks of promoted models up to date. An alias set by hand, or by an earlier release, has left none."""
+
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass, field
+
+from tao_airflow.context import Context
+from tao_airflow.errors import MissingConnection, TaoError
+from tao_airflow.job.documents.nested import Json
+from tao_airflow.reporting.mlflow.api import Mlflow, by_key, connect
+from tao_airflow.store.promoted import PromotedModel, read_promoted, update_promoted
+
+_DEFAULT_CONN_ID = "mlflow_default"
+
+
+@dataclass
+class Registries:
+    """What they have said."""
+
+    unmarked: list[PromotedModel] = field(default_factory=list)
+    deleted: list[PromotedModel] = field(default_factory=list)
+    never_asked: dict[str, TaoError] = field(default_factory=dict)  # By Connection. Their models are not known.
+
+    def doubt_about(self, tracked_by: str | None) -> TaoError | None:
+        """Most sites have no MLflow, so a missing Connection counts only for the jobs that name it."""
+        for conn_id, error in self.never_asked.items():
+            if conn_id == tracked_by or not isinstance(error, MissingConnection):
+                return error
+        return None
+
+
+async def ask_registries(ctx: Context, conn_ids: Iterable[str] = (), *, save: bool) -> Registries:
+    marks, said, asked = await ctx.store.query(read_promoted), Registries(), []
+    for conn_id in sorted({_DEFAULT_CONN_ID, *conn_ids, *marks.asked, *(each.conn_id for each in marks.models)}):
+        try:
+            async with connect(conn_id) as mlflow:
+                await _compare(mlflow, conn_id, marks.models, said)
+            asked.append(conn_id)
+        except TaoError as error:
+            if conn_id not in marks.asked:
+                said.never_asked[conn_id] = error
+    if save and asked:
+        await ctx.store.query(update_promoted, said.unmarked, said.deleted, asked)
+    return said
+
+
+async def _compare(mlflow: Mlflow, conn_id: str, marks: list[PromotedModel], said: Registries) -> None:
+    ours = {
+        (each["name"], str(each["version"])): (by_key(each.get("tags"))["tao.job_id"], each.get("source", ""))
+        async for each in _versions_from_jobs(mlflow)
+    }
+    for name in sorted({name for name, _ in ours}):
+        model = (await mlflow.find("registered-models/get", name=name)).get("registered_model", {})
+        keys = [(name, str(each["version"])) for each in model.get("aliases", ())]
+        said.unmarked += [PromotedModel(conn_id, mlflow.url, *key, *ours[key]) for key in keys if key in ours]
+    for mark in marks:
+        # A search leaves out what the login may not read, so only this answer says that a version is gone.
+        is_missed = mark.registry == mlflow.url and (mark.name, mark.version) not in ours
+        if is_missed and not await mlflow.find("model-versions/get", name=mark.name, version=mark.version):
+            said.deleted.append(mark)
+
+
+async def _versions_from_jobs(mlflow: Mlflow) -> AsyncIterator[Json]:
+    query = {"filter": "tags.`tao.job_id` LIKE '%'", "max_results": "1000"}
+    while True:
+        page = await mlflow.find("model-versions/search", **query)
+        for each in page.get("model_versions", ()):
+            yield each
+        if not (token := page.get("next_page_token")):
+            return
+        query["page_token"] = token

@@ -1,0 +1,1 @@
+"""Deleting old jobs and their results, and nothing that is still needed."""
