@@ -45,6 +45,8 @@ async def plan_rerun(ctx: Context, job_id: str, changes: Mapping[str, Any], *, r
 def _fields_of(old: Attempt, *, resume: bool, keeps_place: bool) -> dict[str, Any]:
     job = job_of(old)
     fields = {name: to_plain(getattr(job, name)) for name in TaoJob.model_fields if name not in _PLACES}
+    if not job.code:
+        del fields["code"]  # As a job's key, it may not be empty.
     if job.nccl_probe == job.model_copy(update={"nccl_probe": None}).needs_nccl_probe:
         del fields["nccl_probe"]  # It was stored with its default, which follows from the shape.
     if resume:

@@ -7,9 +7,8 @@ import pytest
 WRITE = "head -c 300000 /dev/zero >{results_dir}/model"
 
 
-def test_jobs_are_cancelled_by_tag_and_deleted_with_their_results(tao, tmp_path):
-    (file := tmp_path / "job.json").write_text(json.dumps(tao.fields(WRITE)))
-    old = tao.json("submit", str(file), "--set", "tags.project=demo", "--set", "gpu_count=0", "--wait")
+def test_jobs_are_cancelled_by_tag_and_deleted_with_their_results(tao):
+    old = tao.json("submit", tao.file(WRITE), "--set", "tags.project=demo", "--set", "gpu_count=0", "--wait")
     assert (old["tags"], old["gpu_count"]) == ({"project": "demo"}, 0)
     user = tao.launch(f"sleep 600; cat {old['results_dir']}/model", tags={"project": "demo"}, grace_period=0)
     [kept] = tao.json("gc", "--older-than", "0s", "--results")["chores"]
@@ -32,7 +31,7 @@ def test_results_in_a_bucket_are_measured_and_those_of_a_deleted_job_stay(tao, b
     assert 300_000 <= next(each["bytes"] for each in planned if each["subject"] == inner["results_dir"]) < 400_000
     tao.cli("gc", "--older-than", "0s")
 
-    outer = tao.run("true", results_root=None, results_dir=bucket.results["results_root"], s3_conn_id="lake")["id"]
+    outer = tao.run("true", results_dir=bucket.results["results_root"], s3_conn_id="lake")["id"]
     apart = tao.run(WRITE, **bucket.results | {"results_root": f"{bucket.url}/apart"})["id"]
     done = json.loads(tao.cli("delete-results", outer, apart, "--yes", "--json", code=1).stdout)
     assert ["error" in each for each in done] == [True, False]

@@ -50,7 +50,8 @@ def test_one_id_gives_an_object_and_several_a_list():
     assert document("delete-results", "--tag", "project=demo", "--dry-run") == [one]
     assert len(TaoClient().delete_results(["old", "new"], dry_run=True)) == 2
     assert document("cancel", "old")["state"] == "COMPLETE"
-    assert [sorted(each)[:2] for each in document("cancel", "gone", "old", code=2)][0] == ["error", "id"]
+    gone, old = document("cancel", "gone", "old", code=2)
+    assert (list(gone), old["state"]) == (["id", "error"], "COMPLETE")
     assert document("cancel", "--tag", "project") == TaoClient().cancel_many(tags={"project": None}) == []
 
 

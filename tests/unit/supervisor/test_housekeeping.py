@@ -59,7 +59,7 @@ def with_removers(world):
     def command_of(pod):
         if not pod["metadata"]["name"].startswith("tao-results-"):
             return usual(pod)
-        removed.append(pod["spec"]["containers"][0]["args"][0].split()[2:])
+        removed.append(pod["spec"]["containers"][0]["args"][2:])
         return 'echo "bytes":7'
 
     world.controllers.command_of = command_of
@@ -224,7 +224,9 @@ async def test_a_job_stays_while_its_results_cannot_go(world):
 @simulated
 async def test_a_sweep_keeps_its_trials_and_what_it_may_read(world):
     base = await finished(world)
-    space = {"env_vars": {"RATE": {"low": 0.0, "high": 1.0}, "FROM": [f"/data/results/{base}/model.pt", "none"]}}
+    space = {
+        "env_vars": {"RATE": {"low": 0.0, "high": 1.0}, "FROM": {"choices": [f"/data/results/{base}/model.pt", "none"]}}
+    }
     sweep_id = await open_sweep(world, trials=2, parallel=1, space=space)
     removed, running = with_removers(world), asyncio.ensure_future(run_sweep(world, sweep_id))
 
