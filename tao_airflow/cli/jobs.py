@@ -17,7 +17,7 @@ from tao_airflow.supervisor.housekeeping import results
 from tao_airflow.supervisor.housekeeping.results import Folder
 from tao_airflow.supervisor.selecting import cancel_each, select
 
-_ids_argument = click.argument("ids", metavar="[ID]...", nargs=-1, shell_complete=complete_id)
+_ids_argument = click.argument("job_id", metavar="[ID]...", nargs=-1, shell_complete=complete_id)
 _tag_option = click.option(
     "--tag", "tags", multiple=True, metavar="KEY[=VALUE]", help="In place of ids, the jobs with all these tags."
 )
@@ -58,11 +58,11 @@ def logs(job_id: str, rank: int | None, tail: int | None, follow: bool, exact: b
 @click.option("--kubernetes-conn-id", "conn_id", default=ClusterRef().conn_id, help="Likewise, its Connection.")
 @json_option
 @takes_over_unwatched
-def cancel(ids: tuple[str, ...], tags: tuple[str, ...], force: bool, namespace: str | None, conn_id: str) -> None:
+def cancel(job_id: tuple[str, ...], tags: tuple[str, ...], force: bool, namespace: str | None, conn_id: str) -> None:
     """Stop jobs or sweeps, save the logs and wait until the pods are gone. A finished one keeps its outcome."""
 
     async def stop(ctx: Context) -> dict[str, dict[str, Any] | TaoError]:
-        chosen = await select(ctx, ids, tags, live=True)
+        chosen = await select(ctx, job_id, tags, live=True)
         return await cancel_each(
             ctx, chosen, "the command line", log, force=force, conn_id=conn_id, namespace=namespace
         )
@@ -71,13 +71,13 @@ def cancel(ids: tuple[str, ...], tags: tuple[str, ...], force: bool, namespace: 
     errors = [each for each in ends.values() if isinstance(each, TaoError)]
     found = [{"id": key, "error": str(end)} if isinstance(end, TaoError) else end for key, end in ends.items()]
     rows = [[each["id"], each["state"], each["message"]] for each in found if "error" not in each]
-    if len(ids) != 1:
+    if len(job_id) != 1:
         answer(found, rows, if_none="" if errors else "No unfinished job has those tags.")
         _exit_after(errors)
     elif errors:
         raise errors[0]
-    elif is_sweep_id(ids[0]):
-        show_sweep(ids[0])
+    elif is_sweep_id(job_id[0]):
+        show_sweep(job_id[0])
     else:
         answer(found[0], rows)
 
@@ -89,10 +89,10 @@ def cancel(ids: tuple[str, ...], tags: tuple[str, ...], force: bool, namespace: 
 @click.option("--dry-run", is_flag=True, help="Only check, and say what would be deleted.")
 @click.option("--force", is_flag=True, help="Also those of a promoted model, whose file is then lost.")
 @json_option
-def delete_results(ids: tuple[str, ...], tags: tuple[str, ...], yes: bool, dry_run: bool, force: bool) -> None:
+def delete_results(job_id: tuple[str, ...], tags: tuple[str, ...], yes: bool, dry_run: bool, force: bool) -> None:
     """Delete the results of finished jobs, or of a sweep's trials, for good. Records and archived logs stay."""
-    is_one = len(ids) == 1 and not is_sweep_id(ids[0])
-    chosen = with_context(lambda ctx: select(ctx, ids, tags, live=False))
+    is_one = len(job_id) == 1 and not is_sweep_id(job_id[0])
+    chosen = with_context(lambda ctx: select(ctx, job_id, tags, live=False))
 
     def delete(job_ids: list[str], *, dry_run: bool) -> list[Folder]:
         folders = with_context(lambda ctx: results.delete_results(ctx, job_ids, log, dry_run=dry_run, force=force))

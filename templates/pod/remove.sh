@@ -17,9 +17,9 @@ case $results in
 /?*) ;;
 *://*/?*)
   remote=${results%%://*}:${results#*://}/
-  logs=$(sh /tao/config/rclone.sh lsf -R --files-only --include 'tao-logs/*/**' "$remote") || [ $? = 3 ] || exit 1
-  printf '%s\n' "$logs" | sed -n 's|\(tao-logs/[^/]*\)/.*|\1|p' | while read -r folder; do
-    printf '%s\n' "$results/$folder"
+  logs=$(sh /tao/config/rclone.sh lsf -R --files-only --include '**tao-logs/**' "$remote") || [ $? = 3 ] || exit 1
+  printf '%s\n' "$logs" | sed -n 's|^|/|; s|\(/tao-logs/[^/]*\)/.*|\1|p' | uniq | while read -r folder; do
+    printf '%s\n' "$results$folder"
   done | refuse_others || exit 1
   exec sh /tao/config/rclone.sh delete "$remote"
   ;;

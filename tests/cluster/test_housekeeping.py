@@ -11,7 +11,7 @@ def test_jobs_are_cancelled_by_tag_and_deleted_with_their_results(tao):
     old = tao.json("submit", tao.file(WRITE), "--set", "tags.project=demo", "--set", "gpu_count=0", "--wait")
     assert (old["tags"], old["gpu_count"]) == ({"project": "demo"}, 0)
     user = tao.launch(f"sleep 600; cat {old['results_dir']}/model", tags={"project": "demo"}, grace_period=0)
-    [kept] = tao.json("gc", "--older-than", "0s", "--results")["chores"]
+    [kept] = [each for each in tao.json("gc", "--older-than", "0s", "--results")["chores"] if each["subject"] != user]
     assert (kept["subject"], kept["action"]) == (old["id"], "keep")
     assert [(each["id"], each["state"]) for each in tao.json("cancel", "--tag", "project")] == [(user, "CANCELED")]
 

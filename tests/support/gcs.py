@@ -135,8 +135,8 @@ class CloudStorage:
         prefix, after = query.get("prefix", ""), query.get("continuation-token", "")
         names = sorted(name for name in self._objects(bucket) if name.startswith(prefix) and name > after)
         names = [name for name in names if "delimiter" not in query or "/" not in name.removeprefix(prefix)]
-        entry = "<Contents><Key>{}</Key><Size>0</Size><LastModified>2026-01-01T00:00:00.000Z</LastModified></Contents>"
-        body = "".join(entry.format(escape(name)) for name in names[:PAGE_SIZE])
+        entry = "<Contents><Key>{}</Key><Size>{}</Size><LastModified>2026-01-01T00:00:00.000Z</LastModified></Contents>"
+        body = "".join(entry.format(escape(name), self._objects(bucket)[name]["size"]) for name in names[:PAGE_SIZE])
         if names[PAGE_SIZE:]:
             body += f"<NextContinuationToken>{escape(names[PAGE_SIZE - 1])}</NextContinuationToken>"
         return 200, {}, f"<ListBucketResult>{body}</ListBucketResult>"

@@ -21,7 +21,7 @@ from tao_airflow.supervisor.janitor import Janitor
 from tao_airflow.supervisor.selecting import cancel_each, select
 from tests.support.fake.process import MemoryBackend
 from tests.support.fake.world import simulate, simulated
-from tests.support.sweeps import open_sweep, run_sweep
+from tests.support.sweeps import open_sweep, run_sweep, training
 
 OF_THE_STORE = {"store.json", "places.json", "janitor.json", "queue.json"}
 
@@ -227,7 +227,7 @@ async def test_a_sweep_keeps_its_trials_and_what_it_may_read(world):
     space = {
         "env_vars": {"RATE": {"low": 0.0, "high": 1.0}, "FROM": {"choices": [f"/data/results/{base}/model.pt", "none"]}}
     }
-    sweep_id = await open_sweep(world, trials=2, parallel=1, space=space)
+    sweep_id = await open_sweep(world, lambda _: training(abs, steps=1), trials=2, parallel=1, space=space)
     removed, running = with_removers(world), asyncio.ensure_future(run_sweep(world, sweep_id))
 
     async def first_trial():
