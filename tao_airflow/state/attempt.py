@@ -9,6 +9,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from tao_airflow.job.containers import MAIN_CONTAINER
+from tao_airflow.job.requester import DEFAULT_TEAM
 from tao_airflow.state.attempt_parts import (
     Admission,
     ArchiveState,
@@ -23,6 +24,7 @@ from tao_airflow.state.gpus import GpuUse
 from tao_airflow.state.migrations import FORMAT_1_DEFAULTS, with_retry_rules
 from tao_airflow.state.outcome import Outcome, Wait
 from tao_airflow.state.reasons import OpenEnum, Reason
+from tao_airflow.state.usage import Rate
 
 FORMAT_VERSION = 1
 _PARTS = ("preparation", "secret_facts", "earlier", "avoidance", "admission", "seen", "archive", "cleanup")
@@ -146,6 +148,8 @@ class JobState(Struct, kw_only=True):
     cluster_fingerprint: list[str] = field(default_factory=list, name="cluster_marks")
     origin: TaskRef | None = None
     owner: TaskRef | None = None  # The task whose end ends the job.
+    user: str | None = None  # Who asked for it. Users know this as its owner.
+    team: str = DEFAULT_TEAM
     first_attempt: str = ""  # Its id tells this job's files from an earlier job's in the same folder.
     first_requested_at: float | None = None  # A retry has its first attempt's place at the gate.
     resumes: str = ""  # The first attempt of an earlier job, whose checkpoints and metrics it takes for its own.
@@ -181,6 +185,8 @@ class Attempt(JobState, kw_only=True):
     pods: dict[str, PodFacts] = {}
     pods_seen_at: float = 0.0  # When they were last saved.
     gpus: GpuUse | None = None
+    rates: dict[str, Rate] = {}  # By node.
+    rates_are_final: bool = False
 
     outcome: Outcome | None = None
     finalized: bool = field(default=False, name="sealed")
@@ -274,6 +280,9 @@ class Attempt(JobState, kw_only=True):
     def set_kueue_queue(self, name: str) -> None:
         self.job = self.job | {"queue": {"kueue": name}}
 
+    def prioritize(self, priority: int) -> None:
+        self.job = self.job | {"priority": priority}
+
     def add_helper(self, helper: "Attempt") -> None:
         ids = self.log_readers if helper.role == Role.LOG_READER else self.helpers
         if helper.id not in ids:
@@ -315,6 +324,10 @@ class Attempt(JobState, kw_only=True):
     def set_gpus(self, use: GpuUse) -> None:
         if not self.finalized:
             self.gpus = use
+
+    def set_rates(self, rates: dict[str, Rate], *, are_final: bool = False) -> None:
+        if not self.rates_are_final:
+            self.rates, self.rates_are_final = rates, are_final
 
     def merge_seen(self, seen: JobFacts, archive: ArchiveState) -> None:
         """What one of several watchers has seen, which may be older than what is saved."""

@@ -5,6 +5,7 @@ from functools import partial
 
 from tao_airflow.context import Context
 from tao_airflow.engine import results
+from tao_airflow.engine.usage import record_usage
 from tao_airflow.errors import TaoError
 from tao_airflow.job.ages import parse_age
 from tao_airflow.reporting.mlflow.promoted import ask_registries
@@ -149,6 +150,8 @@ class OldJobs:
         ctx, removal = self._ctx, _removal_of(family, self._ctx.now())
         size = await ctx.store.call(self._removals.size, removal)
         if not self._dry_run:
+            for attempt in family.attempts:  # The ledger lacks those that an older release ended.
+                await record_usage(ctx, attempt)
             # A promotion leaves its mark and then looks for this note, so one of the two sees the other.
             await ctx.store.call(self._removals.begin, removal)
             await needs.refresh()

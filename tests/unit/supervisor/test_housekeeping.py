@@ -23,7 +23,11 @@ from tests.support.fake.process import MemoryBackend
 from tests.support.fake.world import simulate, simulated
 from tests.support.sweeps import open_sweep, run_sweep, training
 
-OF_THE_STORE = {"store.json", "places.json", "janitor.json", "queue.json"}
+OF_THE_STORE = ("store.json", "places.json", "janitor.json", "queue.json", "usage/")
+
+
+def of_jobs(files):
+    return {key: data for key, data in files.items() if not key.startswith(OF_THE_STORE)}
 
 
 @pytest.fixture(autouse=True)
@@ -82,7 +86,7 @@ def test_a_job_and_a_sweep_go_whole_wherever_the_process_is_killed(code):
 
         planned = await gc(world, dry_run=True)
         assert (world.files, len(planned)) == (files, 3)
-        total = sum(len(data) for key, data in files.items() if key not in OF_THE_STORE)
+        total = sum(map(len, of_jobs(files).values()))
         assert sum(each.bytes for each in planned.values()) == total
 
         world.faults.calls.clear()
@@ -92,7 +96,7 @@ def test_a_job_and_a_sweep_go_whole_wherever_the_process_is_killed(code):
             world.files.update(files)
             world.faults.calls, world.faults.kind, world.faults.at = [], "kill", at
             await gc(world)
-            assert world.files.keys() - OF_THE_STORE == set(), world.faults.calls[at]
+            assert of_jobs(world.files) == {}, world.faults.calls[at]
         assert world.kills == len(writes) > 20
         with pytest.raises(InvalidInput, match=r"There is no job .* may have been deleted"):
             await world.admin.store.latest_attempt(first)
@@ -262,7 +266,7 @@ async def test_a_dags_job_stays_while_its_run_may_go_on(world):
     assert (await gc(world, run_is_live=run_is(False), dry_run=True))[old].action == "delete"
     await store.update_attempt(old, lambda attempt: setattr(attempt, "ended_at", world.now() - 8 * 86400))
     await gc(world)
-    assert world.files.keys() - OF_THE_STORE == set()
+    assert of_jobs(world.files) == {}
 
 
 @simulated
