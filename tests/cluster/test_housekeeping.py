@@ -1,6 +1,9 @@
 """Old jobs and their results, on a volume and in a bucket."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -37,3 +40,23 @@ def test_results_in_a_bucket_are_measured_and_those_of_a_deleted_job_stay(tao, b
     assert ["error" in each for each in done] == [True, False]
     assert f"also holds the results of job {inner['id']}" in done[0]["error"]
     assert (len(bucket.get(f"{inner['results_dir']}/model")), bucket.names("apart")) == (300_000, [])
+
+
+@pytest.mark.extended
+def test_the_janitor_keeps_a_job_until_its_dag_run_has_ended(tao, tmp_path):
+    (dags := tmp_path / "dags").mkdir()
+    (dags / "nightly.py").write_text(
+        "from airflow.sdk import DAG\nfrom tao_airflow import TaoJanitorOperator, TaoJobOperator\n"
+        "with DAG('nightly'):\n"
+        f"    TaoJobOperator(task_id='train', job={tao.job()!r}, deferrable=False) >> TaoJanitorOperator(task_id='gc')\n"
+    )
+    settings = {"AIRFLOW__CORE__DAGS_FOLDER": str(dags), "AIRFLOW__TAO__KEEP_FOR": "0s"}
+    environment = os.environ | settings | {"AIRFLOW_HOME": str(tmp_path / "airflow")}
+
+    def airflow(*arguments):
+        subprocess.run([sys.executable, "-m", "airflow", *arguments], env=environment, check=True)
+        return tao.store.ids()
+
+    airflow("db", "migrate")
+    [first], [second] = (airflow("dags", "test", "nightly") for _ in range(2))
+    assert first != second
