@@ -64,7 +64,7 @@ class RemovalStore:
             self._backend.delete_folder(f"runs/{each}")
             if left := next(iter(self._backend.sizes(f"runs/{each}")), None):
                 raise Refused(f"{self._location}/runs/{each}/{left} cannot be deleted. Check its folder's permissions.")
-            for key in (f"tracking/{each}.json", f"{_record_key(each)}.damaged"):
+            for key in (f"tracking/{each}.json", f"notices/unnoticed/{each}", f"{_record_key(each)}.damaged"):
                 self._backend.delete(key)
             for sha256 in removal.code:
                 self._backend.delete(f"code/users/{check_id(sha256)}.{each}")

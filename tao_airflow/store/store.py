@@ -27,6 +27,7 @@ from tao_airflow.store.code import CodeStore
 from tao_airflow.store.folder import FolderBackend
 from tao_airflow.store.leases import LeaseStore
 from tao_airflow.store.ledger import Ledger
+from tao_airflow.store.notices import NoticeStore
 from tao_airflow.store.obstore_backend import ObstoreBackend
 from tao_airflow.store.removals import RemovalStore
 from tao_airflow.store.s3 import S3Backend
@@ -87,6 +88,7 @@ class Store:
         self.code = CodeStore(self._backend, self.location)
         self.removals = RemovalStore(self._backend, self.location)
         self.leases = LeaseStore(self._backend)
+        self.notices = NoticeStore(self._backend)
         self.ledger = Ledger(self._backend, self.location)
 
     @cached_property

@@ -16,6 +16,7 @@ from tao_airflow.state.attempt import ClusterRef, Phase
 from tao_airflow.state.ids import is_id
 from tao_airflow.supervisor.gc_actions import GcAction, guarded
 from tao_airflow.supervisor.housekeeping.old_jobs import OldJobs
+from tao_airflow.supervisor.late_notices import send_late_notices
 
 
 class Leftovers:
@@ -27,6 +28,7 @@ class Leftovers:
             *await guarded("places.json", self._tidy_namespaces),
             *await guarded("leases", self._delete_lapsed_leases),
             *await guarded("MLflow", self._catch_up_mlflow),
+            *await guarded("notices", partial(send_late_notices, self._ctx, dry_run=self._dry_run)),
             *await guarded("old jobs", self._old_jobs.collect),
             *await guarded("code", partial(self._ctx.store.call, self._delete_unused_code)),
         ]

@@ -48,7 +48,8 @@ def test_the_janitor_keeps_a_job_until_its_dag_run_has_ended(tao, tmp_path):
     (dags / "nightly.py").write_text(
         "from airflow.sdk import DAG\nfrom tao_airflow import TaoJanitorOperator, TaoJobOperator\n"
         "with DAG('nightly'):\n"
-        f"    TaoJobOperator(task_id='train', job={tao.job()!r}, deferrable=False) >> TaoJanitorOperator(task_id='gc')\n"
+        f"    TaoJobOperator(task_id='train', job={tao.job()!r}, deferrable=False)"
+        " >> TaoJanitorOperator(task_id='gc')\n"
     )
     settings = {"AIRFLOW__CORE__DAGS_FOLDER": str(dags), "AIRFLOW__TAO__KEEP_FOR": "0s"}
     environment = os.environ | settings | {"AIRFLOW_HOME": str(tmp_path / "airflow")}

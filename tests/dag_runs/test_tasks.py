@@ -19,6 +19,7 @@ from tests.support.airflow_api import IS_AIRFLOW_3_2, Run, add_connection, query
 from tests.support.dag_cases import CONNECTION_CANARY, SECRETS, TRAINER, VARIABLE_CANARY
 from tests.support.tiers import extended
 from tests.support.waiting import eventually
+from tests.support.webhook import TOKEN
 
 pytestmark = [pytest.mark.together, pytest.mark.timeout(1800)]
 CRASH = """echo 'Traceback (most recent call last):'; echo '  File "train.py", line 9'; echo 'KeyError: 17'; exit 1"""
@@ -145,6 +146,7 @@ def test_a_program_error_is_explained_and_never_retried(dag_cases, form):
     error = case.log(case.watcher).partition("AirflowFailException: ")[2]
     assert re.match(rf"Job {job_id}: ERROR \[ERR_PROGRAM\] \w+: .*KeyError: 17.* \(rank 0 on gpu-\d\)\n", error)
     assert re.search(r"\n  \| KeyError: 17\nFix: \w", error)
+    assert len(eventually(lambda: told(dag_cases.airflow, "site_chat", job_id), 600, "the site's notice")) == 1
     if form.startswith("group"):
         assert [case.task(f"train.{step}")["state"] for step in ("archive", "cleanup")] == ["success"] * 2
         assert "To train again" not in error
@@ -181,13 +183,27 @@ def test_a_printed_credential_is_nowhere_in_airflow_or_the_store(dag_cases):
         assert case.wait() == "failed"
         assert (case.folder / "seen").read_text() == f"{CONNECTION_CANARY} {VARIABLE_CANARY}\n"
         assert "*** ***" in case.log()
+        assert_told_once(dag_cases.airflow, *case.job_ids())
 
     token = json.loads(dag_cases.kubeconfig)["users"][0]["user"]["token"]
-    assert files_holding(dag_cases.airflow.home, CONNECTION_CANARY) == []
+    assert files_holding(dag_cases.airflow.home, CONNECTION_CANARY, TOKEN) == []
     # Airflow 3.2's audit log keeps a Variable's value and a Connection's extras, from the requests that made them.
     audit_log = {"airflow.db", "airflow.db-wal"} if IS_AIRFLOW_3_2 else set()
     assert set(files_holding(dag_cases.airflow.home, VARIABLE_CANARY)) <= audit_log
     assert set(files_holding(dag_cases.airflow.home, token)) - audit_log == {"kubeconfig"}
+
+
+def told(airflow, conn_id, job_id):
+    return [post["text"] for post in airflow.webhooks[conn_id].posts if job_id in post["text"]]
+
+
+def assert_told_once(airflow, job_id):
+    """The task's notifiers post to the site's Connection, and then to the team's."""
+    [text] = eventually(
+        lambda: told(airflow, "site_chat", job_id) and told(airflow, "team_chat", job_id), 600, "the notices"
+    )
+    assert (told(airflow, "site_chat", job_id), "c4nary" in text) == ([text], False)
+    assert re.match(rf"(?s)Job {job_id} failed\n.*KeyError: 17.*\nFix: .*\nOwner: \w+ · Team: default · Task: ", text)
 
 
 def files_holding(home, *words):
