@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from benchmarks.simulation import SIZES, Job, Simulation
+from tao_airflow.job.documents.nested import Json
 from tao_airflow.state.line import drains, line_of
 from tao_airflow.state.queue import GateQueue, QueueEntry
 from tao_airflow.state.shares import HOUR, Account, Holding, weight_at_age
@@ -27,10 +28,10 @@ def read_trace(path: Path) -> list[Job]:
 
 
 def seeded_trace(count: int) -> list[Job]:
-    """Six teams over 60 days. Half of the jobs take under an hour, and a few take days."""
+    """Six teams over a week. Half of the jobs take under an hour, and a few take days."""
     dice = random.Random(1)
     sizes = dice.choices(list(SIZES), [weight**3 for weight in SIZES.values()], k=count)
-    arrivals = sorted(dice.uniform(0, 60 * 86400) for _ in sizes)
+    arrivals = sorted(dice.uniform(0, 7 * 86400) for _ in sizes)
     return [
         Job(f"job-{number}", at, gpus, min(dice.lognormvariate(8.2, 1.3), 3 * 86400), team=f"team-{number % 6}")
         for number, (at, gpus) in enumerate(zip(arrivals, sizes, strict=True))
@@ -92,5 +93,5 @@ class TeamReplay(Simulation):
         return [by_id[key] for key in line_of(queue, queue.entries, self.now)]
 
     def _entry(self, job: Job) -> QueueEntry:
-        own = {"team": job.team, "gpus": job.gpus, "leads_since": self.leads_since.get(job.id)}
+        own: Json = {"team": job.team, "gpus": job.gpus, "leads_since": self.leads_since.get(job.id)}
         return QueueEntry(job_id=job.id, cluster=[], demand="", since=job.arrives, **own)

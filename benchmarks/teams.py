@@ -18,6 +18,7 @@ from benchmarks.simulation import GPU, GPUS_PER_NODE, SIZES, Job
 from benchmarks.team_replay import TeamReplay, read_trace, seeded_trace
 from tao_airflow.engine.planning import plan_job
 from tao_airflow.engine.watching import stop_job
+from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.model import parse_job
 from tao_airflow.scheduling.admission.decision import decide
 from tao_airflow.scheduling.admission.pools import judge_demand
@@ -47,11 +48,11 @@ def _replayed(name: str, jobs: list[Job], rounds: int) -> list[Figure]:
     end = jobs[-1].arrives
     nodes = math.ceil(sum(job.gpus * job.seconds for job in jobs) / end / _LOAD / GPUS_PER_NODE)
     shares = {team: 1.0 + number % 3 for number, team in enumerate(sorted({job.team for job in jobs}))}
-    figures = []
+    figures, name = [], f"{name} on {nodes} nodes"
     for case, trace in ((name, jobs), (f"{name}, one team tenfold", _flooded(jobs, next(iter(shares))))):
         errors, in_use = [], []
         for given in (shares, {}):
-            say(f"{case}: {len(trace):,} jobs on {nodes} nodes, {'by shares' if given else _BY_ARRIVAL}")
+            say(f"{case}: {len(trace):,} jobs, {'by shares' if given else _BY_ARRIVAL}")
             hours = TeamReplay(nodes, end / rounds, shares=given).hours_by_team(trace, end / 10, end)
             due = {team: hours.total() * share / sum(shares.values()) for team, share in shares.items()}
             errors.append([100 * max(abs(hours[team] / due[team] - 1) for team in shares)])
@@ -84,7 +85,7 @@ def _round_seconds(waiters: int, teams: int, nodes: int) -> list[float]:
         queue.holdings[pod["metadata"]["name"]] = Holding(team=dice.choice(list(queue.accounts)), gpus=2, since=now)
     for number in range(waiters):
         gpus, demand = dice.choice(list(zip(SIZES, demands, strict=True)))
-        own = {"team": f"team-{number % teams}", "gpus": gpus, "demand": demand_key(demand)}
+        own: Json = {"team": f"team-{number % teams}", "gpus": gpus, "demand": demand_key(demand)}
         queue.join(str(number), QueueEntry(job_id=str(number), cluster=["a"], since=number, **own), demand, now)
     state = ClusterState(["a"], view, judged, "store")
     return timeit.repeat(lambda: decide(queue, queue.entries.keys(), state, now), number=1, repeat=5)
@@ -122,8 +123,9 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
         ),
         Figure("Steps that the borrower loses, at most", "", [max(steps)], limit=1),
         Figure("One round with 10,000 waiters of 50 teams", "s", _round_seconds(10_000, 50, 100), limit=1),
-        *_replayed("Seeded trace", seeded_trace(30_000), 800 if quick else 8000),
     ]
+    for count in (3000,) if quick else (3000, 30_000):
+        figures += _replayed("Seeded trace", seeded_trace(count), 4000)
     if path := os.environ.get(_TRACE):
         figures += _replayed(Path(path).name, read_trace(Path(path)), 2000)
     return figures

@@ -10,7 +10,7 @@ from tao_airflow.state.queue import GateQueue, QueueEntry
 from tao_airflow.state.shares import Account, Budget, month_start, weight_at_age
 
 # A job is charged for so long when it is admitted, or a burst would get in before any of it had counted.
-_ADVANCE_HOURS = 24
+_ADVANCE_HOURS = 2
 # A job for which GPUs have been kept idle for so long stays in front, or shifting use could starve it.
 _LEADING_SECONDS = 600
 
