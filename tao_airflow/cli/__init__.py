@@ -26,6 +26,7 @@ Shell completion, also of job ids (or zsh_source, fish_source):
 # Each command's module, and its line in the help. Only the module of the command that is run is imported.
 _COMMANDS = {
     "render": ("job_files", "Print a job's manifests, without a cluster."),
+    "convert": ("job_files", "Print a Kubeflow manifest as a job file."),
     "preflight": ("job_files", "Check the cluster, the permissions and a job."),
     "capacity": ("job_files", "Say whether a job fits now, later or never."),
     "submit": ("job_files", "Start a job, and print its id."),

@@ -1,5 +1,6 @@
 """For commands that reach the cluster. Importing this loads the Kubernetes client and the job's class."""
 
+import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
@@ -7,8 +8,12 @@ from typing import TypeVar
 
 from tao_airflow.cli.output import live_progress, log, show_end, show_id
 from tao_airflow.cli.running import looking_after, run_async, with_store
+from tao_airflow.configuration import read_settings
 from tao_airflow.context import Context, open_context
 from tao_airflow.engine.planning import Plan
+from tao_airflow.job.documents.nested import Json
+from tao_airflow.job.kubeflow import FindRuntime
+from tao_airflow.kube.training_runtimes import runtimes_at
 from tao_airflow.reporting.status import latest_status
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.settings import INTERACTIVE_OUTAGE_SECONDS
@@ -27,6 +32,13 @@ def with_context(work: Callable[[Context], Awaitable[T]], *, patient: bool = Fal
             return await work(ctx)
 
     return run_async(run())
+
+
+def cluster_runtimes(conn_id: str) -> FindRuntime:
+    def find(kind: str, namespace: str | None, name: str) -> Json | str:
+        return run_async(asyncio.to_thread(runtimes_at(conn_id, read_settings(), Host.COMMAND), kind, namespace, name))
+
+    return find
 
 
 def submit_plan(make_plan: Callable[[Context], Awaitable[Plan]], *, wait: bool) -> None:

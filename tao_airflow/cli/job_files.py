@@ -6,14 +6,16 @@ from pathlib import Path
 
 import click
 
-from tao_airflow.cli.cluster_access import submit_plan, with_context
+from tao_airflow.cli.cluster_access import cluster_runtimes, submit_plan, with_context
 from tao_airflow.cli.output import answer, exit_with, json_option, log
 from tao_airflow.cli.running import changes_of, set_option, takes_over_unwatched
 from tao_airflow.configuration import read_settings
 from tao_airflow.engine.planning import Plan, plan_job
-from tao_airflow.errors import Unavailable
+from tao_airflow.errors import TaoError, Unavailable
+from tao_airflow.job.documents.nested import Json
+from tao_airflow.job.kubeflow import without_cluster
 from tao_airflow.job.model import TaoJob
-from tao_airflow.loading.jobs import load_job
+from tao_airflow.loading.jobs import convert_manifest, load_job
 from tao_airflow.pod.templates import as_yaml
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.checks import Check
@@ -26,9 +28,44 @@ connection_option = click.option(
 )
 
 
-def _load(job_file: str, settings: tuple[str, ...] = ()) -> TaoJob:
+def _load(job_file: str, conn_id: str | None, settings: tuple[str, ...] = ()) -> TaoJob:
     defaults, changes = read_settings().job_defaults, changes_of(settings)
-    return load_job(Path(job_file), base=Path.cwd(), defaults=defaults, changes=changes, environ=os.environ)
+    return load_job(
+        Path(job_file),
+        base=Path.cwd(),
+        defaults=defaults,
+        changes=changes,
+        environ=os.environ,
+        find_runtime=cluster_runtimes(conn_id) if conn_id else without_cluster,
+        note=_note,
+    )
+
+
+def _note(text: str) -> None:
+    log(f"Note: {text}")
+
+
+@click.command(epilog="Example: tao-airflow convert pytorchjob.yaml > job.yaml")
+@click.argument("manifest_file", metavar="FILE", type=_FILE)
+@connection_option
+@json_option
+def convert(manifest_file: str, conn_id: str) -> None:
+    """Print a PyTorchJob, MPIJob, TFJob, JAXJob or TrainJob as a job file, and what works differently.
+
+    The cluster is asked only for a TrainJob's runtime that is not in the file.
+    """
+
+    def find_runtime(kind: str, namespace: str | None, name: str) -> Json | str:
+        try:
+            return cluster_runtimes(conn_id)(kind, namespace, name)
+        except TaoError:
+            return "no cluster could be asked (`tao-airflow preflight` says why)"
+
+    defaults = read_settings().job_defaults
+    job = convert_manifest(Path(manifest_file), base=Path.cwd(), defaults=defaults, find_runtime=find_runtime)
+    for text in job.notes:
+        _note(text)
+    answer(job.fields, as_yaml([job.fields]))
 
 
 @click.command(epilog="Example: tao-airflow render job.yaml | less")
@@ -36,7 +73,7 @@ def _load(job_file: str, settings: tuple[str, ...] = ()) -> TaoJob:
 @json_option
 def render(job_file: str) -> None:
     """Print a job's manifests, without a cluster. The id in them is a sample, and the Secret is left out."""
-    job, settings = _load(job_file), read_settings()
+    job, settings = _load(job_file, None), read_settings()
     for warning in spec_warnings(job):
         log(f"Warning: {warning}")
     manifests = Plan(job, ClusterRef(), job.namespace or settings.namespace).preview(settings).all
@@ -49,7 +86,7 @@ def render(job_file: str) -> None:
 @json_option
 def preflight(job_file: str | None, conn_id: str) -> None:
     """Check the cluster, the permissions and, given a job, all that it names."""
-    job = _load(job_file) if job_file else None
+    job = _load(job_file, conn_id) if job_file else None
     try:
         checks = with_context(lambda ctx: submitting.check(ctx, job, conn_id))
     except Unavailable as error:
@@ -66,7 +103,7 @@ def preflight(job_file: str | None, conn_id: str) -> None:
 @json_option
 def capacity(job_file: str, conn_id: str) -> None:
     """Say whether a job fits now, later or never. Exits 1 for never."""
-    job = _load(job_file)
+    job = _load(job_file, conn_id)
     verdict = with_context(lambda ctx: submitting.forecast(ctx, job, conn_id))
     answer(asdict(verdict), str(verdict))
     exit_with(failed=verdict.verdict == "never")
@@ -84,5 +121,5 @@ def submit(job_file: str, settings: tuple[str, ...], wait: bool, conn_id: str) -
 
     Without --wait, a process in the background looks after it until it ends.
     """
-    job = _load(job_file, settings)
+    job = _load(job_file, conn_id, settings)
     submit_plan(lambda ctx: plan_job(ctx, job, conn_id), wait=wait)

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from tao_airflow.cli.cluster_access import follow, with_context
+from tao_airflow.cli.cluster_access import cluster_runtimes, follow, with_context
 from tao_airflow.cli.job_files import connection_option
 from tao_airflow.cli.output import answer, exit_with, json_option, log, show, show_id, show_table, wants_json
 from tao_airflow.cli.running import looking_after, takes_over_unwatched, with_store
@@ -27,7 +27,7 @@ def sweep(sweep_file: Path, wait: bool, conn_id: str) -> None:
 
     Without --wait it is left to a process in the background. `status` and `cancel` take its id.
     """
-    loaded = load_sweep_from(sweep_file, read_settings().job_defaults)
+    loaded = load_sweep_from(sweep_file, read_settings().job_defaults, cluster_runtimes(conn_id))
     sweep_id = with_context(lambda ctx: submitting.open_checked_sweep(ctx, loaded, conn_id, log)).id
     with looking_after([sweep_id]):
         show_id(sweep_id)

@@ -37,7 +37,9 @@ from tao_airflow.engine.rerunning import plan_rerun
 from tao_airflow.engine.stacks import stacks_of
 from tao_airflow.errors import TaoError
 from tao_airflow.job.ages import parse_age
+from tao_airflow.job.kubeflow import FindRuntime, without_cluster
 from tao_airflow.job.model import TaoJob
+from tao_airflow.kube.training_runtimes import runtimes_at
 from tao_airflow.loading.jobs import load_job
 from tao_airflow.loading.sweeps import load_sweep_from
 from tao_airflow.reporting import bad_nodes
@@ -85,14 +87,14 @@ class TaoClient:
 
     def render(self, job: JobSource) -> builtins.list[dict[str, Any]]:
         """The manifests under a sample id, without a cluster."""
-        loaded, settings = _load(job), read_settings()
+        loaded, settings = _load(job, without_cluster), read_settings()
         return Plan(loaded, ClusterRef(), loaded.namespace or settings.namespace).preview(settings).all
 
     def preflight(self, job: JobSource | None = None) -> builtins.list[Check]:
-        return _call(lambda ctx: submitting.check(ctx, _load(job) if job else None, self._conn_id))
+        return _call(lambda ctx: submitting.check(ctx, _load(job, self._runtimes) if job else None, self._conn_id))
 
     def capacity(self, job: JobSource) -> CapacityVerdict:
-        return _call(lambda ctx: submitting.forecast(ctx, _load(job), self._conn_id))
+        return _call(lambda ctx: submitting.forecast(ctx, _load(job, self._runtimes), self._conn_id))
 
     def submit(
         self,
@@ -103,7 +105,7 @@ class TaoClient:
         wait: bool = False,
     ) -> JobStatus:
         """`overrides` are merged into the job's keys. `changes` are by path, as `rerun` takes them."""
-        loaded = _load(job, overrides, changes)
+        loaded = _load(job, self._runtimes, overrides, changes)
         return self._submit(lambda ctx: plan_job(ctx, loaded, self._conn_id), wait)
 
     def rerun(
@@ -193,7 +195,8 @@ class TaoClient:
 
     def sweep(self, sweep: Mapping[str, Any] | str | os.PathLike[str], *, wait: bool = False) -> SweepResult:
         """From a sweep's keys or file. Without `wait` it is left to a process in the background."""
-        loaded = load_sweep_from(sweep if isinstance(sweep, Mapping) else Path(sweep), read_settings().job_defaults)
+        source = sweep if isinstance(sweep, Mapping) else Path(sweep)
+        loaded = load_sweep_from(source, read_settings().job_defaults, self._runtimes)
         sweep_id = _call(lambda ctx: submitting.open_checked_sweep(ctx, loaded, self._conn_id, self._log)).id
         self._log(f"Opened sweep {sweep_id}.")
         if not wait:
@@ -260,6 +263,10 @@ class TaoClient:
         with handover.background_afterwards([either_id], self._log):
             _call(lambda ctx: submitting.follow(ctx, either_id, self._log), patient=True)
 
+    @property
+    def _runtimes(self) -> FindRuntime:
+        return runtimes_at(self._conn_id, read_settings(), Host.CLIENT)
+
     def _submit(self, make_plan: Callable[[Context], Awaitable[Plan]], wait: bool) -> JobStatus:
         opened: builtins.list[str] = []
 
@@ -278,11 +285,20 @@ class TaoClient:
 
 
 def _load(
-    job: JobSource, overrides: Mapping[str, Any] | None = None, changes: Mapping[str, Any] | None = None
+    job: JobSource,
+    runtimes: FindRuntime,
+    overrides: Mapping[str, Any] | None = None,
+    changes: Mapping[str, Any] | None = None,
 ) -> TaoJob:
     defaults = read_settings().job_defaults
     return load_job(
-        job, base=Path.cwd(), defaults=defaults, overrides=overrides or {}, changes=changes or {}, environ=os.environ
+        job,
+        base=Path.cwd(),
+        defaults=defaults,
+        overrides=overrides or {},
+        changes=changes or {},
+        environ=os.environ,
+        find_runtime=runtimes,
     )
 
 

@@ -101,7 +101,7 @@ def _elastic(job: JobFields) -> Iterator[str]:
             "and its batch size and learning-rate schedule follow from that. Remove min_nodes; a lost node is retried."
         )
     elif job.launcher:
-        yield "min_nodes cannot be used with launcher: mpi, since MPI ends when a rank does. Remove one of the two."
+        yield f"min_nodes cannot be used with launcher: {job.launcher}, which ends when a rank does. Remove either."
     elif job.command and not uses_torchrun(job.command):
         yield "min_nodes needs torchrun, which restarts the workers when nodes come and go. Name it in the command."
     elif fixed := _FIXED_RENDEZVOUS.search(job.command if isinstance(job.command, str) else " ".join(job.command)):
@@ -140,5 +140,5 @@ def errors_between_fields(job: JobFields, unknown: set[str], *, draft: bool) -> 
     yield from _elastic(job)
     if job.min_nodes and job.min_nodes > job.num_nodes and is_final("num_nodes"):
         yield f"min_nodes {job.min_nodes} is above num_nodes {job.num_nodes}, its most. Raise num_nodes."
-    if job.launcher and find_tao_call(job.command) and "mpi" not in str(job.command):
+    if job.launcher == "mpi" and find_tao_call(job.command) and "mpi" not in str(job.command):
         yield "launcher: mpi runs the command on the first pod only, and TAO starts its own ranks. Remove launcher."

@@ -75,7 +75,7 @@ class JobFields(StrictModel):
     gpu_count: Annotated[int, field_types.whole(0, 1024)] = 1
     num_nodes: Annotated[int, field_types.whole(1, 100_000)] = 1
     min_nodes: Annotated[int, field_types.whole(1, 100_000)] | None = None
-    launcher: Annotated[Literal["mpi"], field_types.Choice] | None = None
+    launcher: Annotated[Literal["mpi", "tensorflow", "jax"], field_types.Choice] | None = None
     cpu: field_types.Cpu | None = None
     memory: field_types.Memory | None = None
     max_memory: field_types.Memory | None = None

@@ -27,6 +27,8 @@ _RESOURCES = {
     "PriorityClass": ("apis/scheduling.k8s.io/v1", "priorityclasses"),
     "PodGroup": ("apis/scheduling.volcano.sh/v1beta1", "podgroups"),
     "Queue": ("apis/scheduling.volcano.sh/v1beta1", "queues"),
+    "TrainingRuntime": ("apis/trainer.kubeflow.org/v1alpha1", "trainingruntimes"),
+    "ClusterTrainingRuntime": ("apis/trainer.kubeflow.org/v1alpha1", "clustertrainingruntimes"),
     "LocalQueue": ("apis/kueue.x-k8s.io/{kueue}", "localqueues"),
     "ClusterQueue": ("apis/kueue.x-k8s.io/{kueue}", "clusterqueues"),
     "WorkloadPriorityClass": ("apis/kueue.x-k8s.io/{kueue}", "workloadpriorityclasses"),

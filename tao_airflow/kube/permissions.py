@@ -38,6 +38,8 @@ PERMISSIONS = (
     Permission("kueue.x-k8s.io", "localqueues", ("get",), "a Kueue queue goes unchecked"),
     Permission("kueue.x-k8s.io", "workloads", _READ, "a wait in Kueue is not explained"),
     Permission("scheduling.volcano.sh", "podgroups", _READ, "a wait in Volcano is not explained"),
+    Permission("trainer.kubeflow.org", "trainingruntimes", ("get",), "a TrainJob's runtime is not read"),
+    Permission("trainer.kubeflow.org", "clustertrainingruntimes", ("get",), "it is not read", cluster_wide=True),
     Permission("", "nodes", _READ, "capacity is unknown", cluster_wide=True),
     Permission("", "pods", _READ, "capacity is unknown", cluster_wide=True),
     Permission("", "persistentvolumes", ("get",), "the gate ignores where volumes are", cluster_wide=True),

@@ -1,12 +1,13 @@
 """From what a user gives (an object, a mapping or a file) to one complete job that needs no file again."""
 
+import logging
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.bundle import bundle_to_fields, is_bundle
@@ -15,10 +16,15 @@ from tao_airflow.job.documents.formats import MAX_BYTES, KeepText, parse_documen
 from tao_airflow.job.documents.nested import Location, deep_merge, holds_unresolved, is_unresolved, pointer_of, to_plain
 from tao_airflow.job.documents.pointers import get_at, steps, with_value
 from tao_airflow.job.documents.validation import raise_if_errors
+from tao_airflow.job.kubeflow import FindRuntime, is_manifest, without_cluster
 from tao_airflow.job.model import TaoJob, parse_draft, parse_job, tidy_fields
 from tao_airflow.loading.requirements import read_requirements
 from tao_airflow.training.tao.spec.check import check_spec, dotted_keys
 
+if TYPE_CHECKING:
+    from tao_airflow.job.kubeflow.draft import Draft
+
+_log = logging.getLogger(__name__)
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 _NUMBER_OR_TRUTH = re.compile(r"\s*+(?:-?(?:0|[1-9][0-9]{0,30})(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?|[Tt]rue|[Ff]alse)\s*")
 _RESULTS_KEYS = {"results_root", "results_dir"}
@@ -35,19 +41,31 @@ def load_job(
     changes: Mapping[str, Any] = _NOTHING,
     environ: Mapping[str, str] = _NOTHING,
     runs: bool = True,
+    find_runtime: FindRuntime = without_cluster,
+    note: Callable[[str], object] = _log.warning,
 ) -> TaoJob:
     """The job in `source`, over `defaults` and under `overrides` and then `changes`, validated and linted.
 
     Relative paths start at `base`. With `folders`, no file outside them is read. Unless the job `runs` as it is, its
-    spec is left to be checked with the jobs that are made from it.
+    spec is left to be checked with the jobs that are made from it. `note` is told what works differently than a
+    Kubeflow manifest says.
     """
     files = Files(base, folders)
     fields, home = _open(source, files, draft=False)
-    if is_bundle(fields):
+    without_image = ""
+    if is_manifest(fields):
+        has_command = "command" in _read_overrides(overrides, draft=False).keys() | changes.keys()
+        converted = _converted(fields, defaults, find_runtime, has_command=has_command)
+        fields, without_image = converted.fields, converted.without_image
+        for text in converted.notes:
+            note(text)
+    elif is_bundle(fields):
         fields = bundle_to_fields(_with_spec_file(fields, home), read_file=home.read)
     fields = _layer(files.anchored(tidy_fields(defaults)), home.anchored(fields))
     fields = _overridden(fields, _read_overrides(overrides, draft=False), files)
     fields = _with_changes(fields, changes, files)
+    if without_image and "image" not in fields:
+        raise InvalidInput(without_image)
     if not _RESULTS_KEYS & fields.keys() and (bucket := environ.get("S3_BUCKET_NAME", "").strip()):
         fields["results_root"] = f"s3://{bucket.removeprefix('s3://').strip('/')}/results"
     job = parse_job(fields)
@@ -72,6 +90,13 @@ def load_draft(
         return None
     files = Files(base, folders)
     fields, home = _open(source, files, draft=True)
+    if is_manifest(fields):
+        if holds_unresolved(fields):
+            lint(known, known.get("allow_literals"))
+            return None
+        has_command = "command" in known or is_unresolved(overrides)
+        fields = _converted(fields, {}, None, has_command=has_command).fields
+        fields.pop("volumes", None)  # The site's are added to them, and may hold the results.
     allowed = known.get("allow_literals", fields.get("allow_literals"))
     lint(known, allowed)
     lint(fields, allowed)
@@ -88,6 +113,31 @@ def load_draft(
     if runs and not is_unresolved(overrides) and not holds_unresolved([known.get("spec"), known.get("spec_values")]):
         check_spec(job, draft=True)
     return job.to_dict()
+
+
+def convert_manifest(source: Any, *, base: Path, defaults: Mapping[str, Any], find_runtime: FindRuntime) -> "Draft":
+    """A Kubeflow manifest as the fields of a job file, which may still lack what `defaults` add to every job."""
+    fields, home = _open(source, Files(base, None), draft=False)
+    if not is_manifest(fields):
+        raise InvalidInput("This is no Kubeflow manifest, as it has no apiVersion. A job file needs no conversion.")
+    converted = _converted(fields, defaults, find_runtime)
+    if converted.without_image and "image" not in converted.fields and not defaults.get("image"):
+        converted.notes.append(converted.without_image)
+    parse_draft(home.anchored(converted.fields))
+    lint(converted.fields, converted.fields.get("allow_literals"))
+    return converted
+
+
+def _converted(
+    manifest: dict[str, Any],
+    defaults: Mapping[str, Any],
+    find_runtime: FindRuntime | None,
+    *,
+    has_command: bool = False,
+) -> "Draft":
+    from tao_airflow.job.kubeflow.conversion import convert  # noqa: PLC0415
+
+    return convert(manifest, tidy_fields(defaults), find_runtime, has_command=has_command)
 
 
 @dataclass(frozen=True)
@@ -159,6 +209,8 @@ def _open(source: Any, files: Files, *, draft: bool) -> tuple[dict[str, Any], Fi
         if not name or "\n" in name:
             raise InvalidInput("The job is text, but neither a file's path nor a JSON object. Give one of these.")
         source = files.document(name, is_kept_as_typed)
+        if is_manifest(source):
+            source = files.document(name, is_kept_in_manifest)
         files = Files(files.locate(name).parent, files.folders)
     return tidy_fields(source, draft=draft), files
 
@@ -168,6 +220,12 @@ def is_kept_as_typed(at: Location) -> bool:
     if at[:1] == ("pod_overlay",):
         return bool(_TEXT_IN_A_POD & set(at[-2:-1])) or (at[-3:-2] == ("env",) and at[-1] == "value")
     return at[:1] != ("spec",)
+
+
+def is_kept_in_manifest(at: Location) -> bool:
+    """Its `spec` is no TAO spec, but holds pods."""
+    at = at[2:] if at[:1] == ("items",) else at
+    return is_kept_as_typed(("pod_overlay", *at) if at[:1] == ("spec",) else at)
 
 
 def _read_overrides(overrides: Any, *, draft: bool) -> dict[str, Any]:

@@ -18,8 +18,9 @@ from tao_airflow.job.documents.formats import parse_literal
 from tao_airflow.job.documents.nested import Location, is_unresolved, pointer_of, to_plain, walk
 from tao_airflow.job.documents.pointers import get_at, steps
 from tao_airflow.job.documents.validation import StrictModel, nearest_key, raise_if_errors, validate_into
+from tao_airflow.job.kubeflow import FindRuntime, is_manifest, without_cluster
 from tao_airflow.job.model import TaoJob
-from tao_airflow.loading.jobs import Files, is_kept_as_typed, load_job, typed_like
+from tao_airflow.loading.jobs import Files, is_kept_as_typed, is_kept_in_manifest, load_job, typed_like
 from tao_airflow.state.sweep import Dimension, Direction, Search
 from tao_airflow.training.directions import direction_of
 from tao_airflow.training.tao.invocation import invocation_of
@@ -123,12 +124,20 @@ def check_fields(given: Mapping[str, Any], *, draft: bool = False) -> SweepField
     return fields
 
 
-def load_sweep_from(source: Mapping[str, Any] | Path, defaults: Mapping[str, Any]) -> LoadedSweep:
+def load_sweep_from(
+    source: Mapping[str, Any] | Path, defaults: Mapping[str, Any], find_runtime: FindRuntime = without_cluster
+) -> LoadedSweep:
     """Outside a DAG. The job's path starts at the sweep file's folder."""
     given = Files(Path.cwd(), None).document(str(source), _is_kept_as_typed) if isinstance(source, Path) else source
+    if isinstance(source, Path) and is_manifest(given.get("job")):
+        again = Files(Path.cwd(), None).document(str(source), lambda at: is_kept_in_manifest(at[1:]))
+        given = {**given, "job": again["job"]}
     fields = check_fields(given)
     folder = source.parent if isinstance(source, Path) else Path.cwd()
-    return load_sweep(fields, load_job(fields.job, base=folder, defaults=defaults, environ=os.environ, runs=False))
+    job = load_job(
+        fields.job, base=folder, defaults=defaults, environ=os.environ, runs=False, find_runtime=find_runtime
+    )
+    return load_sweep(fields, job)
 
 
 def load_sweep(fields: SweepFields, base: TaoJob) -> LoadedSweep:

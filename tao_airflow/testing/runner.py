@@ -20,8 +20,9 @@ from airflow.sdk.exceptions import AirflowSkipException, DownstreamTasksSkipped,
 from tao_airflow.compat import task_execution
 from tao_airflow.compat.operators import mapped_group_id
 from tao_airflow.errors import InvalidInput
+from tao_airflow.job.kubeflow import without_cluster
 from tao_airflow.job.model import TaoJob
-from tao_airflow.operators.base import TaoTask
+from tao_airflow.operators.base import JobSpecOperator, TaoTask
 from tao_airflow.operators.steps import steps
 from tao_airflow.testing.outcomes import ChosenEnding, Completes, Ending, Fails
 from tao_airflow.testing.steps import StepsWithoutCluster
@@ -71,6 +72,7 @@ def run_dag(
     with (
         tempfile.TemporaryDirectory() as store,
         patch.dict(os.environ, environment | {"AIRFLOW__TAO__STORE": store, "AIRFLOW__TAO__NOTIFY": ""}),
+        patch.object(JobSpecOperator, "_find_runtime", staticmethod(without_cluster)),
         task_execution.resolving_xcoms(run.resolve),
     ):
         return run.run()

@@ -1,8 +1,6 @@
 # Points Open MPI and MPICH at the job's pods, and at mpi.py in place of ssh. What the job sets itself comes first.
 
-tao_mpi=$tao_work/mpi
-
-tao_default() { eval "export $1=\"\${$1-\$2}\""; }
+tao_mpi=$tao_work/mpi tao_slots=${TAO_MPI_SLOTS:-$NPROC_PER_NODE}
 
 tao_write_hosts() {
   tao_rank=0
@@ -10,8 +8,8 @@ tao_write_hosts() {
     # Given its own full name, Open MPI takes this pod for another.
     if [ "$tao_rank" = 0 ]; then tao_host=$(hostname); else tao_host=$TAO_JOB_ID-$tao_rank.$TAO_JOB_ID; fi
     [ "$tao_rank" = 0 ] || echo "$tao_host" >>"$tao_mpi/peers"
-    echo "$tao_host slots=$NPROC_PER_NODE" >>"$tao_mpi/open-mpi-hosts"
-    echo "$tao_host:$NPROC_PER_NODE" >>"$tao_mpi/mpich-hosts"
+    echo "$tao_host slots=$tao_slots" >>"$tao_mpi/open-mpi-hosts"
+    echo "$tao_host:$tao_slots" >>"$tao_mpi/mpich-hosts"
     tao_rank=$((tao_rank + 1))
   done
 }

@@ -20,6 +20,7 @@ tao_logs=${TAO_RUN_LOGS_IN:-$TAO_RESULTS_ROOT}/tao-logs/$TAO_JOB_ID
 tao_copy=$tao_logs/$TAO_RUN_POD.log
 
 tao_has() { command -v "$1" >/dev/null 2>&1; }
+tao_default() { eval "export $1=\"\${$1-\$2}\""; }
 tao_nap() { sleep "$1" 2>/dev/null || sleep 1; }
 tao_warn_in_status() { printf '!%s\n' "$1" >>"$tao_work/reports"; } 2>/dev/null
 tao_warn() { tao_warn_in_status "$1"; printf 'tao: warning: %s\n' "$1"; }

@@ -11,6 +11,8 @@ HERE = os.path.dirname(os.path.abspath(__file__))  # noqa: PTH100, PTH120 - path
 PACKAGES = "/tao/work/packages"
 # The module after whose import a hook is installed.
 HOOKS = {"torch.distributed.elastic.multiprocessing.api": "hook_launchers"}
+if os.environ.get("TAO_RUN_FRAMEWORK") == "jax":
+    HOOKS["jax.distributed"] = "hook_jax"
 if os.environ.get("TAO_RUN_HOOKS"):
     HOOKS["transformers.trainer"] = "hook_trainer"
     HOOKS["lightning.pytorch.trainer.trainer"] = HOOKS["pytorch_lightning.trainer.trainer"] = "hook_lightning"

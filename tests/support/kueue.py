@@ -40,10 +40,10 @@ def _plural(kind):
     return f"{kind.lower()}{'es' if kind.endswith('s') else 's'}"
 
 
-def install_definitions(sandbox):
-    """Kueue's and Volcano's."""
+def install_definitions(sandbox, kinds=KINDS):
+    """By default Kueue's and Volcano's."""
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    for kind, (api_version, scope) in KINDS.items():
+    for kind, (api_version, scope) in kinds.items():
         group, version = api_version.split("/")
         name = f"{_plural(kind)}.{group}"
         definition = {

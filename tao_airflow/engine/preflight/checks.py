@@ -171,9 +171,10 @@ async def _permissions(api: Api, namespace: str, job: TaoJob | None) -> list[Che
     unused = {"kueue.x-k8s.io", "scheduling.volcano.sh"}
     if job and job.queue:
         unused.remove("kueue.x-k8s.io" if job.queue.kueue else "scheduling.volcano.sh")
+    unused.add("trainer.kubeflow.org")  # Loading has read the runtime by now, or said why not.
     if job and job.num_nodes == 1:
         unused.add("services")
-    if job and not (job.secrets or job.inputs or job.clouds or job.launcher):
+    if job and not (job.secrets or job.inputs or job.clouds or job.launcher == "mpi"):
         unused.add("secrets")
     rules = await api.rules(namespace)
     doubtful = [

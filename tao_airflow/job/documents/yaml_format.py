@@ -107,14 +107,14 @@ class _Builder:
         self._count = 0
 
     def document(self) -> Any:
-        result = None
+        """Several of Kubernetes' objects make a List, as they do for kubectl."""
+        found: list[Any] = []
         for event in self._events:
-            if isinstance(event, yaml.NodeEvent):
-                value = self._value(event, 0)
-                if value is not None and result is not None:
+            if isinstance(event, yaml.NodeEvent) and (value := self._value(event, 0)) is not None:
+                if found and not all(isinstance(each, dict) and "kind" in each for each in (found[-1], value)):
                     raise _at(event, "a second document starts after `---`. Keep one document in a file.")
-                result = result if value is None else value
-        return result
+                found.append(value)
+        return {"apiVersion": "v1", "kind": "List", "items": found} if len(found) > 1 else next(iter(found), None)
 
     def _value(self, event: Any, depth: int) -> Any:
         before = self._count

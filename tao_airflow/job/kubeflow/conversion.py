@@ -25,12 +25,10 @@ _KINDS: dict[str, tuple[type[schema.Header], Any, tuple[str, ...]]] = {
 _RUNTIMES = ("ClusterTrainingRuntime", "TrainingRuntime")
 
 
-def convert(
-    given: Json, defaults: Mapping[str, Any], find_runtime: FindRuntime = without_cluster, *, is_final: bool = True
-) -> Draft:
+def convert(given: Json, defaults: Mapping[str, Any], find_runtime: FindRuntime | None, *, has_command: bool) -> Draft:
     """`given` is a manifest, or a List of one and its runtimes. Job keys may stand beside its `kind`.
 
-    Unless it `is_final`, a runtime may yet be found that supplies the command.
+    Without `find_runtime`, a runtime may yet be found. With `has_command`, an override gives the command.
     """
     document, runtimes = _documents(given)
     own = {key: value for key, value in document.items() if key in JobFields.model_fields and key != "spec"}
@@ -38,14 +36,14 @@ def convert(
     model, add, versions = _KINDS[document["kind"]]
     subject = f"The {document['kind']}"
     manifest: Any = schema.read(model, document, subject)
-    metadata, draft = manifest.metadata or schema.Metadata(), Draft()
+    metadata, draft = manifest.metadata or schema.Metadata(), Draft(may_lack_command=has_command or "command" in own)
     if manifest.apiVersion not in versions:
         draft.faults.append(f"apiVersion must be {' or '.join(versions)}.")
     draft.set(name=metadata.name or (metadata.generateName or "").rstrip("-"), namespace=metadata.namespace)
     add_metadata(draft, schema.plain(metadata))
     if isinstance(manifest, schema.TrainJob):
         namespace = own.get("namespace") or metadata.namespace or defaults.get("namespace")
-        add(draft, manifest.spec, _runtime(draft, manifest.spec, namespace, runtimes, find_runtime, is_final=is_final))
+        add(draft, manifest.spec, _runtime(draft, manifest.spec, namespace, runtimes, find_runtime))
     else:
         draft.faults += [f"A {each['kind']} serves only a TrainJob. Remove it." for each in runtimes]
         add(draft, manifest.spec)
@@ -84,10 +82,10 @@ def _documents(given: Json) -> tuple[Json, list[Json]]:
 
 
 def _runtime(
-    draft: Draft, spec: schema.TrainSpec, namespace: str | None, given: list[Json], find: FindRuntime, *, is_final: bool
+    draft: Draft, spec: schema.TrainSpec, namespace: str | None, given: list[Json], find: FindRuntime | None
 ) -> schema.RuntimeSpec:
     kind, name = spec.runtimeRef.kind, spec.runtimeRef.name
-    if not given and isinstance(found := find(kind, namespace, name), str):
+    if not given and isinstance(found := (find or without_cluster)(kind, namespace, name), str):
         framework, runtime = assumed_runtime(spec)
         missing = f"{kind} {name} is not in the file, and {found}"
         draft.notes.append(f"{missing}. It is taken for a plain {framework} runtime.")
@@ -95,7 +93,7 @@ def _runtime(
             f"The TrainJob names no image. Its {missing}. Add the runtime to the file after `---`, or set "
             "spec.trainer.image, or the image in [tao] job_defaults."
         )
-        draft.may_lack_command = not is_final
+        draft.may_lack_command |= find is None
         return runtime
     for document in given or [found]:
         read = schema.read(schema.Runtime, _without_nulls(document), "The runtime")
@@ -106,8 +104,8 @@ def _runtime(
 
 def _refuse_pod_names(draft: Draft, name: str | None) -> None:
     pattern = re.compile(rf"(?<![\w/-]){re.escape(name or '')}-(?:master|chief|worker|launcher|node-0)-\d+(?![\w-])")
-    for at, value in walk(draft.fields) if name else ():
-        if isinstance(value, str) and at[0] in ("command", "env_vars", "pod_overlay") and (found := pattern.search(value)):
+    for _, value in walk([draft.fields.get(key) for key in ("command", "env_vars", "pod_overlay")]) if name else ():
+        if isinstance(value, str) and (found := pattern.search(value)):
             draft.faults.append(
                 f"The manifest names the host {found[0]}, but pods have other names here. Use $MASTER_ADDR in a "
                 "shell for the first pod. The command starts only when all pods can be reached."

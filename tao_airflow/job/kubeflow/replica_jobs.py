@@ -100,7 +100,8 @@ def add_tf_job(draft: Draft, spec: schema.TensorFlowSpec) -> None:
     replicas, roles = spec.tfReplicaSpecs, ("Chief", "Master", "Worker")
     draft.set(launcher="tensorflow", master_port=2222)
     pod, where = _common_pod(draft, replicas, "tfReplicaSpecs", roles, "tensorflow", "tfjob-port")
-    draft.env_vars |= {"TAO_TF_FIRST_TASK": role.lower() for role in roles[:2] if role in replicas}
+    for leader in replicas.keys() & roles[:2]:
+        draft.env_vars["TAO_TF_FIRST_TASK"] = leader.lower()
     if draft.fields["num_nodes"] > 1:
         draft.operator_variables.add("TF_CONFIG")
     if spec.enableDynamicWorker:

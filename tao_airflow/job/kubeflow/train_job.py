@@ -35,7 +35,8 @@ def add_train_job(draft: Draft, spec: schema.TrainSpec, runtime: schema.RuntimeS
     add_metadata(draft, {"labels": spec.labels, "annotations": spec.annotations})
     if spec.initializer:
         draft.faults.append(f"spec.initializer runs jobs of its own before the training. {_USE_INPUTS}")
-    for key in [*(policy.model_extra or ()), *(f"torch.{key}" for key in policy.torch and policy.torch.model_extra or ())]:
+    of_torch = (policy.torch and policy.torch.model_extra) or ()
+    for key in [*(policy.model_extra or ()), *(f"torch.{key}" for key in of_torch)]:
         draft.faults.append(f"The runtime's mlPolicy.{key} is not supported. Use a plain torch, jax or mpi runtime.")
     pods = _pods(draft, spec, runtime, (_NODE, _LAUNCHER) if policy.mpi else (_NODE,))
     own = schema.plain(trainer)

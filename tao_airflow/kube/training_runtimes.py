@@ -1,0 +1,38 @@
+"""Reads the runtime that a TrainJob refers to."""
+
+import asyncio
+import contextvars
+from concurrent.futures import ThreadPoolExecutor
+
+from tao_airflow.job.documents.nested import Json
+from tao_airflow.job.kubeflow import FindRuntime
+from tao_airflow.kube.api import Api
+from tao_airflow.kube.client import ApiError, Client
+from tao_airflow.settings import INTERACTIVE_OUTAGE_SECONDS, Settings
+from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.lease import Host
+
+
+def runtimes_at(conn_id: str, settings: Settings, host: Host) -> FindRuntime:
+    """An outage raises `Unavailable`, so that it never changes what a TrainJob means."""
+
+    async def read(kind: str, namespace: str | None, name: str) -> Json | str:
+        timeout = min(settings.outage_timeout, INTERACTIVE_OUTAGE_SECONDS)
+        client = Client(ClusterRef(conn_id, settings.context), host, timeout)
+        try:
+            namespace = namespace or (await client.credentials()).namespace or settings.namespace
+            found = await Api(client).get(kind, namespace if kind == "TrainingRuntime" else None, name)
+        except ApiError as error:
+            if error.status != 403:
+                raise
+            return "may not be read in the cluster (`tao-airflow rbac` prints the permission)"
+        finally:
+            await client.close()
+        return found or "not in the cluster either"
+
+    def find(kind: str, namespace: str | None, name: str) -> Json | str:
+        # Loading is synchronous, and may be called while an event loop runs.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(contextvars.copy_context().run, asyncio.run, read(kind, namespace, name)).result()
+
+    return find
