@@ -7,7 +7,7 @@ from typing import Any
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.credential_lint import scrub
 from tao_airflow.job.documents.nested import Json, deep_merge, pointer_of, walk
-from tao_airflow.job.documents.validation import raise_if_errors
+from tao_airflow.job.documents.validation import nearest_key, raise_if_errors
 from tao_airflow.job.fields import JobFields
 from tao_airflow.job.kubeflow import FindRuntime, replica_jobs, schema, without_cluster
 from tao_airflow.job.kubeflow.draft import Draft
@@ -73,6 +73,8 @@ def _documents(given: Json) -> tuple[Json, list[Json]]:
         fix = f"Of manifests, these are taken: {known}."
     for kind in [str(each.get("kind", "manifest without a kind")) for each in items]:
         if kind not in (*_KINDS, *_RUNTIMES):
+            if meant := nearest_key(kind, [*_KINDS, *_RUNTIMES], cutoff=0.85):
+                fix = f"Did you mean {meant}?"
             raise InvalidInput(f"A {scrub(pointer_of([kind]))} cannot be run as a job. {fix}")
     jobs = [each for each in items if each["kind"] in _KINDS]
     if len(jobs) != 1:
@@ -85,7 +87,8 @@ def _runtime(
     draft: Draft, spec: schema.TrainSpec, namespace: str | None, given: list[Json], find: FindRuntime | None
 ) -> schema.RuntimeSpec:
     kind, name = spec.runtimeRef.kind, spec.runtimeRef.name
-    if not given and isinstance(found := (find or without_cluster)(kind, namespace, name), str):
+    found = given or (find or without_cluster)(kind, namespace, name)
+    if isinstance(found, str):
         framework, runtime = assumed_runtime(spec)
         missing = f"{kind} {name} is not in the file, and {found}"
         draft.notes.append(f"{missing}. It is taken for a plain {framework} runtime.")
@@ -95,11 +98,14 @@ def _runtime(
         )
         draft.may_lack_command |= find is None
         return runtime
-    for document in given or [found]:
+    for document in found if isinstance(found, list) else [found]:
         read = schema.read(schema.Runtime, _without_nulls(document), "The runtime")
         if read.kind == kind and read.metadata and read.metadata.name == name:
             return read.spec
-    raise InvalidInput(f"The TrainJob refers to the {kind} {name}, but the file holds another. Correct runtimeRef.")
+    raise InvalidInput(
+        f"The TrainJob refers to the {kind} {name}, but the file holds another. "
+        "Make runtimeRef's kind and name those of the runtime."
+    )
 
 
 def _refuse_pod_names(draft: Draft, name: str | None) -> None:

@@ -28,7 +28,7 @@ _OF_EVERY_JOB = ("TAO_JOB_ID", "TAO_RESULTS_ROOT")
 
 def pod_of(template: PodTemplate | None, main: str | None) -> Json:
     """A plain copy in which the main container stands first under our name, and `metadata` and `spec` exist."""
-    pod = {"metadata": {}, "spec": {}} | (plain(template) if template else {})
+    pod: Json = {"metadata": {}, "spec": {}} | (plain(template) if template else {})
     containers = sorted(pod["spec"].get("containers", []), key=lambda each: each["name"] != main) or [{"name": main}]
     for _, value in walk(pod):
         if isinstance(value, dict) and "resource" in value and value.get("containerName") == containers[0]["name"]:
@@ -168,7 +168,8 @@ def _add_variables(draft: Draft, main: Json, where: str) -> set[str]:
 def _add_volumes(draft: Draft, spec: Json, main: Json) -> None:
     others = [*spec["containers"][1:], *spec.get("initContainers", ())]
     shared = {mount["name"] for each in others for mount in each.get("volumeMounts", ())}
-    volumes, kept, mounts = [], [], main.pop("volumeMounts", [])
+    volumes: list[Json] = []
+    kept, mounts = [], main.pop("volumeMounts", [])
     for volume in spec.pop("volumes", []):
         own = [mount for mount in mounts if mount["name"] == volume["name"]]
         taken = [mount for mount in own if "emptyDir" in volume and normal_path(mount["mountPath"]) == "/dev/shm"]

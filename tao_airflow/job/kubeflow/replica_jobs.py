@@ -57,13 +57,16 @@ def add_pytorch_job(draft: Draft, spec: schema.PyTorchSpec) -> None:
     if processes != "auto" or not gpus_of(main_of(pod))[1]:  # With GPUs, every job gets a process for each.
         draft.env_vars["PET_NPROC_PER_NODE"] = processes
     draft.operator_variables |= {"PET_NPROC_PER_NODE", "PET_NNODES"}
+    if "Master" in replicas:
+        draft.operator_variables |= {"MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"}
+        draft.aliases["RANK"] = "NODE_RANK"
     if elastic:
         _add_elastic_policy(draft, elastic)
     elif "Master" in replicas:
-        draft.operator_variables |= {*TORCHRUN_ALIASES, "MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE"}
-        draft.aliases["RANK"] = "NODE_RANK"
+        draft.operator_variables |= TORCHRUN_ALIASES.keys()
+        draft.aliases["WORLD_SIZE"] = "NNODES"
         if draft.fields["num_nodes"] == 1:
-            draft.aliases |= TORCHRUN_ALIASES | {"WORLD_SIZE": "NNODES"}
+            draft.aliases |= TORCHRUN_ALIASES
         if processes.isdecimal() and int(processes) > 1:
             draft.set(pre_commands=["export WORLD_SIZE=$((NNODES * PET_NPROC_PER_NODE))"])
     elif draft.fields["num_nodes"] == 1:

@@ -186,6 +186,7 @@ def test_the_pod_has_what_the_template_and_the_site_ask_for(monkeypatch):
         (pytorch(nprocsPerNode=2), "spec.nprocsPerNode is not a known key. Did you mean nprocPerNode"),
         (pytorch() | {"apiVersion": "kubeflow.org/v9"}, "apiVersion must be kubeflow.org/v1"),
         (pytorch() | {"kind": "XGBoostJob"}, "XGBoostJob cannot be run as a job.*PyTorchJob"),
+        (pytorch() | {"kind": "PytorchJob"}, "Did you mean PyTorchJob"),
         (mpi(worker=replica(image="other:1", **SSHD)), r"differ in spec.containers\[0\].image"),
         (mpi(worker=replica(command=["sh", "-c", "pip install x && sshd"])), "pre_commands"),
         (mpi(replica(command=["mpirun", "--hostfile", "/etc/mpi/hostfile"])), "uses /etc/mpi/hostfile"),
