@@ -13,6 +13,7 @@ import tao_airflow
 from tao_airflow.engine.diagnosis.log_rules import built_in_rules, load_rules
 from tao_airflow.loading.jobs import load_job
 from tao_airflow.loading.sweeps import load_sweep_from
+from tao_airflow.loading.teams import load_teams
 from tao_airflow_sandbox import images
 
 ROOT = Path(__file__).parents[2]
@@ -96,13 +97,20 @@ def test_an_example_of_a_sweep_loads(dags, text):
     assert load_sweep_from(dags / "sweep.yaml", {}).search.direction == "maximize"
 
 
+@pytest.mark.parametrize("text", [each for each in examples("yaml") if each.values[0].startswith("teams:")])
+def test_an_example_of_teams_loads(tmp_path, text):
+    (file := tmp_path / "teams.yaml").write_text(text)
+    assert load_teams(str(file))["vision"].share == 2
+
+
 def test_every_rules_reason_is_in_the_table_of_reasons():
     listed = set(re.findall(r"`(\w+)`", (ROOT / "docs/troubleshooting.md").read_text()))
     assert {rule.reason for rule in built_in_rules()} - listed == set()
 
 
 @pytest.mark.parametrize(
-    "text", [each for each in examples("yaml") if not re.search("^airflowVersion:|^rules:|^job:", each.values[0])]
+    "text",
+    [each for each in examples("yaml") if not re.search("^airflowVersion:|^rules:|^job:|^teams:", each.values[0])],
 )
 def test_a_yaml_example_is_a_job_or_part_of_one(dags, text):
     rest = {name: value for name, value in LEAST_JOB.items() if name not in yaml.safe_load(text)}

@@ -203,3 +203,18 @@ async def test_a_start_is_foreseen_only_as_far_as_the_ends_are_known(world):
     ]
     assert status(world, jobs[0][0])["likely_start"]
     await all_ended(holder, *jobs)
+
+
+@with_teams("teams: {a: {}, b: {}}")
+async def test_a_large_job_empties_one_node_at_first_and_then_more_until_it_starts(world):
+    endless = await running(world, "endless", "sleep 3000", team="b", gpu_count=1)
+    filler = await running(world, "filler", "sleep 30", team="b", gpu_count=7)
+    brief = await running(world, "brief", "sleep 300", team="b", gpu_count=4)
+    await filler[1]
+    large = await join(world, "large", team="a", gpu_count=8)
+    early = await running(world, "early", "sleep 700", team="b", gpu_count=4)
+    await asyncio.sleep(650)
+    late = await join(world, "late", team="b", gpu_count=4)
+    ended, *_ = await all_ended(endless, brief, early, late)
+    assert world.jobs_created()[-3:] == [early[0], large[0], late[0]]
+    assert (await large[1]).ended_at < ended.ended_at
