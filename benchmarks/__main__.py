@@ -28,6 +28,7 @@ CASES = (
     "trainers",
     "sweep",
     "gpus",
+    "usage",
 )
 FOLDER = Path(".bench").resolve()
 

@@ -4,6 +4,7 @@
 # Besides nvidia-smi's fields there are count, delay (in seconds), error (all that it then says) and lacks (a field).
 
 state='index=
+name=NVIDIA H100 80GB HBM3
 utilization.gpu=100
 utilization.memory=45
 memory.used=52000

@@ -33,6 +33,7 @@ _COMMANDS = {
     "status": ("records", "Show a job's state, and why."),
     "list": ("records", "List the jobs, newest first."),
     "queue": ("records", "List the jobs that wait at the gate, in their order."),
+    "usage": ("usage", "Add up GPU-hours and cost by team, owner, DAG or tag."),
     "nodes": ("records", "List the nodes that failed jobs have blamed, or forgive one."),
     "logs": ("jobs", "Print a job's output, live or archived."),
     "metrics": ("metrics", "Show a job's curves."),

@@ -141,6 +141,7 @@ def status_rows(status: dict[str, Any]) -> list[list[str]]:
         "code": status["code"] and str(Code(**status["code"])),
         "attempt": status["attempt"] if status["retry_of"] else None,
         "attempt_gpu_hours": status["attempt_gpu_hours"] if status["retry_of"] else None,
+        "attempt_cost": status["attempt_cost"] if status["retry_of"] else None,
     }
     hidden = ("log_lines", "warnings", "storage_tier", "num_nodes", "gpu_count", "goodput_seconds")
     rows = [

@@ -53,28 +53,31 @@ def status(job_id: str, wait: bool, exact: bool) -> None:
 @click.option(
     "--tag", "tags", multiple=True, metavar="KEY[=VALUE]", help="Only jobs with this tag. It can be repeated."
 )
+@click.option("--owner", help="Only jobs of this user.")
+@click.option("--team", help="Only jobs of this team.")
 @click.option("--limit", type=click.IntRange(1), help="Only the newest.")
 @json_option
 @takes_over_unwatched
-def list_jobs(state: str | None, name: str | None, tags: tuple[str, ...], limit: int | None) -> None:
+def list_jobs(
+    state: str | None, name: str | None, tags: tuple[str, ...], limit: int | None, **whose: str | None
+) -> None:
     """List the store's jobs, newest first, as their records last saw them."""
-    found = with_store(lambda store: list_statuses(store, time.time(), log, state=state, name=name, tags={}))
+    found = with_store(lambda store: list_statuses(store, time.time(), log, state=state, name=name, tags={}, **whose))
     jobs = [job for job in found if all(has_tag(job["tags"], tag) for tag in tags)][:limit]
     for job in jobs:
         for warning in job["warnings"]:
             log(f"Warning: {warning}" if job["id"] in warning else f"Warning: {job['id']}: {warning}")
-    shown = 8 if any(job["name"] or job["tags"] for job in jobs) else 6
-    header = ["ID", "STATE", "REASON", "GPUS", "SUBMITTED", "RESULTS", "NAME", "TAGS"][:shown]
-    none = (
-        "No job matches." if state or name or tags else "There are no jobs. `tao-airflow submit JOB_FILE` starts one."
-    )
+    shown = 10 if any(job["name"] or job["tags"] for job in jobs) else 8
+    header = ["ID", "STATE", "REASON", "GPUS", "SUBMITTED", "RESULTS", "OWNER", "TEAM", "NAME", "TAGS"][:shown]
+    is_filtered = state or name or tags or any(whose.values())
+    none = "No job matches." if is_filtered else "There are no jobs. `tao-airflow submit JOB_FILE` starts one."
     answer(jobs, (_row(job)[:shown] for job in jobs), header, if_none=none)
 
 
 def _row(job: dict[str, Any]) -> list[str]:
     shape = f"{job['num_nodes']}x{job['gpu_count']}" if job["num_nodes"] else "-"
     reason = f"{job['reason']}#{job['position']}" if job["position"] else job["reason"] or "-"
-    labels = [job["name"] or "-", describe_tags(job["tags"]) or "-"]
+    labels = [job["owner"] or "-", job["team"] or "-", job["name"] or "-", describe_tags(job["tags"]) or "-"]
     return [job["id"], job["state"], reason, shape, job["submitted_at"][:16], job["results_dir"], *labels]
 
 

@@ -36,12 +36,14 @@ from tao_airflow.engine.rerunning import plan_rerun
 from tao_airflow.engine.stacks import stacks_of
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.jobs import load_job
+from tao_airflow.loading.prices import load_prices
 from tao_airflow.loading.sweeps import load_sweep_from
 from tao_airflow.reporting import bad_nodes
 from tao_airflow.reporting.differences import differences
 from tao_airflow.reporting.listing import list_queue, list_statuses
 from tao_airflow.reporting.mlflow.registry import holder_of
 from tao_airflow.reporting.status import latest_status
+from tao_airflow.reporting.usage import Moment, UsageQuery, report_usage
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.settings import INTERACTIVE_OUTAGE_SECONDS
@@ -129,16 +131,29 @@ class TaoClient:
         return self._status(job_id)
 
     def list(
-        self, *, state: State | None = None, name: str | None = None, tags: Mapping[str, str | None] | None = None
+        self,
+        *,
+        state: State | None = None,
+        name: str | None = None,
+        tags: Mapping[str, str | None] | None = None,
+        owner: str | None = None,
+        team: str | None = None,
     ) -> builtins.list[JobStatus]:
         """Newest first, as their records last saw them. A tag whose value is None may have any."""
         found = _call(
-            lambda ctx: list_statuses(ctx.store, ctx.now(), self._log, state=state, name=name, tags=tags or {})
+            lambda ctx: list_statuses(
+                ctx.store, ctx.now(), self._log, state=state, name=name, tags=tags or {}, owner=owner, team=team
+            )
         )
         return self._taking_over(cast(builtins.list[JobStatus], found))
 
     def queue(self) -> builtins.list[QueuePlace]:
         return cast(builtins.list[QueuePlace], _call(lambda ctx: list_queue(ctx.store, ctx.now())))
+
+    def usage(self, by: str = "team", *, since: Moment = None, until: Moment = None) -> builtins.list[dict[str, Any]]:
+        """By `team`, `owner`, `dag` or `tag:KEY`. A date means the start of its day in UTC, also for `until`."""
+        query, prices = UsageQuery.parse(by, since, until), load_prices(read_settings().teams, self._log)
+        return _call(lambda ctx: report_usage(ctx.store, query, prices, ctx.now(), self._log))
 
     def cp(self, job_id: str, path: str, destination: str | os.PathLike[str]) -> Path:
         """`path` is within the job's results, or is the word `checkpoint`. Returns where it now is."""

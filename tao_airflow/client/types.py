@@ -33,6 +33,8 @@ class JobStatus(TypedDict):
     id: str
     name: str | None
     tags: dict[str, str]
+    owner: str | None
+    team: str | None
     state: State
     err_class: ErrClass | None
     reason: str | None
@@ -64,6 +66,8 @@ class JobStatus(TypedDict):
     saved_on_stop: bool | None
     gpu_hours: float | None
     attempt_gpu_hours: float | None
+    cost: float | None
+    attempt_cost: float | None
     gpus: GpuStatus | None
     seconds: dict[str, float] | None
     goodput: float | None

@@ -79,6 +79,7 @@ class GpuMonitor:
                 self._tell(use)
             del self._unsaved[: len(lines)]
             self._judge(history, ranks)
+            await self._observer.note_rates(use)
 
     def _without_progress(self) -> float:
         return (self._logs.without_step_for() if self._logs.has_seen_step else self._logs.quiet_for())[0]

@@ -15,6 +15,7 @@ from tao_airflow.engine.diagnosis.elastic import with_departures
 from tao_airflow.engine.diagnosis.suspension import has_run_unseen, unseen_seconds
 from tao_airflow.engine.logs.collector import streams_in
 from tao_airflow.engine.opening import require_same_cluster
+from tao_airflow.engine.pricing import find_rates
 from tao_airflow.engine.records import record_transition
 from tao_airflow.engine.submission import find_lost_job
 from tao_airflow.errors import PermanentError, StoreUnavailable, TaoError
@@ -22,12 +23,14 @@ from tao_airflow.job.model import TaoJob
 from tao_airflow.job.parts import Queue
 from tao_airflow.pod.facts import current_ranks, kueue_queue_of, merge_pod_facts, update_pod_facts
 from tao_airflow.state.attempt import Attempt, Phase, Role, ended_ranks
+from tao_airflow.state.gpus import GpuUse
 from tao_airflow.state.outcome import Outcome, Wait
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.snapshot import JobSnapshot
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, StatusUpdate, no_log
 from tao_airflow.store.store import is_outage
+from tao_airflow.training.usage import is_priced, nodes_of
 
 
 def queue_kind(job: TaoJob) -> str | None:
@@ -43,6 +46,7 @@ class Observer:
         self._has_news = self._has_reported = False
         self._reported: Wait | None = None
         self._last_update: StatusUpdate | None = None
+        self._priced: object = None
 
     def apply(self, snapshot: JobSnapshot) -> None:
         attempt, streams = self.attempt, streams_in(snapshot)
@@ -92,6 +96,16 @@ class Observer:
             await self.save()
         if not finding and not self.attempt.outcome and (ended := ended_ranks(current_ranks(self.attempt.pods))):
             self._log_once(StatusUpdate("running", f"RUNNING: {ended}"))
+        if not finding:
+            await self.note_rates(self.attempt.gpus)
+
+    async def note_rates(self, gpus: GpuUse | None) -> None:
+        """While the nodes are there to be asked, and so that a running job has a cost."""
+        attempt = replace(self.attempt, gpus=gpus)
+        if (known := (nodes_of(attempt), gpus and gpus.product)) != self._priced and not is_priced(attempt):
+            if (rates := await find_rates(self._ctx, attempt)) != attempt.rates:
+                await self._ctx.store.update_attempt(attempt.id, Attempt.set_rates, rates)
+            self._priced = known
 
     async def save(self, change: Callable[[Attempt], object] | None = None) -> Attempt:
         own, queue = self.attempt, self.job.kueue_queue

@@ -4,22 +4,20 @@ import asyncio
 from contextlib import suppress
 
 from tao_airflow.context import Context
-from tao_airflow.errors import InvalidInput, TaoError
-from tao_airflow.loading.teams import load_teams
+from tao_airflow.errors import TaoError
+from tao_airflow.loading.prices import load_prices
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.updates import LogFn, no_log
 from tao_airflow.state.usage import Rate
 from tao_airflow.training.usage import nodes_of, rates_of, tells_products_apart
 
 _NODES_SECONDS = 5.0
 
 
-async def current_prices(ctx: Context) -> dict[str, float]:
-    with suppress(InvalidInput):
-        if ctx.settings.teams:
-            return (await asyncio.to_thread(load_teams, ctx.settings.teams)).prices
-    return {}
+async def current_prices(ctx: Context, log: LogFn = no_log) -> dict[str, float]:
+    return await asyncio.to_thread(load_prices, ctx.settings.teams, log) if ctx.settings.teams else {}
 
 
 async def find_rates(ctx: Context, attempt: Attempt) -> dict[str, Rate]:

@@ -1,19 +1,15 @@
 """Enters ended attempts in the ledger of use."""
 
 import asyncio
-from collections.abc import Mapping
-from contextlib import suppress
-
-from msgspec.structs import replace
 
 from tao_airflow.context import Context
 from tao_airflow.engine.pricing import current_prices, find_rates
-from tao_airflow.errors import DamagedFile, TaoError
+from tao_airflow.errors import TaoError
 from tao_airflow.state.attempt import Attempt, Phase, Role
 from tao_airflow.state.updates import LogFn, no_log
 from tao_airflow.state.usage import Use
-from tao_airflow.store.store import Store
-from tao_airflow.training.usage import gpu_spans, rates_of, use_of
+from tao_airflow.store.usage import job_behind, past_uses
+from tao_airflow.training.usage import gpu_spans, use_of
 
 _PATIENCE_SECONDS = 60.0
 
@@ -44,22 +40,3 @@ async def try_record_usage(ctx: Context, attempt: Attempt, log: LogFn = no_log) 
         why = str(error) or f"The store did not answer in {_PATIENCE_SECONDS:g} s."
         log(f"Warning: the janitor or `tao-airflow usage` will record the GPU-hours of {attempt.id} later. {why}")
         return attempt
-
-
-def job_behind(store: Store, attempt: Attempt) -> Attempt:
-    """Whose account a helper's GPUs go on."""
-    with suppress(DamagedFile):
-        if attempt.role != Role.JOB:
-            return store.find_attempt(attempt.first_id) or attempt
-    return attempt
-
-
-def past_uses(store: Store, attempt: Attempt, prices: Mapping[str, float]) -> list[Use]:
-    """Of a finalized attempt and its helpers, which an older release may have ended. It asks no cluster."""
-    ended = [attempt]
-    for helper_id in attempt.helpers:
-        with suppress(DamagedFile):
-            ended += [each for each in [store.find_attempt(helper_id)] if each and each.finalized]
-    job = job_behind(store, attempt)
-    uses = (use_of(replace(each, rates=rates_of(each, {}, prices)), job, each.requested_at) for each in ended)
-    return list(filter(None, uses))

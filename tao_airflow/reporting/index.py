@@ -22,7 +22,7 @@ from tao_airflow.store.store import Store, is_outage
 from tao_airflow.training.curves import main_metric
 from tao_airflow.training.tao.invocation import ranked_by
 
-INDEX_FILE = "index/jobs-4"  # Another shape of IndexEntry takes another name, so that two releases can share a store.
+INDEX_FILE = "index/jobs-5"  # Another shape of IndexEntry takes another name, so that two releases can share a store.
 _READERS = 3  # For each of the two tasks, which leaves some of the store's threads to requests.
 _SAVE_INTERVAL_SECONDS = 60.0
 
@@ -54,6 +54,8 @@ class IndexEntry(msgspec.Struct, array_like=True):
     utilization: float | None = None
     idle_gpu_hours: float | None = None
     findings: tuple[str, ...] = ()
+    owner: str | None = None
+    team: str | None = None
     final: bool = False
     # The rest is kept only until the entry is final.
     message: str = ""
@@ -92,6 +94,7 @@ def entry_of(store: Store, job_id: str, now: float, holders: Holders) -> IndexEn
     entry.name, entry.tags, entry.step = summary["name"], summary["tags"], counts.get("step")
     entry.metric = main_metric(ranked_by(attempt.job), summary["metrics"])
     entry.value = summary["metrics"].get(entry.metric)
+    entry.owner, entry.team = attempt.user, attempt.team
     entry.gpu_hours = summary["attempt_gpu_hours"]
     entry.running_seconds, entry.ended_at = summary["seconds"]["running"], attempt.ended_at
     entry.num_nodes, entry.gpu_count, entry.attempt = summary["num_nodes"], summary["gpu_count"], attempt.number

@@ -12,9 +12,17 @@ from tao_airflow.store.store import is_outage
 
 
 async def list_statuses(
-    store: AsyncStore, now: float, log: LogFn, *, state: str | None, name: str | None, tags: Mapping[str, str | None]
+    store: AsyncStore,
+    now: float,
+    log: LogFn,
+    *,
+    state: str | None,
+    name: str | None,
+    tags: Mapping[str, str | None],
+    owner: str | None = None,
+    team: str | None = None,
 ) -> list[dict[str, Any]]:
-    """Newest first. A tag whose value is None may have any. Each has only its own GPU-hours, so that they add up."""
+    """Newest first. A tag whose value is None may have any. Each has only its own GPU-hours and cost, which add up."""
     waiting, holders = (await store.queue(now)).waiting(), await store.lease_holders(now)
 
     async def one(job_id: str) -> dict[str, Any] | None:
@@ -27,9 +35,10 @@ async def list_statuses(
             return None
 
     found = [
-        job | {"gpu_hours": job["attempt_gpu_hours"]}
+        job | {"gpu_hours": job["attempt_gpu_hours"], "cost": job["attempt_cost"]}
         for job in await asyncio.gather(*map(one, await store.ids()))
         if job and state in (None, job["state"]) and name in (None, job["name"])
+        if owner in (None, job["owner"]) and team in (None, job["team"])
         if all(key in job["tags"] and value in (None, job["tags"][key]) for key, value in tags.items())
     ]
     return sorted(found, key=lambda job: job["submitted_at"], reverse=True)

@@ -31,6 +31,7 @@ from tao_airflow.training.resuming import describe_last_save, saved_on_stop
 from tao_airflow.training.saves import last_before, metrics_of
 from tao_airflow.training.tao.checkpoints import Checkpoint, SavedFiles, choose
 from tao_airflow.training.tao.status_lines import by_epoch
+from tao_airflow.training.usage import cost, own_cost
 
 
 def job_status(
@@ -141,6 +142,8 @@ def summarise(
         "saved_on_stop": attempt and saved_on_stop(attempt),
         "gpu_hours": attempt and round(gpu_seconds(attempt, now) / 3600, 6),
         "attempt_gpu_hours": attempt and round(own_gpu_seconds(attempt, now) / 3600, 6),
+        "cost": attempt and cost(attempt, now),
+        "attempt_cost": attempt and own_cost(attempt, now),
         "gpus": gpu_status(attempt),
         "seconds": attempt and time_spent(attempt, now),
         "goodput": goodput(parts),

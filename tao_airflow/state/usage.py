@@ -1,5 +1,6 @@
 """What an attempt has used, as the ledger keeps it. Times are seconds since the epoch, and days are UTC's."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import date, timedelta
@@ -30,10 +31,11 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
     def gpu_seconds(self) -> float:
         return (self.end - self.start) * self.gpus
 
-    def hours_by_day(self) -> Iterator[tuple[int, float]]:
+    def hours_by_day(self, since: float = 0, until: float = math.inf) -> Iterator[tuple[int, float]]:
         """Days count from the epoch."""
-        for day in range(int(self.start // DAY_SECONDS), int(self.end // DAY_SECONDS) + 1):
-            if (seconds := min(self.end, (day + 1) * DAY_SECONDS) - max(self.start, day * DAY_SECONDS)) > 0:
+        start, end = max(self.start, since), min(self.end, until)
+        for day in range(int(start // DAY_SECONDS), int(end // DAY_SECONDS) + 1):
+            if (seconds := min(end, (day + 1) * DAY_SECONDS) - max(start, day * DAY_SECONDS)) > 0:
                 yield day, seconds * self.gpus / 3600
 
 

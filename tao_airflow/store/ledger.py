@@ -51,7 +51,8 @@ class Ledger:
             by_day[day_of(use.ended_at)].append(use)
         for day, new in by_day.items():
             self._extend(day, new)
-        self._sum_up(set(by_day), day_of(now - _TEAM_DAYS * DAY_SECONDS))
+        if by_day or self.days():
+            self._sum_up(set(by_day), day_of(now - _TEAM_DAYS * DAY_SECONDS))
 
     def days(self) -> list[str]:
         return [name.removesuffix(".json") for name in self._backend.names(_DAYS) if name.endswith(".json")]

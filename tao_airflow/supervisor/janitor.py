@@ -17,6 +17,7 @@ from tao_airflow.engine.helper_jobs.runner import remove_helper
 from tao_airflow.engine.observer import Observer, fetch_snapshot
 from tao_airflow.engine.opening import force_hint
 from tao_airflow.engine.preflight.store import JANITOR_FILE
+from tao_airflow.engine.pricing import current_prices
 from tao_airflow.engine.records import record_lost_contact
 from tao_airflow.engine.watching import CANCELED_BETWEEN_ATTEMPTS, refresh_job, stop_job, watch_attempt
 from tao_airflow.errors import MissingConnection, StoreUnavailable, Unavailable, WrongCluster
@@ -28,6 +29,7 @@ from tao_airflow.state.retry import plan_retry
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.state.updates import LogFn, no_log
 from tao_airflow.store.store import Store
+from tao_airflow.store.usage import catch_up
 from tao_airflow.supervisor import handover
 from tao_airflow.supervisor.gc_actions import GcAction, GcOptions, guarded
 from tao_airflow.supervisor.leftovers import Leftovers
@@ -66,9 +68,15 @@ class Janitor:
                 metrics.gauge("jobs", self._states[state], state=state)
             reported = {each.subject for group in actions for each in group if self._dry_run or each.failed}
             actions.append(await guarded("leases", partial(self._take_over_unwatched, reported)))
+            actions.append(await guarded("usage", self._record_usage))
             actions.append(await Leftovers(self._ctx, self._contact, dry_run=self._dry_run).collect())
             actions.append(await guarded(f"{JANITOR_FILE}.json", self._note_run))
         return [action for group in actions for action in group]
+
+    async def _record_usage(self) -> list[GcAction]:
+        if not self._dry_run:
+            await catch_up(self._ctx.store, await current_prices(self._ctx, self._log), self._ctx.now(), self._log)
+        return []
 
     async def _note_run(self) -> list[GcAction]:
         if not self._dry_run:

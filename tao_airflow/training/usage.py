@@ -51,20 +51,29 @@ def rates_of(attempt: Attempt, labels: Mapping[str, str], prices: Mapping[str, f
     return {node: Rate(product, price_of(product, prices)) for node, product in named.items()}
 
 
+def is_priced(attempt: Attempt) -> bool:
+    """By all that is known of its GPUs."""
+    is_named = attempt.gpus and attempt.gpus.product
+    rates = map(attempt.rates.get, nodes_of(attempt))
+    return all(rate and (rate.product or not is_named) for rate in rates)
+
+
 def own_cost(attempt: Attempt, now: float) -> float | None:
-    """None unless all its hours have a price."""
+    """None unless it has held GPUs, and all of them have a price."""
     spans = gpu_spans(attempt, now)
-    if any(span.price is None for span in spans):
+    if not spans or any(span.price is None for span in spans):
         return None
-    return sum(span.gpu_seconds / 3600 * (span.price or 0) for span in spans)
+    return round(sum(span.gpu_seconds / 3600 * (span.price or 0) for span in spans), 6)
 
 
 def cost(attempt: Attempt, now: float) -> float | None:
-    """Of this attempt and those before it. None also while no GPU has been held."""
+    """Of this attempt and those before it."""
     own, earlier = own_cost(attempt, now), attempt.earlier
-    if own is None or (earlier.gpu_seconds and earlier.cost is None):
+    if not earlier.gpu_seconds:
+        return own
+    if earlier.cost is None or (own is None and gpu_spans(attempt, now)):
         return None
-    return round(own + (earlier.cost or 0), 6) if earlier.gpu_seconds or gpu_spans(attempt, now) else None
+    return round(earlier.cost + (own or 0), 6)
 
 
 def use_of(attempt: Attempt, job: Attempt, now: float) -> Use | None:

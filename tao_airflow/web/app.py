@@ -19,7 +19,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tao_airflow.addresses import airflow_path, page_path
 from tao_airflow.compat.api_server import GetUserDep
 from tao_airflow.errors import InvalidInput, MissingConnection, Refused, TaoError, Unavailable, WrongCluster
-from tao_airflow.web import cluster, job, job_list, logs, sweeps
+from tao_airflow.web import cluster, job, job_list, logs, sweeps, usage
 from tao_airflow.web.access import refuse_cross_site
 from tao_airflow.web.service import Service
 
@@ -30,7 +30,7 @@ _STATUSES = ((InvalidInput | MissingConnection, 400), (Refused | WrongCluster, 4
 def create_app() -> FastAPI:
     app = FastAPI(openapi_url=None, lifespan=_lifespan, dependencies=[Depends(_note_login)])
     app.state.service = Service()
-    for module in (job_list, job, logs, cluster, sweeps):
+    for module in (job_list, job, logs, cluster, sweeps, usage):
         app.include_router(module.router, prefix="/api", dependencies=[Depends(refuse_cross_site)])
 
     shell = (_ASSETS / "index.html").read_text().replace("{base}", html.escape(page_path()))
@@ -42,6 +42,7 @@ def create_app() -> FastAPI:
     @app.get("/jobs/{job_id}")
     @app.get("/sweeps")
     @app.get("/sweeps/{sweep_id}")
+    @app.get("/usage")
     async def page() -> Response:
         return HTMLResponse(shell)
 

@@ -113,7 +113,8 @@ def _waiting_job(entry: IndexEntry, visitor: Visitor, in_queue: Waiting, holders
         position, place = in_queue[entry.id]
         why |= {"position": position, "priority": place.priority}
         why |= {"reason": Reason.CAPACITY_GATE, "message": place.why + entry.avoiding}
-    return {"job_id": entry.id, "task": task_of(entry.task, visitor), **shape, **why}
+    whose = {"owner": entry.owner, "team": entry.team}
+    return {"job_id": entry.id, **whose, "task": task_of(entry.task, visitor), **shape, **why}
 
 
 def _gpu_use(entries: list[IndexEntry], held: Counter[str], holders: Holders, since: float) -> dict[str, Any]:

@@ -26,6 +26,8 @@ async def list_jobs(
     dag_id: str = "",
     run_id: str = "",
     name: str = "",
+    owner: str = "",
+    team: str = "",
     tag: Annotated[list[str] | None, Query()] = None,
     q: Annotated[str, Query(max_length=200)] = "",
     offset: Annotated[int, Query(ge=0)] = 0,
@@ -43,7 +45,10 @@ async def list_jobs(
     ]
     words = q.lower().split()
     found = [
-        entry for entry in visible if _matches(entry, dag_id, run_id, words) and _is_labelled(entry, name, tag or [])
+        entry
+        for entry in visible
+        if _matches(entry, dag_id, run_id, words) and _is_labelled(entry, name, tag or [])
+        if owner in ("", entry.owner) and team in ("", entry.team)
     ]
     chosen = [entry for entry in found if state in (None, entry.state)]
     # A job that has run for a week must not sink below those that came and went since.
@@ -86,5 +91,5 @@ def _matches(entry: IndexEntry, dag_id: str, run_id: str, words: list[str]) -> b
     if not words:
         return True
     text = f"{entry.id} {dag} {run} {task} {entry.image} {entry.reason or ''} {entry.name or ''}"
-    text = " ".join([text, *_tags_of(entry)]).lower()
+    text = " ".join([text, entry.owner or "", entry.team or "", *_tags_of(entry)]).lower()
     return all(word in text for word in words)

@@ -12,7 +12,7 @@ tao_choose_fields() {
     enforced.power.limit=most_power temperature.gpu=heat clocks.current.sm=clock clocks.max.sm=most_clock \
     $tao_why.hw_thermal_slowdown=hot $tao_why.sw_thermal_slowdown=warm $tao_why.hw_power_brake_slowdown=braked \
     $tao_why.hw_slowdown=slowed mig.mode.current=mig gpu_recovery_action=recovery remapped_rows.pending=remapping \
-    ecc.errors.uncorrected.volatile.total=errors remapped_rows.failure=unmapped; do
+    ecc.errors.uncorrected.volatile.total=errors remapped_rows.failure=unmapped name=product; do
     case $tao_help in
     *\""${tao_field%=*}"\"*) tao_query=$tao_query,${tao_field%=*} tao_columns="$tao_columns tao_${tao_field#*=}" ;;
     esac
@@ -37,6 +37,13 @@ tao_add_number() {
   tao_rows=$tao_rows$tao_number,
 }
 
+# With dashes for spaces, as in the node's label. A part of a card does not have the card's price, and gets no name.
+tao_add_product() {
+  case $tao_product in '' | *[!A-Za-z0-9._\ -]*) return ;; esac
+  tao_rows=$tao_rows,name=
+  for tao_word in $tao_product; do tao_rows=$tao_rows$tao_word-; done
+}
+
 # A wait in NCCL is a kernel too, but it draws little power and moves no memory. `Reading.spins` has the same rule.
 tao_is_at_work() {
   [ "${1:-0}" -gt 0 ] || return
@@ -55,6 +62,7 @@ tao_read_gpu() {
   "$tao_slowed") tao_rows=${tao_rows}hardware ;;
   esac
   [ "$tao_mig" != ' Enabled' ] || tao_rows=$tao_rows,mig tao_is_split=1
+  [ "$tao_seen$tao_is_split" != 1 ] || tao_add_product
   IFS=, read -r _ tao_use tao_traffic _ _ tao_power tao_most_power _ <<EOF
 ${tao_rows##* }
 EOF
@@ -81,7 +89,7 @@ tao_read_gpus() {
     [0-9]*,*)
       tao_index='' tao_use='' tao_traffic='' tao_used='' tao_total='' tao_power='' tao_most_power='' tao_heat='' tao_clock=''
       tao_most_clock='' tao_hot='' tao_warm='' tao_braked='' tao_slowed='' tao_mig='' tao_recovery='' tao_errors=''
-      tao_remapping='' tao_unmapped='' tao_seen=$((tao_seen + 1))
+      tao_remapping='' tao_unmapped='' tao_product='' tao_seen=$((tao_seen + 1))
       # shellcheck disable=SC2086,SC2229 # A list of names.
       IFS=, read -r $tao_columns <<EOF
 $tao_line

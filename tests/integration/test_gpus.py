@@ -29,6 +29,7 @@ def test_samples_stay_out_of_the_log_and_lack_only_what_the_driver_does(pod):
     first, second = eventually(lambda: samples(pod))[0].gpus
     assert (first.utilization, first.power, first.temperature, first.slowdown) == (1, None, None, "")
     assert (second.gpu, second.power, second.clock, second.slowdown) == (1, 0.9, 1, "heat")
+    assert samples(pod)[0].product == "NVIDIA-H100-80GB-HBM3"
     (pod.root / "data/release").touch()
     assert (pod.wait(), pod.copy) == (0, "on\n")
 

@@ -82,6 +82,7 @@ class Rank(Track):
     spinning_since: float | None = None
     places: dict[str, str] = {}  # The last line of the job's code at which it was loading, or saving.
     fault: str = ""
+    product: str = ""
 
 
 class GpuHistory(Struct):
@@ -115,6 +116,7 @@ class GpuHistory(Struct):
         column.add({"cpu_cores": cpu and cpu / 1e6 / passed, "host_memory_gib": memory}, passed)
         rank.add(_losses(sample, (throttled or 0) / periods if periods else 0), passed, sample.at)
         rank.node, rank.at, rank.counters, rank.fault = sample.node, sample.at, counters, sample.fault
+        rank.product = sample.product
         if sample.where:
             rank.places[sample.doing] = sample.where
 

@@ -42,6 +42,7 @@ class Sample(NamedTuple):
     doing: str = ""  # What the trainer's stack showed while the GPUs waited.
     fault: str = ""
     where: str = ""
+    product: str = ""  # As the label nvidia.com/gpu.product has it.
 
 
 def read_sample(line: bytes, rank: int, node: str | None, at: float) -> Sample | None:
@@ -52,7 +53,8 @@ def read_sample(line: bytes, rank: int, node: str | None, at: float) -> Sample |
     except (ValueError, IndexError):
         return None
     doing = doing if doing in ("loading", "saving", "compiling") else ""
-    return Sample(rank, node, at, gpus, cpu, periods, throttled, memory, doing, _text(fault), _text(where))
+    product = _text(rows.partition(",name=")[2].partition(" ")[0].strip("-"))
+    return Sample(rank, node, at, gpus, cpu, periods, throttled, memory, doing, _text(fault), _text(where), product)
 
 
 def _reading(values: list[str]) -> Reading:

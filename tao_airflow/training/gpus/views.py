@@ -14,14 +14,20 @@ def summary(history: GpuHistory, findings: list[Finding]) -> GpuUse | None:
     gpus = [gpu for rank in history.ranks.values() for gpu in rank.gpus.values()]
     whole = merged(gpu.whole() for gpu in gpus)
     peak = max((gpu.peak_memory for gpu in gpus if gpu.peak_memory is not None), default=None)
+    products = {rank.product for rank in history.ranks.values()}
+    product = (products.pop() or None) if len(products) == 1 else None
     if not whole.seconds():
-        return GpuUse(memory=_rounded(peak), findings=tuple(findings)) if findings or peak is not None else None
+        return (
+            GpuUse(memory=_rounded(peak), findings=tuple(findings), product=product)
+            if findings or peak is not None
+            else None
+        )
     latest = max(rank.at for rank in history.ranks.values())
     live = [gpu for rank in history.ranks.values() if latest - rank.at < GAP_SECONDS for gpu in rank.gpus.values()]
     is_stuck = any(each.kind == "Stuck" for each in findings)
     working = 0 if is_stuck else sum(bool(gpu.recent(2).mean()) for gpu in live)
     return GpuUse(
-        _rounded(whole.mean()), _rounded(peak), round(whole.total("idle") / 3600, 3), tuple(findings), working
+        _rounded(whole.mean()), _rounded(peak), round(whole.total("idle") / 3600, 3), tuple(findings), working, product
     )
 
 

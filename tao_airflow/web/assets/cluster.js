@@ -3,13 +3,13 @@ import { address, request, usePolled } from "./api.js";
 import { NONE, count, duration, hours, moment, shape } from "./format.js";
 import { Waste } from "./gpus.js";
 import { useAddressState } from "./navigation.js";
-import { Card, Empty, JobLink, Pending, Problem, Table, TaskLinks, html } from "./parts.js";
+import { Card, Chosen, Empty, JobLink, Pending, Problem, Table, TaskLinks, Whose, html } from "./parts.js";
 
 const MOST_CELLS = 16;
 const PERIODS = [[1, "Last 24 hours"], [7, "Last 7 days"], [30, "Last 30 days"], [36500, "All time"]];
 
 export function ClusterPage() {
-  const [{ days }, change] = useAddressState({ days: "" });
+  const [{ days, ...whose }, change] = useAddressState({ days: "", team: "", owner: "" });
   const [epoch, setEpoch] = useState(0);
   const { data, error } = usePolled(address("cluster", { days }), () => 4, epoch);
   if (!data) return html`<${Pending} error=${error} />`;
@@ -21,7 +21,9 @@ export function ClusterPage() {
     <${Problem} error=${error} stale />
     ${data.clusters.map((cluster) => html`<${Nodes} cluster=${cluster} blamed=${data.blamed} named=${data.clusters.length > 1} />`)}
     ${data.blamed.length > 0 && html`<${Blamed} nodes=${data.blamed} mayForgive=${data.may_forgive} done=${() => setEpoch(epoch + 1)} />`}
-    <${Card} title="Waiting"><${Waiting} waiting=${data.waiting} others=${data.others_waiting} /><//>
+    <${Card} title="Waiting" tools=${html`<span class="choices"><${Chosen} filter=${whose} keys=${["team", "owner"]} choose=${change} /></span>`}>
+      <${Waiting} waiting=${data.waiting} others=${data.others_waiting} whose=${whose} choose=${change} />
+    <//>
     <${Waste} use=${data.gpu_use} />
     <${Card} title="GPU-hours by DAG" tools=${period}><${Hours} dags=${data.gpu_hours} /><//>
   `;
@@ -79,7 +81,9 @@ function Blamed({ nodes, mayForgive, done }) {
   <//>`;
 }
 
-function Waiting({ waiting, others }) {
+function Waiting({ waiting: all, others, whose, choose }) {
+  const waiting = all.filter((each) => ["team", "owner"].every((key) => ["", each[key]].includes(whose[key])));
+  if (all.length && !waiting.length) return html`<${Empty} title="No waiting job matches" />`;
   const elsewhere = others > 0 && `${count(others, "job")} of DAGs that you may not read ${others > 1 ? "are" : "is"} waiting.`;
   if (!waiting.length) return html`<${Empty} title=${elsewhere ? "None of your jobs is waiting" : "Nothing is waiting"}>${elsewhere}<//>`;
   const row = (each) => html`<tr>
@@ -87,12 +91,13 @@ function Waiting({ waiting, others }) {
     <td class="number">${each.position ?? NONE}</td>
     <td class="number">${each.priority ?? NONE}</td>
     <td class="breaks"><${TaskLinks} task=${each.task} /></td>
+    <${Whose} job=${each} choose=${choose} />
     <td>${shape(each)}</td>
     <td class="number">${duration(Date.now() / 1000 - each.since)}</td>
     <td class="wide"><strong>${each.reason}: </strong>${each.message}${each.unwatched && html` <strong class="small">Nobody is watching</strong>`}</td>
   </tr>`;
   return html`
-    <${Table} label="Waiting" columns=${["Job", "#Position", "#Priority", "DAG / task", "Shape", "#For", "Why"]}>${waiting.map(row)}<//>
+    <${Table} label="Waiting" columns=${["Job", "#Position", "#Priority", "DAG / task", "Team / owner", "Shape", "#For", "Why"]}>${waiting.map(row)}<//>
     ${elsewhere && html`<footer class="muted small">${elsewhere}</footer>`}
   `;
 }

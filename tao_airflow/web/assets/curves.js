@@ -30,7 +30,7 @@ export function Curves({ curves, ended }) {
 }
 
 /** Draws into `holder`, and anew when the theme or `shape` changes. */
-function usePlot(makeOptions, data, shape) {
+export function usePlot(makeOptions, data, shape) {
   const holder = useRef();
   const plot = useRef();
   const [theme, setTheme] = useState(document.documentElement.dataset.theme);
@@ -102,7 +102,7 @@ export function Chart({ title, names, curves }) {
   </figure>`;
 }
 
-function options(names, width, point) {
+export function options(names, width, point) {
   const style = getComputedStyle(document.documentElement);
   const colour = (name) => style.getPropertyValue(`--${name}`);
   const axis = { stroke: colour("muted"), grid: { stroke: colour("line"), width: 1 }, ticks: { show: false }, font: `11px ${style.fontFamily}` };

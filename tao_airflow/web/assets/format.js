@@ -33,6 +33,9 @@ export function hours(value) {
   return value.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
 }
 
+/** Prices name no currency. */
+export const money = (value) => (value > 0 && value < 0.005 ? "<0.01" : value.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 }));
+
 export const metric = (value) => (value == null ? NONE : String(Number(value.toPrecision(4))));
 
 export const percent = (share) => (share == null ? NONE : `${Math.round(100 * share)}%`);

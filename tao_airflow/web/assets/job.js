@@ -2,7 +2,7 @@ import { useEffect, useState } from "preact/hooks";
 import { address, usePolled } from "./api.js";
 import { Cancel } from "./cancel.js";
 import { Curves } from "./curves.js";
-import { duration, hours, moment, shape } from "./format.js";
+import { duration, hours, moment, money, shape } from "./format.js";
 import { Gpus } from "./gpus.js";
 import { Logs } from "./logs.js";
 import { Badge, Card, Empty, JobLink, Pending, Problem, Progress, TaskLinks, html } from "./parts.js";
@@ -71,6 +71,7 @@ function Figures({ job }) {
     Starting: duration(job.seconds?.starting),
     Running: duration(job.seconds?.running),
     [job.attempt > 1 ? "GPU-hours, with earlier attempts" : "GPU-hours"]: hours(job.gpu_hours),
+    Cost: job.cost != null && money(job.cost),
     Goodput: job.goodput != null && html`<${Goodput} job=${job} />`,
   };
   return html`<${Terms} kind="figures card" terms=${terms} />`;
@@ -100,6 +101,8 @@ function NoLogs({ job, ours }) {
 function Details({ job }) {
   const terms = {
     Name: job.name,
+    Owner: job.owner,
+    Team: job.team,
     Tags: Object.entries(job.tags).map(([key, value]) => `${key}=${value}`).join(", "),
     Code: job.code && `sha256 ${job.code.sha256}${job.code.git_commit ? `, git commit ${job.code.git_commit}${job.code.git_dirty ? " with changes" : ""}` : ""}`,
     Results: job.results_dir,

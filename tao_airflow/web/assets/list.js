@@ -1,12 +1,12 @@
 import { address, usePolled } from "./api.js";
 import { NONE, capitalised, count, duration, hours, metric, moment, percent, shape } from "./format.js";
 import { useAddressState } from "./navigation.js";
-import { Badge, Empty, JobLink, Paging, Pending, Problem, Progress, Table, TaskLinks, html } from "./parts.js";
+import { Badge, Chosen, Empty, JobLink, Paging, Pending, Problem, Progress, Table, TaskLinks, Whose, html } from "./parts.js";
 
 const PAGE = 25;
 const STATES = ["RUNNING", "PENDING", "COMPLETE", "ERROR", "CANCELED", "UNKNOWN"];
-const COLUMNS = ["Job", "State", "DAG / task", "Shape", "Progress", "#Metric", "Submitted", "#Duration", "#GPU use", "#GPU-hours"];
-const NO_FILTER = { q: "", state: "", dag_id: "", run_id: "", name: "", tag: "", offset: "" };
+const COLUMNS = ["Job", "State", "DAG / task", "Team / owner", "Shape", "Progress", "#Metric", "Submitted", "#Duration", "#GPU use", "#GPU-hours"];
+const NO_FILTER = { q: "", state: "", dag_id: "", run_id: "", name: "", tag: "", team: "", owner: "", offset: "" };
 
 export function ListPage() {
   const [{ ticked, ...filter }, set] = useAddressState({ ...NO_FILTER, ticked: "" });
@@ -19,7 +19,7 @@ export function ListPage() {
   return html`
     <h1 class="hidden">Jobs</h1>
     <div class="toolbar">
-      <input type="search" aria-label="Search jobs" placeholder="Search by job, name, tag, DAG, task, image or reason  ( / )" maxlength="200"
+      <input type="search" aria-label="Search jobs" placeholder="Search by job, name, tag, team, owner, DAG, task, image or reason  ( / )" maxlength="200"
         value=${filter.q} onInput=${(event) => change({ q: event.target.value })} />
       <select aria-label="DAG" value=${filter.dag_id} onChange=${(event) => change({ dag_id: event.target.value, run_id: "" })}>
         <option value="">All DAGs</option>
@@ -27,7 +27,7 @@ export function ListPage() {
       </select>
       <${States} counts=${data?.states ?? {}} chosen=${filter.state} choose=${(state) => change({ state })} />
       ${filter.run_id && html`<button onClick=${() => change({ run_id: "" })} title="Show all runs">Run ${filter.run_id} ×</button>`}
-      ${["name", "tag"].map((key) => filter[key] && html`<button key=${key} onClick=${() => change({ [key]: "" })} title="Show all">${filter[key]} ×</button>`)}
+      <${Chosen} filter=${filter} keys=${["name", "tag", "team", "owner"]} choose=${change} />
       ${ids.length > 0 && html`<a class="button away" href=${address("compare", { jobs: ticked })}>Compare ${count(ids.length, "job")}</a>
         <button onClick=${() => set({ ticked: "" })}>Untick all</button>`}
     </div>
@@ -82,6 +82,7 @@ function Row({ job, change, ticks }) {
       <${TaskLinks} task=${job.task} />
       ${job.task && html`<div><button class="tag" title="Show only this DAG run" onClick=${() => change({ dag_id: job.task.dag_id, run_id: job.task.run_id })}>${job.task.run_id}</button></div>`}
     </td>
+    <${Whose} job=${job} choose=${change} />
     <td>${shape(job)}</td>
     <td><${Progress} epoch=${job.epoch} last=${job.max_epoch} step=${job.step} state=${job.state} /></td>
     <td class="number wraps">${job.metric ? html`<span class="muted small name">${job.metric}</span> ${metric(job.value)}` : NONE}</td>

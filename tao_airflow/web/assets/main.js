@@ -6,6 +6,7 @@ import { ListPage } from "./list.js";
 import { AIRFLOW, BASE, shareHistory } from "./navigation.js";
 import { html } from "./parts.js";
 import { ComparePage, SweepPage, SweepsPage } from "./sweeps.js";
+import { UsagePage } from "./usage.js";
 
 const [view, id] = location.pathname.slice(BASE.length).split("/");
 
@@ -14,12 +15,13 @@ function Tab({ href, current, children }) {
 }
 
 function App() {
-  const Page = { jobs: JobPage, cluster: ClusterPage, compare: ComparePage, sweeps: id ? SweepPage : SweepsPage }[view] ?? ListPage;
+  const Page = { jobs: JobPage, cluster: ClusterPage, usage: UsagePage, compare: ComparePage, sweeps: id ? SweepPage : SweepsPage }[view] ?? ListPage;
   return html`
     <nav class="tabs" aria-label="TAO">
-      <${Tab} href="./" current=${view !== "cluster" && view !== "sweeps"}>Jobs<//>
+      <${Tab} href="./" current=${!["cluster", "sweeps", "usage"].includes(view)}>Jobs<//>
       <${Tab} href="sweeps" current=${view === "sweeps"}>Sweeps<//>
       <${Tab} href="cluster" current=${view === "cluster"}>Cluster<//>
+      <${Tab} href="usage" current=${view === "usage"}>Usage<//>
       ${!window.frameElement && html`<a class="away" href=${AIRFLOW}>Airflow</a>`}
     </nav>
     <main><${Page} id=${id} /></main>

@@ -27,6 +27,17 @@ export function TaskLinks({ task }) {
   </span>`;
 }
 
+/** A click on either shows only its jobs. */
+export function Whose({ job, choose }) {
+  const button = (key) => job[key] && html`<div><button class="tag" title="Show only the ${key} ${job[key]}" onClick=${() => choose({ [key]: job[key] })}>${job[key]}</button></div>`;
+  return html`<td class="whose">${job.team ? ["team", "owner"].map(button) : NONE}</td>`;
+}
+
+/** The filters of these `keys` that are set. A click drops one. */
+export function Chosen({ filter, keys, choose }) {
+  return keys.map((key) => filter[key] && html`<button key=${key} onClick=${() => choose({ [key]: "" })} title="Show all">${filter[key]} ×</button>`);
+}
+
 /** Epochs count from 0, as in TAO's log and checkpoints. One is reported when it has finished. */
 export function Progress({ epoch, last, step, state }) {
   if (!Number.isFinite(epoch) && Number.isInteger(step)) return html`<span>Step ${step}</span>`;
