@@ -22,6 +22,7 @@ from tao_airflow.state.blame import Blame
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.store.gpus import add_samples
 from tao_airflow.store.store import Store
+from tao_airflow.store.usage import past_uses
 from tao_airflow.training.gpus.views import summary
 from tao_airflow_sandbox import images
 from tests.support.airflow_api import IS_AIRFLOW_3_2, Run, add_connection, trigger
@@ -89,15 +90,26 @@ def _add_past_jobs(store):
         retry_of="failed",
         earlier=EarlierAttempts(gpu_seconds=4 * 3600),
     )
-    add_job(store, "from-terminal", dag_id=None)
+    add_job(store, "from-terminal", dag_id=None, team="vision", user=f"=Zoë{HOSTILE}")
     history, found, _ = Trace(2, "overheats").run()
     add_samples(store, "from-terminal", Trace(2, "overheats").samples())
     store.update_attempt("from-terminal", lambda attempt: setattr(attempt, "gpus", summary(history, found)))
     add_job(store, "from-elsewhere", origin=TaskRef("http://other.invalid", DAG, "run", "task"), gpus=0)
     long = TaskRef("", "a_dag_with_a_long_name_of_its_own", "manual__2026-01-01T00:00:00.000000+00:00", "group." * 8)
     add_job(
-        store, LONG_ID, "CANCELED", origin=long, ago=50, epochs=4, outcome=Outcome("CANCELED", "ExecutionTimeout", "")
+        store,
+        LONG_ID,
+        "CANCELED",
+        origin=long,
+        team=LONG_ID,
+        user=LONG_ID,
+        ago=50,
+        epochs=4,
+        outcome=Outcome("CANCELED", "ExecutionTimeout", ""),
     )
+    add_job(store, "deleted", origin=TaskRef("http://other.invalid", DAG, "run", "task"), team="elsewhere")
+    store.ledger.add(past_uses(store, store.attempt("deleted"), {"default": 2.5}), time.time())
+    (store.folder / "jobs/deleted.json").unlink()
     add_sweep(store, "sweep.large", 1000, dag_id=DAG, choice=HOSTILE)
     for number in range(30):
         add_job(store, f"past-{number:02}", dag_id="deleted_dag", ago=100 + number)
@@ -150,6 +162,8 @@ def test_every_route_needs_a_login(airflow, api):
     paths = [
         "jobs",
         "cluster",
+        "usage",
+        "usage.csv",
         "sweeps",
         "sweeps/sweep.large",
         "compare?jobs=failed",
@@ -191,6 +205,7 @@ def test_bad_input_is_refused_with_a_message(api):
         assert api["admin"].get(path).status_code == 404, path
     for path, said in [
         ("jobs?limit=0", "limit"),
+        ("usage?since=soon", "no date"),
         ("jobs?state=FINE", "RUNNING"),
         ("jobs/failed/logs?rank=2", "ranks are 0 to 1"),
         ("jobs/failed/logs/download?rank=../x", "rank"),
@@ -210,6 +225,33 @@ def test_gpu_hours_count_each_attempt_once_and_only_within_the_period(api):
     assert hours("viewer", 30).keys() == {DAG}
     rows = api["viewer"].get("jobs", params={"q": "retried"}).json()["jobs"]
     assert ([row["gpu_hours"] for row in rows], api["viewer"].get("jobs/retried").json()["gpu_hours"]) == ([4], 8)
+
+
+def test_usage_has_only_the_dags_that_a_user_may_read(api):
+    def teams(name):
+        rows, text = api[name].get("usage").json()["rows"], api[name].get("usage.csv").text
+        assert text.count("\n") == len(rows) + 1
+        return {row["team"] for row in rows}
+
+    assert (teams("outsider"), teams("viewer")) == (set(), {"default"})
+    assert teams("admin") == {"default", "vision", "elsewhere", LONG_ID}
+    assert [row["dag"] for row in api["viewer"].get("usage?by=dag").json()["rows"]] == [DAG]
+
+
+def test_usage_is_charted_downloaded_and_leads_to_an_owners_jobs(page):
+    page.goto("/tao/usage")
+    expect(page.get_by_role("row", name="elsewhere").locator("td")).to_contain_text(["2.00", "5.00"])
+    expect(page.get_by_role("figure").locator("canvas")).to_be_visible()
+    page.get_by_role("combobox").select_option("owner")
+    owner = page.get_by_role("link", name=f"=Zoë{HOSTILE}")
+    expect(owner).to_be_visible()
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download CSV").click()
+    assert "\n\"'=Zoë<img" in Path(download.value.path()).read_text("utf-8-sig")
+    owner.click()
+    expect(page.get_by_role("table", name="Jobs").locator("tbody th")).to_have_text(["from-terminal"])
+    page.get_by_role("link", name="from-terminal").click()
+    expect(page.locator(".details")).to_contain_text("Teamvision")
 
 
 def test_the_list_is_filtered_searched_and_paged_by_keyboard(page):
@@ -491,7 +533,7 @@ def test_a_job_from_the_form_is_watched_live_and_cancelled(airflow, api, page, n
     expect(frame.get_by_role("table", name="Nodes").get_by_role("link")).to_have_text([job_id] * 2)
     expect(frame.get_by_role("table", name="Waiting")).to_contain_text("Waiting for free nvidia.com/gpu")
     waiting = frame.get_by_role("table", name="Waiting").locator("tbody tr")
-    expect(waiting.locator("td")).to_contain_text(["1", "0", DAG, "8 GPUs"])
+    expect(waiting.locator("td")).to_contain_text(["1", "0", DAG, "default", "8 GPUs"])
     expect(waiting.get_by_role("link").first).to_have_attribute("href", re.compile("^jobs/dino-"))
     theirs = api["outsider"].get("cluster")
     assert not re.search(f"{job_id}|{DAG}", theirs.text)
