@@ -41,6 +41,7 @@ class JobStatus(TypedDict):
     message: str
     suggestion: str | None
     position: int | None
+    likely_start: str | None
     rank: int | None
     node: str | None
     exit_code: int | None
@@ -79,8 +80,11 @@ class QueuePlace(TypedDict):
     position: int
     priority: int
     since: str
+    owner: str | None
+    team: str
     cluster: str
     reason: str
+    likely_start: str | None
 
 
 class Curves(TypedDict):
