@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import resource
 import subprocess
 import sys
 import time
@@ -47,13 +48,18 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
         output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
         return time.perf_counter() - began, output
 
-    ours, starts = [], []
+    ours, processor = [], []
     for run in range(RUNS):
         for number in range(UNCHECKED):
             add_job(store, f"ended-{run}-{number}")
         hours += 2 * UNCHECKED
+        before = _cpu_of_children()
         seconds, output = timed("usage", "--json")
         assert 0 <= sum(row["gpu_hours"] for row in json.loads(output)) - hours < LIVE
         ours.append(seconds)
-        starts.append(timed("usage", "--help")[0])
-    return [Figure(f"`usage` over {jobs:,} jobs", "s", ours, limit=2), Figure("Of that, its imports", "s", starts)]
+        processor.append(_cpu_of_children() - before)
+    return [Figure(f"`usage` over {jobs:,} jobs", "s", ours, limit=2), Figure("Its CPU", "s", processor)]
+
+
+def _cpu_of_children() -> float:
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])

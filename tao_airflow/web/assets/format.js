@@ -34,7 +34,10 @@ export function hours(value) {
 }
 
 /** Prices name no currency. */
-export const money = (value) => (value > 0 && value < 0.005 ? "<0.01" : value.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 }));
+export function money(value) {
+  if (value == null) return NONE;
+  return value > 0 && value < 0.005 ? "<0.01" : value.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
+}
 
 export const metric = (value) => (value == null ? NONE : String(Number(value.toPrecision(4))));
 

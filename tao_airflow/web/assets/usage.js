@@ -2,7 +2,7 @@ import { useState } from "preact/hooks";
 import uPlot from "uplot";
 import { address, usePolled } from "./api.js";
 import { options, usePlot } from "./curves.js";
-import { NONE, count, hours, money } from "./format.js";
+import { count, hours, money } from "./format.js";
 import { useAddressState } from "./navigation.js";
 import { Card, Empty, Paging, Pending, Problem, Table, html } from "./parts.js";
 
@@ -50,29 +50,23 @@ function Report({ report: { by, rows, chart, warnings, sees_all: seesAll } }) {
   const notices = warnings.map((text) => html`<p class="notice state-UNKNOWN" role="alert">${text}</p>`);
   if (!rows.length) return html`${notices}<${Empty} title="No GPU time in this period">${scope}<//>`;
   const sum = (key) => (rows.some((row) => row[key] != null) ? rows.reduce((total, row) => total + row[key], 0) : null);
-  const totals = { "GPU-hours": hours(sum("gpu_hours")), "Idle GPU-hours": hours(sum("idle_gpu_hours")), Cost: html`<${Cost} cost=${sum("cost")} unpriced=${sum("unpriced_gpu_hours")} />` };
+  const figures = [["GPU-hours", "gpu_hours", hours], ["Idle GPU-hours", "idle_gpu_hours", hours], ["Cost", "cost", money]];
+  if (sum("cost") != null && sum("unpriced_gpu_hours")) figures.push(["GPU-hours without a price", "unpriced_gpu_hours", hours]);
   const filter = (group) => (by.startsWith("tag:") ? { tag: `${by.slice(4)}=${group}` } : { [by === "dag" ? "dag_id" : by]: group });
   const row = (each, at) => html`<tr>
     <th scope="row" class="breaks"><i class="dot colour-${Math.min(offset + at, chart.groups.length)}"></i> ${each[by] == null ? html`<span class="muted">${nameOf(by, null)}</span>` : html`<a href=${address("./", filter(each[by]))}>${each[by]}</a>`}</th>
-    <td class="number">${hours(each.gpu_hours)}</td>
-    <td class="number">${hours(each.idle_gpu_hours)}</td>
-    <td class="number"><${Cost} cost=${each.cost} unpriced=${each.unpriced_gpu_hours} /></td>
+    ${figures.map(([, key, format]) => html`<td class="number">${format(each[key])}</td>`)}
     <td class="half"><progress class="share" max=${rows[0].gpu_hours} value=${each.gpu_hours} aria-label="Of the largest"></progress></td>
   </tr>`;
   const shown = rows.slice(offset, offset + PAGE);
   const names = [...chart.groups.map((group) => nameOf(by, group)), count(rows.length - chart.groups.length, "other")];
   return html`
     ${notices}
-    <dl class="figures card">${Object.entries(totals).map(([name, value]) => html`<div><dt>${name}</dt><dd>${value}</dd></div>`)}</dl>
+    <dl class="figures card">${figures.map(([name, key, format]) => html`<div><dt>${name}</dt><dd>${format(sum(key))}</dd></div>`)}</dl>
     <${Card} title="GPU-hours by ${chart.step}" tools=${html`<span class="muted small">${scope} Days are UTC's.</span>`}><${Bars} chart=${chart} names=${names} /><//>
-    <div class="card"><${Table} label="Usage" columns=${[titleOf(by), "#GPU-hours", "#Idle GPU-hours", "#Cost", "Share"]}>${shown.map(row)}<//></div>
+    <div class="card"><${Table} label="Usage" columns=${[titleOf(by), ...figures.map(([name]) => `#${name}`), "Share"]}>${shown.map(row)}<//></div>
     ${rows.length > PAGE && html`<${Paging} offset=${offset} shown=${shown.length} size=${PAGE} total=${rows.length} noun="row" turn=${(to) => setOffset(Number(to))} />`}
   `;
-}
-
-function Cost({ cost, unpriced }) {
-  if (cost == null) return NONE;
-  return html`${unpriced > 0 && html`<span class="muted small">without ${hours(unpriced)} GPU-hours that have no price: </span>`}${money(cost)}`;
 }
 
 function Bars({ chart: { x, series }, names }) {
