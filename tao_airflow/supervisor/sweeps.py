@@ -16,6 +16,7 @@ from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.state.updates import LogFn, no_log
 from tao_airflow.supervisor.leases import holding_lease
+from tao_airflow.supervisor.notices import notify_of_end
 from tao_airflow.supervisor.trial_runner import TrialRunner
 
 _ONLOOKER_POLL_SECONDS, _CLEANUP_SECONDS = 2.0, 10.0
@@ -35,9 +36,13 @@ async def look_after_sweep(ctx: Context, sweep_id: str, log: LogFn) -> Sweep:
     if not sweep.outcome:
         if not sweep.stop:
             await require_same_cluster(ctx, sweep)
+        if ctx.settings.notify:
+            with suppress(TaoError):
+                await ctx.store.call(ctx.store.blocking.notices.mark_unnoticed, sweep_id)
         async with holding_lease(ctx, sweep_id):
             with capacity_feed(ctx, sweep.cluster):
                 sweep = await TrialRunner(dataclasses.replace(ctx, shared_watches=True), sweep, log).run()
+        notify_of_end(ctx, sweep_id, log)
     if sweep.secret.name:
         await _delete_secret(ctx, sweep)
     await track_briefly(ctx, sweep_id, log)

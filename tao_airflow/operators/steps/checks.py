@@ -27,6 +27,7 @@ from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
+from tao_airflow.supervisor.notices import notify_of_end
 from tao_airflow.triggers.task_state import task_ref
 from tao_airflow.triggers.wait_for import WaitFor
 
@@ -94,6 +95,7 @@ class CheckSteps:
         instance, outcome = self._run.context["ti"], Outcome("ERROR", reason, message, err_class="ERR_PROGRAM")
         with suppress(TaoError):
             refused = await record_refusal(self._run.ctx, plan, f"refused/{instance.id}", task_ref(instance), outcome)
+            notify_of_end(self._run.ctx, refused.id, self._run.log)
             await self._run.push(job_id=refused.id)
 
     async def wait_for_room(self, plan: Plan) -> CapacityVerdict:
