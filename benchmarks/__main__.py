@@ -29,6 +29,7 @@ CASES = (
     "trainers",
     "sweep",
     "gpus",
+    "usage",
 )
 FOLDER = Path(".bench").resolve()
 

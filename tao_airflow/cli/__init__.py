@@ -32,6 +32,7 @@ _COMMANDS = {
     "sweep": ("sweeps", "Search for a job's best values, and stop bad trials early."),
     "status": ("records", "Show a job's state, and why."),
     "list": ("records", "List the jobs, newest first."),
+    "usage": ("usage", "Add up GPU-hours and cost by team, owner, DAG or tag."),
     "queue": ("queue", "List the jobs that wait at the gate, in their order."),
     "prioritize": ("queue", "Change the priority of a job that waits."),
     "nodes": ("records", "List the nodes that failed jobs have blamed, or forgive one."),

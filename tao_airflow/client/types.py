@@ -67,6 +67,8 @@ class JobStatus(TypedDict):
     saved_on_stop: bool | None
     gpu_hours: float | None
     attempt_gpu_hours: float | None
+    cost: float | None
+    attempt_cost: float | None
     gpus: GpuStatus | None
     seconds: dict[str, float] | None
     goodput: float | None
