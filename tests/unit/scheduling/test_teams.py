@@ -207,7 +207,7 @@ async def test_a_start_is_foreseen_only_as_far_as_the_ends_are_known(world):
 
 @with_teams("teams: {a: {}, b: {}}")
 async def test_a_large_job_empties_one_node_at_first_and_then_more_until_it_starts(world):
-    endless = await running(world, "endless", "sleep 3000", team="b", gpu_count=1)
+    endless = await running(world, "endless", "sleep 1200", team="b", gpu_count=1)
     filler = await running(world, "filler", "sleep 30", team="b", gpu_count=7)
     brief = await running(world, "brief", "sleep 300", team="b", gpu_count=4)
     await filler[1]
