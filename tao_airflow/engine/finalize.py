@@ -94,7 +94,10 @@ async def _save_last_lines(ctx: Context, attempt: Attempt) -> None:
             return
         if is_cut:
             lost = {"line": points[-1]["line"], "own": True, "kpi": {}, "unknown": metric_names(latest_values(history))}
-            points = [lost, {"line": WARNING_LINES_FROM, "warning": "The last metrics were lost with the pod's log."}]
+            points = [
+                lost | {"cut": True},
+                {"line": WARNING_LINES_FROM, "warning": "The last metrics were lost with the pod's log."},
+            ]
     if points:
         await save_progress(ctx, attempt.id, points)
 

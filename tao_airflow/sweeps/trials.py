@@ -46,6 +46,8 @@ def ended(trial: Trial, status: dict[str, Any], history: list[Point], metric: st
         latest, reason = latest_values(history), Reason.NO_METRIC
         if metric in latest.get("not_finite", ()) or divergence_in(history):
             reason, message = Reason.DIVERGED, f"{metric} has no finite last value."
+        elif metric in latest.get("unknown", ()):
+            message = f"The last report of {metric} had no number."
         elif metric in latest.get("kpi", ()):
             message = f"No {metric} is known of {status['checkpoint']}. Save a checkpoint when it is measured."
         else:

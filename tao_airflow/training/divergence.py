@@ -25,6 +25,7 @@ class _Report(NamedTuple):
     counts: Point  # The step and epoch that had been reached, and when it was printed.
     value: float
     has_overflow: bool  # The gradient's norm is not finite.
+    is_null: bool = False
 
     @property
     def is_lost(self) -> bool:
@@ -56,7 +57,8 @@ def _series_of(points: list[Point]) -> dict[str, list[_Report]]:
     counts: Point = {}
     has_overflow, latest = False, list[list[_Report]]()
     for number, point in enumerate(points):
-        values = point.get("kpi", {}) | dict.fromkeys(point.get("not_finite", ()), math.nan)
+        nulls = [name for name in point.get("unknown", ()) if _stands_for_nan(point, series.get(name, []), points)]
+        values = point.get("kpi", {}) | dict.fromkeys([*point.get("not_finite", ()), *nulls], math.nan)
         before, counts = counts, {key: counts[key] for key in ("step", "epoch") if key in counts}
         counts |= {axis: count for axis in ("step", "epoch") if (count := along(point, axis)) is not None}
         counts |= {key: point[key] for key in ("at", "step_offset", "epoch_offset") if key in point}
@@ -71,9 +73,17 @@ def _series_of(points: list[Point]) -> dict[str, list[_Report]]:
             # TAO repeats its last values on every line.
             is_repeat = reports and "own" not in point and reports[-1].value == values[name]
             if not is_repeat:
-                reports.append(_Report(number, counts, values[name], has_overflow))
+                reports.append(_Report(number, counts, values[name], has_overflow, name in nulls))
         latest = [series[name] for name in names if _is_loss(name) and not is_held_out(name)] or latest
     return series
+
+
+def _stands_for_nan(point: Point, reports: list[_Report], points: list[Point]) -> bool:
+    """Null is also written for what was not measured. Not so in a line like those before it, which all had a number."""
+    if len(reports) < _REPORTS or not point.get("kpi", {}).keys() <= points[reports[-1].number].get("kpi", {}).keys():
+        return False
+    since = points[reports[-_REPORTS].number : reports[-1].number]
+    return reports[-1].is_null or not any(each.get("unknown") == point["unknown"] for each in since)
 
 
 def _place(counts: Point) -> tuple[float | None, float | None]:
@@ -108,10 +118,13 @@ def _divergence_of(series: dict[str, list[_Report]]) -> Divergence | None:
     witnesses = [
         other for other in series if is_held_out(other) or not (words_of(name) <= _OF_A_TOTAL or _is_loss(other))
     ]
+    if lost[-1].is_null and (any(each.is_null for each in earlier) or not _has_lasted([each.counts for each in lost])):
+        return None
     if is_as_before or any(_is_learning(other, series[other], lost) for other in witnesses):
         return None
     sound = next((at for at in reversed(range(len(earlier))) if not earlier[at].has_overflow), -1)
     what = "NaN or infinite" if math.isnan(lost[-1].value) else "0, with a gradient norm that is NaN or infinite,"
+    what = "null" if lost[-1].is_null else what
     since = next((f"{axis} {lost[0].counts[axis]}" for axis in ("step", "epoch") if axis in lost[0].counts), None)
     evidence = f"{name} has been {what} {f'since {since}' if since else 'up to its last report'}"
     last_sound = reports[sound].counts if sound >= 0 else None

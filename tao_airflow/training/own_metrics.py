@@ -10,7 +10,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from tao_airflow.job.patterns import BoundedPattern
-from tao_airflow.training.points import FILE_LINES_FROM, WARNING_LINES_FROM, Point, as_count, hook_lines, output_lines
+from tao_airflow.training.points import (
+    FILE_LINES_FROM,
+    WARNING_LINES_FROM,
+    Point,
+    as_count,
+    hook_lines,
+    metric_names,
+    output_lines,
+)
 
 _NESTED = ("stage", "epoch", "step")
 _COUNTS = (*_NESTED, "max_epoch", "max_step")
@@ -20,18 +28,19 @@ _NAN = re.compile(r"[-+]?(?:nan|inf(?:inity)?)\b", re.I)
 
 
 def measured(values: Mapping[Any, Any]) -> Point:
-    """`kpi` has the finite numbers, also those written as text. JSON has no place for the others, which are named."""
-    kpi, not_finite = {}, []
+    """`kpi` has the finite numbers, also those written as text. The others are named, so that no older value stands."""
+    point: Point = {"kpi": {}}
     for name, raw in values.items():
         try:
-            value = float(raw) if isinstance(raw, str | int | float) else None
-        except (ValueError, OverflowError):
+            value = float(raw)
+        except (TypeError, ValueError, OverflowError):  # Such as null, which some libraries write for NaN.
+            point.setdefault("unknown", []).append(storable(name))
             continue
-        if value is not None and math.isfinite(value):
-            kpi[storable(name)] = value
-        elif value is not None:
-            not_finite.append(storable(name))
-    return {"kpi": kpi} | ({"not_finite": not_finite} if not_finite else {})
+        if math.isfinite(value):
+            point["kpi"][storable(name)] = value
+        else:
+            point.setdefault("not_finite", []).append(storable(name))
+    return point
 
 
 def storable(text: str) -> str:
@@ -40,18 +49,19 @@ def storable(text: str) -> str:
 
 
 def own_point(line: int, values: Mapping[str, Any]) -> Point | None:
-    """None if it has no number."""
+    """None if it has no number, nor what stands for one."""
     nested = values.get("kpi")
     flat = [(name[:200], raw) for name, raw in ({**values, **nested} if isinstance(nested, dict) else values).items()]
-    point = measured({name: raw for name, raw in flat if not isinstance(raw, bool)})
-    if unknown := [name for name, raw in flat if raw == _MASK and name not in _COUNTS]:
-        point["unknown"] = list(map(storable, unknown))
+    point = measured({name: raw for name, raw in flat if not isinstance(raw, bool | dict)})
+    if unknown := [name for name in point.pop("unknown", ()) if name not in _COUNTS]:
+        point["unknown"] = unknown
     counts = {
         name: as_count(value) if name == "epoch" else int(value)
         for name in _COUNTS
         if abs(value := point["kpi"].pop(name, math.inf)) < 2**53
     }
-    return {"line": line, "own": True, **counts, **point} if counts or any(point.values()) else None
+    is_report = counts or metric_names(point) or any(raw in (None, _MASK) for _, raw in flat)
+    return {"line": line, "own": True, **counts, **point} if is_report else None
 
 
 def point_of_file_line(relayed: str) -> Point | None:

@@ -5,7 +5,8 @@
 | `step`, `epoch`, `stage`, `max_step`, `max_epoch` | The counts, as they were reported |
 | `step_offset`, `epoch_offset`, `aside` | Where those lie in the whole training. See `placing` |
 | `kpi`, `not_finite` | The metrics |
-| `unknown` | Metrics that were reported, but whose values cannot be read |
+| `unknown` | Names that were reported with no number: null, text or masked digits |
+| `cut` | It stands for a last line that could not be read whole |
 | `saves` | The checkpoints that the pod left. See `saves` |
 | `own` | It is not in TAO's form |
 | `at` | When it was printed. A line that is only sent again, or read from a pod's copy, has none |

@@ -27,9 +27,11 @@ class LatestValues:
             kpi, lost = point.get("kpi", {}), point.get("not_finite", ())
             not_finite = [name for name in summary.get("not_finite", ()) if name not in kpi and name not in lost]
             finite = summary.get("kpi", {})
-            if gone := {*lost, *point.get("unknown", ())}:
+            unknown = [name for name in summary.get("unknown", ()) if name not in kpi and name not in lost]
+            unknown += [name for name in point.get("unknown", ()) if name in finite]  # Other names may be no metrics.
+            if gone := {*lost, *unknown} & finite.keys():
                 finite = {name: value for name, value in finite.items() if name not in gone}
-            summary |= point | {"kpi": finite | kpi, "not_finite": [*not_finite, *lost]}
+            summary |= point | {"kpi": finite | kpi, "not_finite": [*not_finite, *lost], "unknown": unknown}
 
     @property
     def summary(self) -> Point:
@@ -39,6 +41,7 @@ class LatestValues:
         if "own" not in program:  # TAO's status file has a step only now and then.
             program = {key: value for key, value in program.items() if key not in ("step", "max_step")}
         taken, names = [f"max_{axis}" for axis in AXES if axis in program], metric_names(program)
+        names += program.get("unknown", ())
         kpi = {name: value for name, value in hook["kpi"].items() if name not in names} | program.get("kpi", {})
         not_finite = [*(name for name in hook["not_finite"] if name not in names), *program.get("not_finite", ())]
         rest = {key: value for key, value in hook.items() if key not in taken}

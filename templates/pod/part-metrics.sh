@@ -7,9 +7,9 @@
 # stays. Where there are too many kinds to tell apart, it keeps the last line with each key.
 # shellcheck disable=SC2016
 tao_thin_metrics='
-  { kind = $0; gsub(/:[^,]*/, "", kind); keys = kind; kind = kind ($0 ~ /NaN|nan"|Infinity|inf"/) }
+  { kind = keys = $0; gsub(/: *null/, "=", kind); gsub(/:[^,]*/, "", kind); kind = kind ($0 ~ /NaN|nan"|Infinity|inf"/) }
   !(kind in count) && kinds >= 100 { kind = "" }
-  NR == FNR && kind == "" { for (n = split(keys, key, /[{},] */); n; n--) last[key[n]] = FNR }
+  NR == FNR && kind == "" { gsub(/:[^,]*/, "", keys); for (n = split(keys, key, /[{},] */); n; n--) last[key[n]] = FNR }
   NR == FNR { kinds += !(kind in count); count[kind]++; next }
   FNR == 1 { for (name in last) is_last[last[name]] }
   { left = count[kind] - ++seen[kind] }

@@ -168,6 +168,6 @@ class LogCollector:
             self._unsaved = []
             with suppress(TaoError):
                 await save_progress(self._ctx, job_id, points, self._pod_changes)
-            if self._latest.summary.get("not_finite"):
+            if (latest := self._latest.summary).get("not_finite") or latest.get("unknown"):
                 self.has_nan = True
                 self.on_alarm()

@@ -39,7 +39,7 @@ def point_of(relayed: bytes | str) -> Point | None:
     if isinstance(kpi := line.get("kpi"), dict):
         return point | measured(kpi)
     own = None if line.keys() & _NOT_FLAT else own_point(point["line"], line)
-    return point | own if own and (own["kpi"] or "not_finite" in own) else point
+    return point | own if own and (own["kpi"] or "not_finite" in own or None in line.values()) else point
 
 
 def points_of(network: Network | None, relayed: Iterable[bytes | str]) -> list[Point]:

@@ -31,6 +31,10 @@ def verdict(lines, mark="m"):
 HIDDEN = run(loss=[2, 1, *[0] * 6], grad_norm=[1, 1, *[nan] * 6])
 CASES = {
     "stays NaN": (run(loss=[1, *[nan] * 6]), "stop"),
+    "stays null": (run(loss=[3, 2, 1, *[None] * 6], lr=[1] * 9), "stop"),
+    "ends on null": (run(loss=[3, 2, 1, None]), "fine"),
+    "null between its reports": (run(loss=[3, *[None] * 9] * 5, lr=[1] * 50), "fine"),
+    "null in another stage": (run(loss=[3, 2, 1, *[None] * 6], reward=[*[None] * 3, *range(6)]), "fine"),
     "stays infinite": (run(train_loss=[1, *[inf] * 6]), "stop"),
     "NaN from the start, without counts": ([{"loss": nan}] * 50, "stop"),
     "ends on NaN": (run(loss=[1, nan]), "fail"),

@@ -129,3 +129,17 @@ def test_a_last_line_that_the_termination_message_cuts_never_leaves_an_older_val
 def test_nan_in_taos_own_form_hides_the_earlier_value():
     points = points_of(None, ['1 {"kpi": {"loss": 1, "mAP": 0.5}}', '2 {"step": 400, "kpi": {"loss": NaN}}'])
     assert latest_values(points)["kpi"] == {"mAP": 0.5}
+
+
+@pytest.mark.parametrize("value", ["null", '""', '"n/a"', '"tensor(nan)"', "[null]", "1" + "0" * 400])
+@pytest.mark.parametrize("line", ['{"step": 2, "acc": %s}', '{"step": 2, "kpi": {"acc": %s}}'])
+def test_a_last_value_that_is_no_number_hides_the_earlier_one(line, value):
+    lines = ['{"step": 1, "acc": 0.5, "loss": 1, "phase": "train"}', line % value]
+    latest = latest_values(history_of(*lines))
+    assert (latest["kpi"], latest["unknown"]) == ({"loss": 1}, ["acc"])
+    assert latest_values(history_of(*lines, '{"acc": 0.6}'))["kpi"] == {"loss": 1, "acc": 0.6}
+
+
+@pytest.mark.parametrize(("mark", "line"), [("m", '{"acc": %s}'), ("", '{"acc": %s}'), ("", '{"kpi": {"acc": %s}}')])
+def test_null_alone_in_a_line_counts_in_every_file(mark, line):
+    assert latest_values(points_of(None, [f"{mark}1 {line % 0.5}", f"{mark}2 {line % 'null'}"]))["kpi"] == {}
