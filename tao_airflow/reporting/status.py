@@ -19,6 +19,7 @@ from tao_airflow.store.store import Store
 from tao_airflow.training.divergence import divergence_in
 from tao_airflow.training.goodput import goodput, reported_goodput
 from tao_airflow.training.history import warnings_in
+from tao_airflow.training.pairing import metrics_of
 from tao_airflow.training.progress import (
     Point,
     gpu_seconds,
@@ -28,7 +29,7 @@ from tao_airflow.training.progress import (
     time_spent,
 )
 from tao_airflow.training.resuming import describe_last_save, saved_on_stop
-from tao_airflow.training.saves import last_before, metrics_of
+from tao_airflow.training.saves import last_before
 from tao_airflow.training.tao.checkpoints import Checkpoint, SavedFiles, choose
 from tao_airflow.training.tao.status_lines import by_epoch
 
@@ -158,11 +159,13 @@ def _metrics(
 ) -> tuple[dict[str, float], str]:
     """With a warning about NaN. A diverged run's earlier values must pass no threshold, and win no comparison."""
     metrics = progress.get("kpi", {}) if checkpoint.metrics is None else checkpoint.metrics
-    if not attempt or not attempt.outcome or not (lost := progress.get("not_finite")):
+    if not attempt or not attempt.outcome or not (progress.get("not_finite") or progress.get("unknown")):
         return metrics, ""
     if not (divergence := divergence_in(points)):
-        losses = ", ".join([name for name in lost if "loss" in name.lower()][:10])
-        return metrics, losses and f"{losses} ended on NaN or infinity, but the training has not diverged."
+        if losses := ", ".join([name for name in progress["not_finite"] if "loss" in name.lower()][:10]):
+            return metrics, f"{losses} ended on NaN or infinity, but the training has not diverged."
+        absent = ", ".join([name for name in progress["unknown"] if name not in metrics and "cut" not in progress][:10])
+        return metrics, absent and f"The last report of {absent} had no number. Leave out what a line does not measure."
     warning = "" if attempt.outcome.reason == Reason.DIVERGED else f"The run has diverged: {divergence.evidence}."
     if attempt.job.get("on_divergence") != "ignore":
         return {}, warning

@@ -1,3 +1,4 @@
+from itertools import product
 from math import nan
 
 import pytest
@@ -7,8 +8,9 @@ from tao_airflow.errors import Refused
 from tao_airflow.state.attempt import Attempt, ClusterRef, PodFacts
 from tao_airflow.training.divergence import divergence_in
 from tao_airflow.training.own_metrics import own_point
+from tao_airflow.training.pairing import metrics_of
 from tao_airflow.training.points import FILE_LINES_FROM, hook_lines
-from tao_airflow.training.saves import Save, last_before, metrics_of, point_of_saves, saves_in
+from tao_airflow.training.saves import Save, last_before, point_of_saves, saves_in
 
 SCORES = [0.5, 0.9, 0.7, 0.6]
 
@@ -27,18 +29,58 @@ def history_of(rows, saves, seconds=100, first=FILE_LINES_FROM):
         (Save("best.pt"), 100, 0.9),
         (Save("best.pt", 1430), 100, 0.9),
         (Save("model.pt", 1230), 100, 0.9),
-        (Save("epoch-3.pt", 1000), 0, 0.7),
+        (Save("epoch-3.pt", 1000), 0, None),
         (Save("step-20.pt", 1000), 0, 0.9),
         (Save("model.pt", 1010), 100, None),
         (Save("model.pt", 1430), 100, 0.6),
         (Save("last.pt", 1000), 0, 0.6),
         (Save("epoch-3.pt", 1401), 100, 0.6),
+        (Save("resnet2.pt", 1430), 100, 0.6),
+        (Save("last.pt", 1370), 100, 0.6),
+        (Save("model.pt", 1370), 100, None),
     ],
 )
 def test_a_checkpoint_has_the_metrics_of_its_own_time(save, seconds, score):
     rows = [{"epoch": n, "step": 10 * n, "val_acc": value} for n, value in enumerate(SCORES, 1)]
     metrics = metrics_of(save.path, history_of(rows, [save], seconds))
     assert ({"val_acc": 0.6} if metrics is None else metrics).get("val_acc") == score
+
+
+def scripted(name, when, delay, names_from, reports_from, seconds, keeps):
+    """What a script leaves, with the score that truly belongs to its furthest checkpoint."""
+    scores = [0.3, 0.5, 0.9, 0.7, 0.8, 0.6, 0.65]
+    saved = {"each": range(7), "every third": [2, 5], "records": [0, 1, 2], "best at the end": [2]}[when]
+    ends = {n: 1000 + seconds * (7 if when == "best at the end" else n + 1) for n in saved}
+    delay = max(delay, 0) if when == "best at the end" else delay
+    files = {name.format(n + names_from): at + delay * seconds for n, at in ends.items()}
+    saves = [Save(*each) for each in reversed(files.items())][:keeps]
+    rows = [{"epoch": n, "val_acc": value} for n, value in enumerate(scores, reports_from)]
+    metrics = metrics_of(saves[0].path, history_of(rows, saves, seconds))
+    return scores[-1] if metrics is None else metrics.get("val_acc"), scores[saved[-1]]
+
+
+WAYS = [
+    *product(["epoch-{}.pt"], ["each", "every third", "records", "best at the end"]),
+    *product(["best.pt", "best-epoch{}.pt"], ["records", "best at the end"]),
+    *product(["model.pt"], ["each", "records"]),
+]
+
+
+@pytest.mark.parametrize(("name", "when"), WAYS)
+def test_however_a_script_counts_and_orders_its_saves_no_other_checkpoints_score_is_given(name, when):
+    # These are written so shortly before the end of a quick run that they pass for its last.
+    paces = [10, 100] if when == "every third" or name == "model.pt" else [0, 1, 5, 100]
+    for way in product([-0.4, -0.1, 0, 0.1, 0.4], [0, 1], [0, 1], paces, [1, 9]):
+        found, true = scripted(name, when, *way)
+        assert found in (true, None), way
+
+
+@pytest.mark.parametrize(("name", "when"), WAYS)
+def test_where_the_evidence_decides_the_score_is_given(name, when):
+    is_open = name == "model.pt" or when == "every third"
+    for way in product([0, 0.1] if is_open else [-0.1, 0, 0.1], [0, 1], [0, 1], [100], [9]):
+        found, true = scripted(name, when, *way)
+        assert found == true, way
 
 
 @pytest.mark.parametrize(("step", "metrics"), [(20, {"eval_loss": 0.9, "loss": 2}), (15, {"loss": 3})])
