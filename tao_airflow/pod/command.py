@@ -40,7 +40,9 @@ def full_command(job: TaoJob, values: dict[str, str]) -> str | list[str]:
     if after and job.post_scope == "leader":
         lines.append('[ "$NODE_RANK" = 0 ] || exit 0')
     if after and values:  # The wrapper then finds the same, and fails the job.
-        lines.append(f'for tao_file in {WORK}/crashed {WORK}/hook/unended-*; do [ ! -e "$tao_file" ] || exit 0; done')
+        lines.append(f"[ ! -e {WORK}/crashed ] || exit 0")
+        is_alive = '[ -e "/proc/${tao_file##*-}/cwd" ]'  # As a monitor in the background is.
+        lines.append(f'for tao_file in {WORK}/hook/unended-*; do {is_alive} || [ ! -e "$tao_file" ] || exit 0; done')
         if find_tao_call(job.command):
             lines.append(f'[ -z "$(. {CONFIG}/part-action.sh && tao_why_not_done)" ] || exit 0')
     return "\n".join([*lines, *after])

@@ -4,20 +4,27 @@ Bash reports exit codes only outside functions and subshells, and other shells n
 """
 
 import atexit
+import builtins
 import contextlib
 import functools
 import os
 import re
+import signal
 import sys
+import time
+import traceback
 from pathlib import Path
 
-_CRASHED = Path("/tao/work/crashed")
+_CRASHED, _COMMANDING = Path("/tao/work/crashed"), Path("/tao/work/commanding")
+_CLEANUP_SECONDS = 60  # Between a traceback and the exit that it leads to.
 _SHELLS = ("sh", "bash", "dash", "ash")
 _GO_BETWEENS = ("timeout", "time", "env", "nice", "nohup", "stdbuf", "setsid")
 _READS_CODES = re.compile(r"(?<!tao_code=)\$\{?\?|PIPESTATUS")
 _TESTED_BEFORE = re.compile(r"(?:^|[;&|({\s])(?:if|elif|while|until|!)\s[^;]*$|\$\([^)]*$|^[^`]*`[^`]*$")
-# Before a pipe, && looks only at what follows the pipe. A job in the background may be a mere monitor.
-_TESTED_AFTER = re.compile(r"^[^;]*\|\|(?!\s*exit)|^[^;|]*&&|^[^;]*(?<![&>|])&(?![&>])")
+# Before a pipe, && looks only at what follows the pipe.
+_TESTED_AFTER = re.compile(r"^[^;]*\|\|(?!\s*exit)|^[^;|]*&&")
+_BACKGROUND = re.compile(r"^[^;]*(?<![&>|<])&(?![&>])")
+_WAIT = re.compile(r"(?<![\w-])wait(?![\w(-])")
 _GROUP_END = re.compile(r"[)}]|\b(?:done|fi|esac)\b")
 _FUNCTION = re.compile(r"(?:function\s+([\w-]+)|([\w-]+)\s*\(\))")
 
@@ -32,7 +39,11 @@ def is_tested(script, name, callees=()):
         if _TESTED_BEFORE.search(script[: found.start()].rpartition("\n")[2]):
             return True
         ends = [found.end(), *(end.end() for end in _GROUP_END.finditer(script, found.end()))]
-        if any(_TESTED_AFTER.search(script[end:].partition("\n")[0]) for end in ends):
+        rests = [script[end:].partition("\n")[0] for end in ends]
+        if any(map(_TESTED_AFTER.search, rests)):
+            return True
+        is_awaited = any(map(_BACKGROUND.search, rests)) and _WAIT.search(script) and "wait" not in (name, *callees)
+        if is_awaited and is_tested(script, "wait", (name, *callees)):
             return True
     callers = {"".join(each) for each in _FUNCTION.findall(script[: mentions[-1].start()])} - {name, *callees}
     called = [each for each in callers if re.search(rf"\b{re.escape(each)}\b", _FUNCTION.sub("", script))]
@@ -82,6 +93,64 @@ def _note(path, what):
         file.write(f"1 {' '.join(said.split())[:500]}\n")
 
 
+def _is_crash(error):
+    """What a signal's handler raises is a stop that someone asked for."""
+    if not isinstance(error, Exception) or isinstance(error, BrokenPipeError) or "Signal" in type(error).__name__:
+        return False
+    handlers = [getattr(signal.getsignal(each), "__code__", None) for each in (signal.SIGTERM, signal.SIGINT)]
+    return not any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+class _Ending:
+    """Tells an exit that follows a traceback, as in `except: traceback.print_exc(); sys.exit(1)`."""
+
+    def __init__(self):
+        self.code, self._shown, self._shown_at = 0, "", 0.0
+
+    def crash(self):
+        if _is_crash(error := getattr(sys, "last_value", None)):
+            return f"{type(error).__name__}: {error}"
+        return self._shown if self.code and time.monotonic() < self._shown_at + _CLEANUP_SECONDS else ""
+
+    def noting_tracebacks(self, begin):
+        @functools.wraps(begin)
+        def noting(*arguments, **options):
+            begin(*arguments, **options)
+            with contextlib.suppress(Exception):  # Only its text is kept, since its frames hold memory.
+                if _is_crash(error := arguments[2]):
+                    self._shown, self._shown_at = f"{type(error).__name__}: {error}", time.monotonic()
+
+        return noting
+
+    def noting_exit(self, leave):
+        def noting(*arguments, **options):
+            try:
+                leave(*arguments, **options)
+            except SystemExit as error:
+                if not error.code or not self._shown:
+                    raise
+                code = error.code
+            raise _Exit(code)
+
+        return noting
+
+
+class _Exit(SystemExit):
+    """One that the program catches does not count. Only Python itself reads the code with no frame beneath."""
+
+    def __getattribute__(self, name):
+        value = super().__getattribute__(name)
+        if name == "code" and sys._getframe().f_back is None:
+            _ending.code = value if isinstance(value, int) else 1
+        return value
+
+    def __reduce__(self):
+        return SystemExit, self.args
+
+
+_ending = _Ending()
+
+
 def watch():
     words = getattr(sys, "orig_argv", sys.argv)[1:]
     names = [Path(word).name for word in words if not word.startswith("-") and "\n" not in word][:2]
@@ -94,14 +163,20 @@ def watch():
         with contextlib.suppress(OSError):
             if os.getpid() == pid:
                 unended.unlink(missing_ok=True)
-                error = getattr(sys, "last_value", None)
-                if isinstance(error, Exception) and not isinstance(error, BrokenPipeError):
-                    _note(_CRASHED, f"exited 1, and the script went on, after {type(error).__name__}: {error}")
+                if (crash := _ending.crash()) and _COMMANDING.exists():
+                    _note(_CRASHED, f"exited {_ending.code or 1}, and the script went on, after {crash}")
 
     def ending_with(call):
-        return functools.wraps(call)(lambda *arguments, **options: (end(), call(*arguments, **options))[1])
+        def last_call(*arguments, **options):
+            _ending.code = arguments[0] if arguments and isinstance(arguments[0], int) else 0
+            end()
+            call(*arguments, **options)
+
+        return functools.wraps(call)(last_call)
 
     atexit.register(end)
+    os._exit, os.execv, os.execve = map(ending_with, (os._exit, os.execv, os.execve))
+    traceback.TracebackException.__init__ = _ending.noting_tracebacks(traceback.TracebackException.__init__)
+    sys.exit, builtins.exit, builtins.quit = map(_ending.noting_exit, (sys.exit, builtins.exit, builtins.quit))
     if not re.search("kill|timeout", " ".join(scripts)):  # Only a signal or a crash in C leaves this file behind.
-        os._exit, os.execv, os.execve = map(ending_with, (os._exit, os.execv, os.execve))
         _note(unended, "was killed or crashed, and the script went on")

@@ -11,7 +11,7 @@ tao_last_sign_of_crash() (
     case $tao_word in *.sh) cat "$tao_word" ;; esac
   done)
   ! printf '%s\n' "$tao_text" | grep -av 'tao_code\|TAO_RUN_ON_TERM\|NODE_RANK" = 0\|/tao/' | sed 's/|| exit//' |
-    grep -qE '\|\||\$\?|PIPESTATUS|(^|[; ])(if|while|until|kill|timeout) |[^&>]&([^&>]|$)' || exit 0
+    grep -qE '\|\||\$\?|PIPESTATUS|(^|[; ])(if|while|until|kill|timeout) ' || exit 0
   tao_tail=$(tao_flush_copy && tail -c 65536 "$tao_copy" | tail -n 25)
   printf '%s\n' "$tao_tail" | grep -aE '^(.*: line [0-9]+: +[0-9]+ )?(Segmentation fault|Bus error|Aborted|Illegal instruction|Killed)( *$| +\(core|  )|^Set the environment variable HYDRA_FULL_ERROR' && exit
   [ ! -e "$tao_work/hook/watched" ] && printf '%s\n' "$tao_tail" | grep -qa '  File ".*", line ' || exit 0
@@ -27,8 +27,14 @@ tao_flush_copy() {
   done
 }
 
+# One that the script has left running, such as a monitor, is about to be stopped by us.
+tao_note_deaths() {
+  for tao_file in "$tao_work"/hook/unended-*; do
+    [ -e "/proc/${tao_file##*-}/cwd" ] || cat "$tao_file"
+  done >>"$tao_work/crashed"
+} 2>/dev/null
+
 tao_judge_script() {
-  cat "$tao_work"/hook/unended-* 2>/dev/null >>"$tao_work/crashed"
   if ! read -r tao_hidden tao_detail 2>/dev/null <"$tao_work/crashed"; then
     tao_hidden=1 tao_detail=$(tao_last_sign_of_crash "$@" | tail -n 1)
     [ -n "$tao_detail" ] || return 0

@@ -274,6 +274,7 @@ tao_start_heartbeat() { :; }
 tao_start_status() { :; }
 tao_stop_status() { :; }
 tao_judge_status() { :; }
+tao_note_deaths() { :; }
 tao_judge_script() { :; }
 tao_find_doubt() { :; }
 tao_launches_trainer() { false; }
@@ -301,6 +302,7 @@ if [ -z "$tao_note" ] && tao_claim_results && tao_prepare && tao_check_host && t
   tao_run "$@"
 fi
 tao_cut_short=$tao_stopped
+tao_note_deaths
 tao_await_orphans
 tao_stop_gpus
 tao_stop_status

@@ -56,6 +56,7 @@ def test_a_hidden_crash_fails_the_job_in_every_form_of_script(pod, script, form)
         ("for seed in 1 2; do python crash; done; echo done", 1),
         ("set -o pipefail; python crash | tee /tmp/log; echo done", 1),
         ("python crash & wait $!; echo done", 1),
+        ("python crash & wait", 1),
         ("python segfault >/dev/null 2>&1; echo done", 139),
         ("torchrun refuse | tee /tmp/log", 2),
     ],
@@ -89,7 +90,7 @@ def test_a_job_that_is_fine_stays_fine(pod, script):
     [
         ("python refuse; echo done", "`python refuse` exited 2, and the script went on"),
         ("python closed | head -1", "`python closed` exited 1, and the script went on"),
-        ("python crash & wait", "its output ends with a traceback: RuntimeError: boom"),
+        ("python survive; [ $? = 0 ]", "its output ends with a traceback: KeyError: 7"),
     ],
 )
 def test_where_the_evidence_does_not_decide_the_report_says_so(pod, script, doubt):
@@ -120,6 +121,13 @@ def test_a_called_script_that_signals_its_group_on_the_way_out_keeps_its_exit_co
 REAL = {
     "crash.py": "raise RuntimeError('boom')",
     "survives.py": "import traceback\ntry: 1 / 0\nexcept Exception: traceback.print_exc()",
+    "exits.py": """import logging, os, sys
+try: 1 / 0
+except Exception: logging.exception('failed')
+exec(sys.argv[1])""",
+    "monitor.py": """import signal, time
+def stop(*_): raise RuntimeError('stopped')
+signal.signal(signal.SIGTERM, stop); open('/tmp/up', 'w'); time.sleep(60)""",
     "endless.py": "while True: print(1)",
     "parent.py": "import os; os.system('python3 /data/crash.py | cat')",
     "ooms.py": "import os; os.kill(os.getpid(), 9)",
@@ -147,6 +155,11 @@ def run_real(pod, shell, script):
         "set -e; main() { python3 ooms.py | tee /tmp/log; }; main",
         "(python3 dies.py 2>&1 | cat)",
         "main() { python3 crash.py check || true; python3 crash.py train | cat; }; main; echo done",
+        "f() { python3 exits.py 'sys.exit(1)'; echo done; }; f",
+        "(python3 exits.py 'exit(\"failed\")' 2>&1 | cat; seq 50)",
+        "f() { python3 exits.py 'os._exit(1)' >/dev/null 2>&1 | cat; }; f",
+        "python3 crash.py &\npython3 leaves.py &\nwait; seq 50",
+        "for gpu in 0 1; do nohup python3 dies.py >/dev/null 2>&1 & done; wait",
     ],
 )
 def test_a_crash_fails_the_job_without_bash_and_in_functions_and_subshells(pod, shell, script):
@@ -166,6 +179,11 @@ def test_a_crash_fails_the_job_without_bash_and_in_functions_and_subshells(pod, 
         "f() { version=$(python3 crash.py); :; }; f",
         "sh -c 'python3 crash.py' || true",
         "python3 parent.py",
+        "f() { python3 exits.py 'sys.exit(0)' | cat; }; f",
+        "f() { python3 exits.py 'try: sys.exit(1)\nexcept SystemExit as e: e.code'; }; f",
+        "python3 crash.py & wait $! || true",
+        "python3 monitor.py &\nuntil [ -e /tmp/up ]; do sleep 0.1; done; kill $!; wait",
+        "python3 endless.py >/tmp/up &\nuntil [ -s /tmp/up ]; do sleep 0.1; done",
         "f() { python3 leaves.py | cat; python3 leaves.py by exec | cat; }; f",
         "f() { timeout 0.5 python3 endless.py >/dev/null | cat; }; f",
     ],
@@ -179,3 +197,10 @@ def test_without_bash_or_python_a_traceback_that_ends_the_output_is_a_crash(tmp_
     (tmp_path / "data/train").write_text(PYTHON)
     (tmp_path / "data/train").chmod(0o755)
     assert [pod.run(f"/data/train {how} 2>&1 | tee /tmp/log; echo done") for how in ("survive", "crash")] == [0, 1]
+
+
+def test_a_monitor_that_is_left_running_keeps_no_post_command_from_running(pod):
+    (pod.root / "data/endless.py").write_text(REAL["endless.py"])
+    script = "python3 /data/endless.py >/tmp/up &\nuntil [ -s /tmp/up ]; do sleep 0.1; done"
+    assert pod.run(script, post_commands=["touch /data/published"], env_vars={"PATH": "/usr/bin"}) == 0
+    assert (pod.root / "data/published").exists()
