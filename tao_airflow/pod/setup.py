@@ -165,6 +165,7 @@ def _add_upload(setup: PodSetup, job: TaoJob, attempt: Attempt, settings: Settin
         "upload",
         "upload.sh",
         "upload-peers.sh",
+        "upload-links.sh",
         "restore.sh",
         TAO_RUN_UPLOAD_TO=attempt.results_dir,
         TAO_RUN_UPLOAD_PATIENCE=str(round(settings.outage_timeout)),

@@ -53,9 +53,22 @@ fetch_named() {
   done <"$scratch/ranked"
 }
 
+# From the list that upload-links.sh keeps. After a success the bucket has a copy in a link's place.
+link_folders() {
+  [ -e "$links" ] || return 0
+  while IFS='' read -r link && IFS='' read -r target; do
+    case $link/ in */../* | ./) continue ;; ./*) ;; *) continue ;; esac
+    folder=$(cd "${link%/*}" && cd "$target" && pwd -P) 2>/dev/null || continue
+    case $folder/ in "$(pwd -P)/${link#./}"/*) ;; "$(pwd -P)"/*) rm -rf "$link" && ln -s "$target" "$link" || return ;; esac
+  done <"$links"
+}
+
+links=$tao_saves/links-${NODE_RANK:-0}
 true >"$scratch/served" && true >"$scratch/words"
 fetch "$tao_saves/index
 $tao_saves/found" && list || exit
 rank >"$scratch/ranked"
 { echo '/tao-logs/**' && echo '/tao-checkpoints/set-aside/**' && cut -d'|' -f3- "$scratch/ranked" | as_filters; } >"$scratch/others"
-rclone copy --exclude-from "$scratch/others" "$remote/" . && fetch_furthest && fetch_named && rm -rf "$scratch"
+rclone copy --exclude-from "$scratch/others" "$remote/" . && fetch_furthest || exit
+[ ! -e "$links" ] || sed 's|/*$||' "$links" >>"$scratch/words"
+fetch_named && link_folders && rm -rf "$scratch"

@@ -3,7 +3,7 @@
 # and is silent while all is well: its output would count as the job's, and hide a stall.
 # A pass sends whole files, then the markers that vouch for them, and only then deletes what the program has deleted.
 
-state=/tao/work/upload remote=${TAO_RUN_UPLOAD_TO%%://*}:${TAO_RUN_UPLOAD_TO#*://} child='' last='' suspect_after=''
+state=/tao/work/upload remote=${TAO_RUN_UPLOAD_TO%%://*}:${TAO_RUN_UPLOAD_TO#*://} child='' start='' last='' suspect_after=''
 newline='
 '
 export LC_ALL=C
@@ -14,6 +14,7 @@ done
 . /tao/config/checkpoints.sh
 . /tao/config/owner.sh
 . /tao/config/upload-peers.sh
+. /tao/config/upload-links.sh
 trap '[ -z "$child" ] || { kill "$child" && wait "$child"; } 2>/dev/null; exit 143' TERM
 
 interruptibly() {
@@ -37,11 +38,11 @@ rclone() {
 each_file() (
   set -f && IFS=$newline
   # shellcheck disable=SC2086 # A list of find's tests, one a line.
-  find . '(' -path ./tao-logs $TAO_RUN_EXCLUDES ')' -prune -o '(' -type f -o -type l ')' "$@"
+  find "${start:-.}" '(' -path ./tao-logs $TAO_RUN_EXCLUDES ')' -prune -o '(' -type f -o -type l ')' "$@"
 )
 
 # A link to a file counts as that file, so that *_latest.pth is a checkpoint in the bucket too.
-survey() { each_file ! -path "*$newline*" -exec stat -L -c '%f %Y %s %i %n' {} + 2>/dev/null | grep -a '^8'; }
+survey() { each_file "$@" ! -path "*$newline*" -exec stat -L -c '%f %Y %s %i %n' {} + 2>/dev/null | grep -a '^8'; }
 
 # `sent` has the survey's line of each stored file, behind 1 if it was whole, 0 if it was growing, or - once it is deleted.
 # This prints the lines that differ, behind whether the file is in a checkpoint and the size of its whole stored copy.
@@ -186,8 +187,9 @@ pass() {
   surveyed=$began
   [ -z "$last" ] || surveyed=$never
   for list in whole others markers stale; do true >"$state/$list"; done
-  survey | awk -v sent="$state/sent" -v gone="$state/gone" "$compare" "$state/sent" - >"$state/changed" 2>"$state/why" ||
-    return
+  list_links
+  { survey; survey_linked; } |
+    awk -v sent="$state/sent" -v gone="$state/gone" "$compare" "$state/sent" - >"$state/changed" 2>"$state/why" || return
   # What a marker has followed was not cut off.
   [ -z "$suspect_after" ] || while IFS=' ' read -r _ _ _ changed _ _ file; do
     ! is_marker "$file" || [ "$changed" -lt "$suspect_after" ] || suspect_after=$((changed + 1))

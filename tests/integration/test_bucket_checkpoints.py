@@ -130,6 +130,27 @@ def test_a_retry_fetches_the_furthest_whole_checkpoint_and_the_best_that_it_name
     assert bucket.pod(TAO_RUN_RETRY="Attempt 3", TAO_RUN_REFUSED="1-1|checkpoint-100").files > set(trainer(90))
 
 
+def test_a_link_to_a_folder_is_a_link_in_a_retry_and_a_copy_in_the_end(bucket):
+    write((pod := bucket.pod()).results, trainer(1) | trainer(2) | trainer(3))
+    (pod.results / "the best").symlink_to("checkpoint-1/")
+    (pod.results / "itself").symlink_to(".")
+    pod.upload()
+    assert bucket.files == {*trainer(1), *trainer(2), *trainer(3), "tao-checkpoints/job/links-0"}
+    retry = bucket.pod(TAO_RUN_RETRY="Attempt 2")
+    assert (retry.results / "the best").resolve() == retry.results / "checkpoint-1"
+    write(outside := retry.root / "outside", {"data set": "x"}, 1000)
+    write(retry.root / "work", {"began": ""}, 500)
+    write(outside, {"model.txt": "y"}, 100)
+    (retry.results / "out").symlink_to(outside)
+    before = bucket.files
+    retry.upload(exit_code=0)
+    assert bucket.files - before == {
+        "out/model.txt",
+        *(name.replace("checkpoint-1", "the best") for name in trainer(1)),
+    }
+    assert (bucket.pod(TAO_RUN_RETRY="This job").results / "the best").is_symlink()
+
+
 def test_a_pod_that_was_replaced_uploads_and_deletes_nothing_more(bucket):
     (old := bucket.pod(TAO_RUN_TURN="1000 1")).upload(trainer(1))
     bucket.put("tao-logs/job/.owner-0", "1000 2 other-pod\n")
