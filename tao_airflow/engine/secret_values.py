@@ -33,7 +33,7 @@ _NOT_SECRET = (*_NEVER_MASKED, *_SETTINGS[GCS], *_SETTINGS[AZURE], *_IDENTITY_SE
 
 
 def lends_own_keys(host: Host) -> bool:
-    """A person's AWS keys go to their jobs. A command or a client that runs within a task has the worker's."""
+    """A person's keys and tokens go to their jobs. A command or a client that runs within a task has the worker's."""
     return host.is_interactive and "AIRFLOW_CTX_DAG_ID" not in os.environ
 
 
@@ -46,14 +46,25 @@ def withheld_key(job: TaoJob, host: Host) -> str:
     return next((names[0] for names in _KEY_SETS if _variable(names[0])), "")
 
 
+def withheld_tokens(job: TaoJob, host: Host) -> list[str]:
+    """The variables with this process's tokens for the job's hubs, which the job does not name and is not given."""
+    unnamed = [token for token, _ in _hubs_of(job) if _variable(token) and token not in _own_variables(job)]
+    return [] if lends_own_keys(host) else unnamed
+
+
+def _hubs_of(job: TaoJob) -> list[tuple[str, str]]:
+    return [
+        names for scheme, names in _HUB_VARIABLES.items() if any(uri.startswith(scheme) for uri in job.inputs.values())
+    ]
+
+
 def secret_values(job: TaoJob, store: Store, *, lend_keys: bool = False) -> dict[str, str]:
-    """What the job names, and what its transfers need. `lend_keys` lets this process's AWS keys serve for those."""
+    """What the job names, and what its transfers need. `lend_keys` lets this process's own keys serve for those."""
     implied: dict[str, str] = {}
     for cloud in job.clouds:
         implied |= _s3_values(job, store, lend_keys) if cloud is S3 else _google_or_azure_values(job, cloud)
-    for scheme, variables in _HUB_VARIABLES.items():
-        if any(uri.startswith(scheme) for uri in job.inputs.values()):
-            implied |= {variable: value for variable in variables if (value := _variable(variable))}
+    for token, endpoint in _hubs_of(job):
+        implied |= {name: value for name in (endpoint, *[token] * lend_keys) if (value := _variable(name))}
     named = {variable: _resolve(variable, reference) for variable, reference in job.secrets.items()}
     if has_mpi_peers(job):
         implied[MPI_TOKEN] = os.urandom(32).hex()
@@ -66,9 +77,8 @@ def has_values_anywhere(job: TaoJob, store: Store) -> bool:
 
     A process's own variables may differ from the worker's, and would silently give the job other credentials.
     """
-    uses_hub = any(uri.startswith(tuple(_HUB_VARIABLES)) for uri in job.inputs.values())
     is_named = any(parse_secret_ref(reference).kind == "env" for reference in job.secrets.values())
-    if uses_hub or is_named or not all(getattr(job, cloud.conn_key) for cloud in job.clouds):
+    if _hubs_of(job) or is_named or not all(getattr(job, cloud.conn_key) for cloud in job.clouds):
         return False
     try:
         secret_values(job, store)

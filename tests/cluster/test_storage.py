@@ -159,7 +159,7 @@ def test_uploads_work_with_the_shell_and_tools_of_a_full_distribution(minio, tmp
     """The sandbox's images have busybox, and TAO's has dash and GNU's tools, as this host does."""
     bucket, results = Bucket(minio), tmp_path / "results"
     (tmp_path / "config").mkdir()
-    for name in ("upload.sh", "upload-peers.sh", "owner.sh", "checkpoints.sh", "rclone.sh"):
+    for name in ("upload.sh", "upload-peers.sh", "upload-links.sh", "owner.sh", "checkpoints.sh", "rclone.sh"):
         (tmp_path / "config" / name).write_text(script(name).replace("/tao/", f"{tmp_path}/"))
     env = {
         "PATH": f"{binaries.prefix('rclone')}/bin:/usr/bin:/bin",
@@ -311,6 +311,7 @@ def test_hub_inputs_are_fetched_and_their_tokens_stay_with_their_hub(tao, hub, m
         "/inputs/f": "hf://org/net@v1/none.bin",
     }
     fields = {"env_vars": {"NGC_ENDPOINT": endpoint}, "pod_overlay": {"spec": {"hostAliases": [hosts]}}}
+    fields["secrets"] = {name: f"env:{name}" for name in ("HF_TOKEN", "NGC_KEY")}
     status = run(tao, f"{SHOW}show /inputs", inputs=inputs, optional_inputs=["/inputs/f"], **fields)
 
     assert status["state"] == "COMPLETE", status

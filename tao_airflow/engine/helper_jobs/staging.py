@@ -30,7 +30,7 @@ _REMEDIES = {
     "BadArchive": "Pack it again with tar, with relative names and links that stay inside it.",
     "ClaimNotWritable": "Make the folder writable for that user, or set securityContext in `pod_overlay`.",
     "ResultsNotWritable": "Create the bucket, or give the job a Connection that may write there.",
-    "FetchFailed": "Check the address, that pods can reach it, and the job's Connection, HF_TOKEN or NGC_KEY.",
+    "FetchFailed": "Check the address, that pods can reach it, and the job's Connection or `secrets`.",
 }
 _REPORT = re.compile(rf"tao: (Absent|Commit|{'|'.join(_REMEDIES)}): (.*)")
 _CHUNK_BYTES = 256 << 10

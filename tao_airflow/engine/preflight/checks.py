@@ -11,7 +11,7 @@ from tao_airflow.engine.planning import Plan, minimum_versions
 from tao_airflow.engine.preflight.lookups import RBAC_REMEDY, exists
 from tao_airflow.engine.preflight.queues import check_queue
 from tao_airflow.engine.preflight.store import check_janitor, check_store
-from tao_airflow.engine.secret_values import withheld_key
+from tao_airflow.engine.secret_values import withheld_key, withheld_tokens
 from tao_airflow.engine.submission import too_old_for
 from tao_airflow.errors import InvalidInput, MissingConnection, MissingSecretValue, PreflightMayPass, Refused
 from tao_airflow.job.documents.nested import Json
@@ -27,6 +27,13 @@ from tao_airflow.scheduling.capacity.report import count
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.checks import Check, TransientCheck
 from tao_airflow.training.tao.spec.check import spec_warnings
+
+_NOT_ELASTIC = Check(
+    "results",
+    "warning",
+    "With results in a bucket the job runs on all of num_nodes, since its pods do not see each other's checkpoints.",
+    "For min_nodes to apply, put the results on a volume that all nodes mount.",
+)
 
 
 async def preflight(
@@ -55,6 +62,7 @@ async def preflight(
             checks += _context_namespace(namespace, credentials.context_namespace)
         if plan:
             checks += [Check("spec", "warning", warning) for warning in spec_warnings(plan.job)]
+            checks += [_NOT_ELASTIC] * plan.is_held_to_all_nodes
             checks += await probe_paths(ctx, plan, checks, keys or ProbeKeys())
     return checks
 
@@ -144,6 +152,10 @@ async def _secrets(ctx: Context, job: TaoJob, version: Json) -> list[Check]:
             "Unless the bucket is public, give the job or `job_defaults` an `s3_conn_id`, a `service_account`, or "
             "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in `secrets`."
         )
+        checks.append(Check("secrets", "warning", message, remedy))
+    for name in withheld_tokens(job, ctx.host):
+        message = f"The job has inputs from a hub and names no {name}. It is not given that of this worker."
+        remedy = f'Unless they are public, give the job or `job_defaults` `secrets: {{{name}: "env:{name}"}}`.'
         checks.append(Check("secrets", "warning", message, remedy))
     try:
         if names := sorted(await asyncio.to_thread(look_up_values, ctx, job)):
