@@ -32,6 +32,13 @@ class Plan:
     code: Code | None = None  # An earlier job's, in place of what the paths in the job hold now.
     resumes: str = ""
     diverged_checkpoints: tuple[str, ...] = ()
+    is_held_to_all_nodes: bool = False
+
+    def __post_init__(self) -> None:
+        """Pods do not share results in a bucket, so an elastic job would start over whenever its workers restart."""
+        if self.job.is_elastic and self.job.results_cloud:
+            object.__setattr__(self, "job", self.job.model_copy(update={"min_nodes": None}))
+            object.__setattr__(self, "is_held_to_all_nodes", True)
 
     def first_attempt(self, key: str, collisions: int = 0, requested_at: float = 0.0) -> Attempt:
         job_id = derive_id(self.job.title, key, collisions)
