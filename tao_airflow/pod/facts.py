@@ -57,7 +57,15 @@ def is_working(pod: Json) -> bool:
 def is_on_lost_node(pod: Json) -> bool:
     """No kubelet will report this pod's end."""
     disruption = condition(pod, "DisruptionTarget") or {}
-    return disruption.get("reason") == "DeletionByTaintManager" and not condition(pod, "Ready")
+    is_given_up = disruption.get("reason") == "DeletionByTaintManager" and not condition(pod, "Ready")
+    return is_given_up or _is_deleted_on_silent_node(pod)
+
+
+def _is_deleted_on_silent_node(pod: Json) -> bool:
+    """Kubernetes would still wait out its toleration. Unlike a kubelet, the node controller gives no reason."""
+    unready = condition(pod, "Ready", status="False")
+    is_silent = unready and not unready.get("reason") and condition(pod, "ContainersReady")
+    return bool(is_silent and "deletionTimestamp" in pod["metadata"] and is_working(pod))
 
 
 def facts_of(pod: Json) -> PodFacts:
@@ -72,6 +80,7 @@ def facts_of(pod: Json) -> PodFacts:
     # The runtime's own word can lose a race with the container's exit. Little else kills a live pod's first process.
     wrapper_killed = container == MAIN_CONTAINER and end.get("exitCode") == 137 and not report and not deadline
     out_of_memory = report.get("oom") or wrapper_killed
+    lost = "NodeLost" if _is_deleted_on_silent_node(pod) else ""
     return PodFacts(
         name=metadata["name"],
         rank=int(metadata.get("annotations", {}).get(labels.RANK, 0)),
@@ -83,7 +92,7 @@ def facts_of(pod: Json) -> PodFacts:
         deleted_at=deadline - metadata.get("deletionGracePeriodSeconds", 0) if deadline else None,
         container=container,
         exit_code=end.get("exitCode"),
-        reason=status.get("reason") or ("OOMKilled" if out_of_memory else end.get("reason", "")),
+        reason=status.get("reason") or ("OOMKilled" if out_of_memory else end.get("reason", lost)),
         message=status.get("message") or disruption.get("message") or ("" if report else end.get("message", "")),
         disruption=disruption.get("reason", ""),
         gpu_fault=report.get("gpu_fault") or _unhealthy_gpu(pod),

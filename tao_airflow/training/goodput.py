@@ -16,7 +16,7 @@ from tao_airflow.state.reasons import HANGS, STILL_SECONDS, Reason
 from tao_airflow.training.points import Point
 from tao_airflow.training.positions import Position, Reached, advances, furthest, has_begun_anew
 
-PARTS = ("training", "waiting", "starting", "hanging", "repeated")
+PARTS = ("training", "waiting", "starting", "hanging", "repeated", "unseen")
 _RESTART_FACTOR = 3  # A pause of so many usual ones, in which a pod came or went, is a restart of the workers.
 
 
@@ -70,7 +70,8 @@ def goodput_seconds(attempt: Attempt, history: list[Point], now: float) -> dict[
     seconds["waiting"] += max(end - since, 0)
     seconds["training"] += attempt.seen.unseen_seconds
     seconds["waiting"] = max(seconds["waiting"] - attempt.seen.unseen_seconds, 0)
-    return {part: round(seconds[part], 1) for part in PARTS} if runs or attempt.earlier.seconds else {}
+    parts = [part for part in PARTS if part != "unseen" or seconds[part]]
+    return {part: round(seconds[part], 1) for part in parts} if runs or attempt.earlier.seconds else {}
 
 
 def goodput(seconds: dict[str, float]) -> float | None:
@@ -126,6 +127,9 @@ def _parts(
         yield from (("starting", later - earlier - work), (_kind_of(position, reached), work))
         last[position.names] = position.counts
     tail = run.ended - times[-1]
+    if outcome and outcome.reason == Reason.NODE_LOST and not outcome.rank:  # Rank 0 reports the steps.
+        yield "unseen", tail
+        return
     work = 0 if has_hung else min(tail, max(pauses, default=usual)) if is_lost else tail
     yield from (("repeated" if is_lost else "training", work), ("hanging", tail - work))
 

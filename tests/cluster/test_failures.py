@@ -183,7 +183,8 @@ def test_a_pod_that_the_kubelet_cannot_admit_is_an_infrastructure_failure(tao):
 
 
 @pytest.mark.extended
-def test_a_lost_node_is_named_and_its_pod_does_not_hold_up_the_next_attempt(tao):
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_lost_node_is_named_and_its_pod_does_not_hold_up_the_next_attempt(tao, is_deleted):
     sandbox = tao.space.sandbox
     at_once = {
         "key": "node.kubernetes.io/unreachable",
@@ -192,12 +193,15 @@ def test_a_lost_node_is_named_and_its_pod_does_not_hold_up_the_next_attempt(tao)
         "tolerationSeconds": 0,
     }
     writes = "while sleep 0.1; do echo $TAO_JOB_ID >>/data/writers; done &"
-    job_id = tao.submit(f"{writes} sleep 1; {RESUMING}", infra_retries=1, grace_period=1, tolerations=[at_once])
+    tolerations = [at_once | {"tolerationSeconds": 3600 * is_deleted}]
+    job_id = tao.submit(f"{writes} sleep 1; {RESUMING}", infra_retries=1, grace_period=1, tolerations=tolerations)
     watcher = tao.watch(job_id)
     watcher.wait_for("started")
     node = tao.pods(job_id)[0]["spec"]["nodeName"]
     sandbox.stop_kubelet(node)
     try:
+        if is_deleted:
+            tao.space.kubectl("delete", "pod", tao.pods(job_id)[0]["metadata"]["name"], "--force", "--wait=false")
         assert watcher.result(300).outcome.state == "COMPLETE"
     finally:
         sandbox.start_kubelet(node)

@@ -123,3 +123,10 @@ def test_a_native_crash_after_progress_is_retried_from_a_checkpoint(reason, chec
     crash = Outcome("ERROR", Reason(reason), "", err_class="ERR_PROGRAM")
     found = after_progress(tao_job(infra_retries=retries), [pod(0, 1, 2, checkpoint=checkpoint)], crash)
     assert found.retriable == is_retried
+
+
+@pytest.mark.parametrize(("rank", "rest"), [(0, {"unseen": 400}), (1, {"repeated": 10, "hanging": 390})])
+def test_what_a_silent_node_did_is_not_known_but_its_peers_are_seen_to_hang(rank, rest):
+    lost = Outcome("ERROR", Reason.NODE_LOST, "", err_class="ERR_INFRA", rank=rank)
+    found = parts(attempt(pod(0, 5, 430), outcome=lost), history((20, 1), (30, 2)))
+    assert found == {"starting": 10, "training": 20} | rest

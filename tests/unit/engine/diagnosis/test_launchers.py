@@ -5,15 +5,19 @@ import pytest
 from tao_airflow.engine.diagnosis.assessment import assess
 from tao_airflow.engine.diagnosis.elastic import with_departures
 from tao_airflow.engine.diagnosis.failure import Output, diagnose
+from tao_airflow.engine.planning import Plan
 from tao_airflow.errors import InvalidInput
 from tao_airflow.pod.facts import facts_of, update_pod_facts
 from tao_airflow.scheduling.admission.schedule import Need, Pool, Shape, Waiter, schedule
+from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.snapshot import JobSnapshot
-from tests.support.snapshots import NOW, ended, job, pod, running, tao_job
+from tao_airflow.state.stored_job import job_of
+from tests.support.snapshots import NOW, ended, job, judged, pod, running, tao_job
 
 ELASTIC = {"command": "torchrun train.py", "num_nodes": 4, "min_nodes": 2}
 EVICTION = [{"type": "DisruptionTarget", "reason": "EvictionByEvictionAPI"}]
 SILENT_NODE = [{"type": "DisruptionTarget", "reason": "DeletionByTaintManager"}]
+UNHEARD_OF = [{"type": "Ready", "status": "False"}, {"type": "ContainersReady"}]
 NO_ROOM = [{"type": "PodScheduled", "status": "False", "message": "0/4 nodes: 4 Insufficient nvidia.com/gpu."}]
 
 
@@ -46,6 +50,7 @@ def verdict(*snapshots):
         ([[*up(0), evicted(1)]], ("Evicted", 1)),
         ([[*up(1, 2), evicted(0)]], ("Evicted", 0)),
         ([[*up(0, 2), evicted(1, SILENT_NODE)]], ("NodeLost", 1)),
+        ([[*up(0, 2), evicted(1, UNHEARD_OF)]], ("NodeLost", 1)),
         ([[*up(0, 2), evicted(1)], [*up(0), pod(ended(3), rank=2)]], ("ExitCode", 2)),
         ([[*up(1), pod(ended(0))]], None),
         ([[pod(ended(0)), pod(ended(143, stopped=True), rank=1, deleted=1)]], ("Completed", None)),
@@ -55,6 +60,25 @@ def verdict(*snapshots):
 )
 def test_an_elastic_job_goes_on_while_it_has_its_first_pod_and_enough_others(snapshots, expected):
     assert verdict(*snapshots) == expected
+
+
+@pytest.mark.parametrize(
+    ("deleted", "conditions", "reason"),
+    [
+        (-5, UNHEARD_OF, "NodeLost"),
+        (None, UNHEARD_OF, None),
+        (-5, [UNHEARD_OF[0] | {"reason": "ReadinessGatesNotReady"}, UNHEARD_OF[1]], None),
+    ],
+)
+def test_a_pod_that_is_deleted_on_a_silent_node_is_lost_before_its_toleration_ends(deleted, conditions, reason):
+    found = judged(job(), pod(running(), deleted=deleted, conditions=conditions))
+    assert (found and found.reason) == reason
+
+
+@pytest.mark.parametrize(("results", "least"), [("/data/results", 2), ("s3://bucket/results", 4)])
+def test_a_job_is_elastic_only_where_its_pods_share_their_checkpoints(results, least):
+    plan = Plan(tao_job(command="torchrun a.py", num_nodes=4, min_nodes=2, results_root=results), ClusterRef(), "tao")
+    assert (job_of(plan.first_attempt("key")).least_nodes, plan.is_held_to_all_nodes) == (least, least == 4)
 
 
 @pytest.mark.parametrize(("free", "quota", "nodes"), [(1, 99, 0), (3, 99, 3), (9, 99, 4), (9, 24, 3)])
