@@ -26,7 +26,7 @@ from tests.support.tao import leftovers
 from tests.support.waiting import eventually
 
 JOBS, SEED = int(os.environ.get("TAO_CHAOS_JOBS", "8")), int(os.environ.get("TAO_CHAOS_SEED", "1"))
-LIMIT = 420 + 20 * JOBS
+LIMIT = 540 + 24 * JOBS
 API_FAULTS = [Fault(429), Fault(500), Fault(503), Fault(lose_reply=True), Fault(cut_after=300), Fault(401)]
 FAULTS = {
     "evict": 8,
@@ -39,10 +39,12 @@ FAULTS = {
 }
 STORE_AND_SERVICE_FAULTS = ["suspend lock holder", "fill store", "hide secret", "refuse cleanups", "damage file"]
 FAULTS |= dict.fromkeys(STORE_AND_SERVICE_FAULTS, 2)
-OUTAGE_SECONDS = 5
+OUTAGE_SECONDS, SILENCE_SECONDS = 5, 90
+JOB_PODS = "tao-airflow/role=job"
 GPUS = (4, 2, 8, 1)  # More than the cluster has, so that the kills also strike waiters and holders of reservations.
-# Keeps its own account on the volume, which owes nothing to the code under test.
+# Keeps its own account on the volume, which owes nothing to the code under test. None ends before one has had to wait.
 WORKLOAD = """cd {results_dir}; echo "$TAO_JOB_ID" >>starts
+until [ -e /data/release ]; do sleep 0.2; done
 for n in $(seq $LINES); do
   echo "line $n"; echo $n >>"printed-$TAO_JOB_ID"; echo $TAO_JOB_ID >last.state; sleep 0.1
 done
@@ -85,18 +87,36 @@ class Injector:
         return True
 
     def cut_off_node(self):
-        """Its pods are removed by force, as Kubernetes would do minutes later, while their programs run on."""
-        space, running = self._tao.space, self._tao.space.get("pods", selector="tao-airflow/role=job")
-        if not (nodes := sorted({pod["spec"]["nodeName"] for pod in running if pod["status"]["phase"] == "Running"})):
+        """Its pods are deleted by force while their programs run on."""
+        space = self._tao.space
+        running = [pod for pod in space.get("pods", selector=JOB_PODS) if pod["status"]["phase"] == "Running"]
+        if not running:
             return False
-        space.sandbox.stop_kubelet(node := self._dice.choice(nodes))
-        for pod in running:
-            if pod["spec"].get("nodeName") == node and pod["status"]["phase"] == "Running":
-                self.evicted.add(pod["metadata"]["labels"]["job-name"])
-                space.kubectl("delete", "pod", pod["metadata"]["name"], "--force", "--ignore-not-found")
-        time.sleep(2 * OUTAGE_SECONDS)
-        space.sandbox.start_kubelet(node)
+        space.sandbox.stop_kubelet(node := self._dice.choice(sorted({pod["spec"]["nodeName"] for pod in running})))
+
+        def pods_there():
+            pods = [
+                pod["metadata"] for pod in space.get("pods", selector=JOB_PODS) if pod["spec"].get("nodeName") == node
+            ]
+            self.evicted.update(pod["labels"]["job-name"] for pod in pods)  # The kubelet may refuse later ones.
+            return {pod["name"] for pod in pods}
+
+        try:
+            if names := pods_there() & {pod["metadata"]["name"] for pod in running}:
+                space.kubectl("delete", "pod", *names, "--force", "--ignore-not-found", "--wait=false")
+            # The Job's finalizer keeps each until its watcher has given it up. One may have no watcher just now.
+            with suppress(AssertionError):
+                eventually(lambda: not names & pods_there(), SILENCE_SECONDS, interval=2)
+            time.sleep(2 * OUTAGE_SECONDS)
+            pods_there()
+        finally:
+            space.sandbox.start_kubelet(node)
         return True
+
+    def forgive_nodes(self):
+        """As an administrator would once they are back. The rest of the run would otherwise have half the GPUs."""
+        for blame in self._tao.json("nodes"):
+            self._tao.cli("nodes", "--forgive", blame["node"])
 
     def kill_worker(self):
         tasks = self._airflow.client.call("GET", f"{self._run.path}/taskInstances", state="running")["task_instances"]
@@ -184,6 +204,11 @@ def command_jobs_under_way(tao):
     return [attempt.id for attempt in attempts if not attempt.origin and not attempt.is_over and attempt.role == "job"]
 
 
+def waits_at_gate(tao):
+    records = map(tao.store.record, tao.store.ids())
+    return sum(any(each.message.startswith("CapacityGate") for each in record.transitions) for record in records)
+
+
 def account(tao, jobs, task_states, evicted):
     """What went wrong, by kind."""
     runs = [tao.store.attempt(job_id) for job_id in tao.store.ids()]
@@ -231,9 +256,11 @@ def account(tao, jobs, task_states, evicted):
     marked = sum(
         run.archive.unseen_pods or any(not stream.whole for stream in run.archive.streams.values()) for run in runs
     )
-    records = [tao.store.record(run.id) for run in runs]
-    gated = sum(any(each.message.startswith("CapacityGate") for each in record.transitions) for record in records)
-    return faults, {"attempts": len(runs), "waits at the gate": gated, "archives with a marked gap": marked}
+    return faults, {
+        "attempts": len(runs),
+        "waits at the gate": waits_at_gate(tao),
+        "archives with a marked gap": marked,
+    }
 
 
 def lost_or_repeated_trials(tao, task_state):
@@ -322,6 +349,9 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
                 and any(pod["status"]["phase"] == "Running" for pod in tao.space.get("pods"))
             ):
                 injector.inject(plan.pop(0))
+            injector.forgive_nodes()
+            if not (tao.space.volume / "release").exists() and waits_at_gate(tao):
+                tao.release()
             most_gpus = max(most_gpus, gpus_asked(tao))
             time.sleep(dice.uniform(1, 4))  # The pace of the injector.
         task_states = {key: None if key[0] == "command" else run.task(*key)["state"] for key in jobs}
