@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tao_airflow.training.directions import direction_of, is_held_out, words_of
-from tao_airflow.training.points import Point, by_source, is_from_hook, metric_names
+from tao_airflow.training.points import AXES, Point, by_source, is_from_hook, metric_names
 from tao_airflow.training.progress import latest_values
 from tao_airflow.training.saves import LAG_SECONDS, Save, saves_in
 
@@ -91,7 +91,7 @@ class _Training:
 
     def __init__(self, places: list[_Place]) -> None:
         self._places, self._last = places, places[-1]
-        self._reports = [point for place in places for point in place.points]
+        self._axes = [{axis: 0 for place in places for point in place.points for axis in AXES if axis in point}]
         measures = {name for place in places[:-1] for name in place.kpi if direction_of(name)}
         # Which of these the script goes by is not known.
         self._scores = sorted(filter(is_held_out, measures)) or sorted(measures)
@@ -100,11 +100,11 @@ class _Training:
 
     def places_of(self, save: Save, series: list[Save]) -> list[_Place]:
         """All that it may be from. It is empty if none was reported there."""
-        count = save.count_for(self._reports)
+        count = save.count_for(self._axes)
         if len(series) == 1 and save.step is None and _MODEL_NAME.search(save.path):
             count = None
         counted = self._along(count[0]) if count else {}
-        if count and count[0] == "step" and is_from_hook(self._reports[0]):
+        if count and count[0] == "step" and is_from_hook(self._last.points[0]):
             return counted.get(count[1], [self._last] * (count[1] >= max(counted)))[-1:]
         # The program's own steps need not be the hook's.
         named = self._by_name(save, count, counted, series) if count and save.step is None else []
@@ -138,7 +138,7 @@ class _Training:
     ) -> list[_Place]:
         """With each start that the names of its series can have."""
         number, first = count[1], min(counted)
-        numbers = [found[1] for each in series if (found := each.count_for(self._reports)) and found[0] == count[0]]
+        numbers = [own[1] for each in series if (own := each.count_for(self._axes)) and own[0] == count[0]]
         shifts = [0, -1] if first == 0 else [0, 1] if first == 1 else [0, -1, 1]
         fitting = [shift for shift in shifts if first <= min(numbers) + shift and max(numbers) + shift <= max(counted)]
         shifts = [shift for shift in fitting or shifts if number + shift in counted]

@@ -18,7 +18,8 @@ list_links() {
 survey_linked() (
   [ "$last" = success ] && root=$(pwd -P) || exit 0
   while IFS='' read -r start && read -r _; do
-    target=$(cd "$start" && pwd -P) && start=$start/ || continue
+    target=$(cd "$start" && pwd -P) || continue
+    start=$start/
     case $root/ in "${target%/}"/*) continue ;; esac
     case $target in "$root"/*) survey ;; *) survey -newer /tao/work/began ;; esac
   done <"$state/links"

@@ -42,6 +42,7 @@ each_file() (
 )
 
 # A link to a file counts as that file, so that *_latest.pth is a checkpoint in the bucket too.
+# shellcheck disable=SC2120 # upload-links.sh passes further tests.
 survey() { each_file "$@" ! -path "*$newline*" -exec stat -L -c '%f %Y %s %i %n' {} + 2>/dev/null | grep -a '^8'; }
 
 # `sent` has the survey's line of each stored file, behind 1 if it was whole, 0 if it was growing, or - once it is deleted.
