@@ -123,6 +123,7 @@ class _Ending:
         return noting
 
     def noting_exit(self, leave):
+        @functools.wraps(leave)
         def noting(*arguments, **options):
             try:
                 leave(*arguments, **options)
