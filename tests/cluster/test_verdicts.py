@@ -27,12 +27,12 @@ def side_by_side(tao, *jobs):
 def test_a_crash_that_the_shell_hides_is_an_error_and_a_fine_script_is_not(tao):
     fine = f"yes | head -1; grep x /dev/null; {SURVIVES} | cat; seq 30"
     scripts = [f"{CRASH} 2>&1 | tee {{results_dir}}/log", f"{CRASH}\nseq 1000", fine, f"{CRASH} & wait"]
-    piped, followed, survived, unclear = side_by_side(tao, *((script, {}) for script in scripts))
+    piped, followed, survived, behind = side_by_side(tao, *((script, {}) for script in scripts))
 
     assert [each["reason"] for each in (piped, followed)] == ["Traceback", "HiddenCrash"]
     assert all(each["state"] == "ERROR" and "RuntimeError: boom" in each["message"] for each in (piped, followed))
     assert (survived["state"], survived["message"]) == ("COMPLETE", "The command exited 0.")
-    assert (unclear["state"], "RuntimeError: boom" in unclear["message"]) == ("COMPLETE", True)
+    assert (behind["state"], "RuntimeError: boom" in behind["message"]) == ("ERROR", True)
 
 
 @pytest.mark.extended
