@@ -78,6 +78,7 @@ def round_of(queue: GateQueue, cluster: ClusterState, now: float) -> Round | Non
         entry = entries[key]
         if claim != Claim.OVER_BUDGET and cluster.demands[entry.demand].verdict.verdict != "never":
             shape = shape_of(entry.demand, entry.team if entry.team in caps else None)
-            nodes = drains(entry.leads_since, now) if queue.accounts else math.inf
+            # What borrowers give back must stay free, wherever it is.
+            nodes = drains(entry.leads_since, now) if queue.accounts and claim != Claim.GUARANTEE else math.inf
             waiters.append(Waiter(key, shape, entry.max_seconds or math.inf, nodes))
     return Round(entries, claims, waiters, pools | {pool.name: pool for pool in caps.values()})

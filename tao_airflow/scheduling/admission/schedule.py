@@ -77,7 +77,7 @@ class Waiter(NamedTuple):
     id: str
     shape: Shape
     max_seconds: float = math.inf
-    drains: float = math.inf  # While it is blocked, nodes for so many times its pods are kept free for it.
+    drains: float = math.inf  # While it is first in line, nodes for so many times its pods are kept for it.
 
 
 class Admitted(NamedTuple):
@@ -224,9 +224,8 @@ def _keep_room(waiter: Waiter, pools: Mapping[str, Pool], now: float, by_quota: 
         return Blocked(by_quota, is_behind, by_others=True)
     earliest = max(at for [at] in starts)
     if shape.nodes and waiter.drains < math.inf:
-        times[shape.nodes] = _soonest_free(
-            times[shape.nodes], pools, shape.gpu_resource, waiter.drains * shape.nodes.count
-        )
+        pods_kept = 0 if is_behind else waiter.drains * shape.nodes.count
+        times[shape.nodes] = _soonest_free(times[shape.nodes], pools, shape.gpu_resource, pods_kept)
     for need in awaited:
         for name, pods in times[need].items():
             for resource, amount in need.takes.items() if pods else ():
@@ -241,8 +240,9 @@ def _soonest_free(
 ) -> dict[str, list[float]]:
     """A node that is kept only gets emptier, so it is chosen again in the next round."""
     chosen = {}
-    usable = (name for name in times if times[name] and not pools[name].kept)
-    for name in sorted(usable, key=lambda name: (times[name][0], -pools[name].free.get(gpu, 0), name)):
+    for name in sorted(
+        filter(times.get, times), key=lambda name: (times[name][0], -pools[name].free.get(gpu, 0), name)
+    ):
         if pods > 0:
             chosen[name], pods = times[name], pods - len(times[name])
     return chosen

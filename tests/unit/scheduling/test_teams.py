@@ -218,3 +218,17 @@ async def test_a_large_job_empties_one_node_at_first_and_then_more_until_it_star
     ended, *_ = await all_ended(endless, brief, early, late)
     assert world.jobs_created()[-3:] == [early[0], large[0], late[0]]
     assert (await large[1]).ended_at < ended.ended_at
+
+
+@with_teams("teams: {a: {guaranteed_gpus: 8}, b: {}}")
+async def test_what_one_borrower_has_given_back_stays_free_while_another_saves(world):
+    plain = await running(world, "plain", "sleep 200", team="b", gpu_count=3)
+    filler = await running(world, "filler", "sleep 20", team="b", gpu_count=5)
+    saves_slowly = "trap 'sleep 40; exit 143' TERM; sleep 100"
+    commands = {"quick": f"{SAVES_ON_STOP}sleep 100", "slow": saves_slowly}
+    borrowers = [await running(world, key, each, team="b", gpu_count=4, **RESUMES) for key, each in commands.items()]
+    await filler[1]
+    owed = await join(world, "owed", team="a", gpu_count=8)
+    served, *ended = await all_ended(owed, plain, *borrowers)
+    assert [attempt.number for attempt in ended] == [1, 2, 2]
+    assert served.submitted_at < ended[0].ended_at
