@@ -20,12 +20,15 @@ NAME, MAJOR = "Lightning", 2
 ONLY_COUNTS = os.environ.get("TAO_RUN_HOOKS") == "steps"
 _OF_EACH_RANK = "tao_state_of_each_rank"
 _VARYING = re.compile(r"seed|rank|time|port|world|node|device|(^|_)id$")
-_NOT_NEEDED = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
+_NOT_NEEDED = (
+    *("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad"),
+    *(f"on_{loop}_batch_{edge}" for loop in ("validation", "test", "predict") for edge in ("start", "end")),
+)
 
 
 class Hook:
-    training = trainer = resume_from = None
-    is_saving = False
+    training = trainer = resume_from = _last_step = None
+    is_saving, _epoch = False, 0
 
     def setup(self, trainer, module, stage):
         ranks = {"rank": trainer.global_rank, "local_rank": trainer.local_rank, "world": trainer.world_size}
@@ -90,42 +93,49 @@ class Hook:
             self.training.leave()
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
-        if trainer.global_step == self._step:  # It gathers gradients.
+        """Most steps only count. Each property of Lightning's that is read here shows in the rate of short steps."""
+        loop, training = trainer.fit_loop.epoch_loop, self.training
+        step = loop.global_step
+        if step == self._step:  # It gathers gradients.
             return
-        self._step = trainer.global_step
-        every = trainer.val_check_batch if trainer.enable_validation else math.inf
-        batches = index if trainer.check_val_every_n_epoch else trainer.fit_loop.total_batch_idx
-        ends_epoch = trainer.is_last_batch or index + 1 >= trainer.num_training_batches
-        is_logged = trainer.log_every_n_steps and self._step % trainer.log_every_n_steps == 0
-        if self.training.is_report_due() or ends_epoch or (is_logged and not ONLY_COUNTS):
-            self.training.attempt(self._report, outputs)
-        self.training.after_step(self._step, pauses=bool(ends_epoch or (every and (batches + 1) % every == 0)))
+        self._step = step
+        ends_epoch = loop.batch_progress.is_last_batch or index + 1 >= trainer.fit_loop.max_batches
+        batches, every = index if trainer.check_val_every_n_epoch else loop.total_batch_idx, trainer.val_check_batch
+        validates = every and (batches + 1) % every == 0 and trainer.enable_validation
+        is_logged = not ONLY_COUNTS and trainer.log_every_n_steps and step % trainer.log_every_n_steps == 0
+        if ends_epoch or is_logged or training.is_report_due():
+            training.attempt(self._report, outputs)
+        training.after_step(step, pauses=bool(ends_epoch or validates))
 
-    def _report(self, outputs=None, epochs_done=0):
-        trainer = self.trainer
-        counts, metrics = {"step": trainer.global_step}, {}
-        if math.isfinite(getattr(self, "_last_step", None) or math.inf):
+    def _report(self, outputs=None, is_past_epochs=False):
+        counts = {"step": self.trainer.global_step}
+        if math.isfinite(self._last_step or math.inf):
             counts["max_step"] = self._last_step
-        if not ONLY_COUNTS:
-            if self._step is not None:
-                self._epoch = getattr(self, "_epoch", 0) if epochs_done else trainer.current_epoch
-                counts["epoch"] = self._epoch
-            if "epoch" in counts and (trainer.max_epochs or -1) > 0:
-                counts["max_epoch"] = trainer.max_epochs - 1
-            values = dict(trainer.callback_metrics)
-            if (
-                isinstance(outputs, dict)
-                and "loss" in outputs
-                and not any("loss" in name and "val" not in name for name in values)
-            ):
-                values["loss"] = (
-                    outputs["loss"] * trainer.accumulate_grad_batches**trainer.lightning_module.automatic_optimization
-                )
-            # Lightning keeps each value until the next, and a value that is kept is the same object.
-            news = {name: value for name, value in values.items() if self._reported.get(name) is not value}
-            metrics = {name: value.item() for name, value in news.items() if getattr(value, "numel", int)() == 1}
-            self._reported = values
-        self.training.report(counts, {name: value for name, value in metrics.items() if name not in ("step", "epoch")})
+        if ONLY_COUNTS:
+            self.training.report(counts, {})
+        else:
+            self.training.report({**counts, **self._epochs(is_past_epochs)}, self._new_metrics(outputs))
+
+    def _epochs(self, is_past_epochs):
+        """After the last epoch, Lightning counts one more."""
+        if self._step is None:
+            return {}
+        if not is_past_epochs:
+            self._epoch = self.trainer.current_epoch
+        most = self.trainer.max_epochs or -1
+        return {"epoch": self._epoch, **({"max_epoch": most - 1} if most > 0 else {})}
+
+    def _new_metrics(self, outputs):
+        """Lightning keeps each value until the next, and a value that is kept is the same object."""
+        trainer = self.trainer
+        values = {name: value for name, value in trainer.callback_metrics.items() if name not in ("step", "epoch")}
+        logs_loss = any("loss" in name and "val" not in name for name in values)
+        if isinstance(outputs, dict) and "loss" in outputs and not logs_loss:
+            divisor = trainer.accumulate_grad_batches if trainer.lightning_module.automatic_optimization else 1
+            values["loss"] = outputs["loss"] * divisor
+        news = {name: value for name, value in values.items() if self._reported.get(name) is not value}
+        self._reported = values
+        return {name: value.item() for name, value in news.items() if getattr(value, "numel", int)() == 1}
 
     def on_validation_end(self, trainer, module):
         if not trainer.sanity_checking and not ONLY_COUNTS:
@@ -135,7 +145,7 @@ class Hook:
 
     def on_train_end(self, trainer, module):
         if not ONLY_COUNTS:
-            self.training.attempt(self._report, None, 1)
+            self.training.attempt(self._report, None, True)
         if self.training.is_active and not self.training.was_finished:
             chooser, is_averaged = trainer.checkpoint_callback, "Averaging" in repr(list(map(type, trainer.callbacks)))
             best = getattr(chooser, "monitor", None) and chooser.best_model_path

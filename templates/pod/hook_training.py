@@ -20,7 +20,7 @@ from .hook_reports import WORK, report, say, step_aside, warn
 
 _CHECK_SECONDS, _MOST_STEPS_UNCHECKED = 0.5, 100
 _REPORT_SECONDS = 2
-_LEAST_PATIENCE_SECONDS = 10
+_LEAST_PATIENCE_SECONDS, _PROMISE_SLACK_SECONDS = 10, 3
 _FOR_EVER = 10**8
 
 
@@ -61,7 +61,7 @@ class Training:
         self._checked_step, self._stride, self._longest_gap = None, 1, 0.0
         self._was_pause, self._longest_pause, self._reported_at = False, 0.0, -math.inf
         self._handler = self._last_sound = None
-        self._is_sound = True
+        self._is_sound, self._promised = True, 0
         if not self.is_active:
             step_aside(framework, "its ranks do not talk through torch.distributed.")
 
@@ -155,12 +155,15 @@ class Training:
 
     def _promise(self, seconds):
         """For how long the wrapper should hold back a stop. Without a step by then, the training is stuck."""
-        path = WORK / f"hook/training-{os.getpid()}"
+        until = seconds and time.time() + seconds
+        if until and 0 <= self._promised - until <= _PROMISE_SLACK_SECONDS:  # Writing takes longer than all else here.
+            return
+        path, self._promised = WORK / f"hook/training-{os.getpid()}", until + _PROMISE_SLACK_SECONDS if until else 0
         with contextlib.suppress(OSError):
             if seconds is None:
                 path.unlink()
             elif self._is_pods_first and not self.leaves_stop_to_program:
-                (draft := WORK / f"hook/draft-{os.getpid()}").write_text(f"{round(time.time() + seconds)}\n")
+                (draft := WORK / f"hook/draft-{os.getpid()}").write_text(f"{round(self._promised)}\n")
                 draft.replace(path)
 
     def is_report_due(self):
