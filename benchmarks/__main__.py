@@ -26,6 +26,7 @@ CASES = (
     "big_log",
     "recovery",
     "trainers",
+    "step_rates",
     "sweep",
     "gpus",
 )

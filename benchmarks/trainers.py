@@ -1,4 +1,4 @@
-"""What evictions cost an unmodified script for the real Trainer and the real Lightning, and what the hooks cost."""
+"""What evictions cost an unmodified script for the real Trainer and the real Lightning."""
 
 import asyncio
 import json
@@ -22,7 +22,7 @@ from tests.support.airflow_api import Run
 from tests.support.tao import evict
 
 SCRIPTS = {"Trainer": "with_trainer", "Lightning": "with_lightning"}
-_TORCHRUN = "torchrun --nproc_per_node 1"  # The job takes whole nodes, which share two cores.
+TORCHRUN = "torchrun --nproc_per_node 1"  # The job takes whole nodes, which share two cores.
 _STEPS_APART, _STEP_SECONDS = 24, 0.1
 _STOCK_COMMAND = "exec torchrun --nnodes 2 --node_rank $NODE_RANK --master_addr $MASTER_ADDR --master_port 29500"
 _FAULT_EVERY, _SAVE_SECONDS, _WEEKS_NODES = 6 * 3600, 30, 4
@@ -57,13 +57,13 @@ class Contest:
 
     async def undisturbed(self) -> Suffered:
         run = self._start_ours(
-            f"{_TORCHRUN} /data/scripts/{self._script}.py", self._fields("calm") | {"framework_hooks": False}
+            f"{TORCHRUN} /data/scripts/{self._script}.py", self._fields("calm") | {"framework_hooks": False}
         )
         return await self._suffer("calm", run, [])
 
     async def ours(self) -> Suffered:
         run = self._start_ours(
-            f"{_TORCHRUN} /data/scripts/{self._script}.py", self._fields(OURS, STEP_SECONDS=_STEP_SECONDS)
+            f"{TORCHRUN} /data/scripts/{self._script}.py", self._fields(OURS, STEP_SECONDS=_STEP_SECONDS)
         )
         return await self._suffer(OURS, run, self._series)
 
@@ -75,13 +75,6 @@ class Contest:
         pod_file = self._rig.folder / "stock-pod.json"
         pod_file.write_text(json.dumps({"apiVersion": "v1", "kind": "Pod", **job["spec"]["template"]}))
         return await self._suffer(STOCK, self._start("stock_retrying", {"pod": str(pod_file)}), self._series)
-
-    async def step_rates(self, pairs: int) -> list[list[float]]:
-        await _success_of(
-            self._start_ours(f"{_TORCHRUN} /data/step_rate.py {self._script} {pairs}", self._fields("rate"))
-        )
-        rates: list[list[float]] = json.loads((self._rig.sandbox.volume / "rates.json").read_text())
-        return rates
 
     async def _suffer(self, who: str, run: Run, series: list[tuple[int, int]]) -> Suffered:
         notes, suffered = self._rig.sandbox.volume / f"{who}-{self._script}.steps", Suffered()
@@ -129,13 +122,11 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
     series = [(_STEPS_APART * each + dice.randrange(12), dice.randrange(2)) for each in range(1, 3 if quick else 21)]
     async with rig_in(folder) as rig:
         shutil.copytree(trainers.SCRIPTS, rig.sandbox.volume / "scripts")
-        shutil.copy(Path(__file__).with_name("step_rate.py"), rig.sandbox.volume)
         await add_service(rig, STOCK)
         with whole_airflow(rig, "airflow", PRELOAD, (OURS, "stock_retrying")) as airflow:
             for name, script in SCRIPTS.items():
                 contest = Contest(rig, airflow, script, series)
                 calm, ours, stock = await contest.undisturbed(), await contest.ours(), await contest.stock()
-                hooked, plain = await contest.step_rates(2 if quick else 15)
                 same = [[float(each.weights == calm.weights)] for each in (ours, stock)]
                 figures += [
                     Figure(
@@ -145,7 +136,6 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
                     Figure(f"{name}: eviction → next step", "s", ours.seconds, STOCK, stock.seconds),
                     Figure(f"{name}: ends with the undisturbed weights", "", same[0], limit=1, at_least=True),
                     Figure(f"{name}: the same, under stock", "", same[1]),
-                    Figure(f"{name}: steps a second", "", hooked, "without the hook", plain, 0.99, at_least=True),
                 ]
                 recoveries += ours.seconds
     weeks = [[week_goodput(mean(recoveries), crashes=crashes)] for crashes in (False, True)]

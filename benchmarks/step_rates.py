@@ -1,0 +1,41 @@
+"""What the hooks take of the step rate of the real Trainer and the real Lightning, on two nodes."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+from benchmarks.figures import Figure
+from benchmarks.rig import our_job, rig_in
+from benchmarks.trainers import SCRIPTS, TORCHRUN
+from tao_airflow.supervisor.jobs import look_after_job
+from tao_airflow_sandbox.objects import GPUS_PER_NODE
+from tests.support import trainers
+
+
+def bounds_of_median(samples: list[float]) -> list[float]:
+    """Its 95% confidence interval, whatever the distribution."""
+    outside = max(math.floor(len(samples) / 2 - 0.98 * math.sqrt(len(samples))) - 1, 0)
+    return [sorted(samples)[at] for at in (outside, -1 - outside)]
+
+
+async def measure(folder: Path, quick: bool) -> list[Figure]:
+    figures, fields = [], trainers.job()
+    del fields["code"]
+    async with rig_in(folder) as rig:
+        shutil.copy(Path(__file__).with_name("step_turns.py"), rig.sandbox.volume)
+        for name, script in SCRIPTS.items():
+            command = f"{TORCHRUN} /data/step_turns.py {script} {5 if quick else 300} /data/{script}.json"
+            job = await rig.submit(name, our_job(command, num_nodes=2, gpu_count=GPUS_PER_NODE, **fields))
+            log: list[str] = []
+            await look_after_job(rig.ctx, job, log.append, log.append)
+            if not (rates := rig.sandbox.volume / f"{script}.json").exists():
+                raise RuntimeError("\n".join(["The job failed.", *log[-40:]]))
+            hooked, plain = json.loads(rates.read_text())
+            costs = [100 * (1 - ours / theirs) for ours, theirs in zip(hooked, plain, strict=True)]
+            figures += [
+                Figure(f"{name}: steps a second", "", hooked, "without the hook", plain),
+                Figure(f"{name}: the hook's cost in a round", "%", costs, limit=1),
+                Figure(f"{name}: 95% interval of that median", "%", bounds_of_median(costs)),
+            ]
+    return figures
