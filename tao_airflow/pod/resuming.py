@@ -7,7 +7,7 @@ from tao_airflow.training.checkpoint_patterns import as_regex, fixed_start
 
 RULE_FILES = ("checkpoints.sh", "checkpoints.awk")
 _ALWAYS = ("sitecustomize.py", "hook_path.py", "hook_reports.py", "hook_launchers.py")
-_FOR_FRAMEWORKS = ("interval", "saves", "training", "batches", "lightning", "trainer")
+_FOR_FRAMEWORKS = ("interval", "saves", "likeness", "training", "batches", "lightning", "trainer")
 
 
 def rule_variables(attempt: Attempt, pattern: str) -> dict[str, str]:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from . import hook_saves as saves
 from .hook_batches import random_state, restore_random_state, resume_epoch
+from .hook_likeness import describe
 from .hook_reports import release_of, step_aside
 from .hook_training import Training, handles_sigterm
 
@@ -44,23 +45,37 @@ class Hook:
         # It comes before the checkpoint callbacks, which have yet to choose their folders.
         self._unplaced = [each for each in trainer.checkpoint_callbacks if not getattr(each, "dirpath", True)]
         self.resume_from = self.training.find_resume(
-            type(module).__name__, self.training.attempt(self._settings, module)
+            type(module).__name__, self.training.attempt(self._settings, module), lambda: self._describe(module)
         )
+
+    def _folders(self):
+        trainer = self.trainer
+        return [trainer.default_root_dir, *(getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks)]
+
+    def _describe(self, module):
+        trainer, data = self.trainer, self.trainer.fit_loop._data_source.instance
+        limits = {"epochs": trainer.max_epochs, "steps": trainer.max_steps, "batches": trainer.accumulate_grad_batches}
+        settings = [limits, module.hparams, vars(module), getattr(data, "__dict__", {})]
+        return describe(module, settings, self._folders(), data)
 
     def _settings(self, module):
         trainer = self.trainer
         numbers = [each for each in module.hparams.items() if isinstance(each[1], (int, float))]
-        folders = [trainer.default_root_dir, *(getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks)]
         steady = sorted((str(name), value) for name, value in numbers if not _VARYING.search(str(name)))
-        return [list(map(saves.steady_folder, folders)), trainer.max_epochs or 1000, trainer.max_steps, steady]
+        return [list(map(saves.steady_folder, self._folders())), trainer.max_epochs or 1000, trainer.max_steps, steady]
 
     def on_load_checkpoint(self, trainer, module, checkpoint):
         if self.training.is_active and self.training.saved_at(checkpoint.get("global_step")):
             self.training.attempt(self._load, checkpoint)
 
     def _load(self, checkpoint):
-        for each in self._unplaced:  # In a new folder, version_1, it would forget its best models.
-            each.dirpath = checkpoint["callbacks"].get(each.state_key, {}).get("dirpath") or each.dirpath
+        # In a new folder, such as version_1, a checkpoint callback would forget its best models.
+        for each in self.trainer.checkpoint_callbacks:
+            saved = checkpoint["callbacks"].get(each.state_key, {})
+            if saved.get("dirpath") and each in self._unplaced:
+                each.dirpath = saved["dirpath"]
+            elif saved.get("dirpath"):  # The script may look in the folder that it has named.
+                saved["dirpath"] = each.dirpath
         states = checkpoint.get(_OF_EACH_RANK, ())
         is_of_these_ranks = len(states) == self.trainer.world_size
         self._states = pickle.loads(base64.b64decode(states[self.trainer.global_rank])) if is_of_these_ranks else {}

@@ -54,12 +54,17 @@ def has_model():
     return (WORK / "hook/model").exists()
 
 
-def _digest(parts):
-    text = _MOMENT.sub("", repr(parts).replace(os.environ["TAO_JOB_ID"], ""))
+def without_ids(text):
+    """A retry has an id of its own, while its results folder is still named after the first attempt."""
+    return text.replace(os.environ["TAO_JOB_ID"], "").replace(os.environ.get("TAO_RUN_TRAINING", ""), "")
+
+
+def digest(parts):
+    text = _MOMENT.sub("", without_ids(repr(parts)))
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
 
 
-def _arguments():
+def arguments():
     """Without what differs between the attempts of one job."""
     kept, drops_value = [Path(sys.argv[0]).name], False
     for word in sys.argv[1:]:
@@ -70,10 +75,13 @@ def _arguments():
     return kept
 
 
+def places():
+    return [] if IS_ELASTIC else [os.environ.get(name) for name in ("NODE_RANK", "RANK", "CUDA_VISIBLE_DEVICES")]
+
+
 def name_training(model, settings):
     """Its key, and how many trainings came before it. Alike trainings are told apart by their order."""
-    places = [] if IS_ELASTIC else [os.environ.get(name) for name in ("NODE_RANK", "RANK", "CUDA_VISIBLE_DEVICES")]
-    name = f"{_digest(model)}-{_digest([settings, _arguments(), places])}"
+    name = f"{digest(model)}-{digest([settings, arguments(), places()])}"
     # When torchrun starts its workers again, they go through the same trainings again.
     turn = os.getpid() if IS_ELASTIC else os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     with (WORK / f"hook/begun-{turn}").open("a+") as begun:
@@ -121,6 +129,18 @@ def remove(path):
         shutil.rmtree(path, ignore_errors=True)
     else:
         path.unlink(missing_ok=True)
+
+
+def rotate_unfetched(key, folder, limit, best):
+    """Names for the upload what the Trainer's rotation would have deleted in `folder`, had the retry fetched it."""
+    if not (WORK / "older-in-bucket").exists():
+        return
+    listed = {RESULTS / path for each, _, _, path in read_index() if each == key}
+    own = {path for path in listed if path.parent == Path(folder).resolve()}
+    if sum(path.exists() for path in own) >= limit:  # Until then, the rotation would keep some of the others.
+        gone = [in_results(path) for path in own if not path.exists() and in_results(path) != in_results(best)]
+        with (WORK / "outdated").open("ab") as outdated:
+            outdated.write(os.fsencode("".join(f"{path}\n" for path in gone)))
 
 
 def remove_own_saves(key, keep):

@@ -10,6 +10,7 @@ import torch
 from transformers.trainer_callback import TrainerCallback
 
 from . import hook_saves as saves
+from .hook_likeness import describe
 from .hook_reports import release_of, report, step_aside, warn
 from .hook_training import Training, handles_sigterm
 
@@ -53,8 +54,14 @@ class Hook(TrainerCallback):
         self.trainer = trainer
         self.training = Training(NAME, self._write, "", **ranks, device=args.device)
         settings = [saves.steady_folder(args.output_dir), args.learning_rate, args.max_steps, args.num_train_epochs]
-        self.resumed_from = self.training.find_resume([type(trainer).__name__, type(trainer.model).__name__], settings)
+        classes = [type(trainer).__name__, type(trainer.model).__name__]
+        self.resumed_from = self.training.find_resume(classes, settings, self._describe)
         return self.resumed_from
+
+    def _describe(self):
+        model, args = self.trainer.model, self.trainer.args
+        settings = [vars(args), vars(model), getattr(getattr(model, "config", None), "__dict__", {})]
+        return describe(model, settings, [args.output_dir], [self.trainer.train_dataset, self.trainer.eval_dataset])
 
     def stop(self):
         if self.trainer is not None:
@@ -129,6 +136,9 @@ class Hook(TrainerCallback):
     def on_save(self, args, state, control, **_):
         if self.trainer is not None and (folder := self._own_folder(args, state)):
             self.training.note_save(state.global_step, folder, self._save_began and time.monotonic() - self._save_began)
+            if self.resumed_from and args.should_save and (limit := args.save_total_limit or 0) > 0:
+                best = state.best_model_checkpoint
+                self.training.attempt(saves.rotate_unfetched, self.training.key, args.output_dir, limit, best)
             if self.training.is_stopping and self.training.wait_for_ranks():
                 self.training.leave()
 

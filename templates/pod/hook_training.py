@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from . import hook_saves as saves
 from .hook_interval import best_interval, fault_seconds
+from .hook_likeness import key_to_go_on_with
 from .hook_reports import WORK, report, say, step_aside, warn
 
 _CHECK_SECONDS, _MOST_STEPS_UNCHECKED = 0.5, 100
@@ -96,13 +97,13 @@ class Training:
             dist.all_gather_object(values, value)
         return values
 
-    def find_resume(self, model, settings):
-        """The first rank chooses for all."""
+    def find_resume(self, model, settings, describe):
+        """The first rank chooses for all. `describe()` gives the training's likeness."""
         if self._is_pods_first:  # Whatever becomes of this training, an earlier one's model is not the last.
             self.attempt(saves.hand_nothing_on)
         if not self.is_active:
             return None
-        choice = self.gathered(self._choose(model, settings) if self._is_first else None)[0]
+        choice = self.gathered(self._choose(model, settings, describe) if self._is_first else None)[0]
         self.key, self.stage, found, step, is_final = choice or ("", 0, None, 0, False)
         [is_missing] = self._most(bool(found) and not (saves.RESULTS / found).exists())
         if is_missing:
@@ -115,10 +116,15 @@ class Training:
         return str(saves.RESULTS / found)
 
     @guarded
-    def _choose(self, model, settings):
+    def _choose(self, model, settings, describe):
         key, stage = saves.name_training(model, settings)
-        index, source = saves.read_index(), key
+        index = saves.read_index()
         kinds = {entry[0]: entry[2] for entry in index}
+        with contextlib.suppress(
+            Exception
+        ):  # It looks at the script's own objects. Without it, the names must be equal.
+            key = key_to_go_on_with(key, stage, describe(), kinds)
+        source = key
         other = next((each for each in saves.earlier_keys(stage, key) if each in kinds), None)
         if key not in kinds and other and os.environ.get("TAO_RUN_CONTINUES"):  # Its settings may have been changed.
             source = other

@@ -36,10 +36,15 @@ def finished(tao, watcher):
     return status
 
 
+def run_folds(tao, framework, **fields):
+    status = finished(tao, tao.watch(tao.submit(["python", "several_trainings.py", framework], **fields)))
+    return status, re.findall(r"fold \d held out .*|weights \w+", tao.logs(status["id"], "--exact"))
+
+
 @pytest.mark.parametrize(
     ("command", "nodes", "transformers", "loss"),
     [
-        ("torchrun with_trainer.py 2>&1 | tee -a /data/log", 2, 5, "loss"),
+        ("torchrun with_trainer.py --out $TAO_RESULTS_ROOT/out 2>&1 | tee -a /data/log", 2, 5, "loss"),
         ("python with_lightning.py", 2, 5, "train_loss"),
         extended("python with_trainer.py", 1, 4, "loss"),
         extended("python with_lightning.py", 1, 5, "train_loss"),
@@ -70,15 +75,62 @@ def test_an_eviction_loses_no_step_and_changes_no_weight(tao, command, nodes, tr
 
 @pytest.mark.parametrize("framework", ["with_lightning", "with_trainer"])
 def test_each_of_a_scripts_trainings_ends_as_it_does_without_hooks_and_without_stops(tao, framework):
-    def run(**fields):
-        status = finished(tao, tao.watch(tao.submit(["python", "several_trainings.py", framework], **fields)))
-        log = tao.logs(status["id"], "--exact")
-        return status, re.findall(r"fold \d held out .*|weights \w+", log)
-
-    _, plain = run(**trainers.job(), framework_hooks=False)
-    status, resumed = run(**trainers.job(STOPS_IN="1 2"))
+    _, plain = run_folds(tao, framework, **trainers.job(), framework_hooks=False)
+    status, resumed = run_folds(tao, framework, **trainers.job(STOPS_IN="1 2"))
     assert (resumed, len(plain), status["attempt"], status["warnings"]) == (plain, 6, 3, [])
     assert "/fold-2" in status["checkpoint"]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("framework", ["with_lightning", "with_trainer"])
+def test_trainings_in_folders_with_random_names_each_resume_from_their_own(tao, framework):
+    _, plain = run_folds(tao, framework, **trainers.job(), framework_hooks=False)
+    status, resumed = run_folds(tao, framework, **trainers.job(STOPS_IN="1 2", DRAWS_NAMES=1))
+    assert (resumed, status["attempt"], status["warnings"]) == (plain, 3, [])
+    assert tao.logs(status["id"], "--exact").count("tao: resuming from") == 3
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("script", ["with_trainer.py", "with_lightning.py"])
+def test_a_training_with_a_random_name_resumes_and_chooses_the_same_best_checkpoint(tao, script):
+    command = (
+        f"name=$(cat /proc/sys/kernel/random/uuid); OUTPUT=$TAO_RESULTS_ROOT/$name python {script} --run_name $$-$name"
+    )
+    undisturbed = finished(tao, tao.watch(tao.submit(command, **trainers.job())))
+    watcher = tao.watch(job_id := tao.submit(command, **trainers.job(**WATCHED)))
+    strike_at(tao, job_id, 55, tao.evict)
+    status = finished(tao, watcher)
+    assert (trainers.steps_in(tao.space.volume / "steps"), status["warnings"]) == (list(range(1, 81)), [])
+    assert trainers.weights_in(tao.logs(job_id)) == trainers.weights_in(tao.logs(undisturbed["id"]))
+    assert status["checkpoint"].rpartition("/")[2] == undisturbed["checkpoint"].rpartition("/")[2]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("script", ["with_trainer.py", "with_lightning.py"])
+def test_a_fold_is_not_resumed_from_the_one_that_the_retry_passed_over(tao, script):
+    """Only their data tell them apart."""
+    fold = f"FOLD=$fold OUTPUT=$TAO_RESULTS_ROOT/$(cat /proc/sys/kernel/random/uuid) python {script}"
+    stop = "touch /data/done-$fold; [ $fold = 2 ] || { kill $TAO_RUN_WRAPPER; sleep 300; }"
+    command = f"for fold in 1 2; do [ ! -e /data/done-$fold ] || continue; {fold}; {stop}; done"
+    status = finished(tao, tao.watch(tao.submit(command, **trainers.job(STEPS=20, STEPS_FILE="/data/steps"))))
+    assert (status["attempt"], trainers.steps_in(tao.space.volume / "steps")) == (2, [*range(1, 21)] * 2)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("script", ["with_trainer.py", "with_lightning.py"])
+def test_a_crash_goes_back_only_to_the_hooks_timed_save(tao, script):
+    def crash(pod):
+        tao.space.kubectl("exec", pod["metadata"]["name"], "--", "sh", "-c", KILL_PYTHON)
+
+    # So many faults make the interval a second. The script itself would first save at step 20, and waits before that.
+    command = f"TAO_RUN_FAULTS='1 1000 0' exec python {script}"
+    undisturbed = finished(tao, tao.watch(tao.submit(command, **trainers.job(), framework_hooks=False)))
+    watcher = tao.watch(job_id := tao.submit(command, **trainers.job(**WATCHED, HOLDS_AT=19)))
+    assert not strike_at(tao, job_id, 19, crash)["saved_on_stop"]
+    finished(tao, watcher)
+    step = int(re.findall(r"resuming from \S+/tao-checkpoints/\S+, at step (\d+)", tao.logs(job_id))[0])
+    assert trainers.steps_in(tao.space.volume / "steps") == [*range(1, 20), *range(step + 1, 81)]
+    assert trainers.weights_in(tao.logs(job_id)) == trainers.weights_in(tao.logs(undisturbed["id"]))
 
 
 @pytest.mark.extended
@@ -116,6 +168,22 @@ def test_accelerate_launch_trains_as_one_job_and_resumes_through_a_bucket(tao, b
     stored = bucket.names(f"results/{job_id}/")
     assert {"out/checkpoint-80/rng_state_0.pth", "out/checkpoint-80/rng_state_1.pth"} <= set(stored)
     assert not [name for name in stored if name.startswith("tao-checkpoints/") and "/checkpoint-" in name]
+
+
+@pytest.mark.extended
+def test_checkpoints_that_a_retry_left_in_the_bucket_go_as_the_trainers_limit_says(tao, bucket):
+    def evict_once_stored(pod):
+        wanted = {f"out/checkpoint-{step}/trainer_state.json" for step in (20, 40)}
+        eventually(lambda: wanted <= set(bucket.names(f"results/{job_id}/")), 200, "two checkpoints")
+        (tao.space.volume / "go-on").touch()
+        tao.evict(pod)
+
+    fields = trainers.job(**WATCHED, KEEPS_LAST=1, HOLDS_AT=41, STEPS=100) | bucket.results
+    watcher = tao.watch(job_id := tao.launch("python with_trainer.py", **fields))
+    strike_at(tao, job_id, 41, evict_once_stored)
+    finished(tao, watcher)
+    folders = {name.rpartition("/")[0] for name in bucket.names(f"results/{job_id}/") if "/checkpoint-" in name}
+    assert folders == {"out/checkpoint-80", "out/checkpoint-100"}
 
 
 @pytest.mark.parametrize("save_seconds", [1, extended(35)])

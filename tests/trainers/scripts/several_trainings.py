@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+import uuid
 from pathlib import Path
 
 import torch
@@ -11,6 +12,10 @@ from shared import show_weights
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, random_split
 
 RESULTS = Path(os.environ["TAO_RESULTS_ROOT"])
+
+
+def folder_of(fold):
+    return RESULTS / (uuid.uuid4().hex if "DRAWS_NAMES" in os.environ else f"fold-{fold}")
 
 
 def stop_once(fold, step):
@@ -43,7 +48,7 @@ def with_lightning(fold, training, validation):
     net.layers = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(0.1), torch.nn.Linear(8, 1))
     options = [{"shuffle": True}, {"shuffle": True, "generator": torch.Generator().manual_seed(3)}, {}][fold]
     callbacks = [StochasticWeightAveraging(0.01, 2)] if not fold else []
-    callbacks.append(ModelCheckpoint(RESULTS / f"fold-{fold}-at-{time.strftime('%H%M%S')}"))
+    callbacks.append(ModelCheckpoint(f"{folder_of(fold)}-at-{time.strftime('%H%M%S')}"))
     trainer = lightning.Trainer(max_epochs=4, callbacks=callbacks, logger=False, enable_progress_bar=False)
     trainer.fit(net, DataLoader(Stream() if fold == 2 else training, 8, **options), DataLoader(validation, 8))
     return net, trainer.callback_metrics["val_loss"].item()
@@ -64,7 +69,7 @@ def with_trainer(fold, training, validation):
     model = transformers.BertForSequenceClassification(config)
     each_epoch = {"eval_strategy": "epoch", "save_strategy": "epoch", "num_train_epochs": 20}
     arguments = transformers.TrainingArguments(
-        str(RESULTS / f"fold-{fold}"), use_cpu=True, report_to=[], metric_for_best_model="loss", **each_epoch
+        str(folder_of(fold)), use_cpu=True, report_to=[], metric_for_best_model="loss", **each_epoch
     )
     callbacks = [Stop(), transformers.EarlyStoppingCallback(3, 0.5)]
     data = {"train_dataset": rows(training), "eval_dataset": rows(validation)}

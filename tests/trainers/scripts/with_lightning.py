@@ -6,7 +6,7 @@ from pathlib import Path
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from shared import STEPS, note_step, show_weights
+from shared import FOLD, STEPS, note_step, show_weights
 from torch.utils.data import DataLoader, TensorDataset
 
 
@@ -30,7 +30,7 @@ class Net(lightning.LightningModule):
 
 
 lightning.seed_everything(0)
-x = torch.randn(240, 8)
+x = torch.randn(240, 8).roll(40 * FOLD, 0)
 training, validation = (TensorDataset(part, (part[:, 0] > 0).long()) for part in (x[:200], x[200:]))
 nodes, net = int(os.environ["NNODES"]), Net()
 trainer = lightning.Trainer(

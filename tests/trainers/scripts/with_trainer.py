@@ -3,7 +3,7 @@
 import os
 
 import torch
-from shared import STEPS, note_step, show_weights
+from shared import FOLD, STEPS, note_step, show_weights
 from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainerCallback, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -16,7 +16,7 @@ class NoteSteps(TrainerCallback):
 
 
 torch.manual_seed(0)
-rows = [{"input_ids": row, "labels": int(row[0] % 2)} for row in torch.randint(5, 50, (240, 8))]
+rows = [{"input_ids": row, "labels": int(row[0] % 2)} for row in torch.randint(5, 50, (240, 8)).roll(40 * FOLD, 0)]
 config = BertConfig(vocab_size=50, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32)
 model = BertForSequenceClassification(config)
 arguments = TrainingArguments(
