@@ -35,11 +35,12 @@ def running_pods(attempt: Attempt) -> list[PodFacts]:
 
 async def _take_stacks(ctx: Context, attempt: Attempt) -> Stacks:
     api, slots, problems = ctx.clusters[attempt.cluster], asyncio.Semaphore(_MAX_CONCURRENT_PODS), list[str]()
+    asking = script("part-hooks.sh") + script("stacks.sh")
 
     async def ask(pod: PodFacts) -> list[Process]:
         try:
             async with slots:
-                return read_processes(await _run(ctx, attempt, pod, script("stacks.sh")), pod.rank, pod.node)
+                return read_processes(await _run(ctx, attempt, pod, asking), pod.rank, pod.node)
         except (TaoError, TimeoutError) as error:
             why = str(error) or f"No answer came within {_POD_SECONDS:g} s."
             problems.append(f"Rank {pod.rank} on {pod.node} could not be asked. {why}")

@@ -2,7 +2,7 @@
 # Looks for every input before it downloads any, so that one run names all that are missing. RESULTS may be empty.
 # ACTION is verify, fetch (to scratch space), keep (on a volume) or fill (keep, where PATH is the volume's root).
 
-mode=$1 results=$2 remote=${2%%://*}:${2#*://} && shift 2
+mode=$1 results=$2 && shift 2
 scratch=/tao/work/fetch status=0 held=''
 errors=$scratch/errors listing=$scratch/listing
 # The job's container may run as another user than this one.
@@ -145,7 +145,7 @@ place() {
 
 # shellcheck disable=SC2086 # $brief is a list of options.
 verify_results() {
-  probe=$remote/tao-logs/.probe-$TAO_RUN_POD
+  probe=$results/tao-logs/.probe-$TAO_RUN_POD
   if echo probe >"$scratch/probe" && rclone copyto $brief --no-check-dest "$scratch/probe" "$probe" 2>"$errors"; then
     rclone deletefile $brief "$probe" 2>/dev/null || true
   elif grep -q 'StatusCode: [34]\|googleapi: [^0-9]*40[0-4]\|RESPONSE 40[0-4]\|directory not found' "$errors"; then
@@ -157,7 +157,7 @@ verify_results() {
 
 restore_results() {
   mkdir -p /tao/work/results /tao/work/bin || exit
-  if [ -n "$TAO_RUN_RETRY" ]; then sh /tao/config/restore.sh "$remote"; else rclone copy --exclude '/tao-logs/**' "$remote/" /tao/work/results; fi ||
+  if [ -n "$TAO_RUN_RETRY" ]; then sh /tao/config/restore.sh "$results"; else rclone copy --exclude '/tao-logs/**' "$results/" /tao/work/results; fi ||
     fault FetchFailed "the earlier results in $results could not be fetched" || return
   cp "$(which rclone)" /tao/work/bin/rclone || exit
   [ ! -f /etc/ssl/certs/ca-certificates.crt ] || cp /etc/ssl/certs/ca-certificates.crt /tao/work/bin/ca.crt

@@ -2,7 +2,7 @@
 # its job was asked for. A node that is cut off from Kubernetes still reaches the results, so its pod learns it from there.
 
 tao_owners=tao-logs/$TAO_RUN_TRAINING
-tao_stored_owners=${TAO_RUN_UPLOAD_TO%%://*}:${TAO_RUN_UPLOAD_TO#*://}/$tao_owners
+tao_stored_owners=$TAO_RUN_UPLOAD_TO/$tao_owners
 
 tao_rclone() { sh /tao/config/rclone.sh "$@" --retries 1 --low-level-retries 2 </dev/null 2>/dev/null; }
 

@@ -111,6 +111,9 @@ tao_remove_hooks_saves() {
   tao_kept=$(tao_own_checkpoint)
   tao_last=$(cd "$TAO_RESULTS_ROOT" && tao_ranking index "$(tail -n 1 "$tao_saves/index" | cut -d' ' -f1)" | cut -d'|' -f4-)
   ! printf '%s\n' "$tao_last" | grep -qav '^tao-checkpoints/' || tao_last=''
+  # Those that a retry has left in the bucket.
+  [ "$NODE_RANK" != 0 ] || cut -d' ' -f4- "$TAO_RESULTS_ROOT/$tao_saves/index" | grep -a "^$tao_saves/" |
+    while IFS='' read -r tao_path; do [ -e "$TAO_RESULTS_ROOT/$tao_path" ] || printf '%s\n' "$tao_path"; done >>"$tao_work/outdated"
   for tao_path in "$TAO_RESULTS_ROOT/$tao_saves"/*/*; do
     case ${tao_path#"$TAO_RESULTS_ROOT"/} in "$tao_kept" | "$(printf '%s\n' "$tao_last" | head -n 1)") ;; *) rm -rf "$tao_path" ;; esac
   done

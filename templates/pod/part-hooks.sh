@@ -6,6 +6,12 @@ tao_start_hooks() {
     true >"$tao_work/hook/stacks" && export PYTHONPATH="$tao_work/hook${PYTHONPATH:+:$PYTHONPATH}" TAO_RUN_WRAPPER=$$
 } 2>/dev/null
 
+# A process that has closed the hook's file may have given its number to a file of its own.
+tao_answers_with_stacks() {
+  for tao_link in "/proc/$1"/fd/[0-9] "/proc/$1"/fd/[0-9][0-9]; do [ "$tao_link" -ef "$tao_work/hook/stacks" ] && return; done
+  return 1
+}
+
 # A hook that is training sees the stop by itself, and saves. Its file says until when to wait for its next step.
 tao_is_saving() {
   for tao_file in "$tao_work"/hook/training-*; do

@@ -2,7 +2,7 @@
 # The first pod chooses the versions and keeps them in the results, where all other pods and attempts find them.
 
 tao_pins=$TAO_RESULTS_ROOT/$TAO_RUN_PINS tao_packages=$tao_work/packages
-tao_stored_pins=${TAO_RUN_UPLOAD_TO%%://*}:${TAO_RUN_UPLOAD_TO#*://}/$TAO_RUN_PINS
+tao_stored_pins=$TAO_RUN_UPLOAD_TO/$TAO_RUN_PINS
 
 tao_refuse_requirements() { tao_detail=$2 && tao_refuse "$1" "$2"; }
 

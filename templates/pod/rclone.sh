@@ -1,4 +1,5 @@
 # rclone.sh ARGUMENT...: rclone, with the remotes s3:, gs: and az: set up from each cloud's variables.
+# It also takes a job's own form of address, such as s3://bucket/folder.
 # The job's RCLONE_* prevail. The node's identity is not the pod's, so it serves only a job that asks for it. With no
 # identity, access is anonymous.
 # rclone.sh last-error FILE: the line of rclone's log that says why it failed. Azure's errors end in an XML document.
@@ -55,7 +56,9 @@ set_up_az() {
 }
 
 for argument; do
+  case $argument in s3://* | gs://* | az://*) argument=${argument%%://*}:${argument#*://} ;; esac
   case $argument in s3:* | gs:* | az:*) "set_up_${argument%%:*}" ;; esac
+  shift && set -- "$@" "$argument"
 done
 
 # rclone fails on AWS_CA_BUNDLE, and takes RCLONE_VERSION, which images set for their own build, for a flag.

@@ -6,7 +6,7 @@ results=$1
 shift
 case $results in
 /?*) ;;
-*://*/?*) exec sh /tao/config/rclone.sh delete "${results%%://*}:${results#*://}/" ;;
+*://*/?*) exec sh /tao/config/rclone.sh delete "$results/" ;;
 *) exit 2 ;;
 esac
 

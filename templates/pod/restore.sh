@@ -58,4 +58,5 @@ fetch "$tao_saves/index
 $tao_saves/found" && list || exit
 rank >"$scratch/ranked"
 { echo '/tao-logs/**' && echo '/tao-checkpoints/set-aside/**' && cut -d'|' -f3- "$scratch/ranked" | as_filters; } >"$scratch/others"
-rclone copy --exclude-from "$scratch/others" "$remote/" . && fetch_furthest && fetch_named && rm -rf "$scratch"
+rclone copy --exclude-from "$scratch/others" "$remote/" . && fetch_furthest && fetch_named || exit
+cut -d'|' -f3- "$scratch/list" >/tao/work/found-in-bucket && rm -rf "$scratch"

@@ -51,11 +51,6 @@ tao_await_helper() {
   done
 }
 
-tao_answers_with_stacks() {
-  for tao_link in "/proc/$1"/fd/[0-9] "/proc/$1"/fd/[0-9][0-9]; do [ "$tao_link" -ef "$tao_work/hook/stacks" ] && return; done
-  return 1
-}
-
 # tao_descendants PID...: the wrapper's living descendants, without those and theirs.
 tao_descendants() {
   tao_spared=" $* " tao_below=" $$ " tao_known=''
@@ -257,6 +252,7 @@ tao_start_gpus() { :; }
 tao_stop_gpus() { :; }
 tao_unpack_code() { :; }
 tao_start_hooks() { :; }
+tao_answers_with_stacks() { false; }
 tao_await_save() { :; }
 tao_install_requirements() { :; }
 tao_find_resume() { :; }

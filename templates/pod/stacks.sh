@@ -1,19 +1,14 @@
-# Run in a job's pod through exec. Prints a line for each of the job's processes, and below it its Python stack if any:
+# Run in a job's pod through exec, after part-hooks.sh. Prints a line for each of the job's processes, and its Python stack:
 #   process <pid> <state> <rank or -> <wait channel or -> <why it has no stack, or -> <name>
 # A command line may hold a credential, so only the program's name is told.
 
 PATH=$PATH:/usr/local/bin:/usr/bin:/bin
-stacks=/tao/work/hook/stacks
+tao_work=/tao/work
+stacks=$tao_work/hook/stacks
 
 size() { echo $(($(wc -c <"$stacks"))); }
 nap() { sleep 0.05 2>/dev/null || sleep 1; }
 variable() { tr '\0' '\n' <"$1/environ" | sed -n "s/^$2=//p" | head -n 1; }
-
-# A process that has closed the hook's file may have given its number to a file of its own.
-has_hook() {
-  for link in "$1"/fd/[0-9] "$1"/fd/[0-9][0-9]; do [ "$link" -ef "$stacks" ] && return; done
-  return 1
-}
 
 # Sets `why` or `stack`. A stack ends when the file stops growing.
 ask() {
@@ -43,7 +38,7 @@ for process in /proc/[0-9]*; do
   rank=${rank:-$(variable "$process" OMPI_COMM_WORLD_RANK)}
   rank=${rank:-$(variable "$process" PMI_RANK)}
   channel=$(cat "$process/wchan") stack='' why=-
-  if has_hook "$process"; then
+  if tao_answers_with_stacks "${process#/proc/}"; then
     case $1 in [Tt]) why=stopped ;; *) ask "$process" ;; esac
   elif case $(readlink "$process/exe") in */python*) true ;; *) false ;; esac then
     why=unhooked

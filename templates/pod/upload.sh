@@ -3,7 +3,7 @@
 # and is silent while all is well: its output would count as the job's, and hide a stall.
 # A pass sends whole files, then the markers that vouch for them, and only then deletes what the program has deleted.
 
-state=/tao/work/upload remote=${TAO_RUN_UPLOAD_TO%%://*}:${TAO_RUN_UPLOAD_TO#*://} child='' last='' suspect_after=''
+state=/tao/work/upload remote=$TAO_RUN_UPLOAD_TO child='' last='' suspect_after=''
 newline='
 '
 export LC_ALL=C
@@ -181,7 +181,19 @@ delete_gone() {
   while IFS='' read -r folder; do rclone delete "$remote/${folder#./}/" || return; done <"$state/folders"
 }
 
+# A retry has not fetched the older checkpoints, so nothing here can delete them. Those that `outdated` names are taken
+# for sent and since deleted.
+adopt_outdated() {
+  [ -s /tao/work/outdated ] && [ -s /tao/work/found-in-bucket ] || return 0
+  awk '
+    FILENAME == ARGV[1] { outdated[$0]; next }
+    FILENAME == ARGV[2] { known[substr($0, index($0, " ./") + 3)]; next }
+    !($0 in known) { for (path = $0; !(path in outdated) && sub("/[^/]*$", "", path);); if (path in outdated) print "1 0 0 0 0 ./" $0 }
+  ' /tao/work/outdated "$state/sent" /tao/work/found-in-bucket >"$state/names" && cat "$state/names" >>"$state/sent"
+}
+
 pass() {
+  adopt_outdated
   began=$(date +%s) is_deletion_due=''
   surveyed=$began
   [ -z "$last" ] || surveyed=$never

@@ -130,6 +130,16 @@ def test_a_retry_fetches_the_furthest_whole_checkpoint_and_the_best_that_it_name
     assert bucket.pod(TAO_RUN_RETRY="Attempt 3", TAO_RUN_REFUSED="1-1|checkpoint-100").files > set(trainer(90))
 
 
+def test_what_a_retry_left_in_the_bucket_goes_once_it_is_outdated_and_its_successor_is_whole(bucket):
+    bucket.pod().upload(trainer(1) | trainer(10) | trainer(20), exit_code=0)
+    retry = bucket.pod(TAO_RUN_RETRY="Attempt 2")
+    (retry.root / "work/outdated").write_text("checkpoint-1\ncheckpoint-20\n")
+    retry.upload(trainer(30) | {"checkpoint-30/optimizer.pt": ZIP[:-30]})
+    assert bucket.files > set(trainer(1))
+    retry.upload({"checkpoint-30/optimizer.pt": ZIP})
+    assert bucket.files == set(trainer(10) | trainer(20) | trainer(30))
+
+
 def test_a_pod_that_was_replaced_uploads_and_deletes_nothing_more(bucket):
     (old := bucket.pod(TAO_RUN_TURN="1000 1")).upload(trainer(1))
     bucket.put("tao-logs/job/.owner-0", "1000 2 other-pod\n")
