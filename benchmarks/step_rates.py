@@ -25,17 +25,17 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
     async with rig_in(folder) as rig:
         shutil.copy(Path(__file__).with_name("step_turns.py"), rig.sandbox.volume)
         for name, script in SCRIPTS.items():
-            command = f"{TORCHRUN} /data/step_turns.py {script} {5 if quick else 300} /data/{script}.json"
+            command = f"{TORCHRUN} /data/step_turns.py {script} {5 if quick else 100} /data/{script}.json"
             job = await rig.submit(name, our_job(command, num_nodes=2, gpu_count=GPUS_PER_NODE, **fields))
             log: list[str] = []
             await look_after_job(rig.ctx, job, log.append, log.append)
             if not (rates := rig.sandbox.volume / f"{script}.json").exists():
                 raise RuntimeError("\n".join(["The job failed.", *log[-40:]]))
-            hooked, plain = json.loads(rates.read_text())
-            costs = [100 * (1 - ours / theirs) for ours, theirs in zip(hooked, plain, strict=True)]
-            figures += [
-                Figure(f"{name}: steps a second", "", hooked, "without the hook", plain),
-                Figure(f"{name}: the hook's cost in a round", "%", costs, limit=1),
-                Figure(f"{name}: 95% interval of that median", "%", bounds_of_median(costs)),
-            ]
+            for clock, (hooked, plain) in zip(("second", "CPU second"), json.loads(rates.read_text()), strict=True):
+                costs = [100 * (1 - ours / theirs) for ours, theirs in zip(hooked, plain, strict=True)]
+                low, high = bounds_of_median(costs)
+                figures += [
+                    Figure(f"{name}: steps a {clock}", "", hooked, "without the hook", plain),
+                    Figure(f"{name}: the hook's cost in those (95%: {low:.1f} to {high:.1f})", "%", costs, limit=1),
+                ]
     return figures

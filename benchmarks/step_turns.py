@@ -1,6 +1,7 @@
 """Runs in a pod: `step_turns.py FRAMEWORK ROUNDS FILE`. A training whose hook is out for every other five steps.
 
-Turns so short meet the same load on the machine. The file gets each round's steps a second, with the hook and without.
+Turns so short meet the same load on the machine. The file gets each round's steps a second, with the hook and without:
+by the wall clock, and by the CPU time of the thread that trains.
 """
 
 import json
@@ -15,7 +16,7 @@ import torch
 
 TURN, ROUND, ROUNDS = 5, 100, int(sys.argv[2])
 STEPS = ROUND * (1 + ROUNDS) + 1  # The first round warms up.
-times: list[float] = []
+times: list[tuple[float, float]] = []
 
 
 def is_hooked(step: int) -> bool:
@@ -38,7 +39,7 @@ class Turns:
 
     def begin_step(self) -> None:
         self._owner.callbacks = self._all if is_hooked(len(times)) else self._others
-        times.append(time.perf_counter())
+        times.append((time.perf_counter(), time.thread_time()))
 
 
 def with_trainer() -> None:
@@ -84,12 +85,14 @@ def with_lightning() -> None:
     trainer.fit(net, torch.utils.data.DataLoader(torch.randn(256).expand(64 * STEPS, 256), batch_size=32))
 
 
-def rate(first: int, hooked: bool) -> float:
-    seconds = [times[step + 1] - times[step] for step in range(first, first + ROUND) if is_hooked(step) == hooked]
+def rate(first: int, hooked: bool, clock: int) -> float:
+    steps = [step for step in range(first, first + ROUND) if is_hooked(step) == hooked]
+    seconds = [times[step + 1][clock] - times[step][clock] for step in steps]
     return len(seconds) / sum(seconds)
 
 
 globals()[sys.argv[1]]()
 if os.environ["RANK"] == "0":
-    rates = [[rate(first, hooked) for first in range(ROUND, STEPS - 1, ROUND)] for hooked in (True, False)]
+    rounds = range(ROUND, STEPS - 1, ROUND)
+    rates = [[[rate(first, hooked, clock) for first in rounds] for hooked in (True, False)] for clock in (0, 1)]
     Path(sys.argv[3]).write_text(json.dumps(rates))

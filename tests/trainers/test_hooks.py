@@ -45,7 +45,7 @@ def run_folds(tao, framework, **fields):
     ("command", "nodes", "transformers", "loss"),
     [
         ("torchrun with_trainer.py --out $TAO_RESULTS_ROOT/out 2>&1 | tee -a /data/log", 2, 5, "loss"),
-        ("python with_lightning.py", 2, 5, "train_loss"),
+        ("python with_lightning.py --run_name $(cat /proc/sys/kernel/random/uuid)", 2, 5, "train_loss"),
         extended("python with_trainer.py", 1, 4, "loss"),
         extended("python with_lightning.py", 1, 5, "train_loss"),
     ],
