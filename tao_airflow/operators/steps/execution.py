@@ -18,13 +18,15 @@ from airflow.sdk.exceptions import AirflowException, AirflowFailException, Airfl
 from tao_airflow.addresses import SAVED_LINK
 from tao_airflow.compat.task_runner import after_deferral
 from tao_airflow.context import Context, open_context
-from tao_airflow.errors import Refused, RetryableError, TaoError, Unavailable
+from tao_airflow.errors import PermanentError, Refused, RetryableError, TaoError, Unavailable
+from tao_airflow.job.requester import Requester
 from tao_airflow.operators.steps.hand_off import stop_in_subprocess, wait_for_trigger_start
 from tao_airflow.state.attempt import TaskRef
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.updates import StatusUpdate
+from tao_airflow.supervisor.notices import notify_of_end
 from tao_airflow.supervisor.supervising import stop_job_or_sweep
 from tao_airflow.triggers.task_state import task_ref, why_stopped
 from tao_airflow.triggers.trigger import TaoTrigger
@@ -61,6 +63,11 @@ class Execution:
     @property
     def ref(self) -> TaskRef:
         return task_ref(self.context["ti"])
+
+    @property
+    def requester(self) -> Requester:
+        """Who triggered the run, else the task's owner, which is the DAG's unless it has its own."""
+        return Requester(self.context["dag_run"].triggering_user_name or self.task.owner, self.task.dag_id)
 
     def log(self, line: str | StatusUpdate) -> None:
         self.task.log.info("%s", line)
@@ -154,6 +161,8 @@ class Execution:
                 if interrupt == "timeout":
                     await self._time_out()
                 return None
+            if self.job_id and isinstance(work.exception(), PermanentError):
+                notify_of_end(self.ctx, self.job_id, self.log)
             return work.result()
 
     @property
