@@ -27,10 +27,10 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
         for name, script in SCRIPTS.items():
             command = f"{TORCHRUN} /data/step_turns.py {script} {5 if quick else 100} /data/{script}.json"
             job = await rig.submit(name, our_job(command, num_nodes=2, gpu_count=GPUS_PER_NODE, **fields))
-            log: list[str] = []
+            log: list[object] = []
             await look_after_job(rig.ctx, job, log.append, log.append)
             if not (rates := rig.sandbox.volume / f"{script}.json").exists():
-                raise RuntimeError("\n".join(["The job failed.", *log[-40:]]))
+                raise RuntimeError("\n".join(["The job failed.", *map(str, log[-40:])]))
             for clock, (hooked, plain) in zip(("second", "CPU second"), json.loads(rates.read_text()), strict=True):
                 costs = [100 * (1 - ours / theirs) for ours, theirs in zip(hooked, plain, strict=True)]
                 low, high = bounds_of_median(costs)
