@@ -30,6 +30,7 @@ CASES = (
     "step_rates",
     "sweep",
     "gpus",
+    "usage",
 )
 FOLDER = Path(".bench").resolve()
 
