@@ -16,11 +16,12 @@ import torch.distributed as dist
 
 from . import hook_saves as saves
 from .hook_interval import best_interval, fault_seconds
+from .hook_likeness import key_to_go_on_with
 from .hook_reports import WORK, report, say, step_aside, warn
 
 _CHECK_SECONDS, _MOST_STEPS_UNCHECKED = 0.5, 100
 _REPORT_SECONDS = 2
-_LEAST_PATIENCE_SECONDS = 10
+_LEAST_PATIENCE_SECONDS, _PROMISE_SLACK_SECONDS = 10, 3
 _FOR_EVER = 10**8
 
 
@@ -61,7 +62,7 @@ class Training:
         self._checked_step, self._stride, self._longest_gap = None, 1, 0.0
         self._was_pause, self._longest_pause, self._reported_at = False, 0.0, -math.inf
         self._handler = self._last_sound = None
-        self._is_sound = True
+        self._is_sound, self._promised = True, 0
         if not self.is_active:
             step_aside(framework, "its ranks do not talk through torch.distributed.")
 
@@ -96,13 +97,13 @@ class Training:
             dist.all_gather_object(values, value)
         return values
 
-    def find_resume(self, model, settings):
-        """The first rank chooses for all."""
+    def find_resume(self, model, settings, describe):
+        """The first rank chooses for all. `describe()` gives the training's likeness."""
         if self._is_pods_first:  # Whatever becomes of this training, an earlier one's model is not the last.
             self.attempt(saves.hand_nothing_on)
         if not self.is_active:
             return None
-        choice = self.gathered(self._choose(model, settings) if self._is_first else None)[0]
+        choice = self.gathered(self._choose(model, settings, describe) if self._is_first else None)[0]
         self.key, self.stage, found, step, is_final = choice or ("", 0, None, 0, False)
         [is_missing] = self._most(bool(found) and not (saves.RESULTS / found).exists())
         if is_missing:
@@ -115,10 +116,15 @@ class Training:
         return str(saves.RESULTS / found)
 
     @guarded
-    def _choose(self, model, settings):
+    def _choose(self, model, settings, describe):
         key, stage = saves.name_training(model, settings)
-        index, source = saves.read_index(), key
+        index = saves.read_index()
         kinds = {entry[0]: entry[2] for entry in index}
+        with contextlib.suppress(
+            Exception
+        ):  # It looks at the script's own objects. Without it, the names must be equal.
+            key = key_to_go_on_with(key, stage, describe(), kinds)
+        source = key
         other = next((each for each in saves.earlier_keys(stage, key) if each in kinds), None)
         if key not in kinds and other and os.environ.get("TAO_RUN_CONTINUES"):  # Its settings may have been changed.
             source = other
@@ -155,12 +161,15 @@ class Training:
 
     def _promise(self, seconds):
         """For how long the wrapper should hold back a stop. Without a step by then, the training is stuck."""
-        path = WORK / f"hook/training-{os.getpid()}"
+        until = seconds and time.time() + seconds
+        if until and 0 <= self._promised - until <= _PROMISE_SLACK_SECONDS:  # Writing takes longer than all else here.
+            return
+        path, self._promised = WORK / f"hook/training-{os.getpid()}", until + _PROMISE_SLACK_SECONDS if until else 0
         with contextlib.suppress(OSError):
             if seconds is None:
                 path.unlink()
             elif self._is_pods_first and not self.leaves_stop_to_program:
-                (draft := WORK / f"hook/draft-{os.getpid()}").write_text(f"{round(time.time() + seconds)}\n")
+                (draft := WORK / f"hook/draft-{os.getpid()}").write_text(f"{round(self._promised)}\n")
                 draft.replace(path)
 
     def is_report_due(self):

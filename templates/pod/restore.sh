@@ -71,4 +71,4 @@ rank >"$scratch/ranked"
 { echo '/tao-logs/**' && echo '/tao-checkpoints/set-aside/**' && cut -d'|' -f3- "$scratch/ranked" | as_filters; } >"$scratch/others"
 rclone copy --exclude-from "$scratch/others" "$remote/" . && fetch_furthest || exit
 [ ! -e "$links" ] || sed 's|/*$||' "$links" >>"$scratch/words"
-fetch_named && link_folders && rm -rf "$scratch"
+fetch_named && link_folders && cut -d'|' -f3- "$scratch/list" >/tao/work/found-in-bucket && rm -rf "$scratch"
