@@ -86,7 +86,8 @@ def test_a_restricted_pod_gets_its_inputs_and_uploads_its_results_and_no_key_sho
     assert watcher.result().outcome.state == "COMPLETE"
     assert tao.store.record(job_id).storage_tier == "C"
     owner, log = (f"tao-logs/{job_id}/{name}" for name in (".owner-0", f"{running['metadata']['name']}.log"))
-    assert bucket.names(f"results/{job_id}/") == [f"a/{ODD}", "inputs.txt", "line\nbreak", owner, log]
+    links = f"tao-checkpoints/{job_id}/links-0"
+    assert bucket.names(f"results/{job_id}/") == [f"a/{ODD}", "inputs.txt", "line\nbreak", links, owner, log]
     assert bucket.get(f"results/{job_id}/{log}").decode().splitlines() == [
         f"./folder/sub/{ODD}=in a folder",
         "./images/a=stem dropped",
