@@ -27,8 +27,10 @@ CASES = (
     "big_log",
     "recovery",
     "trainers",
+    "step_rates",
     "sweep",
     "gpus",
+    "usage",
 )
 FOLDER = Path(".bench").resolve()
 

@@ -38,6 +38,13 @@ class Plan:
     archive: bytes = field(default=b"", repr=False)  # Of `code`, since the earlier job may be deleted meanwhile.
     user: str | None = None
     team: str = DEFAULT_TEAM
+    is_held_to_all_nodes: bool = False
+
+    def __post_init__(self) -> None:
+        """Pods do not share results in a bucket, so an elastic job would start over whenever its workers restart."""
+        if self.job.is_elastic and self.job.results_cloud:
+            object.__setattr__(self, "job", self.job.model_copy(update={"min_nodes": None}))
+            object.__setattr__(self, "is_held_to_all_nodes", True)
 
     def first_attempt(self, key: str, collisions: int = 0, requested_at: float = 0.0) -> Attempt:
         job_id = derive_id(self.job.title, key, collisions)

@@ -52,11 +52,6 @@ tao_await_helper() {
   done
 }
 
-tao_answers_with_stacks() {
-  for tao_link in "/proc/$1"/fd/[0-9] "/proc/$1"/fd/[0-9][0-9]; do [ "$tao_link" -ef "$tao_work/hook/stacks" ] && return; done
-  return 1
-}
-
 # tao_descendants PID...: the wrapper's living descendants, without those and theirs.
 tao_descendants() {
   tao_spared=" $* " tao_below=" $$ " tao_known=''
@@ -258,6 +253,7 @@ tao_start_gpus() { :; }
 tao_stop_gpus() { :; }
 tao_unpack_code() { :; }
 tao_start_hooks() { :; }
+tao_answers_with_stacks() { false; }
 tao_await_save() { :; }
 tao_install_requirements() { :; }
 tao_find_resume() { :; }
@@ -275,6 +271,7 @@ tao_start_heartbeat() { :; }
 tao_start_status() { :; }
 tao_stop_status() { :; }
 tao_judge_status() { :; }
+tao_note_deaths() { :; }
 tao_judge_script() { :; }
 tao_find_doubt() { :; }
 tao_launches_trainer() { false; }
@@ -302,6 +299,7 @@ if [ -z "$tao_note" ] && tao_claim_results && tao_prepare && tao_check_host && t
   tao_run "$@"
 fi
 tao_cut_short=$tao_stopped
+tao_note_deaths
 tao_await_orphans
 tao_stop_gpus
 tao_stop_status
