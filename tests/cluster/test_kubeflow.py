@@ -7,6 +7,7 @@ import yaml
 
 from tao_airflow import TaoClient
 from tao_airflow_sandbox import images
+from tests.support.conda_jobs import on_two_nodes_with
 from tests.support.kubeflow import manifest, replica, runtime, train_job, variables
 from tests.support.kueue import install_definitions
 
@@ -49,3 +50,17 @@ def test_a_train_job_takes_its_runtime_from_the_cluster(tao):
     job_id = tao.cli("submit", str(path)).stdout.strip()
     assert tao.watch(job_id).result().outcome.state == "COMPLETE"
     assert "is runtime 1 0 29500" in tao.logs(job_id)
+
+
+@pytest.mark.extended
+def test_an_mpi_job_has_its_slots_in_every_worker(tao):
+    keys = on_two_nodes_with("openmpi")
+    program = "from mpi4py import MPI; import os; print('is', MPI.COMM_WORLD.gather(os.uname()[1][-2:]))"
+    launcher = replica(image=keys["image"], command=["mpirun"], args=["python3", "-c", program])
+    worker = replica(2, image=keys["image"], command=["/usr/sbin/sshd", "-De"])
+    given = manifest("MPIJob", {"Launcher": launcher, "Worker": worker}, slotsPerWorker=2)
+    (path := tao.folder / "bert.yaml").write_text(yaml.safe_dump(given | keys))
+
+    job_id = tao.cli("submit", str(path)).stdout.strip()
+    assert tao.watch(job_id).result(240).outcome.state == "COMPLETE"
+    assert "is ['-0', '-0', '-1', '-1']" in tao.logs(job_id)
