@@ -26,7 +26,9 @@ def to_beat(metrics: dict[str, float] | None) -> dict[str, Any]:
 with DAG(
     "tao_best_model", schedule=[Asset("digits")], params={"trials": Param(12, type="integer", minimum=1)},
     max_active_runs=1, is_paused_upon_creation=True, tags=["tao"], doc_md=__doc__,
-):  # fmt: skip
+) as dag:  # fmt: skip
+    if hasattr(dag.timetable, "batch_asset_events"):  # Airflow 3.4 would run one sweep for each update of the data.
+        dag.timetable.batch_asset_events = True
     sweep = TaoSweepOperator(
         task_id="sweep", job=JOB, space=SPACE, metric=METRIC, trials="{{ params.trials }}", parallel=2,
         overrides={"tracking": {"experiment": MODEL}},

@@ -9,6 +9,7 @@ from airflow.api_fastapi.auth.managers.simple.user import SimpleAuthManagerUser
 from airflow.api_fastapi.core_api.security import GetUserDep
 from airflow.models.dag import DagModel
 from airflow.models.log import Log
+from airflow.models.taskinstance import TaskInstance
 from airflow.serialization.definitions.operatorlink import XComOperatorLink
 from airflow.utils.session import create_session
 
@@ -35,4 +36,17 @@ def add_audit_event(event: str, user: str, task: TaskRef | None, extra: dict[str
 
 
 def read_xcom(operator: Any, ti_key: Any, key: str) -> str:
-    return XComOperatorLink(key, key).get_link(operator, ti_key=ti_key)
+    return XComOperatorLink(key, key).get_link(operator, ti_key=ti_key, **_region_of(ti_key))
+
+
+def _region_of(ti_key: Any) -> dict[str, Any]:
+    """Airflow 3.4 finds a looped task's XComs by a region that it does not tell a plugin's link.
+
+    The key of a task that is mapped within a loop fits one in each iteration, and then no XCom is found.
+    """
+    if not hasattr(TaskInstance, "region_id"):
+        return {}
+    names = {name: getattr(ti_key, name) for name in ("dag_id", "run_id", "task_id")}
+    with create_session() as session:
+        rows = session.query(TaskInstance.region_id).filter_by(**names, region_index=ti_key.map_index).all()
+    return {"region_id": rows[0].region_id} if len(rows) == 1 else {}

@@ -67,11 +67,14 @@ class TaskRef(Struct, frozen=True):
     run_id: str
     task_id: str
     map_index: int = -1
+    iteration: int = -1  # Of the looped task group that it is in.
+    region: str = ""  # In a loop, Airflow's id for the task instances that it made together.
 
     @property
     def digest(self) -> str:
         """Names the task instance's file in the store."""
         names = [self.dag_id, self.run_id, self.task_id, self.map_index]
+        names += [self.iteration] if self.iteration >= 0 else []
         return hashlib.sha256(msgspec.json.encode(names)).hexdigest()[:32]
 
 

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from tao_airflow.compat.task_runner import task_instance_states
+from tao_airflow.compat.task_runner import place_in_loop, task_instance_states
 from tao_airflow.configuration import airflow_option
 from tao_airflow.state.attempt import TaskRef
 from tao_airflow.state.outcome import Outcome, canceled
@@ -16,7 +16,9 @@ _ABSENT = "deleted"
 def task_ref(instance: Any, task_id: str | None = None) -> TaskRef:
     map_index = -1 if instance.map_index is None else instance.map_index
     base_url = airflow_option("api", "base_url")
-    return TaskRef(base_url, instance.dag_id, instance.run_id, task_id or instance.task_id, map_index)
+    return TaskRef(
+        base_url, instance.dag_id, instance.run_id, task_id or instance.task_id, map_index, *place_in_loop(instance)
+    )
 
 
 async def state_of(task: TaskRef) -> str | None:

@@ -12,7 +12,14 @@ from tests.support.tao import least_privileged_kubeconfig
 from tests.support.webhook import serving_webhook
 
 _HERE = Path(__file__).parent
-_SHARING = ("test_exactly_once.py", "test_examples.py", "test_stops.py", "test_sweeps.py", "test_tasks.py")
+_SHARING = (
+    "test_exactly_once.py",
+    "test_examples.py",
+    "test_loops.py",
+    "test_stops.py",
+    "test_sweeps.py",
+    "test_tasks.py",
+)
 _PARSED = "select 1 from dag where relative_fileloc = ? union select 1 from import_error where filename = ?"
 
 

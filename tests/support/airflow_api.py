@@ -9,6 +9,7 @@ from tao_airflow_sandbox.airflow_client import FINAL_RUN_STATES, DagRun
 from tests.support.waiting import eventually
 
 IS_AIRFLOW_3_2 = version("apache-airflow").startswith("3.2.")
+HAS_LOOPS = not version("apache-airflow").startswith(("3.2.", "3.3."))
 
 
 def trigger(airflow, dag_id, conf=None):

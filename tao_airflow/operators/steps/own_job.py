@@ -1,6 +1,7 @@
 """Which job or sweep is a task's own: a retry of the task goes on with it, and a clear stops it.
 
 Airflow 3.3 keeps that with the task instance. For 3.2 it is kept in our store, where 3.3 finds it after an upgrade.
+From 3.4 on a clear discards what Airflow keeps, so our store has a copy.
 """
 
 import asyncio
@@ -9,7 +10,12 @@ from typing import Any, TypeVar
 
 from airflow.sdk import Context
 
-from tao_airflow.compat.task_runner import has_task_state_store, load_task_state, save_task_state
+from tao_airflow.compat.task_runner import (
+    clear_discards_task_state,
+    has_task_state_store,
+    load_task_state,
+    save_task_state,
+)
 from tao_airflow.operators.steps.execution import Execution
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.ids import is_sweep_id
@@ -80,10 +86,12 @@ async def load_state(store: AsyncStore, context: Context) -> dict[str, Any]:
 
 
 async def save_state(store: AsyncStore, context: Context, state: dict[str, Any]) -> None:
-    if has_task_state_store(context):
-        await asyncio.to_thread(save_task_state, context, state)
-    else:
+    if not has_task_state_store(context):
         await store.replace_json(_file(context), {"state": state, **_writer(context)})
+        return
+    await asyncio.to_thread(save_task_state, context, state)
+    if clear_discards_task_state():  # So whoever reads this copy was cleared.
+        await store.replace_json(_file(context), {"state": state | {"max_tries": None}, **_writer(context)})
 
 
 def _file(context: Context) -> str:

@@ -84,6 +84,26 @@ def test_get_task_states_asks_for_one_task_instance(supervisor):
     assert (asked.dag_id, asked.run_ids, asked.task_ids, asked.map_index) == ("dag", ["run"], ["train"], 2)
 
 
+@pytest.mark.parametrize(
+    ("last", "ended", "live_runs", "expected"),
+    [
+        pytest.param("success", [("loop", 1, "success")], 1, "running", id="cleared after a later one has ended"),
+        pytest.param(None, [], 1, "running", id="beside a later one that has not begun"),
+        pytest.param("running", [("loop", 0, "failed")], 1, "failed", id="ended while a later one runs"),
+        pytest.param("deferred", [("other", 0, "failed")], 1, "deferred", id="the same index in another region"),
+        pytest.param("success", [("fork", 0, "success")], 0, "success", id="discarded by a clear, in an ended run"),
+    ],
+)
+def test_a_looped_task_is_not_judged_by_another_iteration(supervisor, last, ended, live_runs, expected):
+    rows = [{"task_id": "train", "region_id": region, "region_index": n, "state": state} for region, n, state in ended]
+    supervisor.send.side_effect = [
+        comms.TaskStatesResult(task_states={"run": {"train": last}}),
+        comms.TaskBreadcrumbsResult(breadcrumbs=rows),
+        comms.DRCount(count=live_runs),
+    ]
+    assert task_instance_states(TaskRef("", "dag", "run", "train", iteration=0, region="loop")) == [expected]
+
+
 def test_get_dr_count_tells_whether_a_dag_run_is_live(supervisor):
     supervisor.send.side_effect = [comms.DRCount(count=1), comms.DRCount(count=0)]
     assert [is_dag_run_live(TASK), is_dag_run_live(TASK)] == [True, False]
@@ -169,10 +189,10 @@ def test_an_audit_event_is_a_row_of_the_log_table(database):
     assert tuple(row) == ("cancel_tao_job", "name", "train", '{"job_id": "job"}')
 
 
-def test_an_xcom_link_takes_a_name_and_a_key(monkeypatch):
+def test_an_xcom_link_takes_a_name_and_a_key(monkeypatch, database):
     get_link = create_autospec(XComOperatorLink.get_link, side_effect=lambda link, *_, **__: link.xcom_key)
     monkeypatch.setattr(XComOperatorLink, "get_link", get_link)
-    assert api_server.read_xcom("operator", "key of the instance", "job_id") == "job_id"
+    assert api_server.read_xcom("operator", TASK, "job_id") == "job_id"
 
 
 def test_asyncios_tls_buffer_can_be_shrunk():

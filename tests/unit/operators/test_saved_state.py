@@ -1,4 +1,4 @@
-"""What a task remembers under Airflow 3.2, which has no task state store."""
+"""What a task remembers under Airflow 3.2, which has no task state store, and under 3.4, where a clear empties it."""
 
 import asyncio
 from datetime import UTC, datetime
@@ -54,3 +54,24 @@ def test_the_first_format_opens(store, tmp_path):
     (tmp_path / "tasks").mkdir()
     (tmp_path / SAMPLE[0]).write_text(SAMPLE[1])
     assert asyncio.run(load_state(store, context())) == STATE
+
+
+def in_iteration(index, instance):
+    made = context(instance, task_state_store={})
+    made["ti"].region_id, made["ti"]._ti_context_from_server = "r", SimpleNamespace(loop=SimpleNamespace(index=index))
+    return made
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "expected"),
+    [
+        pytest.param(context(task_state_store={}), context("second", task_state_store={}), CLEARED, id="cleared"),
+        pytest.param(in_iteration(0, "first"), in_iteration(0, "second"), CLEARED, id="cleared in a loop"),
+        pytest.param(in_iteration(0, "first"), in_iteration(1, "second"), {}, id="the next iteration"),
+    ],
+)
+def test_a_task_knows_its_old_job_when_a_clear_has_discarded_its_state(store, earlier, later, expected, monkeypatch):
+    monkeypatch.setattr("tao_airflow.operators.steps.own_job.save_task_state", lambda *_: None)
+    monkeypatch.setattr("tao_airflow.operators.steps.own_job.clear_discards_task_state", lambda: True)
+    asyncio.run(save_state(store, earlier, STATE))
+    assert asyncio.run(load_state(store, later)) == expected

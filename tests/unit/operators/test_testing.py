@@ -159,3 +159,8 @@ def test_the_best_trial_is_exported_and_promoted_if_it_beats_the_champion(monkey
         assert run.jobs["champion.evaluate"][0].spec["train"]["optim"]["lr"] == 0.5
     if state == "success":
         assert (run.xcom("promote")["promoted"], run.xcom("promote")["holder_value"]) == (True, champions)
+
+
+def test_data_that_arrives_during_a_sweep_starts_only_one_more(monkeypatch):
+    """Before Airflow 3.4 there is no such choice, and events are always batched."""
+    assert getattr(example("tao_best_model", monkeypatch).timetable, "batch_asset_events", True)
