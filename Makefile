@@ -4,6 +4,7 @@ PYTEST_ARGS ?= --numprocesses 4 --dist loadgroup --no-loadscope-reorder
 
 OLDEST_KUBERNETES := 1.29.4
 OLDEST_AIRFLOW := 3.2.2
+NEWEST_AIRFLOW ?= 3.4.0b2
 CONSTRAINTS ?= https://raw.githubusercontent.com/apache/airflow/constraints-$(OLDEST_AIRFLOW)/constraints-3.12.txt
 BIN := .venv/bin
 INSTALLED := .venv/.installed
@@ -12,7 +13,7 @@ DEMO := $(BIN)/python -m tao_airflow_sandbox.demo
 SHARED_VARIABLES := $(BIN)/shellcheck --norc --shell sh --include SC2034,SC2154 -
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 
-.PHONY: help setup system demo demo-quick up down test test-extended test-unit test-oldest test-torch test-networks chaos bench lint lock lock-oldest lock-tao networks can-run-sandbox
+.PHONY: help setup system demo demo-quick up down test test-extended test-unit test-oldest test-newest test-torch test-networks chaos bench lint lock lock-oldest lock-tao networks can-run-sandbox
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -52,6 +53,12 @@ test-oldest: setup ## Run all tests on the oldest Airflow, under its own constra
 	$(BIN)/python -m venv --clear .venv-oldest
 	$(BIN)/uv pip install --quiet --python .venv-oldest --compile-bytecode --requirements scripts/oldest.lock --editable .
 	TAO_SANDBOX_KUBERNETES=$(OLDEST_KUBERNETES) .venv-oldest/bin/pytest $(PYTEST_ARGS)
+
+test-newest: setup ## Run all tests on the newest Airflow, which may be a pre-release
+	$(BIN)/python -m venv --clear .venv-newest
+	$(BIN)/uv pip install --quiet --python .venv-newest --compile-bytecode --all-extras --group dev \
+		--requirements pyproject.toml --editable . apache-airflow==$(NEWEST_AIRFLOW)
+	.venv-newest/bin/pytest $(PYTEST_ARGS)
 
 test-torch: can-run-sandbox system ## Run real torchrun DDP on two sandbox nodes (part of `make test` and `make test-extended`)
 	$(BIN)/pytest tests/torch

@@ -43,6 +43,7 @@ def in_pods(sandbox, space, tmp_path):
     (tmp_path / "dags").mkdir()
     (tmp_path / "dags" / "in_cluster.py").write_text(DAG)
     settings = {"STORE": str(tmp_path / "store"), "NAMESPACE": space.name, "TRANSFER_IMAGE": images.RCLONE}
+    settings["STORE_IS_SHARED"] = "True"  # Every pod mounts it.
     environment = {f"AIRFLOW__TAO__{name}": value for name, value in settings.items()}
     try:
         with AirflowInPods(tmp_path, tmp_path / "dags", own, environment) as running:

@@ -110,7 +110,7 @@ def test_every_rules_reason_is_in_the_table_of_reasons():
 
 @pytest.mark.parametrize(
     "text",
-    [each for each in examples("yaml") if not re.search("^airflowVersion:|^rules:|^job:|^teams:", each.values[0])],
+    [each for each in examples("yaml") if not re.search("^rules:|^job:|^teams:", each.values[0])],
 )
 def test_a_yaml_example_is_a_job_or_part_of_one(dags, text):
     rest = {name: value for name, value in LEAST_JOB.items() if name not in yaml.safe_load(text)}
