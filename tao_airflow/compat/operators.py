@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from airflow.sdk import BaseOperator, Context
+from airflow.sdk import DAG, BaseOperator, Context
 
 
 def is_being_unmapped(task: BaseOperator) -> bool:
@@ -28,3 +28,8 @@ def mapped_group_id(task: Any) -> str | None:
     """Of the closest mapped group. Airflow gives some tasks a proxy of it, so the groups themselves do not compare."""
     group = task.get_closest_mapped_task_group()
     return None if group is None else str(group.group_id)
+
+
+def loop_gate_ids(dag: DAG) -> set[str]:
+    """The tasks that decide whether a looped group goes on, from Airflow 3.4 on."""
+    return {group.gate_task_id for group in dag.task_group_dict.values() if hasattr(group, "gate_task_id")}

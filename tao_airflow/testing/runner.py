@@ -18,7 +18,7 @@ from airflow.sdk import DAG
 from airflow.sdk.exceptions import AirflowSkipException, DownstreamTasksSkipped, TaskDeferred
 
 from tao_airflow.compat import task_execution
-from tao_airflow.compat.operators import mapped_group_id
+from tao_airflow.compat.operators import loop_gate_ids, mapped_group_id
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.kubeflow import without_cluster
 from tao_airflow.job.model import TaoJob
@@ -66,6 +66,11 @@ def run_dag(
     if unknown := sorted((outcomes or {}).keys() - dag.task_dict.keys() - dag.task_group_dict.keys()):
         raise InvalidInput(
             f"DAG {dag.dag_id} has no task or group {', '.join(unknown)}. It has {', '.join(dag.task_dict)}."
+        )
+    if gates := sorted(loop_gate_ids(dag) - (outcomes or {}).keys()):
+        raise InvalidInput(
+            f"DAG {dag.dag_id} has a loop, and a test runs each task once. To test its first iteration, give "
+            f"{', '.join(gates)} the outcome Completes()."
         )
     run = _Run(dag, outcomes or {}, dict(conf or {}), variables or {}, logical_date or datetime.now(UTC))
     environment = {f"AIRFLOW_VAR_{name.upper()}": value for name, value in (variables or {}).items()}

@@ -23,14 +23,17 @@ def train(case, count):
     return job_id
 
 
-def iterations(case):
+def iterations(case, task_id="rounds.train"):
     found = case.client.call("GET", f"{case.path}/taskInstances")["task_instances"]
-    return sorted((one for one in found if one["task_id"] == "rounds.train"), key=lambda one: one["region_index"])
+    return sorted((one for one in found if one["task_id"] == task_id), key=lambda one: one["region_index"])
+
+
+def place_of(instance):
+    return {name: instance[name] for name in ("region_id", "region_index")}
 
 
 def linked_job(case, instance):
-    place = {name: instance[name] for name in ("region_id", "region_index")}
-    links = case.client.call("GET", f"{case.path}/taskInstances/rounds.train/links", **place)
+    links = case.client.call("GET", f"{case.path}/taskInstances/rounds.train/links", **place_of(instance))
     return links["extra_links"]["TAO job"].rpartition("/")[2]
 
 
@@ -62,3 +65,14 @@ def test_each_iteration_has_its_own_job_and_an_earlier_one_can_train_again(dag_c
     assert case.job_ids() == [*jobs, again]
     assert [dag_cases.store.record(job).state for job in case.job_ids()] == ["COMPLETE"] * 3
     assert [linked_job(case, instance) for instance in iterations(case)] == [again, jobs[1]]
+
+
+def test_a_groups_steps_hand_on_the_job_of_their_own_iteration(dag_cases):
+    case = dag_cases.start("looped_group", TRAINER)
+    jobs = [train(case, 1), train(case, 2)]
+    assert case.wait() == "success", case.log()[-3000:]
+    assert case.job_ids() == jobs
+    assert [dag_cases.store.attempt(job).owner.iteration for job in jobs] == [0, 1]
+    path = f"{case.path}/taskInstances/steps.receive/xcomEntries/return_value"
+    received = [case.client.call("GET", path, **place_of(each))["value"] for each in iterations(case, "steps.receive")]
+    assert received == jobs

@@ -2,7 +2,7 @@
 
 from airflow.sdk import DAG, Asset, task, task_group
 
-from tao_airflow import TaoJobOperator
+from tao_airflow import TaoJobOperator, TaoJobTaskGroup
 
 MODEL = Asset("looped_model")
 
@@ -13,6 +13,17 @@ def rounds():
 
 
 @task
+def receive(job_id):
+    return job_id
+
+
+@task_group
+def steps():
+    job = {"job": "{{ dag_run.conf.job }}", "overrides": {"nccl_probe": False}, "kubernetes_conn_id": "cluster"}
+    receive(TaoJobTaskGroup("train", **job).job_id)
+
+
+@task
 def announce(triggering_asset_events=None):
     return [event.extra["job_id"] for event in triggering_asset_events[MODEL]]
 
@@ -20,6 +31,9 @@ def announce(triggering_asset_events=None):
 if hasattr(rounds, "loop"):
     with DAG("looped", render_template_as_native_obj=True):
         rounds.loop(max_iterations=2)
+
+    with DAG("looped_group", render_template_as_native_obj=True):
+        steps.loop(max_iterations=2)
 
     with DAG("batched", schedule=[MODEL], max_active_runs=1) as batched:
         batched.timetable.batch_asset_events = True

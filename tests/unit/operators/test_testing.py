@@ -14,6 +14,7 @@ from airflow.sdk.definitions._internal.contextmanager import DagContext
 from tao_airflow import TaoClient, TaoJobOperator, TaoJobTaskGroup, TaoPipelineTaskGroup
 from tao_airflow.errors import InvalidInput
 from tao_airflow.testing import Completes, Fails, run_dag
+from tests.support.airflow_api import HAS_LOOPS
 
 DAGS = Path(__file__).parents[3] / "dags"
 JOB = {"image": "trainer:1", "command": "python train.py", "results_root": "s3://bucket/results"}
@@ -164,3 +165,18 @@ def test_the_best_trial_is_exported_and_promoted_if_it_beats_the_champion(monkey
 def test_data_that_arrives_during_a_sweep_starts_only_one_more(monkeypatch):
     """Before Airflow 3.4 there is no such choice, and events are always batched."""
     assert getattr(example("tao_best_model", monkeypatch).timetable, "batch_asset_events", True)
+
+
+@pytest.mark.extended
+@pytest.mark.skipif(not HAS_LOOPS, reason="Loops came with Airflow 3.4.")
+def test_a_loop_is_refused_until_its_gate_has_an_outcome():
+    @task_group
+    def rounds():
+        TaoJobOperator(task_id="train", job=JOB)
+
+    with DAG("looped") as dag:
+        gate = rounds.loop(max_iterations=2).gate_task_id
+    with pytest.raises(InvalidInput, match=f"give {gate} the outcome"):
+        run_dag(dag)
+    run = run_dag(dag, {gate: Completes()})
+    assert (run.state, len(run.jobs["rounds.train"])) == ("success", 1)
