@@ -71,8 +71,11 @@ def configure(folder: Folder, tools: Path, server: str, nodes: int) -> None:
 # Programs start in the folder's run/, which is what the relative paths below refer to.
 ETCD = ["etcd", "--data-dir=/run/etcd", "--listen-client-urls=http://127.0.0.1:2379"]
 ETCD += ["--advertise-client-urls=http://127.0.0.1:2379", "--listen-peer-urls=http://127.0.0.1:2380"]
+# With it a DeviceClass serves plain GPU requests. It is on by default from 1.36.
+_FEATURES = ["--feature-gates=DRAExtendedResource=true"] if KUBERNETES_MINOR in (34, 35) else []
 API_SERVER = [
     "kube-apiserver",
+    *_FEATURES,
     "--etcd-servers=http://127.0.0.1:2379",
     f"--advertise-address={GATEWAY}",
     f"--secure-port={API_PORT}",
@@ -93,6 +96,7 @@ _CLIENT = ["--kubeconfig=system.kubeconfig", f"--kube-api-qps={_QPS}", f"--kube-
 _ONLY_COPY = ["--leader-elect=false", "--secure-port=0"]
 CONTROLLERS = [
     "kube-controller-manager",
+    *_FEATURES,
     *_CLIENT,
     *_ONLY_COPY,
     "--service-account-private-key-file=sa.key",
@@ -102,7 +106,7 @@ CONTROLLERS = [
     # It wakes ten times a second, and has no work here.
     "--controllers=*,-persistentvolume-attach-detach-controller",
 ]
-SCHEDULER = ["kube-scheduler", *_CLIENT, *_ONLY_COPY]
+SCHEDULER = ["kube-scheduler", *_FEATURES, *_CLIENT, *_ONLY_COPY]
 DNS = ["coredns", "-conf", "Corefile"]
 
 

@@ -69,7 +69,8 @@ class Plan:
         )
 
     def demand(self, settings: Settings) -> Demand:
-        return demand_of(self.preview(settings).job, self.job.gpu_resource).at_least(self.job.least_nodes)
+        job = self.job
+        return demand_of(self.preview(settings).job, job.gpu_resource, job.gpu_count).at_least(job.least_nodes)
 
     def asked_by(self, requester: Requester, settings: Settings) -> "Plan":
         """With its owner and team. Refuses what is over that team's limits."""

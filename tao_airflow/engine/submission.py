@@ -39,7 +39,7 @@ async def demand_of_attempt(ctx: Context, attempt: Attempt) -> Demand:
         job_of(attempt),
         await manifests_of(ctx, replace(attempt, admission=replace(attempt.admission, size=None))),
     )
-    return demand_of(manifests.job, job.gpu_resource).at_least(job.least_nodes)
+    return demand_of(manifests.job, job.gpu_resource, job.gpu_count).at_least(job.least_nodes)
 
 
 async def create_job(ctx: Context, attempt: Attempt) -> Attempt:

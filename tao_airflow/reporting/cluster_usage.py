@@ -14,8 +14,9 @@ def gpus_by_node(view: ClusterView) -> list[dict[str, Any]]:
     items = []
     for node in sorted(view.nodes or (), key=lambda node: node["metadata"]["name"]):
         name, labels = node["metadata"]["name"], node["metadata"]["labels"]
+        products = node.get("gpu_products", {})  # Of Dynamic Resource Allocation.
         for resource, total in sorted(node["expected"].items()):
-            if not total or not resource.startswith("nvidia.com/"):
+            if not total or not (resource.startswith("nvidia.com/") or resource in products):
                 continue
             pods = [
                 pod["metadata"] | {"job_id": pod["job"] and pod["job"]["id"], "gpus": gpus}
@@ -26,6 +27,7 @@ def gpus_by_node(view: ClusterView) -> list[dict[str, Any]]:
             used = sum(pod["gpus"] for pod in pods)
             free = max(node["allocatable"].get(resource, 0) - used, 0) if status == "Ready" else 0
             counts = {"used": None, "free": None} if view.pods is None else {"used": used, "free": free}
-            about = {"name": name, "status": status, "resource": resource, "product": labels.get(f"{resource}.product")}
+            product = labels.get(f"{resource}.product") or products.get(resource)
+            about = {"name": name, "status": status, "resource": resource, "product": product}
             items.append(about | {"total": total, **counts, "pods": pods})
     return items

@@ -11,6 +11,7 @@ from tao_airflow.engine.job_secret import look_up_values
 from tao_airflow.engine.planning import Plan, minimum_versions
 from tao_airflow.engine.preflight.lookups import RBAC_REMEDY, exists
 from tao_airflow.engine.preflight.queues import check_queue
+from tao_airflow.engine.preflight.resource_claims import check_resource_claims
 from tao_airflow.engine.preflight.store import check_janitor, check_store
 from tao_airflow.engine.preflight.teams import check_team
 from tao_airflow.engine.secret_values import withheld_key
@@ -26,6 +27,7 @@ from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.scheduling.capacity.fit import eligible_nodes
 from tao_airflow.scheduling.capacity.node_versions import check_nodes, minimums_for
 from tao_airflow.scheduling.capacity.report import count
+from tao_airflow.scheduling.capacity.view import ClusterView
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.checks import Check, TransientCheck
 from tao_airflow.training.tao.spec.check import spec_warnings
@@ -171,6 +173,8 @@ async def _permissions(api: Api, namespace: str, job: TaoJob | None) -> list[Che
     unused = {"kueue.x-k8s.io", "scheduling.volcano.sh"}
     if job and job.queue:
         unused.remove("kueue.x-k8s.io" if job.queue.kueue else "scheduling.volcano.sh")
+    if not (job and (job.pod_overlay.get("spec") or {}).get("resourceClaims")):
+        unused.add("resource.k8s.io")
     if job and job.num_nodes == 1:
         unused.add("services")
     if job and not (job.secrets or job.inputs or job.clouds or job.launcher):
@@ -202,15 +206,26 @@ async def _permissions(api: Api, namespace: str, job: TaoJob | None) -> list[Che
 
 
 async def _nodes(ctx: Context, cluster: ClusterRef, demand: Demand, job: TaoJob | None) -> list[Check]:
-    if job and not job.gpu_count:
+    if job and not (job.gpu_count or demand.resource_claims):
         return []
     with capacity_feed(ctx, cluster) as feed:
         view = await feed.view(demand, with_pods=False)
+    checks = check_resource_claims(demand, view.devices)
+    if job and not job.gpu_count:
+        return checks
+    return checks + _gpu_nodes(ctx, demand.counting(view.devices.gpu_resource), view, job)
+
+
+def _gpu_nodes(ctx: Context, demand: Demand, view: ClusterView, job: TaoJob | None) -> list[Check]:
     if view.nodes is None:
         return [
             Check("GPU nodes", "unchecked", "Nodes cannot be seen without the permission to list nodes.", RBAC_REMEDY)
         ]
     nodes = [node for node in view.nodes if node["expected"].get(demand.gpu_resource)]
+    if not nodes and not job and (nodes := [node for node in view.nodes if node.get("gpu_products")]):
+        demand = demand.counting("GPUs through resource claims")
+    if not nodes and view.devices.doubts:
+        return []
     if not nodes:
         remedy = "Install the NVIDIA GPU Operator. If GPU nodes are added on demand, set [tao] autoscaled = True."
         return [Check("GPU nodes", "warning", f"No node has allocatable {demand.gpu_resource}.", remedy)]

@@ -7,7 +7,7 @@ from functools import cache
 from tao_airflow.scheduling.admission.pools import JudgedDemand
 from tao_airflow.scheduling.admission.rounds import TEAM_GPUS, ClusterState, round_of, team_pool
 from tao_airflow.scheduling.admission.schedule import Admitted, Blocked, Pool, schedule
-from tao_airflow.scheduling.capacity.fit import quota_wait
+from tao_airflow.scheduling.capacity.fit import doubt_of, quota_wait
 from tao_airflow.scheduling.capacity.report import describe_job, some_of
 from tao_airflow.state.line import Claim
 from tao_airflow.state.queue import GateQueue
@@ -43,7 +43,7 @@ def decide(queue: GateQueue, own: Collection[str], cluster: ClusterState, now: f
         if key not in own:
             continue
         if isinstance(decision, Admitted):
-            is_guess = judged.verdict.verdict == "unknown"
+            is_guess = judged.verdict.verdict == "unknown" or bool(judged.shape.nodes and judged.pod.devices.doubts)
             entry.admit(decision.nodes, _why_admitted(judged, decision), now, is_guess=is_guess)
             entry.gpus = judged.demand.gpus_per_pod * (len(decision.nodes) or judged.demand.pods)
         else:
@@ -75,6 +75,8 @@ def _why_admitted(judged: JudgedDemand, admitted: Admitted) -> str:
     job = describe_job(judged.demand, judged.pod.takes)
     if admitted.evicts:
         return f"There is room for {job} by preemption: it would evict {some_of(set(admitted.evicts))}."
+    if judged.shape.nodes and judged.pod.devices.doubts:
+        return doubt_of(judged.pod)
     if judged.shape.nodes or judged.verdict.verdict == "later":
         return f"There is room for {job}."
     return judged.verdict.reason

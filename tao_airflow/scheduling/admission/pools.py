@@ -29,6 +29,7 @@ class JudgedDemand:
 
 
 def judge_demand(demand: Demand, view: ClusterView, *, autoscaled: bool) -> JudgedDemand:
+    demand = demand.counting(view.devices.gpu_resource)
     pod, nodes, by_quota = apply_defaults(demand, view), None, defaultdict(list)
     if view.nodes is not None and view.pods is not None and pod.priority_known and not autoscaled:
         usable = [fit.name for fit in fit_nodes(demand, pod, view) if not fit.barred and not fit.down]
@@ -93,7 +94,8 @@ def _quota_pool(name: str, lines: Iterable[Allowance], our_pods: list[Holder]) -
 def _reserved(entry: QueueEntry, judged: JudgedDemand, pods: list[Json]) -> Iterator[tuple[str, Amounts]]:
     """What is reserved in each pool for the pods that the view does not show there yet."""
     nodes = list(entry.nodes)
-    for pod in sorted((pod for pod in pods if pod["node"]), key=lambda pod: pod["node"] not in entry.nodes):
+    placed = (pod for pod in pods if pod["node"] and not pod.get("awaits_claims"))
+    for pod in sorted(placed, key=lambda pod: pod["node"] not in entry.nodes):
         if nodes:
             nodes.remove(pod["node"] if pod["node"] in nodes else nodes[-1])
     yield from ((node, judged.pod.takes) for node in nodes)

@@ -41,6 +41,8 @@ class Demand:
     looks_across_namespaces: bool = False
     unmodelled: list[str] = field(default_factory=list)
     spare_pods: int = 0  # How many more an elastic job takes if there is room.
+    resource_claims: list[Json] = field(default_factory=list)
+    claimed_gpus: int = 0  # What the job says that its claims give each pod.
 
     def at_least(self, pods: int) -> Self:
         return replace(self, pods=pods, spare_pods=self.pods - pods) if pods < self.pods else self
@@ -55,7 +57,12 @@ class Demand:
 
     @property
     def gpus_per_pod(self) -> int:
-        return footprint(self.spec).get(self.gpu_resource, 0)
+        return footprint(self.spec).get(self.gpu_resource, self.claimed_gpus)
+
+    def counting(self, claimed_resource: str | None) -> Self:
+        """With the resource that its claims' GPUs are counted as, if it asks for no others."""
+        is_claimed = claimed_resource and self.gpu_resource not in footprint(self.spec)
+        return replace(self, gpu_resource=str(claimed_resource)) if is_claimed else self
 
     @property
     def runtime_class(self) -> str | None:
@@ -66,7 +73,7 @@ class Demand:
         return self.spec.get("priorityClassName") or None
 
 
-def demand_of(job_manifest: Json, gpu_resource: str) -> Demand:
+def demand_of(job_manifest: Json, gpu_resource: str, gpu_count: int = 0) -> Demand:
     metadata, job = job_manifest.get("metadata") or {}, job_manifest["spec"]
     namespace, name = metadata.get("namespace") or "default", metadata.get("name") or ""
     pod = job["template"]["spec"]
@@ -78,6 +85,7 @@ def demand_of(job_manifest: Json, gpu_resource: str) -> Demand:
     pods, spec = job.get("parallelism") or 1, _placing_part(pod)
     if KUEUE_QUEUE in (metadata.get("labels") or {}):  # A ResourceFlavor adds its tolerations at admission.
         spec["tolerations"] = [{"operator": "Exists"}]
+    resource_claims = [dict(each) for each in pod.get("resourceClaims") or () if isinstance(each, dict)]
     return Demand(
         namespace=namespace,
         pods=min(pods, job.get("completions") or pods),
@@ -90,6 +98,8 @@ def demand_of(job_manifest: Json, gpu_resource: str) -> Demand:
         unmodelled=_unmodelled(
             pod, any(term not in spreading or not _only_own_pods(term, labels, name) for term in repelling)
         ),
+        resource_claims=resource_claims,
+        claimed_gpus=gpu_count if resource_claims else 0,
     )
 
 
@@ -149,7 +159,6 @@ def _unmodelled(pod: Json, repels_others: bool) -> list[str]:
         "required pod affinity": ((pod.get("affinity") or {}).get("podAffinity") or {}).get(_REQUIRED),
         "required pod anti-affinity beyond one rank per node": repels_others,
         "topology spread constraints": any(each.get("whenUnsatisfiable") == "DoNotSchedule" for each in spread),
-        "resource claims": pod.get("resourceClaims"),
         "scheduling gates": pod.get("schedulingGates"),
     }
     return [what for what, found in present.items() if found]

@@ -14,6 +14,7 @@ from tao_airflow.kube.client import ApiError
 from tao_airflow.kube.informer import Informer
 from tao_airflow.retrying import monotonic
 from tao_airflow.scheduling.capacity.demand import Demand
+from tao_airflow.scheduling.capacity.device_feed import DeviceFeed
 from tao_airflow.scheduling.capacity.view import ClusterView, slim_node, slim_pod
 from tao_airflow.state.attempt import ClusterRef
 
@@ -37,6 +38,7 @@ class CapacityFeed:
         self._shared: dict[bool, ClusterView] = {}
         self._listeners: set[Listener] = set()
         self._unwatched: dict[Hashable, tuple[float, ClusterView]] = {}
+        self._devices = DeviceFeed(api, self._informer)
         self._reading = asyncio.Lock()
         self.fit_lock = asyncio.Lock()  # Judging takes a thread, and many at once would starve the event loop.
 
@@ -92,12 +94,18 @@ class CapacityFeed:
             if informer.error:
                 raise informer.error
         listed = {each.kind: each.items.values() for each in informers if not each.denied}
-        if with_pods not in self._shared:
-            self._shared[with_pods] = ClusterView(listed.get("Node"), listed.get("Pod"))
-        shared, quotas, limit_ranges = self._shared[with_pods], listed.get("ResourceQuota"), listed.get("LimitRange")
+
+        def current() -> ClusterView:
+            if with_pods not in self._shared:
+                self._shared[with_pods] = ClusterView(listed.get("Node"), listed.get("Pod"))
+            return replace(self._shared[with_pods], volumes=fixed.volumes, runtime_class=fixed.runtime_class)
+
+        shared, devices = await self._devices.added_to(current, demand)
+        quotas, limit_ranges = listed.get("ResourceQuota"), listed.get("LimitRange")
         denied = [f"list {plural(each.kind)}" for each in informers if each.denied]
         return replace(
             shared,
+            devices=devices,
             volumes=fixed.volumes,
             runtime_class=fixed.runtime_class,
             priority_classes=fixed.priority_classes,
@@ -123,5 +131,6 @@ class CapacityFeed:
     def _on_change(self, item: Json | None, gone: bool) -> None:
         self._shared.clear()
         is_passing_pod = item is not None and item.get("resident") is False
+        self._devices.on_change(is_passing_pod)
         for listener in self._listeners:
             listener(is_passing_pod)

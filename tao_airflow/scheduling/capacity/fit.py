@@ -34,7 +34,7 @@ def eligible_nodes(demand: Demand, view: ClusterView) -> list[Json]:
 
 
 def check_fit(demand: Demand, view: ClusterView, *, autoscaled: bool = False) -> CapacityVerdict:
-    pod = apply_defaults(demand, view)
+    demand, pod = demand.counting(view.devices.gpu_resource), apply_defaults(demand, view)
     fits = fit_nodes(demand, pod, view)
     allowed = allowances(demand, pod, view.quotas or [])
     by_namespace = _judge_namespace(demand, pod, view, allowed)
@@ -105,6 +105,8 @@ def _judge_nodes(
     if view.pods is None:
         return _unknown(view, "list pods in all namespaces")
     if sum(fit.pods_now for fit in fits) >= demand.pods:
+        if pod.devices.doubts:
+            return CapacityVerdict("unknown", doubt_of(pod))
         return CapacityVerdict("now", f"There is room for {job}.", node_lines(fits, pod.takes, with_room=False))
     details = node_lines(fits, pod.takes, with_room=True)
     if not pod.priority_known and sum(fit.pods_at_best for fit in fits if not fit.down) >= demand.pods:
@@ -114,6 +116,10 @@ def _judge_nodes(
         )
         return CapacityVerdict("unknown", reason, details)
     return CapacityVerdict("later", f"Waiting for {', or '.join(waits_on(fits, pod.takes))} to place {job}.", details)
+
+
+def doubt_of(pod: DefaultedPod) -> str:
+    return f"Whether the job's devices are free is not known: {'; '.join(pod.devices.doubts)}. The scheduler decides."
 
 
 def _unknown(view: ClusterView, needed: str) -> CapacityVerdict:
@@ -126,6 +132,13 @@ def _why_never(demand: Demand, pod: DefaultedPod, fits: list[Fit], job: str, at_
     gpu = demand.gpu_resource
     if gpu not in pod.takes or any(fit.node["expected"].get(gpu) for fit in fits):
         return f"The cluster cannot hold {job}: even when empty, its {count(len(fits), 'node')} would take {at_best}."
+    if gpu in pod.devices.served:
+        return f"No ResourceSlice has a device for {gpu}. Check that the DeviceClass exists and that its driver runs."
+    if pod.devices.gpu_classes:
+        return (
+            f"No node has allocatable {gpu}, and no DeviceClass has it as its extendedResourceName. "
+            f"Ask for devices of class {some_of(pod.devices.gpu_classes)} with a claim, as docs/devices.md shows."
+        )
     vendor = gpu.partition("/")[0] + "/"
     others = {name for fit in fits for name, n in fit.node["allocatable"].items() if n and name.startswith(vendor)}
     if others:

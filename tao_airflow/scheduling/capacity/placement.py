@@ -62,13 +62,22 @@ def fit_nodes(demand: Demand, pod: DefaultedPod, view: ClusterView) -> list[Fit]
         taints = _untolerated(node, pod)
         barred = [*_mismatches(node, demand, pod, volumes), *(_show(each) for each in taints if not _passes(each))]
         down = _outages(node, pod, taints)
-        ceiling = _room(node["expected"], usage.resident.get(name, {}), pod.takes)
+        ceiling = _room(_expected(node, demand, pod), usage.resident.get(name, {}), pod.takes)
         free = _room(node["allocatable"], usage.total.get(name, {}), pod.takes)
         one_only = demand.one_per_node and HOSTNAME in node["metadata"]["labels"]
         pods_now = 0 if barred or down else pods_within(free, pod.takes, one_only)
         pods_at_best = 0 if barred else pods_within(ceiling, pod.takes, one_only)
         fits.append(Fit(node, barred, down, free, ceiling, one_only, pods_now, pods_at_best))
     return fits
+
+
+def _expected(node: Json, demand: Demand, pod: DefaultedPod) -> Amounts:
+    """A node that has yet to publish its devices may bring as many as its label says, or else any number."""
+    if not node.get("awaits_devices"):
+        return dict(node["expected"])
+    gpus = node["expected"].get("nvidia.com/gpu")
+    awaited = {name: gpus or amount * demand.pods for name, amount in pod.takes.items() if name in pod.devices.served}
+    return dict(node["expected"]) | awaited
 
 
 def _room(offered: Amounts, held: Amounts, takes: Amounts) -> Amounts:

@@ -10,6 +10,7 @@ from tao_airflow.job.quantity import parse_quantity
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.resources import (
     Amounts,
+    add,
     amounts,
     container_total,
     containers_of,
@@ -19,7 +20,7 @@ from tao_airflow.scheduling.capacity.resources import (
     pod_requests,
     stated,
 )
-from tao_airflow.scheduling.capacity.view import ClusterView
+from tao_airflow.scheduling.capacity.view import ClusterView, DeviceNeeds
 
 # Every pod gets these, and they matter only in that they are no obstacle.
 _DEFAULT_TOLERATIONS = [
@@ -40,6 +41,7 @@ class DefaultedPod:
     priority_known: bool
     preempts_below: int | None
     class_priority: int  # 0 where the job names no class.
+    devices: DeviceNeeds
 
 
 def apply_defaults(demand: Demand, view: ClusterView) -> DefaultedPod:
@@ -58,15 +60,18 @@ def apply_defaults(demand: Demand, view: ClusterView) -> DefaultedPod:
     priority = _priority_class(demand, view)
     known = bool(priority) or not demand.priority_class
     preempts = known and priority.get("preemptionPolicy") != "Never" and not spec.get("nodeName")
+    takes = {name: amount for name, amount in footprint(spec).items() if name not in view.devices.left_out}
+    add(takes, view.devices.takes)
     return DefaultedPod(
         spec=spec,
-        takes=footprint(spec),
+        takes=takes,
         node_selector=[pair for source in (spec, scheduling) for pair in (source.get("nodeSelector") or {}).items()],
         tolerations=[*spec.get("tolerations", ()), *(scheduling.get("tolerations") or ()), *_DEFAULT_TOLERATIONS],
         priority_class=priority["metadata"]["name"] if priority else demand.priority_class,
         priority_known=known,
         preempts_below=priority.get("value", 0) if preempts else None,
         class_priority=priority.get("value", 0) if demand.priority_class else 0,
+        devices=view.devices,
     )
 
 

@@ -51,6 +51,8 @@ def allowances(demand: Demand, pod: DefaultedPod, quotas: list[Json]) -> list[Al
             if covers_pod and charges.get(key):
                 is_scoped = bool(_scopes(quota))
                 found.append(Allowance(name, key, hard, used.get(key, 0), per_pod=charges[key], is_scoped=is_scoped))
+            elif pod.devices.charges.get(key) and not _scopes(quota):
+                found.append(Allowance(name, key, hard, used.get(key, 0), per_pod=pod.devices.charges[key]))
             elif key == _JOBS and not _scopes(quota):
                 found.append(Allowance(name, key, hard, used.get(key, 0), per_pod=0, per_job=1))
     return sorted(found, key=lambda each: (each.quota, each.key))

@@ -86,7 +86,7 @@ def largest_shape(demand: Demand, takes: Amounts, fits: list[Fit], allowed: list
     """The most GPUs that the empty cluster and the quota give to pods no larger than the job's."""
     gpu = demand.gpu_resource
     usable = [fit for fit in fits if not fit.barred and all(fit.ceiling.values())]
-    if not usable:
+    if not usable or demand.resource_claims:  # `gpu_count` does not size a claim.
         return ""
     smallest = takes | {gpu: 1} if gpu in takes else takes
     if not any(pods_within(fit.ceiling, smallest, fit.one_only) for fit in usable):

@@ -25,11 +25,12 @@ def slim_node(node: Json) -> Json:
     readiness: Json = next((each for each in status.get("conditions") or () if each.get("type") == "Ready"), {})
     ready = readiness.get("status") == "True"
     allocatable = expected = amounts(status.get("allocatable") or status.get("capacity"))
-    if not ready or _just_booted(readiness):
+    if starting := not ready or _just_booted(readiness):
         expected = highest(allocatable, _devices_present(status, labels))
     return {
         "metadata": {**_identity(node), "labels": labels},
         "ready": ready,
+        "starting": starting,
         "cordoned": bool(spec.get("unschedulable")),
         "taints": [each for each in spec.get("taints") or () if each.get("effect") != "PreferNoSchedule"],
         "allocatable": allocatable,
@@ -66,6 +67,7 @@ def slim_pod(pod: Json) -> Json:
         # Room that a pod has made for itself by preemption is kept for it.
         "node": None if finished else spec.get("nodeName") or status.get("nominatedNodeName") or None,
         "takes": footprint(spec, statuses),
+        "has_claims": bool(spec.get("resourceClaims")),
         "priority": spec.get("priority") or 0,
         "resident": any(owner.get("kind") in ("DaemonSet", "Node") for owner in owners),
         "job": None if finished else _job_of(pod),
@@ -94,6 +96,21 @@ class Usage:
     resident: dict[str, Amounts]
 
 
+@dataclass(frozen=True)
+class DeviceNeeds:
+    """What Dynamic Resource Allocation changes for each pod of one job."""
+
+    takes: Amounts = field(default_factory=dict)  # Of its claims.
+    charges: Amounts = field(default_factory=dict)  # By quota key.
+    served: tuple[str, ...] = ()  # Those of its resources that devices can serve.
+    left_out: tuple[str, ...] = ()  # Plain requests that cannot be counted.
+    doubts: tuple[str, ...] = ()  # Why it may not fit where it seems to.
+    missing: tuple[str, ...] = ()  # The claims and templates that do not exist.
+    gpus: int = 0  # In its claims, which count them as `gpu_resource`.
+    gpu_resource: str | None = None
+    gpu_classes: tuple[str, ...] = ()  # NVIDIA's, where the cluster has their devices.
+
+
 @dataclass
 class ClusterView:
     """A snapshot of a cluster. None means that it could not be read, and `denied` names the missing permissions.
@@ -110,6 +127,7 @@ class ClusterView:
     limit_ranges: list[Json] | None = None
     denied: tuple[str, ...] = ()
     priority_classes: list[Json] | None = None
+    devices: DeviceNeeds = field(default_factory=DeviceNeeds)
     _usage: dict[int | None, Usage] = field(default_factory=dict, repr=False, compare=False)
 
     def __post_init__(self) -> None:
