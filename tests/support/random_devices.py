@@ -32,6 +32,9 @@ class DeviceTrial(Trial):
             devices.device_class(f"{name}-mig", driver=self.driver, kind="mig"),
         ]
         nodes = [self._node(name, f"{name}-n{number}") for number in range(dice.randint(2, 3))]
+        if not self._lacks_plugins(nodes):  # Beside device plugins that could serve, only a label makes the gate look.
+            for node in nodes:
+                node["metadata"]["labels"]["nvidia.com/gpu.present"] = "true"
         self.load = [
             build.job(1, name=f"load-{at}-{number}", **self._spec(name, f"load-{at}-{number}", node))
             for at, node in enumerate(nodes)
