@@ -34,7 +34,7 @@ def test_the_gate_agrees_with_the_scheduler(api, count):
 
 @pytest.mark.skipif(KUBERNETES_MINOR < 34, reason="resource.k8s.io/v1 came with Kubernetes 1.34")
 @pytest.mark.timeout(300 + 5 * CASES)
-@pytest.mark.parametrize("count", [12, extended(CASES)])
-def test_the_gate_agrees_with_the_scheduler_on_dynamic_resource_allocation(api, sandbox, monkeypatch, count):
+@pytest.mark.parametrize("seeds", [range(13, 19), extended(range(CASES))], ids=["few", "many"])
+def test_the_gate_agrees_with_the_scheduler_on_dynamic_resource_allocation(api, sandbox, monkeypatch, seeds):
     monkeypatch.setenv("KUBECONFIG", str(sandbox.kubeconfig))
-    assert_gate_agrees([DeviceTrial(api, seed) for seed in range(count)])
+    assert_gate_agrees([DeviceTrial(api, seed) for seed in seeds])

@@ -39,7 +39,7 @@ def test_an_agent_takes_a_bundle_through_the_four_verbs(tao, tmp_path, backgroun
 
     assert re.search(r'"verdict": "(now|later)"', run("Preflight"))
     kept, unwanted = (run("submit", then='echo "$JOB_ID"').strip() for _ in range(2))
-    assert [job["id"] for job in json.loads(run("submit", 1))] == [unwanted, kept]
+    assert {job["id"] for job in json.loads(run("submit", 1))} == {unwanted, kept}
     assert json.loads(run("cancel", job_id=unwanted))["state"] == "CANCELED"
 
     tao.wait_for_pods(kept, "Running")

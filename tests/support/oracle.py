@@ -217,8 +217,8 @@ def assert_gate_agrees(trials):
     truths = Counter(truth for _, truth in results)
     print(f"{len(results)} cases: {dict(truths)}")
     wrong = [
-        f"seed {seed}: the cluster says {truth}, the gate says {answer}"
-        for seed, (answer, truth) in enumerate(results)
+        f"{trial.case.name}: the cluster says {truth}, the gate says {answer}"
+        for trial, (answer, truth) in zip(trials, results, strict=True)
         if answer.verdict != truth
     ]
     assert not wrong, "\n".join(wrong)

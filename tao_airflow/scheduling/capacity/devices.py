@@ -198,7 +198,7 @@ def _holders(
         # The claim of pods that have ended is about to be freed. As somebody else's it would upset the queue's order.
         if not keys or (claim["pods"] and all(claim["pods"]) and not users):
             continue
-        user = users[0] if users else {"metadata": claim["metadata"], "resident": False, "job": None}
+        user: Json = users[0] if users else {"metadata": claim["metadata"], "resident": False, "job": None}
         takes = _counted(keys, resources) | Counter(quota_key(claim["devices"][key]) for key in keys)
         holder = {"node": inventory.devices[keys[0]].node, "takes": takes, "priority": math.inf, "devices": keys}
         holders.append(user | holder | {"job": user["job"] and user["job"] | {"role": None}})
