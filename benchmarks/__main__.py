@@ -27,6 +27,7 @@ CASES = (
     "big_log",
     "recovery",
     "trainers",
+    "step_rates",
     "sweep",
     "gpus",
     "usage",

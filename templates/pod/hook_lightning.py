@@ -13,6 +13,7 @@ from pathlib import Path
 
 from . import hook_saves as saves
 from .hook_batches import random_state, restore_random_state, resume_epoch
+from .hook_likeness import describe
 from .hook_reports import release_of, step_aside
 from .hook_training import Training, handles_sigterm
 
@@ -20,12 +21,15 @@ NAME, MAJOR = "Lightning", 2
 ONLY_COUNTS = os.environ.get("TAO_RUN_HOOKS") == "steps"
 _OF_EACH_RANK = "tao_state_of_each_rank"
 _VARYING = re.compile(r"seed|rank|time|port|world|node|device|(^|_)id$")
-_NOT_NEEDED = ("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad")
+_NOT_NEEDED = (
+    *("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_before_zero_grad"),
+    *(f"on_{loop}_batch_{edge}" for loop in ("validation", "test", "predict") for edge in ("start", "end")),
+)
 
 
 class Hook:
-    training = trainer = resume_from = None
-    is_saving = False
+    training = trainer = resume_from = _last_step = None
+    is_saving, _epoch = False, 0
 
     def setup(self, trainer, module, stage):
         ranks = {"rank": trainer.global_rank, "local_rank": trainer.local_rank, "world": trainer.world_size}
@@ -41,23 +45,37 @@ class Hook:
         # It comes before the checkpoint callbacks, which have yet to choose their folders.
         self._unplaced = [each for each in trainer.checkpoint_callbacks if not getattr(each, "dirpath", True)]
         self.resume_from = self.training.find_resume(
-            type(module).__name__, self.training.attempt(self._settings, module)
+            type(module).__name__, self.training.attempt(self._settings, module), lambda: self._describe(module)
         )
+
+    def _folders(self):
+        trainer = self.trainer
+        return [trainer.default_root_dir, *(getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks)]
+
+    def _describe(self, module):
+        trainer, data = self.trainer, self.trainer.fit_loop._data_source.instance
+        limits = {"epochs": trainer.max_epochs, "steps": trainer.max_steps, "batches": trainer.accumulate_grad_batches}
+        settings = [limits, module.hparams, vars(module), getattr(data, "__dict__", {})]
+        return describe(module, settings, self._folders(), data)
 
     def _settings(self, module):
         trainer = self.trainer
         numbers = [each for each in module.hparams.items() if isinstance(each[1], (int, float))]
-        folders = [trainer.default_root_dir, *(getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks)]
         steady = sorted((str(name), value) for name, value in numbers if not _VARYING.search(str(name)))
-        return [list(map(saves.steady_folder, folders)), trainer.max_epochs or 1000, trainer.max_steps, steady]
+        return [list(map(saves.steady_folder, self._folders())), trainer.max_epochs or 1000, trainer.max_steps, steady]
 
     def on_load_checkpoint(self, trainer, module, checkpoint):
         if self.training.is_active and self.training.saved_at(checkpoint.get("global_step")):
             self.training.attempt(self._load, checkpoint)
 
     def _load(self, checkpoint):
-        for each in self._unplaced:  # In a new folder, version_1, it would forget its best models.
-            each.dirpath = checkpoint["callbacks"].get(each.state_key, {}).get("dirpath") or each.dirpath
+        # In a new folder, such as version_1, a checkpoint callback would forget its best models.
+        for each in self.trainer.checkpoint_callbacks:
+            saved = checkpoint["callbacks"].get(each.state_key, {})
+            if saved.get("dirpath") and each in self._unplaced:
+                each.dirpath = saved["dirpath"]
+            elif saved.get("dirpath"):  # The script may look in the folder that it has named.
+                saved["dirpath"] = each.dirpath
         states = checkpoint.get(_OF_EACH_RANK, ())
         is_of_these_ranks = len(states) == self.trainer.world_size
         self._states = pickle.loads(base64.b64decode(states[self.trainer.global_rank])) if is_of_these_ranks else {}
@@ -90,42 +108,49 @@ class Hook:
             self.training.leave()
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
-        if trainer.global_step == self._step:  # It gathers gradients.
+        """Most steps only count. Each property of Lightning's that is read here shows in the rate of short steps."""
+        loop, training = trainer.fit_loop.epoch_loop, self.training
+        step = loop.global_step
+        if step == self._step:  # It gathers gradients.
             return
-        self._step = trainer.global_step
-        every = trainer.val_check_batch if trainer.enable_validation else math.inf
-        batches = index if trainer.check_val_every_n_epoch else trainer.fit_loop.total_batch_idx
-        ends_epoch = trainer.is_last_batch or index + 1 >= trainer.num_training_batches
-        is_logged = trainer.log_every_n_steps and self._step % trainer.log_every_n_steps == 0
-        if self.training.is_report_due() or ends_epoch or (is_logged and not ONLY_COUNTS):
-            self.training.attempt(self._report, outputs)
-        self.training.after_step(self._step, pauses=bool(ends_epoch or (every and (batches + 1) % every == 0)))
+        self._step = step
+        ends_epoch = loop.batch_progress.is_last_batch or index + 1 >= trainer.fit_loop.max_batches
+        batches, every = index if trainer.check_val_every_n_epoch else loop.total_batch_idx, trainer.val_check_batch
+        validates = every and (batches + 1) % every == 0 and trainer.enable_validation
+        is_logged = not ONLY_COUNTS and trainer.log_every_n_steps and step % trainer.log_every_n_steps == 0
+        if ends_epoch or is_logged or training.is_report_due():
+            training.attempt(self._report, outputs)
+        training.after_step(step, pauses=bool(ends_epoch or validates))
 
-    def _report(self, outputs=None, epochs_done=0):
-        trainer = self.trainer
-        counts, metrics = {"step": trainer.global_step}, {}
-        if math.isfinite(getattr(self, "_last_step", None) or math.inf):
+    def _report(self, outputs=None, is_past_epochs=False):
+        counts = {"step": self.trainer.global_step}
+        if math.isfinite(self._last_step or math.inf):
             counts["max_step"] = self._last_step
-        if not ONLY_COUNTS:
-            if self._step is not None:
-                self._epoch = getattr(self, "_epoch", 0) if epochs_done else trainer.current_epoch
-                counts["epoch"] = self._epoch
-            if "epoch" in counts and (trainer.max_epochs or -1) > 0:
-                counts["max_epoch"] = trainer.max_epochs - 1
-            values = dict(trainer.callback_metrics)
-            if (
-                isinstance(outputs, dict)
-                and "loss" in outputs
-                and not any("loss" in name and "val" not in name for name in values)
-            ):
-                values["loss"] = (
-                    outputs["loss"] * trainer.accumulate_grad_batches**trainer.lightning_module.automatic_optimization
-                )
-            # Lightning keeps each value until the next, and a value that is kept is the same object.
-            news = {name: value for name, value in values.items() if self._reported.get(name) is not value}
-            metrics = {name: value.item() for name, value in news.items() if getattr(value, "numel", int)() == 1}
-            self._reported = values
-        self.training.report(counts, {name: value for name, value in metrics.items() if name not in ("step", "epoch")})
+        if ONLY_COUNTS:
+            self.training.report(counts, {})
+        else:
+            self.training.report({**counts, **self._epochs(is_past_epochs)}, self._new_metrics(outputs))
+
+    def _epochs(self, is_past_epochs):
+        """After the last epoch, Lightning counts one more."""
+        if self._step is None:
+            return {}
+        if not is_past_epochs:
+            self._epoch = self.trainer.current_epoch
+        most = self.trainer.max_epochs or -1
+        return {"epoch": self._epoch, **({"max_epoch": most - 1} if most > 0 else {})}
+
+    def _new_metrics(self, outputs):
+        """Lightning keeps each value until the next, and a value that is kept is the same object."""
+        trainer = self.trainer
+        values = {name: value for name, value in trainer.callback_metrics.items() if name not in ("step", "epoch")}
+        logs_loss = any("loss" in name and "val" not in name for name in values)
+        if isinstance(outputs, dict) and "loss" in outputs and not logs_loss:
+            divisor = trainer.accumulate_grad_batches if trainer.lightning_module.automatic_optimization else 1
+            values["loss"] = outputs["loss"] * divisor
+        news = {name: value for name, value in values.items() if self._reported.get(name) is not value}
+        self._reported = values
+        return {name: value.item() for name, value in news.items() if getattr(value, "numel", int)() == 1}
 
     def on_validation_end(self, trainer, module):
         if not trainer.sanity_checking and not ONLY_COUNTS:
@@ -135,7 +160,7 @@ class Hook:
 
     def on_train_end(self, trainer, module):
         if not ONLY_COUNTS:
-            self.training.attempt(self._report, None, 1)
+            self.training.attempt(self._report, None, True)
         if self.training.is_active and not self.training.was_finished:
             chooser, is_averaged = trainer.checkpoint_callback, "Averaging" in repr(list(map(type, trainer.callbacks)))
             best = getattr(chooser, "monitor", None) and chooser.best_model_path

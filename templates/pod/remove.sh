@@ -16,12 +16,11 @@ own=" $* "
 case $results in
 /?*) ;;
 *://*/?*)
-  remote=${results%%://*}:${results#*://}/
-  logs=$(sh /tao/config/rclone.sh lsf -R --files-only --include '**tao-logs/**' "$remote") || [ $? = 3 ] || exit 1
+  logs=$(sh /tao/config/rclone.sh lsf -R --files-only --include '**tao-logs/**' "$results/") || [ $? = 3 ] || exit 1
   printf '%s\n' "$logs" | sed -n 's|^|/|; s|\(/tao-logs/[^/]*\)/.*|\1|p' | uniq | while read -r folder; do
     printf '%s\n' "$results$folder"
   done | refuse_others || exit 1
-  exec sh /tao/config/rclone.sh delete "$remote"
+  exec sh /tao/config/rclone.sh delete "$results/"
   ;;
 *) exit 2 ;;
 esac
