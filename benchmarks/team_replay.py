@@ -2,7 +2,7 @@
 
 import csv
 import random
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -46,7 +46,7 @@ class TeamReplay(Simulation):
     _lines: dict[str, dict[str, Job]] = field(default_factory=lambda: defaultdict(dict))
     _recent_hours: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
-    def hours_by_team(self, jobs: list[Job], start: float, end: float) -> Counter[str]:
+    def hours_by_team(self, jobs: list[Job], start: float, end: float) -> dict[str, float]:
         """Replays up to `end`, and returns the GPU-hours in which each team's jobs worked from `start` on."""
         arriving = iter(jobs)
         coming = next(arriving, None)
@@ -60,8 +60,8 @@ class TeamReplay(Simulation):
             )
             for job in self.start(self.decide()):
                 del self._lines[job.team][job.id]
-        hours = Counter[str]()
-        for job in (job for job in jobs if job.id in self.started):
+        hours = dict.fromkeys((job.team for job in jobs), 0.0)
+        for job in [each for each in jobs if each.id in self.started]:
             began = self.started[job.id]
             hours[job.team] += job.gpus * max(min(began + job.seconds, end) - max(began, start), 0) / HOUR
         return hours

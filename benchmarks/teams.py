@@ -54,9 +54,9 @@ def _replayed(name: str, jobs: list[Job], rounds: int) -> list[Figure]:
         for given in (shares, {}):
             say(f"{case}: {len(trace):,} jobs, {'by shares' if given else _BY_ARRIVAL}")
             hours = TeamReplay(nodes, end / rounds, shares=given).hours_by_team(trace, end / 10, end)
-            due = {team: hours.total() * share / sum(shares.values()) for team, share in shares.items()}
+            due = {team: sum(hours.values()) * share / sum(shares.values()) for team, share in shares.items()}
             errors.append([100 * max(abs(hours[team] / due[team] - 1) for team in shares)])
-            in_use.append([100 * hours.total() / (nodes * GPUS_PER_NODE * 0.9 * end / 3600)])
+            in_use.append([100 * sum(hours.values()) / (nodes * GPUS_PER_NODE * 0.9 * end / 3600)])
         figures += [
             Figure(f"{case}: the team furthest from its share", "%", errors[0], limit=5),
             Figure(f"The same, {_BY_ARRIVAL}", "%", errors[1]),
