@@ -187,9 +187,10 @@ async def _permissions(api: Api, namespace: str, job: TaoJob | None) -> list[Che
         unused.remove("kueue.x-k8s.io" if job.queue.kueue else "scheduling.volcano.sh")
     if not (job and (job.pod_overlay.get("spec") or {}).get("resourceClaims")):
         unused.add("resource.k8s.io")
+    unused.add("trainer.kubeflow.org")  # Loading has read the runtime by now, or said why not.
     if job and job.num_nodes == 1:
         unused.add("services")
-    if job and not (job.secrets or job.inputs or job.clouds or job.launcher):
+    if job and not (job.secrets or job.inputs or job.clouds or job.launcher == "mpi"):
         unused.add("secrets")
     rules = await api.rules(namespace)
     doubtful = [
