@@ -46,7 +46,7 @@ def submit_plan(make_plan: Callable[[Context], Awaitable[Plan]], *, wait: bool) 
     opened: list[str] = []
 
     async def start(ctx: Context) -> None:
-        plan = await make_plan(ctx)
+        plan = await submitting.planned(ctx, make_plan(ctx), log)
         with capacity_feed(ctx, plan.cluster):
             with live_progress() as log_live:
                 attempt = await submitting.open_checked(ctx, plan, log_live)

@@ -286,7 +286,7 @@ class TaoClient:
         opened: builtins.list[str] = []
 
         async def run(ctx: Context) -> None:
-            plan = await make_plan(ctx)
+            plan = await submitting.planned(ctx, make_plan(ctx), self._log)
             with capacity_feed(ctx, plan.cluster):
                 opened.append((attempt := await submitting.open_checked(ctx, plan, self._log)).id)
                 self._log(f"Opened the record of job {attempt.id}.")

@@ -191,7 +191,7 @@ async def take_priority(ctx: Context, attempt: Attempt) -> None:
 
 async def note_size(ctx: Context, attempt: Attempt, pods: int) -> None:
     if ctx.settings.teams:
-        await _change(ctx, lambda queue, now: queue.resize(attempt.id, pods * attempt.job_field("gpu_count"), now))
+        await _change(ctx, lambda queue, now: queue.resize(attempt.id, pods * attempt.gpus_per_pod, now))
 
 
 async def release_gpus(ctx: Context, attempt: Attempt) -> None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from tao_airflow.context import Context
-from tao_airflow.errors import InvalidInput, Unavailable
+from tao_airflow.errors import InvalidInput, PermanentError, Refused, Unavailable
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.parts import Queue
@@ -25,6 +25,20 @@ from tao_airflow.state.attempt import Attempt, ClusterRef, Code
 from tao_airflow.state.attempt_parts import EarlierAttempts, SecretFacts
 from tao_airflow.state.ids import derive_id, secret_name
 from tao_airflow.state.stored_job import resolved_fields
+
+
+class TeamsRefusal(PermanentError):
+    """The teams file keeps a job out. `plan` says whose job it was, for the record and the notice."""
+
+    plan: "Plan"
+
+
+class NotAllowed(TeamsRefusal, Refused):
+    """It is over a limit, or not of the team that it names."""
+
+
+class BrokenTeamsFile(TeamsRefusal, InvalidInput):
+    """No job is taken until that is corrected."""
 
 
 @dataclass(frozen=True)
@@ -81,13 +95,29 @@ class Plan:
 
     def asked_by(self, requester: Requester, settings: Settings) -> "Plan":
         """With its owner and team. Refuses what is over that team's limits."""
-        teams = load_teams(settings.teams)
-        plan = replace(self, user=requester.user, team=teams.team_of(requester, self.job.team))
-        if plan.team not in teams.teams:
-            return plan
-        demand, usual_class = self.demand(settings), settings.job_defaults.get("priority_class")
-        gpus = demand.pods * demand.gpus_per_pod
-        return replace(plan, job=within_limits(self.job, plan.team, teams[plan.team], gpus, usual_class))
+        plan = replace(self, user=requester.user)
+        try:
+            teams = load_teams(settings.teams)
+        except InvalidInput as error:
+            raise plan._refusal(BrokenTeamsFile(str(error))) from None
+        try:
+            plan = replace(plan, team=teams.usual_team(requester))  # In case the named team refuses it.
+            plan = replace(plan, team=teams.team_of(requester, self.job.team))
+            if plan.team not in teams.teams:
+                return plan
+            job = within_limits(self.job, plan.team, teams[plan.team], self.gpus(settings), settings.job_defaults)
+        except Refused as error:
+            raise plan._refusal(NotAllowed(str(error))) from None
+        return replace(plan, job=job)
+
+    def gpus(self, settings: Settings) -> int:
+        """The fewest that it can run on."""
+        demand = self.demand(settings)
+        return demand.pods * demand.gpus_per_pod
+
+    def _refusal(self, error: TeamsRefusal) -> TeamsRefusal:
+        error.plan = self
+        return error
 
 
 async def plan_job(ctx: Context, job: TaoJob, conn_id: str, requester: Requester | None = None) -> Plan:

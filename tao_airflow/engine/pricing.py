@@ -21,7 +21,7 @@ async def current_prices(ctx: Context, log: LogFn = no_log) -> dict[str, float]:
 
 
 async def find_rates(ctx: Context, attempt: Attempt) -> dict[str, Rate]:
-    prices = await current_prices(ctx) if attempt.job_field("gpu_count") else {}
+    prices = await current_prices(ctx) if attempt.gpus_per_pod else {}
     named = {node for node, rate in attempt.rates.items() if rate.product}
     is_open = tells_products_apart(prices) and nodes_of(attempt) - named - {""}
     return rates_of(attempt, await _products(ctx, attempt) if is_open else {}, prices)

@@ -22,7 +22,7 @@ async def prioritize(ctx: Context, job_id: str, priority: int) -> Attempt:
         raise Refused(f"Job {attempt.id} {why}, so its priority no longer counts. See `tao-airflow queue`.")
     most = (await asyncio.to_thread(load_teams, ctx.settings.teams))[attempt.team].max_priority
     if most is not None and priority > most:
-        raise Refused(f"Team {attempt.team}'s max_priority is {most}, so {priority} is too high. Nothing was changed.")
+        raise Refused(f"Team {attempt.team} has max_priority {most}, so {priority} is too high. Nothing was changed.")
     attempt = await ctx.store.update_attempt(attempt.id, Attempt.prioritize, priority)
     await take_priority(ctx, attempt)
     return attempt

@@ -50,6 +50,8 @@ async def create_job(ctx: Context, attempt: Attempt) -> Attempt:
         lint_manifest(manifests.job, job_of(attempt))
         if attempt.job_field("num_nodes") > 1 and (too_old := too_old_for(job_of(attempt), await api.version())):
             raise Refused(too_old)
+        if (gpus := demand_of(manifests.job, job_of(attempt).gpu_resource).gpus_per_pod) > attempt.gpus_per_pod:
+            attempt = await ctx.store.update_attempt(attempt.id, Attempt.count_gpus, gpus)
         try:
             accepted, queue = await _accepted_job(ctx, attempt, manifests.job)
             if queue and not attempt.job.get("queue"):

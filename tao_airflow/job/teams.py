@@ -1,6 +1,6 @@
 """The site's teams: whose jobs are theirs, what they may ask for, and what a GPU-hour costs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Annotated, Any
 
@@ -61,11 +61,14 @@ class Teams(StrictModel):
         """One that the file does not have, or no longer has, has a share of 1 and no limit."""
         return self.teams.get(name) or Team()
 
-    def team_of(self, requester: Requester, named: str | None) -> str:
-        """The first that lists the DAG, else the first that lists the user, unless the job names another."""
+    def usual_team(self, requester: Requester) -> str:
+        """The first that lists the DAG, else the first that lists the user."""
         by_dag = (name for name, team in self.teams.items() if team.has_dag(requester.dag_id))
         by_user = (name for name, team in self.teams.items() if requester.user in team.users)
-        usual = next(by_dag, None) or next(by_user, DEFAULT_TEAM)
+        return next(by_dag, None) or next(by_user, DEFAULT_TEAM)
+
+    def team_of(self, requester: Requester, named: str | None) -> str:
+        usual = self.usual_team(requester)
         if named and self.teams and named != usual:
             self._require_member(requester, named, usual)
         elif usual == DEFAULT_TEAM and not self[usual].admits(requester):
@@ -76,7 +79,7 @@ class Teams(StrictModel):
         return named or usual
 
     def _require_member(self, requester: Requester, named: str, usual: str) -> None:
-        fix = f"Remove `team`, and the job is team {usual}'s, or ask for a change of [tao] teams."
+        fix = f"Remove `team`, and the job belongs to team {usual}, or ask for a change of [tao] teams."
         if named not in self.teams:
             meant = nearest_key(named, list(self.teams))
             raise Refused(f"There is no team {named}. {f'Did you mean {meant}?' if meant else fix}")
@@ -84,9 +87,9 @@ class Teams(StrictModel):
             raise Refused(f"Team {named} does not list {requester}. {fix}")
 
 
-def within_limits(job: TaoJob, name: str, team: Team, gpus: int, usual_class: str | None) -> TaoJob:
-    """With the team's timeouts where it has none. `gpus` are the fewest that it can run on."""
-    if faults := list(_excesses(job, team, gpus, usual_class)):
+def within_limits(job: TaoJob, name: str, team: Team, gpus: int, defaults: Mapping[str, Any]) -> TaoJob:
+    """With the team's timeouts where it has none. `gpus` are the fewest that it can run on, `defaults` the site's."""
+    if faults := list(_excesses(job, team, gpus, defaults)):
         raise Refused(f"The job is over a limit of team {name}. {' '.join(faults)} [tao] teams sets the limits.")
     given = {key: getattr(job, key) or getattr(team, limit) for key, limit in _CAPPED_TIMEOUTS.items()}
     if job.priority is None and team.max_priority is not None and team.max_priority < 0:
@@ -94,7 +97,7 @@ def within_limits(job: TaoJob, name: str, team: Team, gpus: int, usual_class: st
     return job.model_copy(update={key: value for key, value in given.items() if value != getattr(job, key)})
 
 
-def _excesses(job: TaoJob, team: Team, gpus: int, usual_class: str | None) -> Iterator[str]:
+def _excesses(job: TaoJob, team: Team, gpus: int, defaults: Mapping[str, Any]) -> Iterator[str]:
     if team.max_gpus is not None and gpus > team.max_gpus:
         yield f"It needs {gpus} GPUs, and max_gpus is {team.max_gpus}: ask for fewer."
     if gpus and team.gpu_hours_per_month == 0:
@@ -105,7 +108,12 @@ def _excesses(job: TaoJob, team: Team, gpus: int, usual_class: str | None) -> It
             yield f"Its {key} is {asked:.10g}, and the team's {limit} is {most:.10g}: lower it."
     pod = job.pod_overlay.get("spec", {})
     named_class = pod.get("priorityClassName", job.priority_class)
-    if team.max_priority is not None and named_class not in (None, usual_class):
+    if team.max_priority is not None and named_class not in (None, defaults.get("priority_class")):
         yield f"Its PriorityClass {named_class} would outrank max_priority, which is {team.max_priority}: remove it."
     if team.max_run_timeout and "activeDeadlineSeconds" in pod:
         yield f"Its pod_overlay sets a deadline, and max_run_timeout is {team.max_run_timeout}: use run_timeout."
+    grace = pod.get("terminationGracePeriodSeconds") or job.grace_period
+    if team.max_run_timeout and isinstance(grace, int | float):
+        usual = TaoJob(grace_period=defaults.get("grace_period")).grace_period
+        if grace > max(team.max_run_timeout, usual):  # A program that ignores SIGTERM runs on for so long.
+            yield f"Its grace period is {grace}, and the team's max_run_timeout is {team.max_run_timeout}: lower it."

@@ -6,7 +6,7 @@ from tao_airflow.job.documents.nested import Json
 from tao_airflow.scheduling.capacity.view import ClusterView
 
 
-def gpus_by_node(view: ClusterView) -> list[dict[str, Any]]:
+def gpus_by_node(view: ClusterView, site_resource: str | None = None) -> list[dict[str, Any]]:
     """An item for each kind of GPU on each node. `used` is None where pods may not be listed."""
     on_node: dict[str, list[Json]] = {}
     for pod in view.pods or ():
@@ -16,7 +16,7 @@ def gpus_by_node(view: ClusterView) -> list[dict[str, Any]]:
         name, labels = node["metadata"]["name"], node["metadata"]["labels"]
         products = node.get("gpu_products", {})  # Of Dynamic Resource Allocation.
         for resource, total in sorted(node["expected"].items()):
-            if not total or not (resource.startswith("nvidia.com/") or resource in products):
+            if not total or not (resource.startswith("nvidia.com/") or resource in (*products, site_resource)):
                 continue
             pods = [
                 pod["metadata"] | {"job_id": pod["job"] and pod["job"]["id"], "gpus": gpus}

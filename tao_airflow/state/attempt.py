@@ -173,6 +173,7 @@ class Attempt(JobState, kw_only=True):
     helpers: list[str] = []
     log_readers: list[str] = []  # Whoever cleans up removes those whose starter died.
     job_uid: str | None = None
+    overlay_gpus: int = 0  # What each pod asks for beyond the job's gpu_count.
 
     requested_at: float  # Before the wait at the gate.
     opened_at: float = 0.0
@@ -250,6 +251,10 @@ class Attempt(JobState, kw_only=True):
         """One field, for callers that need not load the job's class."""
         return self.job.get(name, FORMAT_1_DEFAULTS.get(name))
 
+    @property
+    def gpus_per_pod(self) -> int:
+        return int(self.job_field("gpu_count")) + self.overlay_gpus
+
     def set_owner(self, owner: TaskRef) -> None:
         self.owner = owner
 
@@ -305,6 +310,9 @@ class Attempt(JobState, kw_only=True):
         """`suspended` is how the Job was created."""
         if not self.job_uid:
             self.job_uid, self.seen = uid, JobFacts(generation=1, suspended=suspended)
+
+    def count_gpus(self, asked_by_pod: int) -> None:
+        self.overlay_gpus = max(asked_by_pod - self.job_field("gpu_count"), 0)
 
     def mark_submitted(self, now: float) -> None:
         self.submitted_at = self.submitted_at or now

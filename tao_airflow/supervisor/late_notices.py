@@ -45,8 +45,9 @@ async def send_late_notices(ctx: Context, *, dry_run: bool) -> list[GcAction]:
 async def _save_missing(ctx: Context) -> list[GcAction]:
     async def save_live(job_id: str) -> list[Letter]:
         attempt = await ctx.store.find_attempt(job_id)
-        return await save(ctx, ctx.settings.notify, notices_of(ctx, attempt) if attempt else [])
+        return await save(ctx, ctx.settings.notify, notices_of(ctx, attempt, queue) if attempt else [])
 
+    queue = await ctx.store.queue(ctx.now())
     ended = await ctx.store.call(ctx.store.blocking.notices.unnoticed_ids)
     work: list[Callable[[], Awaitable[list[Letter]]]] = [
         *(partial(save_end, ctx, either_id) for either_id in ended),

@@ -13,6 +13,7 @@ from tao_airflow.reporting.notices.sending import deliver, describe, save
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.notice import NOTICE_SECONDS, Letter, Notice
+from tao_airflow.state.queue import GateQueue
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.state.updates import LogFn
 
@@ -39,7 +40,10 @@ def notifying_meanwhile(ctx: Context, job_id: str, log: LogFn) -> Iterator[None]
     tried: set[str] = set()
 
     async def save_news() -> list[Letter]:
-        news = [each for each in notices_of(ctx, await ctx.store.attempt(job_id)) if each.key not in tried]
+        attempt = await ctx.store.attempt(job_id)
+        news = [each for each in notices_of(ctx, attempt) if each.key not in tried]
+        if news and attempt.is_at_gate:  # The queue can be large, and is read only for a notice that is due.
+            news = notices_of(ctx, attempt, await ctx.store.queue(ctx.now()))
         letters = await save(ctx, ctx.settings.notify, news)
         tried.update(each.key for each in news)
         return letters
@@ -57,8 +61,8 @@ def notifying_meanwhile(ctx: Context, job_id: str, log: LogFn) -> Iterator[None]
             task.cancel()
 
 
-def notices_of(ctx: Context, attempt: Attempt) -> list[Notice]:
-    return live_notices(attempt, ctx.now(), ctx.settings.notify_after_waiting)
+def notices_of(ctx: Context, attempt: Attempt, queue: GateQueue | None = None) -> list[Notice]:
+    return live_notices(attempt, ctx.now(), ctx.settings.notify_after_waiting, queue)
 
 
 async def save_end(ctx: Context, either_id: str) -> list[Letter]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from collections.abc import Awaitable
 from contextlib import suppress
 
 from tao_airflow.context import Context
@@ -9,7 +10,7 @@ from tao_airflow.engine import launching
 from tao_airflow.engine.admitting import capacity_of
 from tao_airflow.engine.contact import is_cluster_gone, is_silence
 from tao_airflow.engine.opening import force_hint, open_attempt, refuse_never
-from tao_airflow.engine.planning import Plan, default_target, plan_job
+from tao_airflow.engine.planning import Plan, TeamsRefusal, default_target, plan_job
 from tao_airflow.engine.preflight.checks import preflight, refuse_failures
 from tao_airflow.engine.records import record_lost_contact
 from tao_airflow.engine.stopping import request_stop
@@ -46,6 +47,19 @@ async def forecast(ctx: Context, job: TaoJob, conn_id: str) -> CapacityVerdict:
     return await capacity_of(ctx, await plan_job(ctx, job, conn_id))
 
 
+async def planned(ctx: Context, planning: Awaitable[Plan], log: LogFn) -> Plan:
+    """For a job that is meant to run, so a refusal is news."""
+    try:
+        return await planning
+    except TeamsRefusal as error:
+        _notify_of_refusal(ctx, error.plan, error, log)
+        raise
+
+
+def _notify_of_refusal(ctx: Context, plan: Plan, error: Exception, log: LogFn) -> None:
+    notify(ctx, refusal_notice(plan.job.title, plan.user, plan.team, str(error), ctx.now()), log)
+
+
 async def open_checked(ctx: Context, plan: Plan, log: LogFn) -> Attempt:
     """Its Secret is made here, where its variables are. From then on any process can submit it."""
     began = ctx.now()
@@ -57,7 +71,7 @@ async def open_checked(ctx: Context, plan: Plan, log: LogFn) -> Attempt:
 
 async def open_checked_sweep(ctx: Context, loaded: LoadedSweep, conn_id: str, log: LogFn) -> Sweep:
     await optuna_search()
-    await _require_preflight(ctx, plan := await plan_job(ctx, loaded.job, conn_id), log)
+    await _require_preflight(ctx, plan := await planned(ctx, plan_job(ctx, loaded.job, conn_id), log), log)
     await refuse_never(ctx, plan)
     return await ensure_sweeps_secret(ctx, await open_sweep(ctx, plan, loaded.search, uuid.uuid4().hex))
 
@@ -70,7 +84,7 @@ async def _require_preflight(ctx: Context, plan: Plan, log: LogFn) -> None:
     try:
         refuse_failures(checks)
     except Refused as error:
-        notify(ctx, refusal_notice(plan.job.title, plan.user, plan.team, str(error), ctx.now()), log)
+        _notify_of_refusal(ctx, plan, error, log)
         raise
 
 

@@ -64,7 +64,7 @@ class StepsWithoutCluster(Steps):
 
 
 class _Checks(CheckSteps):
-    async def plan(self, job: TaoJob, conn_id: str) -> Plan:
+    async def plan(self, job: TaoJob, conn_id: str, *, is_dry_run: bool = False) -> Plan:
         plan = Plan(job, ClusterRef(conn_id), job.namespace or self._run.ctx.settings.namespace)
         lint_manifest(plan.preview(self._run.ctx.settings).job, job)
         return plan.asked_by(self._run.requester, self._run.ctx.settings)

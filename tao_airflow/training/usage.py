@@ -11,7 +11,7 @@ _OTHER_PRODUCTS = "default"
 
 def gpu_spans(attempt: Attempt, now: float) -> list[Span]:
     """A pod holds its GPUs from the moment that a kubelet takes it."""
-    end, gpus = attempt.ended_at or now, int(attempt.job_field("gpu_count"))
+    end, gpus = attempt.ended_at or now, attempt.gpus_per_pod
     pods = Counter(
         (pod.placed_at, pod.ended_at or end, attempt.rates.get(pod.node or "", Rate()))
         for pod in attempt.pods.values()

@@ -85,7 +85,7 @@ async def _cluster(
             view = await feed.view(Demand(namespace, 1, "", {}))
     except TaoError as error:
         return about | {"nodes": [], "problem": str(error)}
-    nodes = gpus_by_node(view)
+    nodes = gpus_by_node(view, ctx.settings.job_defaults.get("gpu_resource"))
     for node in nodes:
         holders: Counter[tuple[str | None, str | None]] = Counter()
         for pod in node.pop("pods"):

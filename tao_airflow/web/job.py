@@ -54,7 +54,7 @@ class Job:
 
 async def visible_job(job_id: str, service: ServiceDep, visitor: VisitorDep) -> Job:
     """A job that the visitor may not see is answered like one that does not exist."""
-    absent = HTTPException(404, "There is no such job, or you may not read its DAG. Check the id in the list of jobs.")
+    absent = HTTPException(404, "There is no such job, it was deleted, or you may not read its DAG. Check the id.")
     if not is_id(job_id):
         raise absent
     ctx, attempt = service.ctx, None

@@ -21,9 +21,9 @@ async def check_team(ctx: Context, plan: Plan | None) -> list[Check]:
         return [Check("teams", "failed", str(error), "No job is submitted until it is corrected.")]
     if not plan:
         return [Check("teams", "passed", f"The teams are: {', '.join(teams.teams) or 'none'}.")]
-    budget = await budget_of(ctx, plan.team) if plan.job.gpu_count else None
+    budget = await budget_of(ctx, plan.team) if await asyncio.to_thread(plan.gpus, ctx.settings) else None
     if not budget or not budget.is_low:
-        return [Check("teams", "passed", f"The job is team {plan.team}'s. {budget or ''}".strip())]
+        return [Check("teams", "passed", f"The job belongs to team {plan.team}. {budget or ''}".strip())]
     if not budget.is_spent:
         return [Check("teams", "warning", f"{budget} No new job starts once they are spent.", _RAISE_IT)]
     if plan.job.queue:  # It would not wait at the gate.

@@ -12,7 +12,7 @@ from tao_airflow.engine import admitting
 from tao_airflow.engine.diagnosis.assessment import queue_timeout
 from tao_airflow.engine.helper_jobs.path_probe import ProbeKeys
 from tao_airflow.engine.opening import left_to_queue, record_refusal, refuse_never
-from tao_airflow.engine.planning import Plan, plan_job
+from tao_airflow.engine.planning import Plan, TeamsRefusal, plan_job
 from tao_airflow.engine.preflight.checks import preflight, refuse_failures
 from tao_airflow.errors import Refused, TaoError, Unavailable
 from tao_airflow.job.credential_lint import scrub
@@ -36,8 +36,13 @@ class CheckSteps:
     def __init__(self, run: Execution) -> None:
         self._run = run
 
-    async def plan(self, job: TaoJob, conn_id: str) -> Plan:
-        return await plan_job(self._run.ctx, job, conn_id, self._run.requester)
+    async def plan(self, job: TaoJob, conn_id: str, *, is_dry_run: bool = False) -> Plan:
+        try:
+            return await plan_job(self._run.ctx, job, conn_id, self._run.requester)
+        except TeamsRefusal as error:
+            if not is_dry_run:
+                await self._record_refusal(error.plan, Reason.NOT_SUBMITTED, str(error))
+            raise
 
     def sharing_view(self, plan: Plan) -> AbstractContextManager[object]:
         """The steps within it list the cluster's nodes and pods once."""
@@ -88,7 +93,7 @@ class CheckSteps:
             job, ClusterRef(conn_id, settings.context), job.namespace or settings.namespace, user=requester.user
         )
         with suppress(TaoError):
-            plan = dataclasses.replace(plan, team=load_teams(settings.teams).team_of(requester, None))
+            plan = dataclasses.replace(plan, team=load_teams(settings.teams).usual_team(requester))
         await self._record_refusal(plan, Reason.NOT_SUBMITTED, scrub(message))
 
     async def _record_refusal(self, plan: Plan, reason: Reason, message: str) -> None:

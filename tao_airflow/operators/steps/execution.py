@@ -17,6 +17,7 @@ from airflow.sdk.exceptions import AirflowException, AirflowFailException, Airfl
 
 from tao_airflow.addresses import SAVED_LINK
 from tao_airflow.compat.task_runner import after_deferral
+from tao_airflow.compat.users import triggering_user
 from tao_airflow.context import Context, open_context
 from tao_airflow.errors import PermanentError, Refused, RetryableError, TaoError, Unavailable
 from tao_airflow.job.requester import Requester
@@ -67,7 +68,7 @@ class Execution:
     @property
     def requester(self) -> Requester:
         """Who triggered the run, else the task's owner, which is the DAG's unless it has its own."""
-        return Requester(self.context["dag_run"].triggering_user_name or self.task.owner, self.task.dag_id)
+        return Requester(triggering_user(self.context["dag_run"]) or self.task.owner, self.task.dag_id)
 
     def log(self, line: str | StatusUpdate) -> None:
         self.task.log.info("%s", line)

@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from tao_airflow.compat.task_runner import masked
+from tao_airflow.compat.users import triggering_user
 from tao_airflow.context import Context, open_context
 from tao_airflow.errors import TaoError
 from tao_airflow.job.credential_lint import scrub
@@ -82,6 +83,6 @@ def _task_notice(context: Mapping[str, Any]) -> Notice:
         key=f"task/{title}/{getattr(instance, 'id', None)}/{getattr(run, 'start_date', None)}",
         title=title,
         cause=scrub(masked(cause)),
-        whose=whose(getattr(run, "triggering_user_name", None) or dag.owner, None, task),
+        whose=whose(triggering_user(run) or dag.owner, None, task),
         page="?" + urlencode({"dag_id": dag.dag_id, "run_id": run_id}),
     )

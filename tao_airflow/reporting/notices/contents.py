@@ -5,6 +5,7 @@ from tao_airflow.state.attempt import Attempt, Role, TaskRef
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.notice import Notice
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.queue import GateQueue
 from tao_airflow.state.reasons import HANGS, Reason
 from tao_airflow.state.record import timestamp
 from tao_airflow.state.retry import plan_retry, why_no_retry
@@ -12,7 +13,7 @@ from tao_airflow.state.shares import Budget
 from tao_airflow.state.sweep import Sweep
 
 _REFUSALS = (Reason.PREFLIGHT_FAILED, Reason.NOT_SUBMITTED)
-_SEE_THE_QUEUE = "`tao-airflow queue` shows its place, and what it waits for now."
+_SEE_THE_QUEUE = "`tao-airflow queue` shows its place."
 
 
 def end_notice(subject: Attempt | Sweep) -> Notice | None:
@@ -39,7 +40,7 @@ def attempt_notice(attempt: Attempt, outcome: Outcome) -> Notice:
     return _of_outcome(attempt, key, what + ", and is tried again" * _is_retried(attempt), outcome)
 
 
-def live_notices(attempt: Attempt, now: float, long_wait: float) -> list[Notice]:
+def live_notices(attempt: Attempt, now: float, long_wait: float, queue: GateQueue | None = None) -> list[Notice]:
     """A sweep's trials count as one job, and so do the jobs of a mapped task while they wait."""
     if attempt.role != Role.JOB or attempt.outcome:
         return []
@@ -51,7 +52,10 @@ def live_notices(attempt: Attempt, now: float, long_wait: float) -> list[Notice]
         key = f"waiting/{sweep or siblings or attempt.first_id}"
         what = "has waited for " + (f"{seconds / 3600:.1f} hours" if seconds >= 3600 else f"{seconds / 60:.0f} minutes")
         fix = wait.suggestion or _SEE_THE_QUEUE * attempt.is_at_gate
-        return [_about(attempt, key, what, f"{wait.reason}: {wait.message}", fix)]
+        # The attempt has only the first reason for its wait at the gate.
+        entry = queue.entries.get(attempt.first_id) if queue and attempt.is_at_gate else None
+        why = entry.why + attempt.avoidance.note if entry and entry.why else wait.message
+        return [_about(attempt, key, what, f"{wait.reason}: {why}", fix)]
     return [
         _about(attempt, f"idle/{sweep or attempt.id}", "leaves its GPUs idle", each.message, each.suggestion)
         for each in (attempt.gpus.findings if attempt.gpus else ())

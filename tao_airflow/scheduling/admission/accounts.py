@@ -58,5 +58,5 @@ def _holding_of(attempt: Attempt) -> Holding | None:
     is_queued = attempt.job.get("queue") and not placed
     if attempt.role != Role.JOB or attempt.phase != Phase.SUBMITTED or not attempt.submitted_at or is_queued:
         return None
-    gpus = attempt.job_field("gpu_count") * (len(placed) or attempt.job_field("num_nodes"))
+    gpus = attempt.gpus_per_pod * (len(placed) or attempt.job_field("num_nodes"))
     return Holding(team=attempt.team, gpus=gpus, since=min(placed, default=attempt.submitted_at))

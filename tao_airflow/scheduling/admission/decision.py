@@ -68,7 +68,7 @@ def _why_capped(judged: JudgedDemand, team: str, cap: Pool) -> str:
     most, needed = cap.free[TEAM_GPUS] + held, judged.demand.gpus_per_pod * judged.demand.pods
     if held + needed > most:
         return f"Team {team} holds {held} GPUs, its max_gpus is {most}, and the job needs {needed}."
-    return f"Team {team}'s max_gpus is {most}, and what is left of it is kept for a job ahead." if cap.kept else ""
+    return f"Team {team} has max_gpus {most}, and what is left of it is kept for a job ahead." if cap.kept else ""
 
 
 def _why_admitted(judged: JudgedDemand, admitted: Admitted) -> str:

@@ -36,6 +36,7 @@ from tao_airflow.compat.task_runner import (
     save_task_state,
     task_instance_states,
 )
+from tao_airflow.compat.users import triggering_user
 from tao_airflow.kube.client import _STREAM_BUFFER_BYTES, _shrink_buffer
 from tao_airflow.state.attempt import TaskRef
 
@@ -173,6 +174,12 @@ def test_an_xcom_link_takes_a_name_and_a_key(monkeypatch):
     get_link = create_autospec(XComOperatorLink.get_link, side_effect=lambda link, *_, **__: link.xcom_key)
     monkeypatch.setattr(XComOperatorLink, "get_link", get_link)
     assert api_server.read_xcom("operator", "key of the instance", "job_id") == "job_id"
+
+
+def test_the_user_that_a_test_run_makes_up_owns_no_job():
+    assert 'triggering_user_name="dag_test"' in inspect.getsource(DAG.test)
+    runs = [SimpleNamespace(triggering_user_name=name) for name in ("dag_test", None, "ada")]
+    assert [triggering_user(run) for run in runs] == [None, None, "ada"]
 
 
 def test_asyncios_tls_buffer_can_be_shrunk():

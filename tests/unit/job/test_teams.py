@@ -72,6 +72,8 @@ def test_a_job_is_of_the_team_that_it_names_else_of_its_dags_else_of_its_users(p
             {"pod_overlay": {"spec": {"containers": [{"name": "x", "resources": {"limits": {"nvidia.com/gpu": 8}}}]}}},
             "It needs 9 GPUs",
         ),
+        ({"grace_period": 601}, "grace period is 601, and the team's max_run_timeout is 600"),
+        ({"pod_overlay": {"spec": {"terminationGracePeriodSeconds": 9000}}}, "grace period is 9000"),
         ({"team": "closed"}, "gpu_hours_per_month is 0"),
     ],
 )
@@ -87,6 +89,7 @@ def test_a_job_gets_the_limits_that_it_does_not_undercut(plan):
     ).job
     assert (job.run_timeout, job.idle_timeout, job.priority) == (600, 60, None)
     assert plan(team="closed", gpu_count=0).job.priority == -1
+    assert plan(teams="teams: {default: {max_run_timeout: 60}}").job.grace_period == 120
 
 
 def test_without_teams_a_name_is_only_a_label(plan):

@@ -137,6 +137,12 @@ def test_gpus_are_free_only_on_nodes_that_take_pods():
     assert gpus_by_node(ClusterView(nodes, None))[0]["free"] is None
 
 
+def test_the_sites_own_kind_of_gpu_is_shown():
+    status = {"allocatable": {"amd.com/gpu": "8", "rdma/hca": "1"}}
+    view = ClusterView([slim_node({"metadata": {"name": "a"}, "spec": {}, "status": status})], [])
+    assert [(each["resource"], each["total"]) for each in gpus_by_node(view, "amd.com/gpu")] == [("amd.com/gpu", 8)]
+
+
 def test_a_pod_is_a_jobs_by_its_labels_and_not_by_its_name():
     def pod(name, own_labels):
         spec = {"nodeName": "a", "containers": [{"name": "c", "resources": {"requests": {"nvidia.com/gpu": "1"}}}]}

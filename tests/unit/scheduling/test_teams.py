@@ -178,7 +178,7 @@ async def test_a_broken_file_refuses_new_jobs_and_leaves_the_terms_for_those_und
 async def test_prioritize_moves_a_waiting_job_within_its_limit_also_if_the_queue_is_lost(world):
     holder = await running(world, "holder", "sleep 100", team="a", **WHOLE_CLUSTER)
     first, second = [await join(world, key, team="a", **WHOLE_CLUSTER) for key in ("first", "second")]
-    with pytest.raises(Refused, match="max_priority is 5"):
+    with pytest.raises(Refused, match="has max_priority 5"):
         await prioritize(world.admin, second[0], 6)
     with pytest.raises(Refused, match="has passed the gate"):
         await prioritize(world.admin, holder[0], 1)
@@ -187,6 +187,21 @@ async def test_prioritize_moves_a_waiting_job_within_its_limit_also_if_the_queue
     world.files["queue.json"] = b"\xff"
     await all_ended(holder, first, second)
     assert world.jobs_created() == [holder[0], second[0], first[0]]
+
+
+@pytest.mark.parametrize("gpu_count", [0, 1, 4])
+def test_gpus_that_an_overlay_asks_for_count_toward_the_budget_and_cost(tmp_path, gpu_count):
+    async def scenario(world):
+        _, process = await running(
+            world, "job", "sleep 900", team="a", gpu_count=gpu_count, pod_overlay=overlay
+        )
+        ended = status(world, (await process).id)
+        assert (ended["gpu_hours"], ended["cost"]) == pytest.approx((1, 3), rel=0.02)
+        assert (await budget_of(world.admin, "a")).used == pytest.approx(1, rel=0.02)
+
+    resources = {key: {"nvidia.com/gpu": 4} for key in ("limits", "requests")}
+    overlay = {"spec": {"containers": [{"name": "tao", "resources": resources}]}}
+    with_teams("{teams: {a: {gpu_hours_per_month: 9}}, prices: {default: 3}}")(scenario)(tmp_path)
 
 
 @simulated

@@ -9,7 +9,9 @@ import pytest
 
 from tao_airflow.engine.opening import record_refusal
 from tao_airflow.engine.planning import plan_job
-from tao_airflow.errors import Refused, Unavailable
+from tao_airflow.errors import InvalidInput, Refused, Unavailable
+from tao_airflow.job.requester import Requester
+from tao_airflow.operators.steps import checks
 from tao_airflow.reporting.notices import slack
 from tao_airflow.state.attempt import TaskRef
 from tao_airflow.state.checks import Check
@@ -25,6 +27,7 @@ from tests.support.fake.world import simulate
 from tests.support.gpu_traces import line, row
 from tests.support.sweeps import LOG_METRICS, open_sweep, run_sweep, training
 from tests.support.webhook import titles
+from tests.unit.scheduling.test_gate import join
 
 CRASH = "echo Segmentation fault; exit 3"
 
@@ -163,6 +166,70 @@ def test_a_refused_run_is_told_from_a_dag_and_from_the_command_line(chat, monkey
 
     job = None
     monkeypatch.setattr(submitting, "preflight", refusing)
+    simulate(scenario)
+
+
+@pytest.mark.parametrize(
+    ("text", "fields", "error", "team", "cause"),
+    [
+        ("teams: {a: {users: [ada], max_gpus: 2}}", {"gpu_count": 3}, Refused, "a", "max_gpus is 2"),
+        ("teams: {a: {users: [ada]}, b: {users: [bo]}}", {"team": "b"}, Refused, "a", "b does not list"),
+        ("teams: {a: {max_gpu: 2}}", {}, InvalidInput, "default", "max_gpu is not a known key"),
+    ],
+)
+def test_what_the_teams_file_keeps_out_is_told_and_from_a_dag_has_a_record(
+    chat, tmp_path, monkeypatch, text, fields, error, team, cause
+):
+    async def push(**values):
+        pushed.update(values)
+
+    async def scenario(world):
+        async def of_a_task(ctx, is_dry_run):
+            context, requester = {"ti": SimpleNamespace(id="one")}, Requester("ada", "d")
+            run = SimpleNamespace(ctx=ctx, context=context, requester=requester, push=push, log=world.log)
+            with pytest.raises(error, match=cause):
+                await checks.CheckSteps(run).plan(job, "kubernetes_default", is_dry_run=is_dry_run)
+
+        async def of_a_command(ctx):
+            with pytest.raises(error, match=cause):
+                await submitting.planned(ctx, plan_job(ctx, job, "kubernetes_default"), world.log)
+
+        notifying(world, teams=str(file))
+        job = world.job("train", name="big", **fields)
+        await world.run(lambda ctx: of_a_task(ctx, True))
+        assert (pushed, chat.posts) == ({}, [])
+        for _ in range(2):
+            await world.run(lambda ctx: of_a_task(ctx, False))
+            await world.run(of_a_command)
+        refused = await world.admin.store.attempt(pushed["job_id"])
+        assert (refused.user, refused.team, refused.outcome.reason) == ("ada", team, Reason.NOT_SUBMITTED)
+        assert titles(chat.posts) == [f"Job {refused.id} was refused", "Job big was refused"]
+        assert all(cause in post["text"] and f"Owner: ada · Team: {team}" in post["text"] for post in chat.posts)
+        file.write_text("teams:")
+
+    pushed, file = {}, tmp_path / "teams.yaml"
+    file.write_text(text)
+    monkeypatch.setenv("LOGNAME", "ada")
+    monkeypatch.setattr(checks, "task_ref", lambda _: TaskRef("http://air/x/", "d", "r", "t"))
+    simulate(scenario)
+
+
+@pytest.mark.parametrize("teller", ["watcher", "janitor"])
+def test_a_long_wait_is_told_with_what_the_job_waits_for_by_then(chat, tmp_path, teller):
+    async def scenario(world):
+        (file := tmp_path / "teams.yaml").write_text("teams: {default: {max_gpus: 8, gpu_hours_per_month: 0.1}}")
+        notifying(world, teams=str(file), notify_after_waiting=600, notify="chat" * (teller == "watcher"))
+        holder = world.watch(await world.submit("sleep 100", key="holder", gpu_count=8))
+        job_id, waiter = await join(world, "waiter", gpu_count=8)
+        assert "max_gpus" in (await world.admin.store.attempt(job_id)).wait.message
+        await asyncio.sleep(800)
+        notifying(world)
+        await world.collect_garbage()
+        [text] = [post["text"] for post in chat.posts if "has waited" in post["text"]]
+        assert "has spent its gpu_hours_per_month" in text
+        await world.cancel(job_id)
+        await asyncio.gather(holder, waiter)
+
     simulate(scenario)
 
 
