@@ -84,9 +84,9 @@ def test_what_is_over_a_limit_is_refused_with_the_team_the_limit_and_the_figure(
 
 
 def test_a_job_gets_the_limits_that_it_does_not_undercut(plan):
-    job = plan(
-        idle_timeout=60, priority_class="usual", gpu_count=8, num_nodes=4, min_nodes=1, command="torchrun a.py"
-    ).job
+    elastic = {"gpu_count": 8, "num_nodes": 4, "min_nodes": 1, "command": "torchrun a.py"}
+    on_a_volume = {"volumes": [{"claim": "data", "mount_path": "/data"}], "results_root": "/data/runs"}
+    job = plan(idle_timeout=60, priority_class="usual", **elastic, **on_a_volume).job
     assert (job.run_timeout, job.idle_timeout, job.priority) == (600, 60, None)
     assert plan(team="closed", gpu_count=0).job.priority == -1
     assert plan(teams="teams: {default: {max_run_timeout: 60}}").job.grace_period == 120

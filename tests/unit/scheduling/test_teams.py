@@ -192,9 +192,7 @@ async def test_prioritize_moves_a_waiting_job_within_its_limit_also_if_the_queue
 @pytest.mark.parametrize("gpu_count", [0, 1, 4])
 def test_gpus_that_an_overlay_asks_for_count_toward_the_budget_and_cost(tmp_path, gpu_count):
     async def scenario(world):
-        _, process = await running(
-            world, "job", "sleep 900", team="a", gpu_count=gpu_count, pod_overlay=overlay
-        )
+        _, process = await running(world, "job", "sleep 900", team="a", gpu_count=gpu_count, pod_overlay=overlay)
         ended = status(world, (await process).id)
         assert (ended["gpu_hours"], ended["cost"]) == pytest.approx((1, 3), rel=0.02)
         assert (await budget_of(world.admin, "a")).used == pytest.approx(1, rel=0.02)
