@@ -18,6 +18,7 @@ class Notice(Struct, frozen=True, kw_only=True):
     whose: str = ""
     page: str | None = None  # Its path within the page.
     airflow: str = ""  # The base URL of the Airflow that has the page, if its job knows that.
+    may_pass: bool = False  # It tells of a state, such as a wait, and is no news once that is over.
 
 
 class Letter(Struct, kw_only=True):

@@ -5,6 +5,8 @@ import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 
+from msgspec.structs import replace
+
 from tao_airflow.context import Context
 from tao_airflow.engine.budgets import budget_of
 from tao_airflow.loading.teams import load_teams
@@ -62,7 +64,8 @@ def notifying_meanwhile(ctx: Context, job_id: str, log: LogFn) -> Iterator[None]
 
 
 def notices_of(ctx: Context, attempt: Attempt, queue: GateQueue | None = None) -> list[Notice]:
-    return live_notices(attempt, ctx.now(), ctx.settings.notify_after_waiting, queue)
+    notices = live_notices(attempt, ctx.now(), ctx.settings.notify_after_waiting, queue)
+    return [replace(each, may_pass=True) for each in notices]
 
 
 async def save_end(ctx: Context, either_id: str) -> list[Letter]:

@@ -27,7 +27,7 @@ from tests.support.fake.world import simulate
 from tests.support.gpu_traces import line, row
 from tests.support.sweeps import LOG_METRICS, open_sweep, run_sweep, training
 from tests.support.webhook import titles
-from tests.unit.scheduling.test_gate import join
+from tests.unit.scheduling.test_gate import WHOLE_CLUSTER, join
 
 CRASH = "echo Segmentation fault; exit 3"
 
@@ -218,11 +218,11 @@ def test_what_the_teams_file_keeps_out_is_told_and_from_a_dag_has_a_record(
 def test_a_long_wait_is_told_with_what_the_job_waits_for_by_then(chat, tmp_path, teller):
     async def scenario(world):
         (file := tmp_path / "teams.yaml").write_text("teams: {default: {max_gpus: 8, gpu_hours_per_month: 0.1}}")
-        notifying(world, teams=str(file), notify_after_waiting=600, notify="chat" * (teller == "watcher"))
-        holder = world.watch(await world.submit("sleep 100", key="holder", gpu_count=8))
+        notifying(world, teams=str(file), notify_after_waiting=100, notify="chat" * (teller == "watcher"))
+        holder = world.watch(await world.submit("sleep 60", key="holder", gpu_count=8))
         job_id, waiter = await join(world, "waiter", gpu_count=8)
         assert "max_gpus" in (await world.admin.store.attempt(job_id)).wait.message
-        await asyncio.sleep(800)
+        await asyncio.sleep(220)
         notifying(world)
         await world.collect_garbage()
         [text] = [post["text"] for post in chat.posts if "has waited" in post["text"]]
@@ -286,6 +286,26 @@ def test_the_janitor_sends_what_a_dead_webhook_missed_for_a_day(chat, late, told
 
     world = simulate(scenario)
     assert (len(chat.posts), [key for key in world.files if key.startswith("notices/un")]) == (told, [])
+
+
+@pytest.mark.parametrize("still_waits", [True, False])
+def test_a_wait_that_a_dead_webhook_missed_is_told_only_while_it_lasts(chat, still_waits):
+    async def scenario(world):
+        notifying(world, notify_after_waiting=20)
+        chat.fault = Unavailable("It is down.")
+        holder = world.watch(await world.submit("sleep 100", key="holder", **WHOLE_CLUSTER))
+        job_id, waiter = await join(world, "waiter")
+        await asyncio.sleep(30)
+        await world.collect_garbage()
+        assert chat.tries
+        if not still_waits:
+            await waiter
+        chat.fault = None
+        await world.collect_garbage()
+        assert [title.split(" for ")[0] for title in titles(chat.posts)] == [f"Job {job_id} has waited"] * still_waits
+        await asyncio.gather(holder, waiter)
+
+    simulate(scenario)
 
 
 def test_nothing_is_read_or_written_without_the_setting_and_setting_it_tells_of_no_old_job(chat):
