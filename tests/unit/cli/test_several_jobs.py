@@ -77,9 +77,9 @@ def test_set_changes_a_job_file_before_it_is_checked(tmp_path, monkeypatch):
     (tmp_path / "spec.yaml").write_text("train: {lr: 0.1, gpus: [0, 1]}")
     (tmp_path / "job.yaml").write_text("command: train\nspec_file: spec.yaml\nresults_root: s3://b/runs")
     typed = "image=a:1.10 priority=5 env_vars.A=b=1.10 spec.train.gpus[1]=3 results_dir=s3://b/here code=spec.yaml"
-    job = _load("job.yaml", tuple(typed.split()))
+    job = _load("job.yaml", None, tuple(typed.split()))
     assert (job.image, job.priority, job.env_vars, job.results_root) == ("a:1.10", 5, {"A": "b=1.10"}, None)
     assert (job.spec, job.code) == ({"train": {"lr": 0.1, "gpus": [0, 3]}}, [str(tmp_path / "spec.yaml")])
     for bad, why in (("priority", "KEY=VALUE"), ("priorty=1", "priority"), ("spec_file=x", "cannot be set")):
         with pytest.raises(InvalidInput, match=why):
-            _load("job.yaml", ("image=a", bad))
+            _load("job.yaml", None, ("image=a", bad))
