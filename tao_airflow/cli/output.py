@@ -148,12 +148,13 @@ def status_rows(status: dict[str, Any]) -> list[list[str]]:
         "attempt_gpu_hours": status["attempt_gpu_hours"] if status["retry_of"] else None,
         "attempt_cost": status["attempt_cost"] if status["retry_of"] else None,
     }
-    hidden = ("log_lines", "warnings", "storage_tier", "num_nodes", "gpu_count", "goodput_seconds")
+    hidden = ("log_lines", "warnings", "storage_tier", "num_nodes", "gpu_count", "goodput_seconds", "passed_over")
     rows = [
         [name, str(value)]
         for name, value in (status | derived).items()
         if name not in hidden and value not in (None, "")
     ]
+    rows += [["passed over", f"{name}: {why}"] for name, why in status["passed_over"].items() if status["cluster"]]
     rows += [["finding", str(Finding(**each))] for each in (gpus["findings"] if gpus else ())]
     return (
         rows + [["warning", text] for text in status["warnings"]] + [["", f"| {line}"] for line in status["log_lines"]]

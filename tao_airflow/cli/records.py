@@ -10,7 +10,7 @@ from tao_airflow.cli.running import exact_option, job_id_argument, looking_after
 from tao_airflow.reporting import bad_nodes
 from tao_airflow.reporting.listing import has_tag, list_statuses
 from tao_airflow.reporting.status import job_status, latest_status
-from tao_airflow.state.attempt import Phase
+from tao_airflow.state.attempt import ClusterRef, Phase
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.record import State
 
@@ -71,7 +71,13 @@ def list_jobs(
     header = ["ID", "STATE", "REASON", "GPUS", "SUBMITTED", "RESULTS", "OWNER", "TEAM", "NAME", "TAGS"][:shown]
     is_filtered = state or name or tags or any(whose.values())
     none = "No job matches." if is_filtered else "There are no jobs. `tao-airflow submit JOB_FILE` starts one."
-    answer(jobs, (_row(job)[:shown] for job in jobs), header, if_none=none)
+    rows = [_row(job)[:shown] for job in jobs]
+    if any(job["cluster"] not in (None, ClusterRef().conn_id) for job in jobs):
+        header, rows = (
+            [*header, "CLUSTER"],
+            [[*row, job["cluster"] or "-"] for row, job in zip(rows, jobs, strict=True)],
+        )
+    answer(jobs, rows, header, if_none=none)
 
 
 def _row(job: dict[str, Any]) -> list[str]:

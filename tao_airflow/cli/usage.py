@@ -17,7 +17,9 @@ _TITLES = ("GPU-HOURS", "IDLE", "COST", "HOURS WITHOUT A PRICE")
 
 
 @click.command(epilog="Example: tao-airflow usage --by owner --since 2026-03-01 --until 2026-04-01")
-@click.option("--by", default="team", metavar="team|owner|dag|tag:KEY", help="What a row stands for. Default: team.")
+@click.option(
+    "--by", default="team", metavar="team|owner|dag|cluster|tag:KEY", help="What a row stands for. Default: team."
+)
 @click.option("--since", metavar="DATE", help="From the start of this day in UTC, or from a time in ISO 8601.")
 @click.option("--until", metavar="DATE", help="Up to the start of this day, which itself does not count.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV for a spreadsheet.")

@@ -35,6 +35,8 @@ class JobStatus(TypedDict):
     tags: dict[str, str]
     owner: str | None
     team: str | None
+    cluster: str | None
+    passed_over: dict[str, str]
     state: State
     err_class: ErrClass | None
     reason: str | None

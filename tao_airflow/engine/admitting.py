@@ -21,7 +21,7 @@ from tao_airflow.scheduling.admission.gate import Standing, forecast, standings
 from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
-from tao_airflow.state.attempt import Attempt, Role
+from tao_airflow.state.attempt import Attempt, Role, Site
 from tao_airflow.state.lease import LEASE_SECONDS
 from tao_airflow.state.line import Claim
 from tao_airflow.state.outcome import Outcome
@@ -53,11 +53,13 @@ class Passage(NamedTuple):
 
 def uses_gate(attempt: Attempt) -> bool:
     """Kueue and Volcano keep their own order."""
-    return attempt.role == Role.JOB and not attempt.job.get("queue")
+    return attempt.role == Role.JOB and (attempt.is_unplaced or not attempt.job.get("queue"))
 
 
 async def capacity_of(ctx: Context, plan: Plan) -> CapacityVerdict:
     """What a job that came now would be told."""
+    if plan.sites:
+        return await _best_capacity(ctx, plan)
     demand = plan.demand(ctx.settings)
     if plan.job.queue:
         return left_to_queue(plan.job, await verdicts.current_verdict(ctx, plan.cluster, demand))
@@ -69,20 +71,40 @@ async def capacity_of(ctx: Context, plan: Plan) -> CapacityVerdict:
     return await forecast(ctx, plan.cluster, *await _entry_of(ctx, attempt, demand))
 
 
-async def passages(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncGenerator[Passage]:
-    """The gate's answers to a job, up to the one after which it waits no longer.
+async def _best_capacity(ctx: Context, plan: Plan) -> CapacityVerdict:
+    async def at(site: Site) -> CapacityVerdict:
+        if site.note:
+            return CapacityVerdict("never" if site.is_refused else "later", site.note)
+        return await capacity_of(ctx, plan.at(site))
 
-    Asking lists every pod of the cluster, unless this process watches them already.
-    """
-    progress, reclaimer = _Progress(log, ctx.now), Reclaimer(ctx, log)
+    found = await asyncio.gather(*map(at, plan.sites))
+    best = min(found, key=lambda each: {"later": 1, "never": 2}.get(each.verdict, 0))
+    reasons = (f"{site.name}: {each.reason}" for site, each in zip(plan.sites, found, strict=True))
+    return replace(best, reason=" ".join(reasons))
+
+
+async def backing_off(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncGenerator[Passage]:
     if attempt.wait and _backs_off(attempt, ctx.now()):
         log(StatusUpdate("waiting", f"PENDING {attempt.wait.reason}: {attempt.wait.message}", attempt.wait.reason))
     while _backs_off(attempt, ctx.now()):
         yield Passage(attempt, CapacityVerdict("later", "It is backing off."))
         await asyncio.sleep(min(attempt.admission.not_before - ctx.now(), _BACKOFF_POLL_SECONDS))
         attempt = await ctx.store.attempt(attempt.id)
+
+
+async def passages(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncGenerator[Passage]:
+    """The gate's answers to a job, up to the one after which it waits no longer.
+
+    Asking lists every pod of the cluster, unless this process watches them already.
+    """
+    progress, reclaimer = _Progress(log, ctx.now), Reclaimer(ctx, log)
+    if _backs_off(attempt, ctx.now()):
+        async with aclosing(backing_off(ctx, attempt, log)) as waits:
+            async for passage in waits:
+                yield passage
+        attempt = await ctx.store.attempt(attempt.id)
     while _is_before_gate(attempt := await avoid_blamed_nodes(ctx, attempt)):
-        entry = await _join(ctx, attempt)
+        entry = await join(ctx, attempt)
         # Only now, since whoever stops a job removes the entry afterwards.
         if not _is_before_gate(attempt := await ctx.store.attempt(attempt.id)):
             await leave_gate(ctx, attempt)
@@ -103,7 +125,7 @@ async def passages(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncGenerator
                     break
                 passage = await _passage_at(ctx, attempt, standing, progress)
                 if passage.must_wait and standing.claim == Claim.GUARANTEE:
-                    await reclaimer.reclaim(attempt, standing.cluster)
+                    await reclaimer.reclaim(attempt, standing.cluster, attempt.first_id)
                 yield passage
                 if not passage.must_wait:
                     return
@@ -113,14 +135,14 @@ async def passages(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncGenerator
 
 async def queue_behind_others(ctx: Context, attempt: Attempt) -> bool:
     """Takes the job's place without asking the gate. Returns whether that leaves it waiting among others."""
-    if ctx.settings.autoscaled or _backs_off(attempt, ctx.now()) or not _is_before_gate(attempt):
+    if ctx.settings.autoscaled or attempt.sites or _backs_off(attempt, ctx.now()) or not _is_before_gate(attempt):
         return False
     attempt, queue = await avoid_blamed_nodes(ctx, attempt), await ctx.store.queue(ctx.now())
     others = queue.on_cluster(attempt.cluster_fingerprint).keys() - {attempt.first_id}
     # Whoever waits for it joins for many jobs in one write, and each gets the place that is due to it.
     if len(others) >= _LONG_QUEUE and attempt.first_id not in queue.entries:
         return True
-    return not (await _join(ctx, attempt)).admitted_at and bool(others)
+    return not (await join(ctx, attempt)).admitted_at and bool(others)
 
 
 def _is_before_gate(attempt: Attempt) -> bool:
@@ -143,7 +165,7 @@ async def _passage_at(ctx: Context, attempt: Attempt, standing: Standing, progre
     if limit and ctx.now() >= (attempt.waiting_since or attempt.requested_at) + limit:
         return Passage(attempt, verdict, queue_timeout(limit, verdict.reason))
     if not attempt.is_at_gate:
-        attempt = await _note_wait(ctx, attempt, verdict.reason)
+        attempt = await note_wait(ctx, attempt, verdict.reason)
     progress.tell(standing, avoidance.note)
     return Passage(attempt, verdict)
 
@@ -163,7 +185,7 @@ async def wait_to_resume(ctx: Context, attempt: Attempt, log: LogFn) -> Standing
     """For a Job that has given its GPUs back."""
     progress = _Progress(log, ctx.now)
     while True:
-        entry = await _join(ctx, attempt)
+        entry = await join(ctx, attempt)
         async with aclosing(standings(ctx, attempt.cluster, attempt.first_id, entry)) as news:
             async for standing in news:
                 if standing.entry.admitted_at:
@@ -186,7 +208,9 @@ async def wait_to_grow(ctx: Context, attempt: Attempt, nodes: list[str]) -> int:
 
 async def take_priority(ctx: Context, attempt: Attempt) -> None:
     priority = attempt.job.get("priority") or 0
-    await ctx.store.update_queue(lambda queue, _: queue.prioritize(attempt.first_id, priority), ctx.now)
+    await ctx.store.update_queue(
+        lambda queue, _: [queue.prioritize(key, priority) for key in attempt.queue_keys], ctx.now
+    )
 
 
 async def note_size(ctx: Context, attempt: Attempt, pods: int) -> None:
@@ -214,11 +238,11 @@ async def keep_place_for_retry(ctx: Context, attempt: Attempt) -> None:
     entry.reason = "Its pods are ending, and it keeps its place until the cause is known."
     entry.kept_seconds = attempt.job_field("grace_period")
 
-    def join(queue: GateQueue, now: float) -> None:
+    def keep(queue: GateQueue, now: float) -> None:
         if queue.entries.get(attempt.first_id, entry).job_id == attempt.id:  # Else its retry is there already.
             queue.join(attempt.first_id, entry, demand, now)
 
-    await _change(ctx, join)
+    await _change(ctx, keep)
 
 
 async def renew_reservation(ctx: Context, attempt: Attempt) -> None:
@@ -248,10 +272,29 @@ async def mark_submitted(ctx: Context, attempt: Attempt) -> None:
 
 async def leave_gate(ctx: Context, attempt: Attempt) -> None:
     """The reservation of a Job that still runs is left to expire."""
+    if attempt.sites and not attempt.job_uid:
+        await leave_place(ctx, attempt, *attempt.queue_keys[1:])
     with suppress(TaoError):
         entry = (await ctx.store.within(0).queue(ctx.now())).entries.get(attempt.first_id)
         if entry and entry.job_id in (attempt.id, attempt.retry_of) and (attempt.outcome or not entry.submitted):
             await _change(ctx, lambda queue, _: queue.leave(attempt.first_id, entry.job_id))
+
+
+async def leave_place(ctx: Context, attempt: Attempt, *keys: str) -> None:
+    await _change(ctx, lambda queue, _: [queue.leave(key, attempt.id) for key in keys])
+
+
+async def keep_only_own_place(ctx: Context, attempt: Attempt) -> None:
+    """For a job that has waited on several clusters. Its entry on the one that it got becomes an ordinary one."""
+
+    def settle(queue: GateQueue, _: float) -> None:
+        key = attempt.key_at(attempt.cluster.conn_id)
+        if _is_before_gate(attempt) and key in queue.entries and queue.entries[key].job_id == attempt.id:
+            queue.move(key, attempt.first_id)
+        for key in attempt.queue_keys[1:]:
+            queue.leave(key, attempt.id)
+
+    await ctx.store.update_queue(settle, ctx.now)
 
 
 async def _change(ctx: Context, change: Callable[[GateQueue, float], object]) -> None:
@@ -260,13 +303,20 @@ async def _change(ctx: Context, change: Callable[[GateQueue, float], object]) ->
         await ctx.store.within(_PLACING_SECONDS).update_queue(change, ctx.now)
 
 
-async def _join(ctx: Context, attempt: Attempt) -> QueueEntry:
+async def join(ctx: Context, attempt: Attempt, key: str = "") -> QueueEntry:
+    """`key` is for a job that waits on several clusters."""
     # A demand takes milliseconds of CPU. Behind thousands of them the gate could not renew its places in time.
-    with ctx.shared.use((_join, attempt.cluster), lambda: asyncio.Semaphore(2), lambda _: None) as turn:
+    with ctx.shared.use((join, attempt.cluster), lambda: asyncio.Semaphore(2), lambda _: None) as turn:
         async with turn:
             entry, demand = await _entry_of(ctx, attempt, await demand_of_attempt(ctx, attempt))
-    queue = await ctx.store.update_queue(lambda queue, now: queue.join(attempt.first_id, entry, demand, now), ctx.now)
-    return queue.entries[attempt.first_id]
+
+    def enter(queue: GateQueue, now: float) -> None:
+        kept = queue.entries.get(attempt.first_id)
+        if key and kept and kept.job_id == attempt.retry_of and kept.cluster == entry.cluster:
+            queue.leave(attempt.first_id, kept.job_id)  # That was kept for this one.
+        queue.join(key or attempt.first_id, entry, demand, now)
+
+    return (await ctx.store.update_queue(enter, ctx.now)).entries[key or attempt.first_id]
 
 
 async def _entry_of(ctx: Context, attempt: Attempt, demand: Demand) -> tuple[QueueEntry, Json]:
@@ -293,7 +343,7 @@ def _admissions(attempt: Attempt) -> int:
     return attempt.admission.lapsed_reservations + (attempt.admission.at is not None)
 
 
-async def _note_wait(ctx: Context, attempt: Attempt, reason: str) -> Attempt:
+async def note_wait(ctx: Context, attempt: Attempt, reason: str) -> Attempt:
     attempt = await ctx.store.update_attempt(attempt.id, Attempt.wait_at_gate, reason, ctx.now())
     if attempt.is_at_gate:
         metrics.count("attempts.waiting", reason=str(Reason.CAPACITY_GATE))

@@ -3,10 +3,12 @@
 import asyncio
 
 from tao_airflow.context import Context
+from tao_airflow.engine.job_secret import delete_secrets_at
 from tao_airflow.engine.opening import require_same_cluster
+from tao_airflow.engine.pulse import why_down
 from tao_airflow.engine.records import mark_for_notice, record_transition
-from tao_airflow.engine.submission import owned_objects_of
-from tao_airflow.errors import TaoError
+from tao_airflow.engine.submission import find_lost_job, owned_objects_of
+from tao_airflow.errors import TaoError, Unavailable
 from tao_airflow.pod.code import config_map_names
 from tao_airflow.state import labels
 from tao_airflow.state.attempt import Attempt, Phase
@@ -24,9 +26,15 @@ async def clean_up(ctx: Context, attempt: Attempt, log: LogFn = no_log, *, check
     await mark_for_notice(ctx, attempt)
     try:
         async with asyncio.timeout(_CLEANUP_SECONDS):
-            if check_cluster:
+            if attempt.is_given_up and (why := await why_down(ctx, attempt.cluster)):
+                raise Unavailable(why)
+            if check_cluster or attempt.is_given_up:
                 await require_same_cluster(ctx, attempt)
-            await _remove_objects(ctx, attempt)
+            if not attempt.is_unplaced:
+                await _remove_objects(ctx, await find_lost_job(ctx, attempt) if attempt.is_given_up else attempt)
+            others = [site for site in attempt.sites if attempt.is_unplaced or site.cluster != attempt.cluster]
+            unneeded = [site for site in others if not (attempt.retried_by and site.secret.name)]
+            await delete_secrets_at(ctx, unneeded, attempt.id)
     except (TaoError, TimeoutError) as error:
         why = str(error) or f"The cluster did not answer in {_CLEANUP_SECONDS:g} s."
         why = f"The clean-up of job {attempt.id} is left to the janitor, or to `tao-airflow gc`. {why}"
@@ -46,9 +54,9 @@ async def _remove_objects(ctx: Context, attempt: Attempt) -> None:
     if not attempt.submitted_at:  # Whoever made the Secret may have died before saving its name.
         objects.add(("Secret", secret_name(attempt.id)))
     if attempt.retried_by and (retry := await ctx.store.find_attempt(attempt.retried_by)):
-        objects.discard(("Secret", retry.secret.name))
+        objects.discard(("Secret", (retry.site(attempt.cluster.conn_id) if retry.sites else retry).secret.name))
     requests = [_delete(ctx, attempt, kind, name) for kind, name in sorted(objects)]
-    if attempt.cleanup.job_left:
+    if attempt.cleanup.job_left and attempt.job_uid:
         requests.append(api.delete("Job", attempt.namespace, attempt.id, uid=attempt.job_uid))
     elif attempt.job_uid:
         ttl = {"spec": {"ttlSecondsAfterFinished": attempt.job_field("ttl_seconds_after_finished")}}

@@ -44,6 +44,8 @@ class Contact:
 
 async def is_cluster_gone(ctx: Context, attempt: Attempt, *, force: bool) -> bool:
     """For a stop. Only with `force` may the job's cluster be missing; without it that is an error."""
+    if attempt.is_unplaced:
+        return False
     try:
         await ctx.clusters[attempt.cluster].ping()
         await require_same_cluster(ctx, attempt)

@@ -1,7 +1,7 @@
 """From an open record to a Job: staging, the gate, the probe, the Secret, and the submit."""
 
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from functools import partial
 from typing import TypeVar
 
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from tao_airflow.context import Context
 from tao_airflow.engine import admitting
 from tao_airflow.engine.admitting import Passage
+from tao_airflow.engine.clusters import choosing
 from tao_airflow.engine.helper_jobs.nccl_probe import probe_nccl
 from tao_airflow.engine.helper_jobs.staging import needs_writing, stage_inputs, write_code
 from tao_airflow.engine.job_secret import create_secret, renew_secret
@@ -43,6 +44,8 @@ def is_unprobed(attempt: Attempt) -> bool:
 
 
 def needs_helpers(attempt: Attempt) -> bool:
+    if attempt.is_unplaced:
+        return any(needs_helpers(attempt.at(site)) for site in attempt.sites)
     return is_unstaged(attempt) or is_unprobed(attempt)
 
 
@@ -55,7 +58,9 @@ async def current_attempt(ctx: Context, job_id: str) -> Attempt:
 
 
 async def stage(ctx: Context, attempt: Attempt, log: LogFn) -> Attempt:
-    """It needs no GPU, and so comes before the gate."""
+    """It needs no GPU, and so comes before the gate. But it does need a cluster."""
+    if attempt.is_unplaced:
+        return attempt
     async with abort_on_refusal(partial(stop_job, ctx, attempt.id)):
         if is_unstaged(attempt) and _lacks_inputs(attempt):
             result = await stage_inputs(ctx, attempt, job_of(attempt), log)
@@ -71,7 +76,7 @@ async def _pass_gate(ctx: Context, attempt: Attempt, log: LogFn, until: Callable
     """Ends the job if it can never fit, or has waited too long."""
     async with (
         abort_on_refusal(partial(stop_job, ctx, attempt.id)),
-        aclosing(admitting.passages(ctx, attempt, log)) as passages,
+        aclosing(choosing.passages(ctx, attempt, log)) as passages,
     ):
         while not until(passage := await anext(passages)):
             pass
@@ -90,7 +95,16 @@ async def wait_at_gate(ctx: Context, job_id: str, log: LogFn) -> Attempt:
 
 async def run_prerequisites(ctx: Context, job_id: str, log: LogFn) -> Attempt:
     """Stages the inputs, waits at the gate and probes NCCL. Where one fails, the job ends with its reason."""
-    await stage(ctx, await ctx.store.latest_attempt(job_id), log)
+    if (attempt := await ctx.store.latest_attempt(job_id)).is_unplaced:
+        attempt = await wait_at_gate(ctx, job_id, log)
+    if attempt.sites and needs_helpers(attempt):
+        attempt = await ensure_secret(ctx, attempt.id)
+    # The GPUs that decided on its cluster are kept through a mere check of its data, but not through a download.
+    is_brief = attempt.sites and not any(map(job_of(attempt).mount_of, attempt.job.get("inputs", ())))
+    if attempt.sites and not is_brief and is_unstaged(attempt):
+        await admitting.leave_gate(ctx, attempt)
+    async with admitting.keeping_reservation(ctx, attempt) if is_brief else nullcontext():
+        await stage(ctx, attempt, log)
     if not is_unprobed(attempt := await wait_at_gate(ctx, job_id, log)):
         return attempt
     async with abort_on_refusal(partial(stop_job, ctx, job_id)), admitting.keeping_reservation(ctx, attempt):

@@ -9,23 +9,42 @@ from msgspec.structs import replace
 
 from tao_airflow.context import Context
 from tao_airflow.engine.planning import Plan
+from tao_airflow.engine.pulse import why_down
 from tao_airflow.engine.records import mark_for_notice, new_record, record_transition
-from tao_airflow.errors import WrongCluster
+from tao_airflow.errors import Refused, WrongCluster
 from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.client import ApiError
 from tao_airflow.loading.shipping.archive import pack
 from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
-from tao_airflow.state.attempt import Attempt, ClusterRef, Role, TaskRef
+from tao_airflow.state.attempt import Attempt, ClusterRef, Role, TaskRef, describe_sites
 from tao_airflow.state.attempt_parts import SecretFacts
+from tao_airflow.state.fingerprints import fingerprint_of, marks_of
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.sweep import Sweep
 
 
 async def refuse_never(ctx: Context, plan: Plan) -> CapacityVerdict:
     """By the nodes and quotas alone, which are quick to list."""
+    if plan.sites:
+        return await _refuse_never_anywhere(ctx, plan)
     demand = await asyncio.to_thread(plan.demand, ctx.settings)
     return verdicts.refuse_never(await verdicts.current_verdict(ctx, plan.cluster, demand, with_pods=False))
+
+
+async def _refuse_never_anywhere(ctx: Context, plan: Plan) -> CapacityVerdict:
+    refusals = []
+    for site in plan.sites:
+        why = site.note if site.is_refused else ""
+        if not site.is_refused and not site.note and not await why_down(ctx, site.cluster):
+            try:
+                await refuse_never(ctx, plan.at(site))
+            except Refused as error:
+                why = str(error)
+        if not why:
+            return CapacityVerdict("unknown", "The job waits at all its clusters once it has a record.")
+        refusals.append(replace(site, note=why))
+    raise Refused(f"None of the job's clusters can take it. {describe_sites(refusals)}")
 
 
 def left_to_queue(job: TaoJob, capacity: CapacityVerdict) -> CapacityVerdict:
@@ -47,8 +66,9 @@ async def open_attempt(
 ) -> Attempt:
     """Refuses what can never fit. The same `key` opens the same record."""
     await refuse_never(ctx, plan)
-    fingerprint = await cluster_fingerprint(ctx, plan.cluster, plan.namespace)
-    await ctx.store.add_known_namespace(plan.cluster, plan.namespace)
+    fingerprint = [] if plan.sites else await cluster_fingerprint(ctx, plan.cluster, plan.namespace)
+    for place in plan.sites or (plan,):
+        await ctx.store.add_known_namespace(place.cluster, place.namespace)
     if plan.job.code and not plan.code:
         code, archive = await asyncio.to_thread(pack, plan.job.code, plan.job.allow_literals)
         plan = dataclasses.replace(plan, code=code, archive=archive)
@@ -92,19 +112,25 @@ async def reserve_id(ctx: Context, draft: Callable[[int], Attempt]) -> Attempt:
 
 
 async def cluster_fingerprint(ctx: Context, cluster: ClusterRef, namespace: str) -> list[str]:
-    """The address, and the namespace's UID if that may be read. It is empty if there is no such namespace."""
-    api = ctx.clusters[cluster]
-    fingerprint = [(await api.client.credentials()).server]
+    return (await _identify(ctx, cluster, namespace))[0]
+
+
+async def _identify(ctx: Context, cluster: ClusterRef, namespace: str) -> tuple[list[str], bool]:
+    """Its fingerprint, and whether the namespace may be read."""
+    api, found, is_readable = ctx.clusters[cluster], None, False
+    credentials = await api.client.credentials()
     with suppress(ApiError):
-        found = await api.get("Namespace", None, namespace)
-        fingerprint.append(found["metadata"]["uid"] if found else "")
-    return fingerprint
+        found, is_readable = await api.get("Namespace", None, namespace), True
+    uid = found["metadata"]["uid"] if found else ""
+    return fingerprint_of(credentials.server, credentials.authority, namespace, uid), is_readable
 
 
 async def require_same_cluster(ctx: Context, attempt: Attempt | Sweep) -> None:
     """A Job is absent from every other cluster, which must not be taken for its end. Many clusters share an address."""
-    here, there = await cluster_fingerprint(ctx, attempt.cluster, attempt.namespace), attempt.cluster_fingerprint
-    by_uid = len(here) == len(there) == 2 and bool(there[1])
+    if attempt.is_unplaced:
+        return
+    (here, is_readable), there = await _identify(ctx, attempt.cluster, attempt.namespace), attempt.cluster_fingerprint
+    by_uid = is_readable and bool(marks_of(there).uid)
     if not there or here[by_uid] == there[by_uid]:
         return
     where = here[0] if here[0] != there[0] else f"a cluster at that address without its namespace {attempt.namespace}"

@@ -3,10 +3,13 @@
 import asyncio
 import os
 import posixpath
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from tao_airflow.context import Context
+from tao_airflow.engine.data_home import earlier_on_volume, has_claims
+from tao_airflow.engine.pulse import why_down
 from tao_airflow.errors import InvalidInput, Unavailable
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.model import TaoJob
@@ -14,6 +17,7 @@ from tao_airflow.job.parts import Queue
 from tao_airflow.job.requester import DEFAULT_TEAM, Requester, local_user
 from tao_airflow.job.teams import within_limits
 from tao_airflow.kube.client import ApiError
+from tao_airflow.loading.connection_defaults import with_connection_defaults, with_connection_prices
 from tao_airflow.loading.teams import load_teams
 from tao_airflow.pod.facts import kueue_queue_of
 from tao_airflow.pod.launchers import has_mpi_peers
@@ -21,10 +25,13 @@ from tao_airflow.pod.manifests import Manifests, render_manifests
 from tao_airflow.scheduling.capacity.demand import Demand, demand_of
 from tao_airflow.scheduling.capacity.node_versions import MinimumVersions, minimums_for
 from tao_airflow.settings import Settings
-from tao_airflow.state.attempt import Attempt, ClusterRef, Code
+from tao_airflow.state.attempt import Attempt, ClusterRef, Code, Site
 from tao_airflow.state.attempt_parts import EarlierAttempts, SecretFacts
 from tao_airflow.state.ids import derive_id, secret_name
-from tao_airflow.state.stored_job import resolved_fields
+from tao_airflow.state.stored_job import read_stored_job, resolved_fields
+
+# The record, the queue and the results' folder have these before the job has a cluster.
+_SAME_EVERYWHERE = ("results_root", "results_dir", "team", "priority", "infra_retries", "queue_timeout")
 
 
 @dataclass(frozen=True)
@@ -39,12 +46,17 @@ class Plan:
     user: str | None = None
     team: str = DEFAULT_TEAM
     is_held_to_all_nodes: bool = False
+    sites: tuple[Site, ...] = ()  # If it has several clusters. The other fields are then those of the first.
 
     def __post_init__(self) -> None:
         """Pods do not share results in a bucket, so an elastic job would start over whenever its workers restart."""
         if self.job.is_elastic and self.job.results_cloud:
             object.__setattr__(self, "job", self.job.model_copy(update={"min_nodes": None}))
             object.__setattr__(self, "is_held_to_all_nodes", True)
+
+    def at(self, site: Site) -> "Plan":
+        job = read_stored_job(site.fields_of(resolved_fields(self.job)))
+        return replace(self, job=job, cluster=site.cluster, namespace=site.namespace, sites=())
 
     def first_attempt(self, key: str, collisions: int = 0, requested_at: float = 0.0) -> Attempt:
         job_id = derive_id(self.job.title, key, collisions)
@@ -62,6 +74,8 @@ class Plan:
             earlier=EarlierAttempts(diverged_checkpoints=list(self.diverged_checkpoints)),
             runs_once=not self.job.infra_retries,
             cluster=self.cluster,
+            sites=list(self.sites),
+            is_unplaced=bool(self.sites),
             requested_at=requested_at,
             waiting_since=requested_at,
         )
@@ -90,17 +104,88 @@ class Plan:
 
 
 async def plan_job(ctx: Context, job: TaoJob, conn_id: str, requester: Requester | None = None) -> Plan:
+    """On the job's `clusters`, or else on `conn_id`."""
     _refuse_results_in_store(ctx, job)
-    cluster, namespace = await default_target(ctx, conn_id)
-    return await checked_plan(ctx, Plan(job, cluster, job.namespace or namespace), requester)
+    plans, unusable = await plans_on(ctx, job, job.clusters or [conn_id])
+    if any(plan.job.mounts for plan in plans) and (home := await _home_of_data(ctx, job, plans, unusable)):
+        return await checked_plan(ctx, home, requester)
+    return await joined_plan(ctx, plans, unusable, requester)
 
 
-async def checked_plan(ctx: Context, planned: Plan, requester: Requester | None = None) -> Plan:
+async def plans_on(ctx: Context, job: TaoJob, conn_ids: list[str]) -> tuple[list[Plan], dict[str, str]]:
+    """A plan for each Connection, and why the credentials of some cannot be had here."""
+    plans, unusable = [], {}
+    for conn_id in conn_ids:
+        cluster = ClusterRef(conn_id, ctx.settings.context)
+        try:
+            found = await ctx.clusters[cluster].client.credentials()
+        except Unavailable as error:
+            if len(unusable) + 1 == len(conn_ids):
+                raise
+            plans.append(Plan(job, cluster, job.namespace or ctx.settings.namespace))
+            unusable[conn_id] = str(error)
+            continue
+        with_connection_prices({}, conn_id, found.prices)  # A mistake in them is refused now.
+        general = ctx.settings.job_defaults
+        there = await asyncio.to_thread(with_connection_defaults, job, conn_id, found.job_defaults, general)
+        plans.append(Plan(there, cluster, there.namespace or found.namespace or ctx.settings.namespace))
+    return plans, unusable
+
+
+async def _home_of_data(ctx: Context, job: TaoJob, plans: list[Plan], unusable: Mapping[str, str]) -> Plan | None:
+    """The one cluster on which a job with volumes may run. Those that a Connection gives it bind it to none."""
+    is_free = len(plans) > 1 or (not job.clusters and plans[0].cluster.conn_id == ClusterRef().conn_id)
+    if is_free and (earlier := await earlier_on_volume(ctx, job)):
+        name = earlier.cluster.conn_id
+        if name in job.clusters or (not job.clusters and earlier.job.get("clusters")):
+            return (await plans_on(ctx, job, [name]))[0][0]
+    if len(plans) == 1 or not job.mounts:
+        return None
+    for plan in plans:
+        claims = (await asyncio.to_thread(plan.demand, ctx.settings)).claims
+        if plan.cluster.conn_id in unusable:
+            raise Unavailable(unusable[plan.cluster.conn_id])
+        if await has_claims(ctx, plan.cluster, plan.namespace, claims):
+            return plan
+    return plans[0]  # Preflight names the claim.
+
+
+async def joined_plan(
+    ctx: Context, plans: list[Plan], unusable: Mapping[str, str], requester: Requester | None = None
+) -> Plan:
+    """One that waits at the clusters of all."""
+    if len(plans) == 1:
+        return await checked_plan(ctx, plans[0], requester)
+
+    async def check(plan: Plan) -> tuple[Plan, str]:
+        why = unusable.get(plan.cluster.conn_id) or await why_down(ctx, plan.cluster)
+        return await checked_plan(ctx, plan, requester, is_down=bool(why)), why and f"It is down. {why}"
+
+    checked = await asyncio.gather(*map(check, plans))
+    jobs = [resolved_fields(plan.job) for plan, _ in checked]
+    differing = {key for job in jobs for key in job if any(other.get(key) != job[key] for other in jobs)}
+    if key := next((key for key in _SAME_EVERYWHERE if key in differing), None):
+        raise InvalidInput(
+            f"The job_defaults of the Connections {', '.join(plan.cluster.conn_id for plan in plans)} differ in {key}, "
+            f"which must be the same on all of a job's clusters. Give the job its own {key}."
+        )
+    keys = sorted(differing | {"queue"})  # Kueue may give it one as it is submitted.
+    sites = []
+    for (plan, why), job in zip(checked, jobs, strict=True):
+        own = {key: job.get(key) for key in keys}
+        # Without its credentials it is not known what a Connection would add to the job.
+        sites.append(Site(plan.cluster, plan.namespace, own, is_refused=plan.cluster.conn_id in unusable, note=why))
+    return replace(checked[0][0], sites=tuple(sites))
+
+
+async def checked_plan(
+    ctx: Context, planned: Plan, requester: Requester | None = None, *, is_down: bool = False
+) -> Plan:
     """With its team, and the queue that Kueue would give it. By default it is for this process's user."""
     _refuse_results_in_store(ctx, planned.job)
     planned = await asyncio.to_thread(planned.asked_by, requester or local_user(), ctx.settings)
     await asyncio.to_thread(planned.preview, ctx.settings)  # Whatever cannot be rendered is refused now.
-    if queue := kueue_queue_of(await as_kueue_takes_it(ctx, planned)):
+    if not is_down and (queue := kueue_queue_of(await as_kueue_takes_it(ctx, planned))):
         return replace(planned, job=planned.job.model_copy(update={"queue": Queue(kueue=queue)}))
     return planned
 

@@ -5,10 +5,11 @@ from contextlib import suppress
 
 from tao_airflow.context import Context
 from tao_airflow.errors import TaoError
+from tao_airflow.loading.connection_defaults import with_connection_prices
 from tao_airflow.loading.prices import load_prices
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.feed import capacity_feed
-from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.attempt import Attempt, ClusterRef
 from tao_airflow.state.updates import LogFn, no_log
 from tao_airflow.state.usage import Rate
 from tao_airflow.training.usage import nodes_of, rates_of, tells_products_apart
@@ -21,10 +22,18 @@ async def current_prices(ctx: Context, log: LogFn = no_log) -> dict[str, float]:
 
 
 async def find_rates(ctx: Context, attempt: Attempt) -> dict[str, Rate]:
-    prices = await current_prices(ctx) if attempt.job_field("gpu_count") else {}
+    prices = await _prices_on(ctx, attempt.cluster) if attempt.job_field("gpu_count") else {}
     named = {node for node, rate in attempt.rates.items() if rate.product}
     is_open = tells_products_apart(prices) and nodes_of(attempt) - named - {""}
     return rates_of(attempt, await _products(ctx, attempt) if is_open else {}, prices)
+
+
+async def _prices_on(ctx: Context, cluster: ClusterRef) -> dict[str, float]:
+    """None are better than those of another cluster."""
+    with suppress(TaoError):
+        given = (await ctx.clusters[cluster].client.credentials()).prices
+        return with_connection_prices(await current_prices(ctx), cluster.conn_id, given)
+    return {}
 
 
 async def _products(ctx: Context, attempt: Attempt) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Stops the jobs that have borrowed a team's GPUs, when a job of that team needs them."""
 
 import asyncio
+from collections import defaultdict
 from contextlib import suppress
 
 from tao_airflow.context import Context
@@ -11,6 +12,7 @@ from tao_airflow.retrying import monotonic
 from tao_airflow.scheduling.admission.borrowers import borrowers_of, choose_victims
 from tao_airflow.scheduling.admission.rounds import ClusterState, round_of
 from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.fingerprints import is_same_cluster
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.queue import GateQueue
 from tao_airflow.state.reasons import Reason
@@ -26,19 +28,21 @@ class Reclaimer:
 
     def __init__(self, ctx: Context, log: LogFn) -> None:
         self._ctx, self._log = ctx, log
-        self._next_look = monotonic()
+        self._next_look = defaultdict[str, float](float)
+        self._key: str | None = None
         self._stopped: set[str] = set()
         self._out_of_reach: set[str] = set()
 
-    async def reclaim(self, attempt: Attempt, cluster: ClusterState) -> None:
+    async def reclaim(self, attempt: Attempt, cluster: ClusterState, key: str) -> None:
+        """A job that waits on several clusters stops others on only one of them."""
         ctx = self._ctx
-        if monotonic() < self._next_look:
+        if monotonic() < self._next_look[key] or self._key not in (None, key):
             return
         queue = await ctx.store.queue(ctx.now())
         if not (this := await asyncio.to_thread(round_of, queue, cluster, ctx.now())):
             return
         borrowers = [each for each in borrowers_of(queue, this, ctx.now()) if each not in self._out_of_reach]
-        self._next_look = monotonic() + max(_LOOK_SECONDS, _SECONDS_PER_BORROWER * len(borrowers[:_MAX_BORROWERS]))
+        self._next_look[key] = monotonic() + max(_LOOK_SECONDS, _SECONDS_PER_BORROWER * len(borrowers[:_MAX_BORROWERS]))
         losses = {
             job_id: seconds * queue.holdings[job_id].gpus
             for job_id in borrowers[:_MAX_BORROWERS]
@@ -47,7 +51,8 @@ class Reclaimer:
 
         def choose(queue: GateQueue, now: float) -> None:
             this = round_of(queue, cluster, now)
-            for victim in choose_victims(queue, this, attempt.first_id, losses, now) if this else ():
+            for victim in choose_victims(queue, this, key, losses, now) if this and self._key in (None, key) else ():
+                self._key = key
                 queue.holdings[victim].yields_to = f"job {attempt.id} of team {attempt.team}"
 
         if losses:
@@ -71,7 +76,8 @@ class Reclaimer:
         message = f"It had borrowed its GPUs, and gave them back for the guarantee of {for_whom}."
         fix = "Nothing: it resumes when GPUs are free, and has spent no retry."
         outcome = Outcome("ERROR", Reason.PREEMPTED, message, fix, "ERR_INFRA", retriable=True)
-        for cluster in dict.fromkeys((claimant.cluster, victim.cluster)):
+        is_here = is_same_cluster(claimant.cluster_fingerprint, victim.cluster_fingerprint)
+        for cluster in dict.fromkeys((claimant.cluster if is_here else victim.cluster, victim.cluster)):
             try:
                 if await stop_in_cluster(ctx.clusters[cluster], victim.namespace, job_id, outcome, exact=True):
                     self._log(f"Stopping job {job_id} of team {victim.team}, which has borrowed GPUs, for {for_whom}.")

@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import suppress
-from functools import partial
 
 from tao_airflow.context import Context
 from tao_airflow.errors import DamagedFile, InvalidInput, TaoError
@@ -40,7 +39,11 @@ async def record_transition(
     if attempt.role == Role.JOB:
         transition = Transition(timestamp(ctx.now()), state, scrub(message), ctx.source)
         backend_ref = attempt.backend_ref if attempt.job_uid else None
-        add = partial(Record.add_transition, change=transition, err_class=err_class, backend_ref=backend_ref)
+
+        def add(record: Record) -> None:
+            record.image = attempt.job["image"] if attempt.sites else record.image  # It may differ by cluster.
+            record.add_transition(transition, err_class=err_class, backend_ref=backend_ref)
+
         try:
             await ctx.store.update_record(attempt.id, add)
         except (DamagedFile, InvalidInput):  # The attempt holds all of it but the history.

@@ -8,8 +8,9 @@ from typing import Any
 
 from tao_airflow.context import Context
 from tao_airflow.engine.diverging import spoiled_checkpoints
-from tao_airflow.engine.planning import Plan, checked_plan
+from tao_airflow.engine.planning import Plan, joined_plan, plans_on
 from tao_airflow.errors import InvalidInput, Refused
+from tao_airflow.job.clouds import in_bucket
 from tao_airflow.job.documents.nested import to_plain
 from tao_airflow.job.documents.pointers import steps
 from tao_airflow.job.model import TaoJob
@@ -30,16 +31,40 @@ async def plan_rerun(ctx: Context, job_id: str, changes: Mapping[str, Any], *, r
         raise Refused(f"Job {old.id} cannot be resumed, since {why}. Without --resume it runs in a folder of its own.")
     if resume and changes.keys() & _PLACES:
         raise InvalidInput("--resume goes on in the job's own results, so their place cannot be changed.")
-    fields = changed(_fields_of(old, resume=resume, keeps_place=not changes.keys() & _PLACES), changes)
-    job = load_job(fields, base=Path.cwd())
-    has_new_code = any(steps(path)[0] == "code" for path in changes)
-    plan = Plan(job, old.cluster, job.namespace or old.namespace, None if has_new_code else old.code)
+    plans, unusable = await _plans_of(ctx, old, changes, resume=resume)
+    plan = await joined_plan(ctx, plans, unusable)
+    job, has_new_code = plan.job, any(steps(path)[0] == "code" for path in changes)
+    plan = replace(plan, code=None if has_new_code else old.code)
     if plan.code:
         plan = replace(plan, archive=await ctx.store.call(ctx.store.blocking.code.read, plan.code))
     if resume:
         spoiled = spoiled_checkpoints(old, await ctx.store.progress(old.id)) if job.on_divergence == "fail" else []
         plan = replace(plan, resumes=old.training_id, diverged_checkpoints=tuple(spoiled))
-    return await checked_plan(ctx, plan)
+    return plan
+
+
+async def _plans_of(
+    ctx: Context, old: Attempt, changes: Mapping[str, Any], *, resume: bool
+) -> tuple[list[Plan], dict[str, str]]:
+    """On its own cluster, unless its results are in a bucket or `changes` names others."""
+
+    def plan_of(there: Attempt) -> Plan:
+        fields = changed(_fields_of(there, resume=resume, keeps_place=not changes.keys() & _PLACES), changes)
+        job = load_job(fields, base=Path.cwd())
+        return Plan(job, there.cluster, job.namespace or there.namespace)
+
+    own, is_moved = plan_of(old), any(steps(path)[0] == "clusters" for path in changes)
+    if not own.job.clusters or not (is_moved or old.may_move or old.is_unplaced):
+        return [own], {}
+    if resume and not in_bucket(old.results_dir):
+        if old.cluster.conn_id in own.job.clusters:
+            return [own], {}
+        raise InvalidInput(
+            f"The results of job {old.id} are on a volume of {old.cluster.conn_id}, so it resumes there."
+        )
+    known = {site.name: plan_of(old.at(site)) for site in old.sites} | {old.cluster.conn_id: own}
+    plans, unusable = await plans_on(ctx, own.job, own.job.clusters)
+    return [known.get(plan.cluster.conn_id, plan) for plan in plans], unusable
 
 
 def _fields_of(old: Attempt, *, resume: bool, keeps_place: bool) -> dict[str, Any]:

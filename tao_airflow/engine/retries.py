@@ -34,11 +34,15 @@ async def open_retry(ctx: Context, old: Attempt, retry: Retry) -> Attempt:
     history = await ctx.store.progress(old.id)
     draft = _draft(old, retry, history, ctx.now())
     draft.secret = await secret_for_retry(ctx, old)
+    if old.sites:
+        here = replace(old.site(old.cluster.conn_id).with_job(draft.job), secret=draft.secret)
+        draft.sites = [replace(here if each.name == here.name else each, has_unsure_secret=False) for each in old.sites]
+        draft.is_unplaced = old.may_move
     # The watcher has seen the old pods end. Their Job would only hold the quota.
-    if old.job_uid:
+    if old.job_uid and not old.is_given_up:
         with suppress(ApiError):
             await ctx.clusters[old.cluster].delete("Job", old.namespace, old.id, uid=old.job_uid)
-    if retry.avoid_nodes:
+    if retry.avoid_nodes and not old.is_given_up:
         demand = await demand_of_attempt(ctx, draft)
         capacity = await verdicts.current_verdict(ctx, old.cluster, demand, with_pods=False)
         draft.avoidance = replace(draft.avoidance, must_avoid_own=capacity.verdict != "never")

@@ -45,6 +45,7 @@ async def demand_of_attempt(ctx: Context, attempt: Attempt) -> Demand:
 async def create_job(ctx: Context, attempt: Attempt) -> Attempt:
     if attempt.phase != Phase.OPEN:
         return attempt
+    assert not attempt.is_unplaced
     api, manifests = ctx.clusters[attempt.cluster], await manifests_of(ctx, attempt)
     if not attempt.job_uid:
         lint_manifest(manifests.job, job_of(attempt))
@@ -108,7 +109,9 @@ async def _accepted_job(ctx: Context, attempt: Attempt, job: Json) -> tuple[Json
 
 async def find_lost_job(ctx: Context, attempt: Attempt) -> Attempt:
     """Finds the Job of a submit whose reply, or whose process, was lost. A known UID is never replaced."""
-    found = None if attempt.job_uid else await ctx.clusters[attempt.cluster].get("Job", attempt.namespace, attempt.id)
+    if attempt.job_uid or attempt.is_unplaced:
+        return attempt
+    found = await ctx.clusters[attempt.cluster].get("Job", attempt.namespace, attempt.id)
     own_labels = found["metadata"].get("labels", {}) if found else {}
     if found and (own_labels.get(labels.STORE), own_labels.get(labels.JOB_ID)) == (
         await ctx.store.identity(),

@@ -45,8 +45,9 @@ _DISRUPTIONS = (Reason.EVICTED, Reason.PREEMPTED, Reason.POD_DELETED)
 
 async def watch_to_end(ctx: Context, attempt: Attempt, log: LogFn, output: LogFn | None) -> tuple[Attempt, set[str]]:
     """Returns once it has an outcome and no pod runs, with the streams read to their end."""
-    attempt = await _wait_for_submit(ctx, attempt, log)
-    if not attempt.job_uid or attempt.phase >= Phase.FINALIZED:
+    if not attempt.is_given_up:
+        attempt = await _wait_for_submit(ctx, attempt, log)
+    if not attempt.job_uid or attempt.is_given_up or attempt.phase >= Phase.FINALIZED:
         return attempt, set()
     try:
         if attempt.outcome:  # Its Job would be absent from any other cluster.

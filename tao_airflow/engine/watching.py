@@ -36,17 +36,19 @@ async def watch_attempt(ctx: Context, attempt: Attempt, log: LogFn = no_log, out
     was_finalized = attempt.phase >= Phase.FINALIZED
     if not was_finalized:
         archive = await check_archive(ctx, attempt, drained)
-        if _is_retried_whatever_its_log(attempt):  # Filling the gaps takes a pod, and can wait until the retry runs.
+        # Filling the gaps takes a pod, and can wait until the retry runs.
+        if _is_retried_whatever_its_log(attempt) and not attempt.is_given_up:
             archive = replace(archive, copies_unread=has_gaps(attempt, archive))
-        else:
+        elif not attempt.is_given_up:
             archive = await fill_gaps(ctx, attempt, archive, log)
         attempt = await finalize(ctx, attempt, archive, log)
     attempt = await try_record_usage(ctx, attempt, log)  # The gate counts its hours until it leaves.
     if attempt.phase < Phase.CLEANED_UP:
-        await remove_readers(ctx, attempt)
+        if not attempt.is_given_up:
+            await remove_readers(ctx, attempt)
         await release_gpus(ctx, attempt)
     retry = plan_retry(attempt)
-    if not retry or retry.backoff_seconds:
+    if not retry or retry.backoff_seconds or attempt.is_given_up:
         await leave_gate(ctx, attempt)
     # Before the clean-up, so that the job is never without an attempt that others would find and take over.
     if retry and not attempt.retried_by:

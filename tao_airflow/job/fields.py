@@ -51,6 +51,16 @@ def _check_supporting_files(files: dict[str, str]) -> dict[str, str]:
     return files
 
 
+def _read_names(names: Any) -> Any:
+    return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
+
+
+def _check_clusters(conn_ids: list[str]) -> list[str]:
+    if not all(conn_ids) or len(set(conn_ids)) < len(conn_ids):
+        raise ValueError("must name Kubernetes Connections, each once, as in [on_prem, burst].")
+    return conn_ids
+
+
 class JobFields(StrictModel):
     image: field_types.Image = ""
     command: field_types.Command = ""
@@ -105,6 +115,9 @@ class JobFields(StrictModel):
     allow_literals: list[field_types.Line] = Field(default_factory=list)
 
     team: field_types.ShortLine | None = None
+    clusters: Annotated[list[field_types.Line], BeforeValidator(_read_names), AfterValidator(_check_clusters)] = Field(
+        default_factory=list
+    )
     namespace: field_types.Namespace | None = None
     image_pull_secret: field_types.ObjectName | None = None
     node_selector: dict[field_types.LabelKey, field_types.LabelValue] = Field(default_factory=dict)

@@ -4,6 +4,7 @@ The provider's hook is not used: importing it costs every task more than a secon
 in a process-wide default.
 """
 
+import hashlib
 import os
 import socket
 import ssl
@@ -64,6 +65,9 @@ class Credentials:
         self.server_name: str | None = getattr(self._configuration, "tls_server_name", None)
         self.proxy = proxy_for(self.server, context.cluster.get("proxy-url") if context else None, os.environ)
         self.namespace: str | None = fields.get("namespace")
+        self.job_defaults: object = fields.get("job_defaults")
+        self.prices: object = fields.get("prices")
+        self.authority = _authority(self.server, self.tls) if self._configuration.ssl_ca_cert else ""
         self.context_namespace = context.namespace if context else None
         self._impersonation = context.impersonation if context else []
 
@@ -135,3 +139,9 @@ def _tls_context(configuration: Any) -> ssl.SSLContext:
     if configuration.cert_file:
         context.load_cert_chain(configuration.cert_file, configuration.key_file)
     return context
+
+
+def _authority(server: str, tls: ssl.SSLContext) -> str:
+    """Tells apart the clusters at one address, which each have a certificate authority of their own."""
+    certificates = sorted(tls.get_ca_certs(binary_form=True))
+    return hashlib.sha256(b"".join([server.encode(), *certificates])).hexdigest()[:16] if certificates else ""

@@ -39,7 +39,7 @@ class TaoJobOperator(JobSpecOperator):
             return await steps.job.watch(job_id)
         plan = await self._plan(steps)
         with steps.checks.sharing_view(plan):
-            await steps.checks.preflight(plan)
+            plan = await steps.checks.preflight(plan)
             job_id = await steps.job.open_record(
                 plan, self.task_id if self.cancel_on_kill else None, after_preflight=True
             )

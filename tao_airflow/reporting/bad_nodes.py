@@ -12,11 +12,12 @@ async def list_blamed(store: AsyncStore, now: float) -> list[dict[str, Any]]:
     """`avoided` is false for a node beyond the share of a cluster that may be avoided."""
     blames, by_node = await store.blames(now), defaultdict(list)
     for blame in blames.blames:
-        by_node[blame.cluster[0] if blame.cluster else "", blame.node].append(blame)
+        first = next((each for each in blames.blames if each.is_on(blame.cluster)), blame)
+        by_node[tuple(first.cluster or [""]), blame.node].append(blame)
     return [
         {
             "node": node,
-            "cluster": cluster,
+            "cluster": cluster[0],
             "avoided": node in blames.avoided(own[-1].cluster),
             "until": timestamp(max(each.until for each in own)),
             "evidence": [

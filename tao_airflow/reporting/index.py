@@ -56,6 +56,7 @@ class IndexEntry(msgspec.Struct, array_like=True):
     findings: tuple[str, ...] = ()
     owner: str | None = None
     team: str | None = None
+    conn_id: str | None = None
     final: bool = False
     # The rest is kept only until the entry is final.
     message: str = ""
@@ -94,7 +95,7 @@ def entry_of(store: Store, job_id: str, now: float, holders: Holders) -> IndexEn
     entry.name, entry.tags, entry.step = summary["name"], summary["tags"], counts.get("step")
     entry.metric = main_metric(ranked_by(attempt.job), summary["metrics"])
     entry.value = summary["metrics"].get(entry.metric)
-    entry.owner, entry.team = attempt.user, attempt.team
+    entry.owner, entry.team, entry.conn_id = attempt.user, attempt.team, summary["cluster"]
     entry.gpu_hours = summary["attempt_gpu_hours"]
     entry.running_seconds, entry.ended_at = summary["seconds"]["running"], attempt.ended_at
     entry.num_nodes, entry.gpu_count, entry.attempt = summary["num_nodes"], summary["gpu_count"], attempt.number
@@ -108,7 +109,8 @@ def entry_of(store: Store, job_id: str, now: float, holders: Holders) -> IndexEn
         entry.findings = tuple(dict.fromkeys(each.kind for each in use.findings))
         entry.working_gpus = None if attempt.outcome or attempt.wait else use.working
     if not entry.final:
-        entry.message, entry.helpers, entry.cluster = summary["message"], tuple(attempt.helpers), attempt.cluster
+        entry.message, entry.helpers = summary["message"], tuple(attempt.helpers)
+        entry.cluster = None if attempt.is_unplaced else attempt.cluster
         entry.lease_id = attempt.first_id if not attempt.outcome and is_unwatched(attempt, {}, now) else None
         entry.avoiding = attempt.avoidance.note
     return entry

@@ -61,7 +61,7 @@ def place_in_queue(attempt: Attempt, waiting: Waiting) -> dict[str, Any]:
         return {}
     position, entry = waiting[attempt.id]
     place = {"position": position, "likely_start": entry.likely_start and timestamp(entry.likely_start)}
-    if attempt.job_uid:
+    if attempt.job_uid or attempt.is_unplaced:
         return place
     return place | {"reason": str(Reason.CAPACITY_GATE), "message": entry.why + attempt.avoidance.note}
 
@@ -109,6 +109,8 @@ def summarise(
         "tags": attempt.job.get("tags", {}) if attempt else {},
         "owner": attempt and attempt.user,
         "team": attempt and attempt.team,
+        "cluster": attempt.cluster.conn_id if attempt and not attempt.is_unplaced else None,
+        "passed_over": {site.name: site.note for site in attempt.sites if site.note} if attempt else {},
         "state": record.state,
         "err_class": record.err_class,
         "reason": str(cause.reason) if cause else None,

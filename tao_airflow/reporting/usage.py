@@ -1,4 +1,4 @@
-"""GPU-hours, idle GPU-hours and cost within a period, by team, owner, DAG or tag."""
+"""GPU-hours, idle GPU-hours and cost within a period, by team, owner, DAG, cluster or tag."""
 
 import asyncio
 import math
@@ -18,7 +18,7 @@ from tao_airflow.training.usage import price_of
 
 FIGURES = ("gpu_hours", "idle_gpu_hours", "cost", "unpriced_gpu_hours")
 Moment = str | date | None
-_FIELDS = {"team": "team", "owner": "owner", "dag": "dag_id"}
+_FIELDS = {"team": "team", "owner": "owner", "dag": "dag_id", "cluster": "cluster"}
 _MOST_DAYS, _MOST_SERIES = 93, 5
 
 
@@ -41,7 +41,7 @@ class UsageQuery:
             return cls(by, attrgetter(_FIELDS[by]), start, end)
         if by.startswith("tag:") and (key := by.removeprefix("tag:")):
             return cls(by, lambda use: use.tags.get(key), start, end)
-        raise InvalidInput(f"Usage cannot be grouped by {by[:80]!r}. Give team, owner, dag or tag:KEY.")
+        raise InvalidInput(f"Usage cannot be grouped by {by[:80]!r}. Give team, owner, dag, cluster or tag:KEY.")
 
 
 def _seconds(name: str, given: Moment, otherwise: float) -> float:

@@ -1,6 +1,7 @@
 """What is known about one attempt of a job beyond NVIDIA's record. Times are seconds since the epoch."""
 
 import hashlib
+from collections.abc import Iterable, Mapping
 from enum import IntEnum
 from typing import Any, Self
 
@@ -8,6 +9,7 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from tao_airflow.job.clouds import in_bucket
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.job.requester import DEFAULT_TEAM
 from tao_airflow.state.attempt_parts import (
@@ -59,6 +61,35 @@ class ClusterRef(Struct, frozen=True, omit_defaults=True):
 
     conn_id: str = "kubernetes_default"
     context: str = ""
+
+
+class Site(Struct, frozen=True, omit_defaults=True):
+    """One of the clusters of a job that has several, with what differs there."""
+
+    cluster: ClusterRef
+    namespace: str
+    job: dict[str, Any] = {}  # The fields that differ between the job's clusters. None stands for one that is not set.
+    fingerprint: list[str] = []
+    secret: SecretFacts = SecretFacts()
+    has_unsure_secret: bool = False  # The request that was to make it got no answer.
+    is_checked: bool = False  # Preflight has passed there.
+    is_refused: bool = False  # The job is never to run there.
+    note: str = ""  # Why it was last passed over.
+
+    @property
+    def name(self) -> str:
+        return self.cluster.conn_id
+
+    def fields_of(self, job: Mapping[str, Any]) -> dict[str, Any]:
+        """A stored job as it is there."""
+        return {name: value for name, value in {**job, **self.job}.items() if value is not None}
+
+    def with_job(self, job: Mapping[str, Any]) -> "Site":
+        return replace(self, job={name: job.get(name) for name in self.job})
+
+
+def describe_sites(sites: Iterable[Site]) -> str:
+    return " ".join(f"{site.name}: {site.note}" for site in sites)
 
 
 class TaskRef(Struct, frozen=True):
@@ -144,8 +175,8 @@ class JobState(Struct, kw_only=True):
     results_dir: str
     namespace: str
     cluster: ClusterRef
-    # The API server's URL and the namespace's UID.
-    cluster_fingerprint: list[str] = field(default_factory=list, name="cluster_marks")
+    cluster_fingerprint: list[str] = field(default_factory=list, name="cluster_marks")  # See `fingerprints`.
+    sites: list[Site] = []  # In order of preference. Empty for a job with one cluster.
     origin: TaskRef | None = None
     owner: TaskRef | None = None  # The task whose end ends the job.
     user: str | None = None  # Who asked for it. Users know this as its owner.
@@ -170,6 +201,8 @@ class Attempt(JobState, kw_only=True):
     retried_by: str | None = None
     retries_blocked: bool = field(default=False, name="closed")
     submit_requested: bool = field(default=False, name="detached")  # No later task is going to submit it.
+    is_unplaced: bool = False  # It waits at all its sites, and `cluster` is only the last or the first of them.
+    is_given_up: bool = False  # Its cluster fell silent, and its pods may still run.
     helpers: list[str] = []
     log_readers: list[str] = []  # Whoever cleans up removes those whose starter died.
     job_uid: str | None = None
@@ -245,6 +278,60 @@ class Attempt(JobState, kw_only=True):
     @property
     def backend_ref(self) -> str:
         return f"{self.namespace}/{self.id}"
+
+    @property
+    def may_move(self) -> bool:
+        """Whether a retry can go on from its results on another cluster."""
+        return bool(self.sites) and in_bucket(self.results_dir)
+
+    @property
+    def queue_keys(self) -> list[str]:
+        return [self.first_id, *(self.key_at(site.name) for site in self.sites)]
+
+    def key_at(self, name: str) -> str:
+        """Its name in the queue of one of its sites, until it is placed."""
+        return f"{self.first_id}@{name}"
+
+    def site(self, name: str) -> Site:
+        return next(site for site in self.sites if site.name == name)
+
+    def at(self, site: Site) -> Self:
+        """A copy, as it would be if it were placed there."""
+        there = replace(self)
+        there._go_to(site)
+        return there
+
+    def _go_to(self, site: Site) -> None:
+        job = site.fields_of(self.job)
+        if site.cluster != self.cluster or self.number == 1:
+            may_fetch_to_volume = job.get("inputs") and (job.get("volumes") or job.get("pod_overlay"))
+            is_ready = self.preparation.inputs_ready and not may_fetch_to_volume
+            self.preparation = replace(self.preparation, inputs_ready=is_ready, nccl_env=None, probed_at=None)
+            self.avoidance = Avoidance()
+        self.cluster, self.namespace, self.cluster_fingerprint = site.cluster, site.namespace, site.fingerprint
+        self.job, self.secret, self.is_unplaced = job, site.secret, False
+
+    def place(self, name: str, avoidance: Avoidance, notes: Mapping[str, str]) -> None:
+        """The first choice stands, so no attempt can have a Job on two clusters."""
+        if self.is_unplaced and not self.outcome:
+            self.note_sites({site.name: "" for site in self.sites if not site.is_refused} | dict(notes))
+            self._go_to(self.site(name))
+            self.avoidance, self.wait = avoidance, None
+
+    def note_sites(self, notes: Mapping[str, str]) -> None:
+        if self.is_unplaced:
+            self.sites = [replace(site, note=notes.get(site.name, site.note)) for site in self.sites]
+            if self.wait and self.is_at_gate:
+                self.wait = replace(self.wait, message=describe_sites(self.sites))
+
+    def change_site(self, name: str, **changes: Any) -> None:
+        self.sites = [replace(site, **changes) if site.name == name else site for site in self.sites]
+
+    def give_up(self, outcome: Outcome) -> None:
+        if not self.outcome or self.outcome.provisional:
+            self.outcome = outcome
+        self.is_given_up = True
+        self.leave_job()
 
     def job_field(self, name: str) -> Any:
         """One field, for callers that need not load the job's class."""

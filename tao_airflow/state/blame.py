@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from msgspec import Struct
 
 from tao_airflow.state.attempt import FORMAT_VERSION, Attempt
+from tao_airflow.state.fingerprints import is_same_cluster
 from tao_airflow.state.reasons import Reason
 
 _NODES_FOR_EACH_AVOIDED = 5
@@ -25,7 +26,7 @@ class Blame(Struct, frozen=True, kw_only=True):
     cluster_size: int | None = None  # How many nodes had the job's kind of GPU, if they could be listed.
 
     def is_on(self, fingerprint: Iterable[str]) -> bool:
-        return bool(set(filter(None, self.cluster)).intersection(fingerprint))
+        return is_same_cluster(self.cluster, list(fingerprint))
 
 
 class Blames(Struct, kw_only=True):

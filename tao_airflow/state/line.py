@@ -90,9 +90,14 @@ def drains(leads_since: float | None, now: float) -> int:
 
 
 def waiting_jobs(queue: GateQueue, now: float) -> Waiting:
-    """By job id: the position among those that wait on the same cluster, counted from 1, and the entry."""
+    """By job id: the position among those that wait on the same cluster, counted from 1, and the entry.
+
+    Of a job that waits on several clusters, where it is nearest to the front.
+    """
     found: Waiting = {}
     for cluster in sorted({tuple(entry.cluster) for entry in queue.entries.values()}):
         line = (queue.entries[key] for key in line_of(queue, queue.on_cluster(cluster), now))
-        found |= {entry.job_id: (place, entry) for place, entry in enumerate((e for e in line if not e.grows), 1)}
+        for place, entry in enumerate((each for each in line if not each.grows), 1):
+            if place <= found.get(entry.job_id, (place,))[0]:
+                found[entry.job_id] = place, entry
     return found

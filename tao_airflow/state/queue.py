@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from tao_airflow.job.requester import DEFAULT_TEAM
 from tao_airflow.state.attempt import FORMAT_VERSION
+from tao_airflow.state.fingerprints import is_same_cluster
 from tao_airflow.state.lease import LEASE_SECONDS
 from tao_airflow.state.shares import DAY, Account, Holding
 
@@ -128,8 +129,10 @@ class GateQueue(Struct, kw_only=True):
         """The jobs that keep their GPUs, or have been promised them. One that waits again is about to lose its own."""
         waiting = {entry.job_id for entry in self.entries.values() if not entry.admitted_at and not entry.grows}
         kept = {key: each for key, each in self.holdings.items() if key not in waiting and not each.yields_to}
-        promised = {
-            f"{key}/reserved": each for key, each in self.entries.items() if each.admitted_at and not each.submitted
+        promised = {  # Two clusters may have admitted one job, which takes only one of them.
+            f"{key.partition('@')[0]}/reserved": each
+            for key, each in self.entries.items()
+            if each.admitted_at and not each.submitted
         }
         return {**kept, **promised}
 
@@ -139,6 +142,13 @@ class GateQueue(Struct, kw_only=True):
     def leave(self, key: str, job_id: str) -> None:
         if key in self.entries and self.entries[key].job_id == job_id:
             del self.entries[key]
+
+    def move(self, key: str, to: str) -> None:
+        """With its place or reservation, unless its attempt has an entry there already."""
+        if (entry := self.entries.pop(key, None)) and (
+            to not in self.entries or self.entries[to].job_id != entry.job_id
+        ):
+            self.entries[to] = entry
 
     def drop_damaged(self, fingerprint: Iterable[str]) -> None:
         """A demand's key is its checksum. The jobs of one that does not match it join again."""
@@ -162,10 +172,9 @@ class GateQueue(Struct, kw_only=True):
             self.holdings = {}
 
     def on_cluster(self, fingerprint: Iterable[str]) -> dict[str, QueueEntry]:
-        """In their order. One cluster can have several addresses, which a namespace's UID ties together."""
-        marks, others = set(filter(None, fingerprint)), {tuple(entry.cluster) for entry in self.entries.values()}
-        while same := {other for other in others if marks.intersection(other)}:
-            marks.update(mark for other in same for mark in other if mark)
+        """In their order. An entry can tie two fingerprints together that have nothing in common themselves."""
+        same, others = {tuple(fingerprint)}, {tuple(entry.cluster) for entry in self.entries.values()}
+        while same := {other for other in others if any(is_same_cluster(other, known) for known in same)}:
             others -= same
         entries = sorted(self.entries.items(), key=lambda item: item[1].order)
         return {key: entry for key, entry in entries if tuple(entry.cluster) not in others}

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tao_airflow.job.requester import DEFAULT_TEAM
-from tao_airflow.state.attempt import FORMAT_VERSION, ClusterRef, Code, TaskRef
+from tao_airflow.state.attempt import FORMAT_VERSION, ClusterRef, Code, Site, TaskRef
 from tao_airflow.state.attempt_parts import SecretFacts
 from tao_airflow.state.outcome import Outcome
 
@@ -67,6 +67,7 @@ class Sweep(Struct, kw_only=True):
     namespace: str
     cluster: ClusterRef
     cluster_fingerprint: list[str] = []
+    sites: list[Site] = []  # If its trials may run on several clusters.
     code: Code | None = None
     secret: SecretFacts = SecretFacts()  # With it, a process that lacks the job's credentials can submit trials.
     inputs_ready: bool = False
@@ -82,6 +83,16 @@ class Sweep(Struct, kw_only=True):
     @property
     def running(self) -> list[Trial]:
         return [trial for trial in self.trials if trial.state == "RUNNING"]
+
+    @property
+    def is_unplaced(self) -> bool:
+        """Each trial chooses its own cluster."""
+        return bool(self.sites)
+
+    may_move = is_unplaced
+
+    def set_site(self, site: Site) -> None:
+        self.sites = [site if each.name == site.name else each for each in self.sites]
 
     @property
     def is_stopping(self) -> bool:

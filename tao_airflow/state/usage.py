@@ -51,6 +51,7 @@ class Use(Struct, frozen=True, array_like=True, gc=False):
     tags: dict[str, str]
     idle_gpu_hours: float | None
     spans: tuple[Span, ...]
+    cluster: str | None = None  # The Connection's id.
 
     @property
     def key(self) -> tuple[str, float]:

@@ -92,7 +92,8 @@ def hand_over(store: Store, subject: Attempt | Sweep) -> Path:
     """Returns its file, which is gone once the process has let go of it."""
     mlflow = (subject.job.get("tracking") or {}).get("mlflow")
     webhook = notify if is_conn_id(notify := read_settings().notify) else None
-    environment = detached_environment(subject.cluster.conn_id, store.conn_id, mlflow, webhook)
+    clusters = [site.name for site in subject.sites] or [subject.cluster.conn_id]
+    environment = detached_environment(*clusters, store.conn_id, mlflow, webhook)
     settings = sorted(item for item in environment.items() if item[0].startswith(_SETTINGS))
     digest = hashlib.sha256(repr((sys.executable, settings, subject.cluster_fingerprint)).encode()).hexdigest()
     folder = background_log().parent / "watching" / digest[:16]

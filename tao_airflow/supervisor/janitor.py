@@ -100,7 +100,7 @@ class Janitor:
             for name, subject in (await ctx.store.query(handover.find_unwatched, ctx.now())).items()
             if (self._task_end or not subject.origin)
             and subject.id not in reported
-            and not await self._contact.error(subject.cluster)
+            and (subject.is_unplaced or subject.may_move or not await self._contact.error(subject.cluster))
         ]
         return [action for group in await asyncio.gather(*work) for action in group]
 
@@ -123,7 +123,7 @@ class Janitor:
         if not stop and sweep.origin and self._task_end and (state := await self._task_end(sweep.origin)):
             stop = canceled(Reason.ABANDONED, _has_ended(sweep.origin, state))
         if stop and not self._dry_run:
-            if sweep.running and (error := await self._contact.error(sweep.cluster)):
+            if sweep.running and not sweep.sites and (error := await self._contact.error(sweep.cluster)):
                 raise error
             await stop_sweep(self._ctx, sweep_id, stop)
         return [GcAction(sweep_id, "stop", stop.message)] if stop and not sweep.outcome else []
@@ -140,7 +140,7 @@ class Janitor:
         if attempt.role == Role.JOB and not attempt.outcome:
             self._states["RUNNING" if attempt.pods and not attempt.wait else "PENDING"] += 1
         try:
-            if error := await self._contact.error(attempt.cluster):
+            if not attempt.is_unplaced and (error := await self._contact.error(attempt.cluster)):
                 raise error
             async with self._slots[attempt.cluster]:
                 return await self._care_for(attempt)
@@ -178,7 +178,7 @@ class Janitor:
 
     async def _is_in_queue(self, attempt: Attempt) -> bool:
         self._queue = self._queue or asyncio.ensure_future(self._ctx.store.queue(self._ctx.now()))
-        return attempt.first_id in (await self._queue).entries
+        return bool((await self._queue).entries.keys() & attempt.queue_keys)
 
     async def _why_stop(self, attempt: Attempt) -> str:
         age = self._ctx.now() - (attempt.opened_at or attempt.requested_at)
@@ -192,7 +192,8 @@ class Janitor:
         if attempt.owner and self._task_end and (state := await self._task_end(attempt.owner)):
             return _has_ended(attempt.owner, state)
         if not attempt.job_uid and age > self._unsubmitted_after and not await self._is_preparing(attempt):
-            found = await self._ctx.clusters[attempt.cluster].get("Job", attempt.namespace, attempt.id)
+            api = self._ctx.clusters[attempt.cluster]
+            found = not attempt.is_unplaced and await api.get("Job", attempt.namespace, attempt.id)
             return "" if found else f"It was opened {age / 3600:.1f} hours ago and never submitted."
         return ""
 

@@ -5,9 +5,10 @@ All that it knows is in the store. So any process can take over at any point, an
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import AsyncExitStack, aclosing, contextmanager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, contextmanager, nullcontext, suppress
 
 from tao_airflow.context import Context
+from tao_airflow.engine.clusters.moving import unless_cluster_is_lost
 from tao_airflow.engine.helper_jobs.log_recovery import fill_gaps_again
 from tao_airflow.engine.launching import launch
 from tao_airflow.engine.opening import require_same_cluster
@@ -33,9 +34,14 @@ async def attempts_of(ctx: Context, job_id: str, log: LogFn, output: LogFn | Non
     """The same, for a caller that takes part. It gets each attempt before the launch, and again before the watch."""
     if needs_no_more_care(attempt := await ctx.store.latest_attempt(job_id)):
         return
-    if not ctx.host.serves_tasks:
-        await require_same_cluster(ctx, attempt)
     is_onlooker = ctx.host.is_interactive and attempt.origin  # A person's settings are not the DAG's.
+
+    def movably() -> AbstractAsyncContextManager[None]:
+        return nullcontext() if is_onlooker else unless_cluster_is_lost(ctx, attempt, log)
+
+    if not ctx.host.serves_tasks and not attempt.is_given_up:
+        async with movably():
+            await require_same_cluster(ctx, attempt)
     async with AsyncExitStack() as stack:
         if not is_onlooker:
             await stack.enter_async_context(holding_lease(ctx, attempt.first_id))
@@ -43,10 +49,14 @@ async def attempts_of(ctx: Context, job_id: str, log: LogFn, output: LogFn | Non
             yield attempt
             if not is_onlooker:
                 with notifying_meanwhile(ctx, attempt.id, log):
-                    attempt = await _launch_if_due(ctx, attempt.id, log)
+                    async with movably():
+                        attempt = await _launch_if_due(ctx, attempt.id, log)
+                    if attempt.may_move and (attempt := await ctx.store.latest_attempt(attempt.id)).is_due_for_submit:
+                        continue  # Its cluster was lost before it had a Job.
             yield attempt
             with nullcontext() if is_onlooker else _notifying(ctx, attempt, log):
-                await _watch(ctx, attempt, log, output)
+                async with movably():
+                    await _watch(ctx, attempt, log, output)
             attempt = await ctx.store.latest_attempt(attempt.id)
 
 

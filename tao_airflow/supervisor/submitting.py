@@ -7,6 +7,8 @@ from contextlib import suppress
 from tao_airflow.context import Context
 from tao_airflow.engine import launching
 from tao_airflow.engine.admitting import capacity_of
+from tao_airflow.engine.clusters.checking import check_plan
+from tao_airflow.engine.clusters.moving import given_up_before
 from tao_airflow.engine.contact import is_cluster_gone, is_silence
 from tao_airflow.engine.opening import force_hint, open_attempt, refuse_never
 from tao_airflow.engine.planning import Plan, default_target, plan_job
@@ -38,8 +40,7 @@ from tao_airflow.sweeps.opening import open_sweep
 async def check(ctx: Context, job: TaoJob | None, conn_id: str) -> list[Check]:
     """Without a job, only the set-up."""
     plan = await plan_job(ctx, job, conn_id) if job else None
-    cluster, namespace = (plan.cluster, plan.namespace) if plan else await default_target(ctx, conn_id)
-    return await preflight(ctx, cluster, namespace, plan)
+    return (await check_plan(ctx, plan))[1] if plan else await preflight(ctx, *await default_target(ctx, conn_id), None)
 
 
 async def forecast(ctx: Context, job: TaoJob, conn_id: str) -> CapacityVerdict:
@@ -49,7 +50,7 @@ async def forecast(ctx: Context, job: TaoJob, conn_id: str) -> CapacityVerdict:
 async def open_checked(ctx: Context, plan: Plan, log: LogFn) -> Attempt:
     """Its Secret is made here, where its variables are. From then on any process can submit it."""
     began = ctx.now()
-    await _require_preflight(ctx, plan, log)
+    plan = await _require_preflight(ctx, plan, log)
     attempt = await open_attempt(ctx, plan, uuid.uuid4().hex, requested_at=began, after_preflight=True)
     await launching.ensure_secret(ctx, attempt.id)
     return await ctx.store.update_attempt(attempt.id, Attempt.request_submit)
@@ -57,13 +58,13 @@ async def open_checked(ctx: Context, plan: Plan, log: LogFn) -> Attempt:
 
 async def open_checked_sweep(ctx: Context, loaded: LoadedSweep, conn_id: str, log: LogFn) -> Sweep:
     await optuna_search()
-    await _require_preflight(ctx, plan := await plan_job(ctx, loaded.job, conn_id), log)
+    plan = await _require_preflight(ctx, await plan_job(ctx, loaded.job, conn_id), log)
     await refuse_never(ctx, plan)
     return await ensure_sweeps_secret(ctx, await open_sweep(ctx, plan, loaded.search, uuid.uuid4().hex))
 
 
-async def _require_preflight(ctx: Context, plan: Plan, log: LogFn) -> None:
-    checks = await preflight(ctx, plan.cluster, plan.namespace, plan)
+async def _require_preflight(ctx: Context, plan: Plan, log: LogFn) -> Plan:
+    plan, checks = await check_plan(ctx, plan)
     for each in checks:
         if each.status in ("warning", "unchecked"):
             log(f"Preflight {each}")
@@ -72,6 +73,7 @@ async def _require_preflight(ctx: Context, plan: Plan, log: LogFn) -> None:
     except Refused as error:
         notify(ctx, refusal_notice(plan.job.title, plan.user, plan.team, str(error), ctx.now()), log)
         raise
+    return plan
 
 
 async def start(ctx: Context, attempt: Attempt, log: LogFn) -> None:
@@ -118,6 +120,8 @@ async def cancel(
     outcome, attempt = canceled(Reason.CANCELED, f"It was cancelled from {who}."), None
     with suppress(RetryableError, DamagedFile):
         attempt = await ctx.store.within(0).latest_attempt(job_id)
+    for old in await given_up_before(ctx, attempt) if attempt and force else ():
+        await ctx.store.update_attempt(old.id, Attempt.give_up_cleanup)
     if attempt and attempt.phase < Phase.CLEANED_UP:
         if await is_cluster_gone(ctx, attempt, force=force):
             await close_by_force(ctx, job_id, who[0].upper() + who[1:])
@@ -126,6 +130,8 @@ async def cancel(
     cluster, usual = (attempt.cluster, attempt.namespace) if attempt else await default_target(ctx, conn_id)
     await request_stop(ctx, job_id, outcome, (cluster, namespace or usual))
     stopped = await stop_job(ctx, job_id, outcome, log)
+    if force and stopped.sites and stopped.cleanup.error:  # One of its other clusters has a Secret, and is gone.
+        stopped = await ctx.store.update_attempt(stopped.id, Attempt.give_up_cleanup)
     await track_briefly(ctx, job_id, log)
     return stopped
 

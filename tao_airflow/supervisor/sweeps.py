@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from tao_airflow.context import Context
-from tao_airflow.engine.job_secret import create_sweeps_secret
+from tao_airflow.engine.job_secret import create_sweeps_secret, delete_secrets_at
 from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.stopping import abort_on_refusal
 from tao_airflow.errors import TaoError
@@ -60,5 +60,8 @@ async def _delete_secret(ctx: Context, sweep: Sweep) -> None:
     with suppress(TaoError, TimeoutError):
         async with asyncio.timeout(_CLEANUP_SECONDS):
             await require_same_cluster(ctx, sweep)
-            await ctx.clusters[sweep.cluster].delete("Secret", sweep.namespace, sweep.secret.name)
+            if sweep.sites:
+                await delete_secrets_at(ctx, sweep.sites, sweep.id)
+            else:
+                await ctx.clusters[sweep.cluster].delete("Secret", sweep.namespace, sweep.secret.name)
             await ctx.store.update_sweep(sweep.id, Sweep.forget_secret)

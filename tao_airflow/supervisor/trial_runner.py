@@ -221,10 +221,10 @@ class TrialRunner:
         if sweep.stop:
             await stop_job(ctx, attempt.id, sweep.stop)
             return
-        if sweep.inputs_ready and not attempt.preparation.inputs_ready:
+        if sweep.inputs_ready and not attempt.preparation.inputs_ready and (attempt.is_unplaced or not attempt.sites):
             changes = _staged_fields(resolved_fields(trial_job(sweep, trial)))
             await ctx.store.update_attempt(attempt.id, Attempt.mark_staged, changes, ctx.now())
-        if not attempt.secret.is_looked_up:
+        if not attempt.secret.is_looked_up and not attempt.sites:
             await ctx.store.update_attempt(attempt.id, Attempt.borrow_secret, sweep.secret)
         await ctx.store.update_attempt(attempt.id, Attempt.request_submit)
 

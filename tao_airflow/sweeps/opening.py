@@ -2,6 +2,8 @@
 
 import asyncio
 
+from msgspec.structs import replace
+
 from tao_airflow.context import Context
 from tao_airflow.engine.opening import cluster_fingerprint
 from tao_airflow.engine.planning import Plan
@@ -15,14 +17,17 @@ from tao_airflow.sweeps.trials import trial_job
 
 
 def plan_trial(sweep: Sweep, trial: Trial) -> Plan:
-    return Plan(trial_job(sweep, trial), sweep.cluster, sweep.namespace, sweep.code, user=sweep.user, team=sweep.team)
+    jobs = (resolved_fields(trial_job(replace(sweep, job=site.fields_of(sweep.job)), trial)) for site in sweep.sites)
+    sites = tuple(site.with_job(job) for site, job in zip(sweep.sites, jobs, strict=True))
+    job = trial_job(sweep, trial)
+    return Plan(job, sweep.cluster, sweep.namespace, sweep.code, user=sweep.user, team=sweep.team, sites=sites)
 
 
 async def open_sweep(
     ctx: Context, plan: Plan, search: Search, key: str, origin: TaskRef | None = None, *, has_cluster: bool = True
 ) -> Sweep:
     """After preflight. The same `key` opens the same sweep. All its trials run the code as it is now."""
-    fingerprint = await cluster_fingerprint(ctx, plan.cluster, plan.namespace) if has_cluster else []
+    fingerprint = await cluster_fingerprint(ctx, plan.cluster, plan.namespace) if has_cluster and not plan.sites else []
     packed = await asyncio.to_thread(pack, plan.job.code, plan.job.allow_literals) if plan.job.code else None
     collisions = 0
     while True:
@@ -34,6 +39,7 @@ async def open_sweep(
             namespace=plan.namespace,
             cluster=plan.cluster,
             cluster_fingerprint=fingerprint,
+            sites=list(plan.sites),
             secret=SecretFacts(was_checked=True),
             code=packed and packed.code,
             origin=origin,

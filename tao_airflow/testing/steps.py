@@ -65,12 +65,14 @@ class StepsWithoutCluster(Steps):
 
 class _Checks(CheckSteps):
     async def plan(self, job: TaoJob, conn_id: str) -> Plan:
-        plan = Plan(job, ClusterRef(conn_id), job.namespace or self._run.ctx.settings.namespace)
+        plan = Plan(
+            job, ClusterRef(next(iter(job.clusters), conn_id)), job.namespace or self._run.ctx.settings.namespace
+        )
         lint_manifest(plan.preview(self._run.ctx.settings).job, job)
         return plan.asked_by(self._run.requester, self._run.ctx.settings)
 
-    async def preflight(self, plan: Plan) -> None:
-        pass
+    async def preflight(self, plan: Plan) -> Plan:
+        return plan
 
     async def dry_run(self, plan: Plan) -> None:
         await self._run.push(

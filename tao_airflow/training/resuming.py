@@ -50,4 +50,4 @@ def may_still_run(attempt: Attempt) -> bool:
     """Whether a pod of the job was never seen to end. An attempt whose wrapper ran has stopped those before it."""
     pods = attempt.pods.values()
     has_inherited = attempt.earlier.has_unended_pods and not any(pod.lines for pod in pods)
-    return has_inherited or any(pod.exit_code is None and pod.node for pod in pods)
+    return attempt.is_given_up or has_inherited or any(pod.exit_code is None and pod.node for pod in pods)

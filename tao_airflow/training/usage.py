@@ -83,4 +83,5 @@ def use_of(attempt: Attempt, job: Attempt, now: float) -> Use | None:
     task, idle = job.owner or job.origin, attempt.gpus.idle_gpu_hours if attempt.gpus else None
     dag_id, airflow = (task.dag_id, task.airflow) if task else (None, "")
     tags = job.job.get("tags") or {}
-    return Use(attempt.id, attempt.ended_at or now, job.team, job.user, dag_id, airflow, tags, idle, tuple(spans))
+    ended_at, cluster = attempt.ended_at or now, attempt.cluster.conn_id
+    return Use(attempt.id, ended_at, job.team, job.user, dag_id, airflow, tags, idle, tuple(spans), cluster)

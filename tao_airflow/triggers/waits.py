@@ -9,6 +9,7 @@ import msgspec
 
 from tao_airflow.context import Context
 from tao_airflow.engine import launching
+from tao_airflow.engine.clusters.moving import unless_cluster_is_lost
 from tao_airflow.errors import NeedsCredentials, NewerFormat
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.verdicts import wait_for_room
@@ -51,7 +52,8 @@ async def _for_step(
     step: Callable[[Context, str, LogFn], Awaitable[object]], ctx: Context, wait_for: WaitFor, log: LogFn
 ) -> None:
     with notifying_meanwhile(ctx, wait_for.job_id, log):
-        await step(ctx, wait_for.job_id, log)
+        async with unless_cluster_is_lost(ctx, await ctx.store.latest_attempt(wait_for.job_id), log):
+            await step(ctx, wait_for.job_id, log)
 
 
 async def _for_end(ctx: Context, wait_for: WaitFor, log: LogFn) -> None:

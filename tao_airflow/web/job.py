@@ -88,7 +88,12 @@ async def show_job(job: JobDep, service: ServiceDep, visitor: VisitorDep) -> dic
         summary |= place_in_queue(attempt, await service.waiting())
     if attempt and not attempt.outcome:
         summary = with_watcher(summary, attempt, await service.lease_holders(), ctx.now())
-    if attempt and job.record.state not in TERMINAL and (lost := await service.lost_contact(attempt.cluster, within=1)):
+    if (
+        attempt
+        and not attempt.is_unplaced
+        and job.record.state not in TERMINAL
+        and (lost := await service.lost_contact(attempt.cluster, within=1))
+    ):
         summary |= {"state": "UNKNOWN", "reason": None, "message": f"Contact was lost. {lost}", "suggestion": None}
         summary |= {"goodput": None, "goodput_seconds": None}
     return summary | {

@@ -69,6 +69,7 @@ def row_of(entry: IndexEntry, visitor: Visitor, waiting: Waiting, holders: Holde
     row = msgspec.structs.asdict(entry) | {"task": task_of(entry.task, visitor), "position": position}
     del row["final"], row["message"], row["helpers"], row["cluster"], row["lease_id"], row["avoiding"]
     del row["working_gpus"]
+    row["cluster"] = row.pop("conn_id")
     return row | {"unwatched": entry.is_unwatched(holders)}
 
 
@@ -91,5 +92,5 @@ def _matches(entry: IndexEntry, dag_id: str, run_id: str, words: list[str]) -> b
     if not words:
         return True
     text = f"{entry.id} {dag} {run} {task} {entry.image} {entry.reason or ''} {entry.name or ''}"
-    text = " ".join([text, entry.owner or "", entry.team or "", *_tags_of(entry)]).lower()
+    text = " ".join([text, entry.owner or "", entry.team or "", entry.conn_id or "", *_tags_of(entry)]).lower()
     return all(word in text for word in words)

@@ -98,6 +98,6 @@ def _words(env: dict[str, str]) -> str:
 def _pool(attempt: Attempt, job: TaoJob) -> str:
     """What decides the result: cluster, namespace (its network policies), node pool, image and NCCL settings."""
     own = {name: value for name, value in job.env_vars.items() if name.startswith(("NCCL_", "GLOO_"))}
-    where = [attempt.cluster_fingerprint[-1:], attempt.namespace, job.node_selector, job.tolerations, job.pod_overlay]
+    where = [attempt.cluster_fingerprint, attempt.namespace, job.node_selector, job.tolerations, job.pod_overlay]
     what = [job.image, job.gpu_resource, job.gpu_count > 1, job.master_port, own]
     return hashlib.sha256(json.dumps([where, what], sort_keys=True).encode()).hexdigest()[:24]

@@ -9,11 +9,12 @@ from functools import partial
 from msgspec.structs import replace
 
 from tao_airflow.engine import admitting
+from tao_airflow.engine.clusters.checking import check_plan
 from tao_airflow.engine.diagnosis.assessment import queue_timeout
 from tao_airflow.engine.helper_jobs.path_probe import ProbeKeys
 from tao_airflow.engine.opening import left_to_queue, record_refusal, refuse_never
 from tao_airflow.engine.planning import Plan, plan_job
-from tao_airflow.engine.preflight.checks import preflight, refuse_failures
+from tao_airflow.engine.preflight.checks import refuse_failures
 from tao_airflow.errors import Refused, TaoError, Unavailable
 from tao_airflow.job.credential_lint import scrub
 from tao_airflow.job.model import TaoJob
@@ -49,29 +50,30 @@ class CheckSteps:
         lint_manifest(manifests.job, plan.job)
         for line in ("::group::The manifests, under a sample id", as_yaml(manifests.all), "::endgroup::"):
             self._run.log(line)
-        await self._check(plan)
+        plan = await self._check(plan)
         capacity = await admitting.capacity_of(self._run.ctx, plan)
         await self._run.push(verdict=capacity.verdict, reason=capacity.reason, manifests=manifests.all)
         self._run.log(f"Dry run: nothing was submitted. Capacity: {verdicts.refuse_never(capacity)}")
 
-    async def preflight(self, plan: Plan) -> None:
+    async def preflight(self, plan: Plan) -> Plan:
         async with self.recording_refusal(plan, Reason.PREFLIGHT_FAILED):
-            await self._check(plan)
+            return await self._check(plan)
 
-    async def _check(self, plan: Plan) -> None:
+    async def _check(self, plan: Plan) -> Plan:
         instance, siblings = self._run.context["ti"], ""
         if (task := task_ref(instance)).map_index >= 0:
             siblings = repr((replace(task, map_index=-1), instance.try_number, self._run.context["dag_run"].start_date))
-        check = partial(preflight, self._run.ctx, plan.cluster, plan.namespace, plan, ProbeKeys(repr(task), siblings))
+        check = partial(check_plan, self._run.ctx, plan, ProbeKeys(repr(task), siblings))
         try:
-            checks = await check()
+            plan, checks = await check()
         except Unavailable as error:
             self._run.task.log.warning("%s Waiting for up to %g s.", error, self._run.ctx.outage_timeout)
             await self._run.ctx.clusters[plan.cluster].version()
-            checks = await check()
+            plan, checks = await check()
         for each in checks:
             (self._run.task.log.warning if each.status == "warning" else self._run.task.log.info)("Preflight %s", each)
         refuse_failures(checks)
+        return plan
 
     @asynccontextmanager
     async def recording_refusal(self, plan: Plan, reason: Reason) -> AsyncIterator[None]:
@@ -117,6 +119,8 @@ class CheckSteps:
         with self.sharing_view(plan):
             async with self.recording_refusal(plan, Reason.NOT_SUBMITTED):
                 capacity = await refuse_never(ctx, plan)
+            if plan.sites:
+                return capacity
             if plan.job.queue:
                 return left_to_queue(plan.job, capacity)
             if plan.job.needs_staging:

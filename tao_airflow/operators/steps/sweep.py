@@ -34,7 +34,7 @@ class SweepSteps:
             await optuna_search()
             plan = await self._checks.plan(loaded.job, conn_id)
             with self._checks.sharing_view(plan):
-                await self._checks.preflight(plan)
+                plan = await self._checks.preflight(plan)
             opening = partial(open_sweep, run.ctx, plan, loaded.search, origin=run.ref, has_cluster=self._has_cluster)
             sweep_id = (await open_own(run, opening)).id
             run.log(f"Opened sweep {sweep_id}, with seed {loaded.search.seed}.")

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 from collections import Counter
 from collections.abc import AsyncGenerator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -23,6 +23,7 @@ from tao_airflow.scheduling.capacity.feed import CapacityFeed, capacity_feed
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.scheduling.capacity.view import ClusterView
 from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.fingerprints import is_same_cluster
 from tao_airflow.state.line import Claim, line_of
 from tao_airflow.state.queue import GateQueue, QueueEntry
 from tao_airflow.training.outlook import likely_end
@@ -52,8 +53,12 @@ _Waiters = dict[asyncio.Future[Standing | None], str]  # Each with the key of it
 
 async def standings(ctx: Context, cluster: ClusterRef, key: str, entry: QueueEntry) -> AsyncGenerator[Standing]:
     """Keeps an entry of the queue alive, and tells after each round where it stands. Ends if the entry is gone."""
-    shared_as = _Gate, cluster, entry.cluster[0]
-    with ctx.shared.use(shared_as, partial(_Gate, ctx, cluster, entry.cluster), _Gate.close) as gate:
+    shared_as, make = (_Gate, cluster, entry.cluster[0]), partial(_Gate, ctx, cluster, entry.cluster)
+    with ExitStack() as stack:
+        gate = stack.enter_context(ctx.shared.use(shared_as, make, _Gate.close))
+        if not is_same_cluster(gate.fingerprint, entry.cluster):  # Another has taken its address.
+            ctx.shared.invalidate(shared_as, gate)
+            gate = stack.enter_context(ctx.shared.use(shared_as, make, _Gate.close))
         gate.own[key] += 1
         try:
             while standing := await gate.next_standing(key):
@@ -111,7 +116,7 @@ async def _estimate_starts(ctx: Context, queue: GateQueue, state: ClusterState) 
 class _Gate:
     def __init__(self, ctx: Context, cluster: ClusterRef, fingerprint: list[str]) -> None:
         self.own: Counter[str] = Counter()
-        self._ctx, self._cluster, self._fingerprint = ctx, cluster, fingerprint
+        self._ctx, self._cluster, self.fingerprint = ctx, cluster, fingerprint
         self._changed = asyncio.Event()
         self._judged: dict[str, JudgedDemand] = {}
         self._judged_at = monotonic()
@@ -170,7 +175,7 @@ class _Gate:
             self._audit_at = monotonic() + _AUDIT_SECONDS
         books = await read_books(self._ctx, queue, audit=is_audit_due) if self._ctx.settings.teams else None
         while True:
-            state = await _look(self._ctx, feed, queue, self._fingerprint, self._judged)
+            state = await _look(self._ctx, feed, queue, self.fingerprint, self._judged)
             if monotonic() >= self._estimate_at:
                 self._starts = await _estimate_starts(self._ctx, queue, state)
                 self._estimate_at = monotonic() + _ESTIMATE_SECONDS
@@ -193,12 +198,12 @@ class _Gate:
     async def _avoided_nodes(self) -> list[str]:
         if monotonic() >= self._avoided_at + _POLL_SECONDS:
             blames = await self._ctx.store.blames(self._ctx.now())
-            self._avoided, self._avoided_at = blames.avoided(self._fingerprint), monotonic()
+            self._avoided, self._avoided_at = blames.avoided(self.fingerprint), monotonic()
         return self._avoided
 
     def _publish(self, queue: GateQueue, state: ClusterState, asked: _Waiters, avoided: list[str]) -> None:
         """Whoever came during the round may have joined the queue too late for it, and waits for the next."""
-        entries = queue.on_cluster(self._fingerprint)
+        entries = queue.on_cluster(self.fingerprint)
         claims = line_of(queue, entries, self._ctx.now())
         positions = {key: place for place, key in enumerate(claims, 1) if not entries[key].grows}
         self._told = entries.keys() & asked.values()

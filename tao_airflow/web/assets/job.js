@@ -103,6 +103,8 @@ function Details({ job }) {
     Name: job.name,
     Owner: job.owner,
     Team: job.team,
+    Cluster: job.cluster,
+    "Passed over": job.cluster && Object.entries(job.passed_over).map(([name, why]) => `${name}: ${why}`).join(" "),
     Tags: Object.entries(job.tags).map(([key, value]) => `${key}=${value}`).join(", "),
     Code: job.code && `sha256 ${job.code.sha256}${job.code.git_commit ? `, git commit ${job.code.git_commit}${job.code.git_dirty ? " with changes" : ""}` : ""}`,
     Results: job.results_dir,

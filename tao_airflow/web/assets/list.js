@@ -83,7 +83,7 @@ function Row({ job, change, ticks }) {
       ${job.task && html`<div><button class="tag" title="Show only this DAG run" onClick=${() => change({ dag_id: job.task.dag_id, run_id: job.task.run_id })}>${job.task.run_id}</button></div>`}
     </td>
     <${Whose} job=${job} choose=${change} />
-    <td>${shape(job)}</td>
+    <td>${shape(job)}${job.cluster && job.cluster !== "kubernetes_default" && html`<div class="muted small">on ${job.cluster}</div>`}</td>
     <td><${Progress} epoch=${job.epoch} last=${job.max_epoch} step=${job.step} state=${job.state} /></td>
     <td class="number wraps">${job.metric ? html`<span class="muted small name">${job.metric}</span> ${metric(job.value)}` : NONE}</td>
     <td class="wraps">${moment(job.submitted_at).split(" ").map((part) => html`<span>${part}</span> `)}</td>

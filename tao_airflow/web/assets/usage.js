@@ -7,7 +7,7 @@ import { useAddressState } from "./navigation.js";
 import { Card, Empty, Paging, Pending, Problem, Table, html } from "./parts.js";
 
 const PAGE = 50;
-const GROUPS = { team: "Team", owner: "Owner", dag: "DAG" };
+const GROUPS = { team: "Team", owner: "Owner", dag: "DAG", cluster: "Cluster" };
 const titleOf = (by) => GROUPS[by] ?? `Tag ${by.replace("tag:", "")}`;
 const nameOf = (by, group) => group ?? `No ${by === "dag" ? "DAG" : titleOf(by).replace(/^./, (first) => first.toLowerCase())}`;
 

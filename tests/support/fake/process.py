@@ -142,4 +142,5 @@ class _Response:
 
 def credentials(*_, **__):
     place = {"server": "https://fake.invalid", "server_name": None, "proxy": None, "tls": None}
+    place |= {"authority": "", "job_defaults": None, "prices": None}
     return SimpleNamespace(**place, namespace=None, context_namespace=None, from_connection=False, headers=list)

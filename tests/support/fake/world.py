@@ -77,22 +77,25 @@ class FakeWorld(World):
 
         return Context(self.settings, store, ClusterPool(connect), self.now, timeout)
 
+    async def close(self):
+        await self.controllers.close()
+
     def jobs_created(self):
         return [name for plural, name in self.api.created if plural == "jobs"]
 
 
-def simulate(scenario, faults=None):
+def simulate(scenario, faults=None, kind=FakeWorld):
     """The world as the scenario left it."""
 
     async def main():
-        world = FakeWorld(faults or Faults())
+        world = kind(faults or Faults())
         try:
             async with asyncio.timeout(_MAX_VIRTUAL_SECONDS):
                 await scenario(world)
                 with world.without_faults():
                     await world.assert_clean()
         finally:
-            await world.controllers.close()
+            await world.close()
         return world
 
     random.seed(0)
