@@ -30,6 +30,7 @@ CASES = (
     "sweep",
     "gpus",
     "usage",
+    "clusters",
 )
 FOLDER = Path(".bench").resolve()
 

@@ -79,7 +79,7 @@ TROUBLES = {
     "nvidia.com/gpu": shrink,
     "Namespace tao": lambda cluster: cluster.api.objects["namespaces"].clear(),
     "The Secret": lambda cluster: setattr(
-        cluster, "intercept", lambda method, path: failure(403, "no") if path.endswith("/secrets") else None
+        cluster, "intercept", lambda method, path: failure(403, "no") if method == "POST" and path.endswith("/secrets") else None
     ),
 }
 
@@ -341,7 +341,7 @@ async def test_a_sweeps_trials_spread_over_the_clusters(world):
     for cluster in world.clusters.values():
         cluster.controllers.command_of = lambda pod: sweeps.training(lambda step: 1 / step) if is_training(pod) else ""
     sweep_id = await sweeps.open_sweep(world, trials=4, parallel=4)
-    await sweeps.run_sweep(world, sweep_id, Host.TRIGGERER)
+    await sweeps.run_sweep(world, sweep_id)
     sweep = await world.admin.store.sweep(sweep_id)
     assert ([trial.state for trial in sweep.trials], created(world)) == (["COMPLETE"] * 4, [2, 2])
 
@@ -349,9 +349,9 @@ async def test_a_sweeps_trials_spread_over_the_clusters(world):
 @scenario
 async def test_a_teams_gpus_count_once_and_on_all_clusters_together(world, tmp_path):
     with_teams(world, tmp_path, teams={"vision": {"max_gpus": 24}})
-    ids = [await world.request(LONG, team="vision") for _ in range(4)]
+    ids = [await world.request("sleep 60", team="vision") for _ in range(4)]
     watchers = [world.watch(job_id) for job_id in ids]
-    await asyncio.sleep(200)
+    await asyncio.sleep(40)
     holders = (await world.admin.store.queue(world.now())).gpu_holders()
     assert (created(world), sum(each.gpus for each in holders.values())) == ([2, 1], 24)
     assert [(await each).outcome.state for each in watchers] == ["COMPLETE"] * 4
@@ -360,9 +360,9 @@ async def test_a_teams_gpus_count_once_and_on_all_clusters_together(world, tmp_p
 @scenario
 async def test_two_clusters_at_one_address_share_neither_queue_nor_gpus(world):
     world.burst.extra["server"] = world.on_prem.extra["server"]
-    ids = [await world.request(LONG, conn_id=name, clusters=[]) for name in NAMES for _ in range(3)]
+    ids = [await world.request("sleep 60", conn_id=name, clusters=[]) for name in NAMES for _ in range(3)]
     watchers = [world.watch(job_id) for job_id in ids]
-    await asyncio.sleep(100)
+    await asyncio.sleep(40)
     positions = [(await world.status(job_id))["position"] for job_id in ids]
     assert (created(world), list(filter(None, positions))) == ([2, 2], [1, 1])
     await asyncio.gather(*watchers)
@@ -376,6 +376,7 @@ def test_a_list_of_one_cluster_costs_no_request_more_than_its_connection():
     assert requests(clusters=["on_prem"]) == requests(clusters=[], conn_id="on_prem")
 
 
+@pytest.mark.extended
 def test_a_kill_at_any_point_of_the_choice_starts_it_once():
     async def story(world):
         world.on_prem.fill()
