@@ -20,6 +20,7 @@ tao_logs=${TAO_RUN_LOGS_IN:-$TAO_RESULTS_ROOT}/tao-logs/$TAO_JOB_ID
 tao_copy=$tao_logs/$TAO_RUN_POD.log
 
 tao_has() { command -v "$1" >/dev/null 2>&1; }
+tao_default() { eval "export $1=\"\${$1-\$2}\""; }
 tao_nap() { sleep "$1" 2>/dev/null || sleep 1; }
 tao_warn_in_status() { printf '!%s\n' "$1" >>"$tao_work/reports"; } 2>/dev/null
 tao_warn() { tao_warn_in_status "$1"; printf 'tao: warning: %s\n' "$1"; }
@@ -49,11 +50,6 @@ tao_await_helper() {
   until [ -e "$2" ] || [ -n "$tao_stopped" ] || [ $((tao_tries += 1)) -gt 30 ]; do
     sleep 0.1 2>/dev/null || { sleep 1 && tao_tries=$((tao_tries + 9)); }
   done
-}
-
-tao_answers_with_stacks() {
-  for tao_link in "/proc/$1"/fd/[0-9] "/proc/$1"/fd/[0-9][0-9]; do [ "$tao_link" -ef "$tao_work/hook/stacks" ] && return; done
-  return 1
 }
 
 # tao_descendants PID...: the wrapper's living descendants, without those and theirs.
@@ -257,6 +253,7 @@ tao_start_gpus() { :; }
 tao_stop_gpus() { :; }
 tao_unpack_code() { :; }
 tao_start_hooks() { :; }
+tao_answers_with_stacks() { false; }
 tao_await_save() { :; }
 tao_install_requirements() { :; }
 tao_find_resume() { :; }
