@@ -46,7 +46,9 @@ def _measure(folder: Path, rounds: int) -> list[Figure]:
         TwoSandboxes(folder, on_prem, burst, minio.start(), _OUTAGE_SECONDS) as both,
     ):
         empty = both.fill_on_prem()
-        pairs = [[_until_created(both, names) for names in (["on_prem", "burst"], ["burst"])] for _ in range(2 * rounds)]
+        pairs = [
+            [_until_created(both, names) for names in (["on_prem", "burst"], ["burst"])] for _ in range(2 * rounds)
+        ]
         say(f"passing over, and going there directly: {pairs}")
         empty()
         moves = [_until_training_again(both) for _ in range(rounds)]

@@ -208,9 +208,7 @@ async def wait_to_grow(ctx: Context, attempt: Attempt, nodes: list[str]) -> int:
 
 async def take_priority(ctx: Context, attempt: Attempt) -> None:
     priority = attempt.job.get("priority") or 0
-    await ctx.store.update_queue(
-        lambda queue, _: [queue.prioritize(key, priority) for key in attempt.queue_keys], ctx.now
-    )
+    await ctx.store.update_queue(lambda queue, _: queue.prioritize(attempt.queue_keys, priority), ctx.now)
 
 
 async def note_size(ctx: Context, attempt: Attempt, pods: int) -> None:
@@ -281,7 +279,11 @@ async def leave_gate(ctx: Context, attempt: Attempt) -> None:
 
 
 async def leave_place(ctx: Context, attempt: Attempt, *keys: str) -> None:
-    await _change(ctx, lambda queue, _: [queue.leave(key, attempt.id) for key in keys])
+    def leave(queue: GateQueue, _: float) -> None:
+        for key in keys:
+            queue.leave(key, attempt.id)
+
+    await _change(ctx, leave)
 
 
 async def keep_only_own_place(ctx: Context, attempt: Attempt) -> None:

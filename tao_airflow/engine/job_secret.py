@@ -7,7 +7,7 @@ import asyncio
 import base64
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -54,7 +54,9 @@ async def create_secret(ctx: Context, attempt: Attempt, reads: Attempt | None = 
     """Does nothing for a job that needs none. `reads` is the job whose logs a helper is to read."""
     if attempt.is_unplaced:
         for site in await _answering(ctx, attempt.sites):
-            with suppress(NeedsCredentials if any(each.secret.is_looked_up for each in attempt.sites) else ()):
+            with (
+                suppress(NeedsCredentials) if any(each.secret.is_looked_up for each in attempt.sites) else nullcontext()
+            ):
                 attempt = await create_secret_at(ctx, attempt, site.name)
         return attempt
     if attempt.secret.is_looked_up or attempt.outcome:
@@ -109,7 +111,7 @@ async def delete_secrets_at(ctx: Context, sites: list[Site], whose_id: str) -> N
         if is_secret_of_sweep(name) and name != secret_name(whose_id):
             return
         if not (why := await why_down(ctx, site.cluster)):
-            with suppress(() if site.secret.name else ApiError):
+            with nullcontext() if site.secret.name else suppress(ApiError):
                 await ctx.clusters[site.cluster].delete("Secret", site.namespace, name)
         elif site.secret.name or site.has_unsure_secret:
             raise Unavailable(f"Its Secret on {site.name} cannot be deleted yet. {why}")

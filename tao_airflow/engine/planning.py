@@ -114,7 +114,7 @@ async def plan_job(ctx: Context, job: TaoJob, conn_id: str, requester: Requester
 
 async def plans_on(ctx: Context, job: TaoJob, conn_ids: list[str]) -> tuple[list[Plan], dict[str, str]]:
     """A plan for each Connection, and why the credentials of some cannot be had here."""
-    plans, unusable = [], {}
+    plans, unusable = [], dict[str, str]()
     for conn_id in conn_ids:
         cluster = ClusterRef(conn_id, ctx.settings.context)
         try:

@@ -324,7 +324,7 @@ class Attempt(JobState, kw_only=True):
             if self.wait and self.is_at_gate:
                 self.wait = replace(self.wait, message=describe_sites(self.sites))
 
-    def change_site(self, name: str, **changes: Any) -> None:
+    def change_site(self, name: str, /, **changes: Any) -> None:
         self.sites = [replace(site, **changes) if site.name == name else site for site in self.sites]
 
     def give_up(self, outcome: Outcome) -> None:

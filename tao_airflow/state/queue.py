@@ -112,8 +112,8 @@ class GateQueue(Struct, kw_only=True):
             if self.accounts:
                 self.holdings[entry.job_id] = Holding(team=entry.team, gpus=entry.gpus, since=now)
 
-    def prioritize(self, key: str, priority: int) -> None:
-        if key in self.entries:
+    def prioritize(self, keys: Iterable[str], priority: int) -> None:
+        for key in self.entries.keys() & keys:
             self.entries[key].priority = priority
 
     def spare(self, job_id: str) -> None:

@@ -16,7 +16,10 @@ _RULE_VARIABLES = (
     "TAO_RUN_REFUSED",
     "TAO_RUN_CHECKPOINTS",
     "TAO_RUN_UPLOAD_TO",
+    "TAO_RUN_TURN",
+    "TAO_RUN_UNENDED",
     "NNODES",
+    "NODE_RANK",
 )
 
 

@@ -155,8 +155,16 @@ verify_results() {
   fi
 }
 
+# A pod of an earlier attempt that still runs would go on adding and deleting checkpoints after they were fetched.
+stop_older_pods() {
+  [ -n "$TAO_RUN_UNENDED" ] || return 0
+  . /tao/config/owner.sh
+  tao_is_replaced || { tao_write_stored_owner && sleep "$tao_bucket_patience" && true >/tao/work/awaited; }
+}
+
 restore_results() {
   mkdir -p /tao/work/results /tao/work/bin || exit
+  stop_older_pods
   if [ -n "$TAO_RUN_RETRY" ]; then sh /tao/config/restore.sh "$results"; else rclone copy --exclude '/tao-logs/**' "$results/" /tao/work/results; fi ||
     fault FetchFailed "the earlier results in $results could not be fetched" || return
   cp "$(which rclone)" /tao/work/bin/rclone || exit

@@ -3,8 +3,14 @@
 
 tao_owners=tao-logs/$TAO_RUN_TRAINING
 tao_stored_owners=$TAO_RUN_UPLOAD_TO/$tao_owners
+tao_bucket_patience=15 # By then an older pod has looked, and has given way.
 
 tao_rclone() { sh /tao/config/rclone.sh "$@" --retries 1 --low-level-retries 2 </dev/null 2>/dev/null; }
+
+tao_write_stored_owner() {
+  echo "$TAO_RUN_TURN $TAO_RUN_POD" >/tao/work/owner &&
+    tao_rclone copyto --no-check-dest /tao/work/owner "$tao_stored_owners/.owner-$NODE_RANK"
+}
 
 # tao_is_later JOB ATTEMPT JOB ATTEMPT
 tao_is_later() { [ "$1" -gt "$3" ] || { [ "$1" = "$3" ] && [ "$2" -gt "$4" ]; }; } 2>/dev/null

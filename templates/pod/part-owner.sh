@@ -3,7 +3,7 @@
 . "$tao_config/owner.sh"
 tao_alive=$TAO_RESULTS_ROOT/$tao_owners/.alive-$TAO_RUN_POD
 tao_pulse=1 tao_patience_for_older=10
-[ -z "$TAO_RUN_UPLOAD_TO" ] || tao_pulse=10 tao_patience_for_older=15
+[ -z "$TAO_RUN_UPLOAD_TO" ] || tao_pulse=10 tao_patience_for_older=$tao_bucket_patience
 
 # It must not save either, so it gets no SIGTERM.
 # shellcheck disable=SC2086 # A list of process ids.
@@ -46,6 +46,7 @@ tao_older_pods() {
 tao_await_older_pods() {
   tao_older=$(tao_older_pods) tao_silent=0
   [ -z "$TAO_RUN_UPLOAD_TO" ] || tao_older=$TAO_RUN_UNENDED
+  [ ! -e "$tao_work/awaited" ] || tao_older='' # Before the results were fetched.
   while [ -n "$tao_older" ] && [ $((tao_silent += 1)) -le "$tao_patience_for_older" ] && [ -z "$tao_stopped" ]; do
     sleep 1
     [ -n "$TAO_RUN_UPLOAD_TO" ] || [ "$(tao_older_pods)" = "$tao_older" ] || tao_older=$(tao_older_pods) tao_silent=0
@@ -53,12 +54,11 @@ tao_await_older_pods() {
 }
 
 tao_write_owner() {
-  echo "$TAO_RUN_TURN $TAO_RUN_POD" >"$tao_work/owner" || return
   if [ -n "$TAO_RUN_UPLOAD_TO" ]; then
-    tao_rclone copyto --no-check-dest "$tao_work/owner" "$tao_stored_owners/.owner-$NODE_RANK"
+    tao_write_stored_owner
   else
     mkdir -p "${tao_alive%/*}" && echo "$TAO_RUN_TURN $NODE_RANK 0" >"$tao_alive" &&
-      cat "$tao_work/owner" >"${tao_alive%/*}/.owner-$NODE_RANK"
+      echo "$TAO_RUN_TURN $TAO_RUN_POD" >"${tao_alive%/*}/.owner-$NODE_RANK"
   fi
 } 2>/dev/null
 

@@ -44,4 +44,6 @@ def test_a_job_passes_over_a_full_cluster_and_another_outlives_a_lost_one(sandbo
             eventually(lambda space=space: not leftovers(space), 60, "the clean-up")
         assert on_prem.get("job", job_id) is None
         assert both.cli("list").splitlines()[0].endswith("CLUSTER")
-        assert {row["cluster"] for row in json.loads(both.cli("usage", "--by", "cluster", "--json"))} == set(both.spaces)
+        assert {row["cluster"] for row in json.loads(both.cli("usage", "--by", "cluster", "--json"))} == set(
+            both.spaces
+        )

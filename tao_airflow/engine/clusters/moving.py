@@ -49,7 +49,8 @@ async def _give_up_if_lost(ctx: Context, job_id: str, limit: asyncio.Timeout) ->
     seconds = ctx.settings.outage_timeout  # A command's own is shorter.
     while True:
         with suppress(TaoError):
-            if (attempt := await ctx.store.attempt(job_id)).is_given_up:
+            if (attempt := await ctx.store.attempt(job_id)).is_given_up:  # By another watcher.
+                limit.reschedule(0)
                 return
             if not attempt.is_unplaced:
                 with pulse_of(ctx, attempt.cluster) as pulse:

@@ -85,7 +85,8 @@ class JobSteps:
     async def create_secret(self, job_id: str) -> Attempt:
         attempt = await launching.ensure_secret(self._run.ctx, job_id)
         await admitting.renew_reservation(self._run.ctx, attempt)
-        name, masked = attempt.secret.name, ", ".join(attempt.secret.masked)
+        secret = next((site.secret for site in attempt.sites if site.secret.name), attempt.secret)
+        name, masked = secret.name, ", ".join(secret.masked)
         self._run.log(f"Secret {name} holds {masked}." if name else "The job needs no Secret.")
         return attempt
 

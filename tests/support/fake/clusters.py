@@ -66,9 +66,7 @@ class FakeCluster:
         if self.fault:
             return failure(503)
         if path.endswith("selfsubjectrulesreviews"):
-            return Reply(
-                201, {"status": {"resourceRules": [{"verbs": ["*"], "apiGroups": ["*"], "resources": ["*"]}]}}
-            )
+            return Reply(201, {"status": {"resourceRules": [{"verbs": ["*"], "apiGroups": ["*"], "resources": ["*"]}]}})
         reply = self.intercept(method, path) or self.api.handle(method, path, *rest)
         return reply if isinstance(reply.body, dict) else Reply(reply.status, self._until_cut(reply.body))
 
@@ -83,7 +81,7 @@ class FakeCluster:
         for node in self.api.objects["nodes"]:
             pod = builders.pod(f"other-{node}", node, 8)
             pod["metadata"].setdefault("labels", {})
-            self.api.add("pods", pod)
+            self.api.add("pods", pod | {"status": {"phase": "Running"}})
 
     def empty(self):
         for pod in [pod for name, pod in self.api.objects["pods"].items() if name.startswith("other-")]:

@@ -79,7 +79,9 @@ TROUBLES = {
     "nvidia.com/gpu": shrink,
     "Namespace tao": lambda cluster: cluster.api.objects["namespaces"].clear(),
     "The Secret": lambda cluster: setattr(
-        cluster, "intercept", lambda method, path: failure(403, "no") if method == "POST" and path.endswith("/secrets") else None
+        cluster,
+        "intercept",
+        lambda method, path: failure(403, "no") if method == "POST" and path.endswith("/secrets") else None,
     ),
 }
 
