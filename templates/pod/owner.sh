@@ -3,6 +3,7 @@
 
 tao_owners=tao-logs/$TAO_RUN_TRAINING
 tao_stored_owners=$TAO_RUN_UPLOAD_TO/$tao_owners
+# shellcheck disable=SC2034 # The upload has no use for it.
 tao_bucket_patience=15 # By then an older pod has looked, and has given way.
 
 tao_rclone() { sh /tao/config/rclone.sh "$@" --retries 1 --low-level-retries 2 </dev/null 2>/dev/null; }
