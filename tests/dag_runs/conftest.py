@@ -12,7 +12,14 @@ from tests.support.tao import least_privileged_kubeconfig
 from tests.support.webhook import serving_webhook
 
 _HERE = Path(__file__).parent
-_SHARING = ("test_exactly_once.py", "test_examples.py", "test_stops.py", "test_sweeps.py", "test_tasks.py")
+_SHARING = (
+    "test_clusters.py",
+    "test_exactly_once.py",
+    "test_examples.py",
+    "test_stops.py",
+    "test_sweeps.py",
+    "test_tasks.py",
+)
 _PARSED = "select 1 from dag where relative_fileloc = ? union select 1 from import_error where filename = ?"
 
 
@@ -20,7 +27,7 @@ _PARSED = "select 1 from dag where relative_fileloc = ? union select 1 from impo
 def pytest_collection_modifyitems(items):
     """The files that share one Airflow go to one worker, which starts with the tests that run together."""
     for item in items:
-        if item.path.name in _SHARING:
+        if item.path.name in _SHARING and item.path.parent == _HERE:
             item.add_marker(pytest.mark.xdist_group("airflow"))
     items.sort(key=lambda item: not item.get_closest_marker("together"))
 
