@@ -64,7 +64,7 @@ class StepsWithoutCluster(Steps):
 
 
 class _Checks(CheckSteps):
-    async def plan(self, job: TaoJob, conn_id: str) -> Plan:
+    async def plan(self, job: TaoJob, conn_id: str, *, is_dry_run: bool = False) -> Plan:
         plan = Plan(
             job, ClusterRef(next(iter(job.clusters), conn_id)), job.namespace or self._run.ctx.settings.namespace
         )
