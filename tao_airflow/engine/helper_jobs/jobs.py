@@ -42,6 +42,7 @@ _FOR_COPY = (
 )
 _BRIEF = {"ttl_seconds_after_finished": 0, "grace_period": 5, "infra_retries": 0, "nccl_probe": False}
 _MAX_PULL_SECONDS = 4 * 3600
+_VISIBLE_GPUS = "NVIDIA_VISIBLE_DEVICES"  # With it NVIDIA's runtime gives a pod GPUs that it has not asked for.
 
 # Tried in turn, the least harmful first. NCCL_IB_DISABLE alone leaves a plugin such as Amazon's EFA on.
 _SINGLE_REMEDIES = (
@@ -61,11 +62,16 @@ def without_gpus(job: TaoJob, command: list[str], **fields: Any) -> TaoJob:
     spec = {key: value for key, value in (job.pod_overlay.get("spec") or {}).items() if key != "initContainers"}
     main = [each for each in spec.pop("containers", None) or () if each.get("name") == MAIN_CONTAINER]
     spec = merge_overlay(spec, {"resources": None, "resourceClaims": None, "priorityClassName": None})
-    spec["containers"] = [merge_overlay(container, {"resources": None}) for container in main]
+    spec["containers"] = [_without_own_gpus(container) for container in main]
     # A quota on CPU or memory refuses pods that state none.
     small = {key: amount for key, amount in {"cpu": "250m", "memory": "512Mi"}.items() if getattr(job, key)}
     own = {"command": command, "gpu_count": 0, "pod_overlay": job.pod_overlay | {"spec": spec}}
     return read_stored_job(_shared(job) | _BRIEF | small | own | fields)
+
+
+def _without_own_gpus(container: dict[str, Any]) -> dict[str, Any]:
+    variables = [each for each in container.get("env") or () if each.get("name") != _VISIBLE_GPUS]
+    return merge_overlay(container, {"resources": None, "env": None}) | ({"env": variables} if variables else {})
 
 
 def for_transfers(job: TaoJob, image: str, command: list[str], **fields: Any) -> TaoJob:
@@ -85,7 +91,8 @@ def for_transfers(job: TaoJob, image: str, command: list[str], **fields: Any) ->
 
 def copy_of_pod(job: TaoJob, command: list[str]) -> TaoJob:
     """All that the job's command would find, but its GPUs and its peers."""
-    return without_gpus(job, command, **_shared(job, *_FOR_COPY))
+    variables = {name: value for name, value in job.env_vars.items() if name != _VISIBLE_GPUS}
+    return without_gpus(job, command, **_shared(job, *_FOR_COPY) | {"env_vars": variables})
 
 
 def nccl_probe(job: TaoJob, seconds: float, probe_id: str) -> TaoJob:

@@ -177,6 +177,37 @@ def test_the_runtime_class_reaches_probes_and_a_path_probe_holds_no_gpu():
         assert ("resources" in container) == (role == "nccl-probe") != ("NVIDIA_VISIBLE_DEVICES" in env_of(container))
 
 
+_ALL_GPUS = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}
+_CLAIM = {"name": "gpu", "resourceClaimTemplateName": "gpu"}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"gpu_count": 8},
+        {"gpu_resource": "nvidia.com/mig-1g.10gb"},
+        {"env_vars": {"NVIDIA_VISIBLE_DEVICES": "all"}},
+        {"pod_overlay": {"spec": {"containers": [{"name": "tao", "env": [_ALL_GPUS]}]}}},
+        {"pod_overlay": {"spec": {"containers": [{"name": "other", "image": "other", "env": [_ALL_GPUS]}]}}},
+        {
+            "pod_overlay": {
+                "spec": {
+                    "resourceClaims": [_CLAIM],
+                    "containers": [{"name": "tao", "resources": {"claims": [{"name": "gpu"}]}}],
+                }
+            }
+        },
+    ],
+)
+def test_the_copy_for_a_shell_neither_holds_nor_sees_a_gpu(fields):
+    copy = helper_jobs.copy_of_pod(tao_job(**fields), ["true"])
+    run = replace(Plan(copy, ClusterRef(), "tao").first_attempt("key"), role="shell")
+    pod = pod_of(render_manifests(copy, run, Settings(), store="s", minimums=None))
+    [container] = pod["containers"]
+    assert not {"resources", "resourceClaims"} & {*pod, *container}
+    assert env_of(container)["NVIDIA_VISIBLE_DEVICES"] == "void"
+
+
 def test_a_probes_rank_that_hangs_outweighs_one_that_passed():
     lines = ["NCCL_PROBE_OK gloo", "noise", "x NCCL_PROBE_HUNG in 2 s"]
     assert helper_jobs.probe_word(lines) == "NCCL_PROBE_HUNG in 2 s"
