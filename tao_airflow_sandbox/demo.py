@@ -30,6 +30,11 @@ _JOB_TASKS = {
 }
 _PROGRAM = Path(sys.executable).with_name("tao-airflow")
 _MOUNT = "/data"
+_GPU_STATE = f"{_MOUNT}/simulated-gpus"
+_WITH_SIMULATED_GPUS = {
+    "env_vars": {"PATH": "/opt/simulated-gpus:/usr/local/bin:/usr/bin:/bin", "SIMULATED_GPUS": _GPU_STATE},
+    "tags": {"gpus": "simulated"},
+}
 _RUN_TIMEOUT = 1800
 _QUIET_AT_MOST = 15
 _STARTED = time.monotonic()
@@ -53,7 +58,7 @@ def run(directory: Path, stand_in: bool) -> None:
         stand_in = True
     dag_id, trainer = (_STAND_IN_DAG, "a small stand-in for TAO") if stand_in else (_TAO_DAG, "NVIDIA's TAO")
     with _stack(directory, [dag_id], stay=False) as (sandbox, airflow):
-        _say(f"Triggering the DAG {dag_id}. It runs {trainer}, on the CPU")
+        _say(f"Triggering the DAG {dag_id}. It runs {trainer}, on the CPU. The GPUs are simulated")
         dag_run = airflow.client.trigger(dag_id)
         _follow(airflow, dag_run)
         state = dag_run.state()
@@ -76,6 +81,7 @@ def up(directory: Path) -> None:
         click.echo(f"\nAirflow UI:  {airflow.url}\nLogin:       {airflow.user} / {airflow.password}")
         click.echo(f"Results:     {sandbox.volume}\nkubectl:     {sandbox.kubectl_path}\nStop with:   make down")
         click.echo(f"Your DAGs:   {airflow.environment['AIRFLOW__CORE__DAGS_FOLDER']}\nAIRFLOW_HOME={airflow.home}")
+        click.echo(f"The GPUs are simulated. {_on_host(sandbox, _GPU_STATE)} sets what they show.")
         if not tao.is_installed():
             click.echo(f"\nThe DAG {_TAO_DAG} needs NVIDIA's TAO. Install it with: {_PROGRAM} sandbox install-tao")
         click.echo(f"\nFor tao-airflow and kubectl in your shell:\nexport {exports}")
@@ -97,6 +103,7 @@ def _refuse_a_second(directory: Path) -> None:
 @contextlib.contextmanager
 def _stack(directory: Path, dag_ids: list[str], stay: bool) -> Iterator[tuple[Sandbox, LocalAirflow]]:
     with launch.running(directory, progress=_say, detach=stay) as sandbox:
+        _on_host(sandbox, _GPU_STATE).write_text("name=Simulated H100\n")
         _say("Starting Airflow")
         component_supervisor.kill_all_of(_home(directory))
         identity = airflow_history.take_up(_home(directory))
@@ -120,7 +127,11 @@ def _home(directory: Path) -> Path:
 
 
 def _settings(sandbox: Sandbox) -> dict[str, str]:
-    return {**sandbox.environment(), "AIRFLOW__TAO__STORE": str(sandbox.dir / "store")}
+    return {
+        **sandbox.environment(),
+        "AIRFLOW__TAO__STORE": str(sandbox.dir / "store"),
+        "AIRFLOW__TAO__JOB_DEFAULTS": json.dumps(_WITH_SIMULATED_GPUS),
+    }
 
 
 def _follow(airflow: LocalAirflow, dag_run: DagRun) -> None:

@@ -52,6 +52,8 @@ def test_the_demo_trains_a_good_model_with_real_tao_and_stops_everything(demo, r
     assert len(splits[2] - splits[0] - splits[1]) == int(images) > 300
     assert "epoch 1 of 0 to 2" in done.stderr
     assert "model.evaluate: success" in done.stderr
+    assert "The GPUs are simulated" in done.stderr
+    assert any("Simulated-H100" in path.read_text() for path in tmp_path.glob("demo/store/runs/*/gpus.json"))
     eventually(lambda: not processes_in(tmp_path), what="the demo's processes to end")
 
 
