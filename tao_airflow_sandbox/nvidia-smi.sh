@@ -1,7 +1,8 @@
 #!/bin/sh
 # Answers as nvidia-smi does for H100s that train. There are NPROC_PER_NODE of them, and none is real.
 # The file that SIMULATED_GPUS names changes that, with lines of FIELD=VALUE, or INDEX:FIELD=VALUE for one GPU.
-# Besides nvidia-smi's fields there are count, delay (in seconds), error (all that it then says) and lacks (a field).
+# Besides nvidia-smi's fields there are count, delay (in seconds), error (all that it then says), warning (what it
+# adds before it exits 14) and lacks (a field).
 
 state='index=
 name=NVIDIA H100 80GB HBM3
@@ -54,6 +55,7 @@ case $1 in
     echo "${row#, }"
     gpu=$((gpu + 1))
   done
+  ! look_up warning || { echo "WARNING: $value" && exit 14; }
   ;;
 *) echo '| NVIDIA-SMI 590.48.01 (simulated)    Driver Version: 590.48.01    CUDA Version: 13.1 |' ;;
 esac

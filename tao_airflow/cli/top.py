@@ -15,6 +15,7 @@ from tao_airflow.state.ids import is_sweep_id
 
 _HEADER = ("JOB", "RANK", "NODE", "GPU", "USE", "MEMORY", "POWER", "CLOCK", "TEMP", "AGE", "SLOWED BY")
 _REFRESH_SECONDS = 5
+_NO_SAMPLE = "No sample is saved. That takes a running command, and an nvidia-smi that shows only the pod's own GPUs."
 
 
 @click.command(epilog="Example: tao-airflow top dino-train-3fa9c2")
@@ -32,6 +33,8 @@ def top(job_id: str | None, once: bool) -> None:
             click.clear()
         answer(jobs, [row for job in jobs for row in _rows(job)], _HEADER, if_none="No running job holds a GPU.")
         for job in () if wants_json() else jobs:
+            if not job["devices"]:
+                show(f"{job['id']}: {_NO_SAMPLE}")
             for finding in job["gpus"]["findings"] if job["gpus"] else ():
                 show(f"{job['id']}: {Finding(**finding)}")
         if not is_live:

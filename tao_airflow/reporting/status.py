@@ -6,7 +6,7 @@ from msgspec import to_builtins
 from msgspec.structs import asdict
 
 from tao_airflow.pod.facts import current_ranks
-from tao_airflow.reporting.gpus import gpu_status
+from tao_airflow.reporting.gpus import gpu_status, idle_timeout_warning
 from tao_airflow.state.attempt import Attempt, Phase, ended_ranks
 from tao_airflow.state.lease import Holders, is_unwatched, lease_id
 from tao_airflow.state.line import Waiting, waiting_jobs
@@ -124,7 +124,9 @@ def summarise(
         "node": outcome and outcome.node,
         "exit_code": outcome and outcome.exit_code,
         "log_lines": list(outcome.log_lines) if outcome else [],
-        "warnings": list(filter(None, (*warnings, *warnings_in(points), _nccl_warning(attempt)))),
+        "warnings": list(
+            filter(None, (*warnings, *warnings_in(points), _nccl_warning(attempt), idle_timeout_warning(attempt, now)))
+        ),
         "results_dir": record.results_dir,
         "backend_ref": record.backend_ref,
         "image": record.image,

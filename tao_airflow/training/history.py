@@ -93,11 +93,16 @@ def drawings(history: list[Point]) -> list[Drawn]:
     return [drawn for drawn in (program, by_axis(hook)) if drawn.values] or [program]
 
 
+def on_one_axis(history: list[Point]) -> Drawn:
+    drawn, *others = drawings(history)
+    if not others:
+        return drawn
+    return _together(drawn, others[0] if drawn.axis == "line" else by_axis(_of_hook(history), drawn.axis))
+
+
 def curves(history: list[Point]) -> dict[str, Any]:
     """`x` counts steps, or else epochs from 0 or lines. Each of `series` has a value, or None, for each x."""
-    drawn, *others = drawings(history)
-    if others:
-        drawn = _together(drawn, others[0] if drawn.axis == "line" else by_axis(_of_hook(history), drawn.axis))
+    drawn = on_one_axis(history)
     x = sorted(values := drawn.values)
     names = sorted({name for kpi in values.values() for name in kpi})
     return {"axis": drawn.axis, "x": x, "series": {name: [values[at].get(name) for at in x] for name in names}}
@@ -111,7 +116,7 @@ def _together(program: Drawn, hook: Drawn) -> Drawn:
         if program.axis != hook.axis:
             x = steps[max(bisect_right(steps, program.times.get(x, 0), key=lambda step: step[0]) - 1, 0)][1]
         values[x] = values.get(x, {}) | kpi
-    return Drawn(hook.axis, values, {})
+    return Drawn(hook.axis, values, hook.times)
 
 
 def _of_program(history: list[Point]) -> Drawn:

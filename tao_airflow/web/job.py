@@ -28,7 +28,7 @@ from tao_airflow.store.gpus import gpu_history
 from tao_airflow.store.store import Store
 from tao_airflow.training.gpus import views
 from tao_airflow.training.gpus.history import GpuHistory
-from tao_airflow.training.history import curves
+from tao_airflow.training.history import curves, on_one_axis
 from tao_airflow.web.access import VisitorDep
 from tao_airflow.web.job_list import task_of
 from tao_airflow.web.service import ServiceDep
@@ -112,6 +112,7 @@ async def show_job(job: JobDep, service: ServiceDep, visitor: VisitorDep) -> dic
         "results_location": attempt and job_of(attempt).location_of(attempt.results_dir),
         "curves": curves(points),
         "gpu_charts": views.charts(gpus),
+        "gpu_charts_along_curves": views.charts_along(gpus, on_one_axis(points)) if gpus.columns else None,
         "gpu_devices": views.rows(gpus),
         "settled": attempt.is_over if attempt else job.record.terminal_state is not None,
         "may_read_logs": bool(attempt) and may_read_logs,

@@ -90,6 +90,7 @@ tao_read_gpus() {
       tao_index='' tao_use='' tao_traffic='' tao_used='' tao_total='' tao_power='' tao_most_power='' tao_heat='' tao_clock=''
       tao_most_clock='' tao_hot='' tao_warm='' tao_braked='' tao_slowed='' tao_mig='' tao_recovery='' tao_errors=''
       tao_remapping='' tao_unmapped='' tao_product='' tao_seen=$((tao_seen + 1))
+      [ $tao_seen -le "$TAO_RUN_GPUS" ] || return
       # shellcheck disable=SC2086,SC2229 # A list of names.
       IFS=, read -r $tao_columns <<EOF
 $tao_line
@@ -98,7 +99,8 @@ EOF
       ;;
     esac
   done <"$1"
-  [ $tao_seen -le "$TAO_RUN_GPUS" ] && { [ $tao_answer = 0 ] || [ -n "$tao_lost" ]; } || return
+  # It can answer in full and still exit with an error, as for a corrupted infoROM.
+  [ $tao_answer = 0 ] || [ $tao_seen = "$TAO_RUN_GPUS" ] || [ -n "$tao_lost" ] || return
   # Shares of one GPU count as several, but have one device.
   set -- /dev/nvidia[0-9]*
   if [ -e "$1" ] && [ $# -lt "$TAO_RUN_GPUS" ]; then tao_due=$#; else tao_due=$TAO_RUN_GPUS; fi

@@ -42,6 +42,7 @@ def test_samples_stay_out_of_the_log_and_lack_only_what_the_driver_does(pod):
         ("0:ecc.errors.uncorrected.volatile.total=3", "GPU 0 has 3 uncorrected"),
         ("1:remapped_rows.pending=Yes", "GPU 1 needs a reset"),
         ("1:utilization.gpu=[GPU requires reset]", "GPU 1 requires reset"),
+        ("1:remapped_rows.pending=Yes\nwarning=infoROM is corrupted", "GPU 1 needs a reset"),
         ("count=1", "1 of the pod's 2 GPUs"),
         ("count=0", "No devices were found"),
         ("error=Unable to determine the device handle for GPU0000:0B:00.0: Unknown Error", "GPU0000:0B"),
@@ -67,6 +68,12 @@ def test_a_faulty_gpu_ends_the_pod_before_any_work(pod, state, evidence):
 def test_what_is_not_known_to_be_a_fault_of_its_own_gpus_stops_no_job(pod, state):
     start(pod, "echo worked", state)
     assert (pod.wait(), pod.lines) == (0, ["worked"])
+
+
+@only_busybox
+def test_a_whole_answer_counts_whatever_the_exit_code(pod):
+    start(pod, HOLD, "warning=infoROM is corrupted at gpu 0000:00:04.0")
+    assert [each.utilization for each in eventually(lambda: samples(pod))[0].gpus] == [1, 1]
 
 
 @only_busybox

@@ -221,13 +221,16 @@ class LogFollower:
         return self._parser.cursor.lines == end.lines and last_relayed <= self._status_line and has_metrics
 
     async def _consume(self, chunk: bytes, *, last: bool = False) -> None:
-        parser, texts, relayed = self._parser, [], []
+        parser, texts, relayed, has_samples = self._parser, [], [], False
         for piece in by_second(chunk) if self._reader.reads_output or parser.has_status(chunk) else [chunk]:
             texts.append(parser.feed(piece, last=last))
             relayed += parser.statuses
             self._read_points(texts[-1])
+            has_samples |= bool(parser.samples)
             self._pass_samples()
         text = b"".join(texts)
+        if has_samples and not (text or relayed):  # As for most samples, which come alone.
+            return
         if text or relayed:
             self.heard_at, self.surely_quiet = monotonic(), False
             self._note_life(b"" if text else relayed[-1])

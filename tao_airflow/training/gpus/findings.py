@@ -62,7 +62,7 @@ def _faults(history: GpuHistory) -> Iterator[Finding]:
     for number, rank in history.ranks.items():
         if rank.fault:
             message = f"There is a fault in {_rank(number, rank)}. {rank.fault}"
-            fix = "Have the node checked (`nvidia-smi -q`, Xid lines in `dmesg`). If the job crashes, it moves."
+            fix = "Have the node checked (`nvidia-smi -q`, Xid lines in `dmesg`). A crash is retried on another node."
             yield Finding(kind="Faulty", rank=number, node=rank.node, message=message, suggestion=fix)
 
 
@@ -116,7 +116,7 @@ def _some_unused(unused: list[_Seen], gpus: list[_Seen]) -> list[Finding]:
         f"Only {len(gpus) - len(unused)} of {len(gpus)} GPUs worked in the last {_minutes(first.recent.seconds())}. "
         f"The first that did nothing is {first.place}."
     )
-    fix = "Start a process for each GPU, as with `launcher: torchrun`, or lower `gpu_count`."
+    fix = "Start a process for each GPU, as `torchrun` does, or lower `gpu_count`."
     return [first.finding("Unused", message, fix)]
 
 

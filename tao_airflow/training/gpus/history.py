@@ -110,6 +110,9 @@ class GpuHistory(Struct):
             _add_reading(
                 rank.gpus.get(reading.gpu) or rank.gpus.setdefault(reading.gpu, Gpu()), reading, passed, sample
             )
+        if len(sample.gpus) < len(rank.gpus):  # The last figures of a GPU that is gone no longer hold.
+            for number in rank.gpus.keys() - {each.gpu for each in sample.gpus}:
+                rank.gpus[number].latest = Reading(number)
         counters = sample.cpu_microseconds, sample.periods, sample.throttled_periods
         cpu, periods, throttled = map(_rise, rank.counters, counters)
         memory = sample.memory_bytes and sample.memory_bytes / 2**30

@@ -5,6 +5,8 @@ from typing import NamedTuple
 MARK = b"gpus "
 SAMPLE_SECONDS = 10
 _MOST_GPUS, _MOST_TEXT = 64, 300
+_HOTTEST = 200
+_OVERSHOOT = 2  # Power and clock can pass their limits for a moment.
 _SLOWDOWNS = ("heat", "power", "hardware")
 
 
@@ -48,7 +50,7 @@ class Sample(NamedTuple):
 def read_sample(line: bytes, rank: int, node: str | None, at: float) -> Sample | None:
     try:
         pod, rows, doing, fault, where = line.removeprefix(MARK).decode(errors="replace").split("|", 4)
-        cpu, periods, throttled, memory = map(_number, pod.split(","))
+        cpu, periods, throttled, memory = _numbers(pod.split(","))
         gpus = [_reading(row.split(",")) for row in rows.split()[:_MOST_GPUS]]
     except (ValueError, IndexError):
         return None
@@ -58,23 +60,26 @@ def read_sample(line: bytes, rank: int, node: str | None, at: float) -> Sample |
 
 
 def _reading(values: list[str]) -> Reading:
-    gpu, use, traffic, used, total, power, most_power, temperature, clock, most_clock = map(_number, values[:10])
+    gpu, use, traffic, used, total, power, most_power, temperature, clock, most_clock = _numbers(values[:10])
     if gpu is None or gpu >= _MOST_GPUS:
         raise ValueError(gpu)
-    of_card = Reading(gpu, temperature=temperature, clock=_share(clock, most_clock))
-    of_card = of_card._replace(slowdown=values[10] if values[10] in _SLOWDOWNS else "")
+    heat = temperature if temperature is not None and temperature < _HOTTEST else None
+    of_card = heat, _share(clock, most_clock, _OVERSHOOT), values[10] if values[10] in _SLOWDOWNS else ""
     if "mig" in values[11:]:  # The other figures would be those of all the card's tenants.
-        return of_card
-    shares = _share(use, 100), _share(traffic, 100), _share(used, total), _share(power, most_power)
-    return Reading(gpu, *shares, of_card.temperature, of_card.clock, of_card.slowdown)
+        return Reading(gpu, None, None, None, None, *of_card)
+    shares = _share(use, 100), _share(traffic, 100), _share(used, total), _share(power, most_power, _OVERSHOOT)
+    return Reading(gpu, *shares, *of_card)
 
 
-def _number(text: str) -> int | None:
-    return int(text) if text.isdecimal() and len(text) < 19 else None
+def _numbers(texts: list[str]) -> list[int | None]:
+    return [int(text) if text.isdecimal() and len(text) < 19 else None for text in texts]
 
 
-def _share(part: int | None, whole: int | None) -> float | None:
-    return min(part / whole, 1.0) if part is not None and whole else None
+def _share(part: int | None, whole: int | None, most: int = 1) -> float | None:
+    """A figure that cannot be true is not known."""
+    if part is None or not whole or part > most * whole:
+        return None
+    return part / whole if part < whole else 1.0
 
 
 def _text(text: str) -> str:

@@ -1,6 +1,6 @@
 import { useEffect, useRef, useState } from "preact/hooks";
 import uPlot from "uplot";
-import { capitalised, metric } from "./format.js";
+import { capitalised, metric, percent } from "./format.js";
 import { Empty, html } from "./parts.js";
 
 const HEIGHT = 200;
@@ -71,10 +71,20 @@ export function Overlay({ title, axis, lines, pointed }) {
   </figure></div>`;
 }
 
-export function Chart({ title, names, curves }) {
+/** Charts with the same axis share their cursor. `shares` are from 0 to 1, and `label` stands in for a name. */
+export function Chart({ title, names, curves, shares, label }) {
   const [pointed, setPointed] = useState(null);
   const data = [curves.x, ...names.map((name) => curves.series[name])];
-  const [holder, plot] = usePlot((width) => options(names, width, setPointed), data, names.join("\n"));
+  function makeOptions(width) {
+    const plain = options(names, width, setPointed);
+    plain.cursor.sync = { key: curves.axis };
+    if (shares) {
+      plain.scales.y = { range: [0, 1.05] };
+      plain.axes[1].values = (_, ticks) => ticks.map(percent);
+    }
+    return plain;
+  }
+  const [holder, plot] = usePlot(makeOptions, data, [curves.axis, ...names].join("\n"));
   useEffect(() => {
     const { data: [x], scales } = plot.current;
     const zoomed = scales.x.min != null && (scales.x.min > x[0] || scales.x.max < x.at(-1));
@@ -97,7 +107,7 @@ export function Chart({ title, names, curves }) {
     </figcaption>
     <div ref=${holder}></div>
     <ul class="legend">
-      ${names.map((name, index) => html`<li><i class="dot colour-${index % COLOURS}"></i>${name} <strong>${metric(curves.series[name][at])}</strong></li>`)}
+      ${names.map((name, index) => html`<li><i class="dot colour-${index % COLOURS}"></i>${label ?? name} <strong>${(shares ? percent : metric)(curves.series[name][at])}</strong></li>`)}
     </ul>
   </figure>`;
 }

@@ -1,3 +1,4 @@
+import { useState } from "preact/hooks";
 import { Chart } from "./curves.js";
 import { NONE, hours, percent } from "./format.js";
 import { Card, JobLink, Table, html } from "./parts.js";
@@ -7,14 +8,22 @@ const TITLES = {
   clock: "Clock, of the highest", cpu_cores: "CPU cores of a pod", host_memory_gib: "Memory of a pod, GiB",
 };
 
-export function Gpus({ job: { gpus, gpu_charts: charts, gpu_devices: devices } }) {
+const SHARES = ["utilization", "memory", "power", "clock"];
+
+export function Gpus({ job: { gpus, gpu_charts: byMinute, gpu_charts_along_curves: alongCurves, gpu_devices: devices } }) {
+  const [axis, setAxis] = useState();
   if (!devices.length) return null;
+  const charts = alongCurves && axis !== byMinute.axis ? alongCurves : byMinute;
+  const products = [...new Set(devices.map((each) => each.product?.replaceAll("-", " ")).filter(Boolean))].join(", ");
+  const choice = alongCurves && html`<select aria-label="Axis of the GPUs' charts" value=${charts.axis} onChange=${(event) => setAxis(event.target.value)}>
+    ${[alongCurves, byMinute].map((each) => html`<option value=${each.axis}>By ${each.axis}</option>`)}
+  </select>`;
   const findings = gpus?.findings ?? [];
   const totals = gpus && html`<span><strong>${percent(gpus.utilization)} used</strong><span class="muted"> · ${percent(gpus.memory)} of memory at most · ${hours(gpus.idle_gpu_hours)} GPU-hours idle</span></span>`;
-  return html`<${Card} title="GPUs" tools=${totals}>
+  return html`<${Card} title="GPUs" tools=${html`<div class="toolbar"><span>${products}</span>${totals}${choice}</div>`}>
     ${findings.map(({ kind, message, suggestion }) => html`<div class="notice state-UNKNOWN"><p><strong>${kind}: </strong>${message}</p><p><strong>Fix: </strong>${suggestion}</p></div>`)}
     <${GpuMap} devices=${devices} findings=${findings} />
-    <div class="charts">${Object.keys(charts.series).map((name) => html`<${Chart} key=${name} title=${TITLES[name]} names=${[name]} curves=${charts} />`)}</div>
+    <div class="charts">${Object.keys(charts.series).map((name) => html`<${Chart} key=${name} title=${TITLES[name]} names=${[name]} label="mean" shares=${SHARES.includes(name)} curves=${charts} />`)}</div>
   <//>`;
 }
 
@@ -24,10 +33,12 @@ function GpuMap({ devices, findings }) {
   function cell(rank, gpu) {
     const device = devices.find((each) => each.rank === rank && each.gpu === gpu);
     if (!device) return html`<td>${NONE}</td>`;
+    const isGone = ["utilization", "memory", "temperature", "clock"].every((name) => device[name] == null);
+    if (isGone) return html`<td class="named">No answer</td>`;
     const { utilization, power, clock } = device.recent;
     const named = findings.find((each) => each.rank === rank && each.gpu === gpu);
     return html`<td class=${named ? "named" : ""} style=${{ "--use": percent(0.35 * (utilization ?? 0)) }}>
-      <strong>${percent(utilization)}</strong> ${named?.kind}<div class="small">power ${percent(power)} · clock ${percent(clock)}</div>
+      <strong>${percent(utilization)}</strong> ${named?.kind}<div class="small">power ${percent(power)} · clock ${percent(clock)}${device.slowdown && ` · slowed by ${device.slowdown}`}</div>
     </td>`;
   }
   const row = (rank) => html`<tr key=${rank}><th scope="row">${rank} <span class="muted">${devices.find((each) => each.rank === rank).node}</span></th>${distinct("gpu").map((gpu) => cell(rank, gpu))}</tr>`;

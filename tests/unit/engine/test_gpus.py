@@ -1,5 +1,6 @@
 """What the watcher makes of a pod's samples, and of its faulty GPUs."""
 
+import asyncio
 import json
 from contextlib import aclosing
 from types import SimpleNamespace
@@ -9,6 +10,7 @@ from click.testing import CliRunner
 
 from tao_airflow.cli import main
 from tao_airflow.cli.output import status_rows
+from tao_airflow.compat import metrics
 from tao_airflow.configuration import read_settings
 from tao_airflow.engine.diagnosis.failure import Output, diagnose
 from tao_airflow.kube.job_feed import _slim_pod
@@ -104,6 +106,52 @@ def test_the_next_attempt_avoids_a_node_that_stayed_throttled():
     assert seen.last.avoidance.own_nodes == [seen.status["gpus"]["findings"][0]["node"]]
 
 
+@pytest.mark.parametrize(
+    ("command", "fields", "is_told"),
+    [
+        ("sleep 700; ", {"idle_timeout": 300}, True),
+        (sampled(700, use=None), {"idle_timeout": 300}, True),
+        (sampled(700), {"idle_timeout": 300}, False),
+        ("sleep 60; ", {"idle_timeout": 30}, False),
+        ("sleep 700; ", {}, False),
+    ],
+    ids=["no sample", "no utilisation", "measured", "too early", "no limit"],
+)
+def test_an_idle_timeout_that_cannot_work_says_so(command, fields, is_told):
+    assert ("`idle_timeout` cannot end" in "".join(run(command, **fields).status["warnings"])) == is_told
+
+
+@pytest.mark.parametrize("use", [0, None])
+def test_airflows_metrics_have_what_is_known_once(monkeypatch, use):
+    sent = []
+    monkeypatch.setattr(metrics, "_send", lambda *metric: sent.append(metric))
+    run(sampled(2400, use=use))
+    expected = [
+        ("incr", "gpu_findings", 1, {"kind": "Idle"}),
+        ("gauge", "gpu_utilization", 0, {"dag_id": "none"}),
+        ("incr", "idle_gpu_seconds", pytest.approx(2400, abs=20), {"dag_id": "none"}),
+    ]
+    names = [name for _, name, *_ in expected]
+    assert [each for each in sent if each[1] in names] == ([] if use is None else expected)
+
+
+def test_a_pod_that_a_device_taint_evicts_is_retried_and_its_node_is_not_blamed():
+    async def scenario(world):
+        world.controllers.command_of = lambda pod: "sleep 600" if len(world.jobs_created()) == 1 else "exit 0"
+        job_id = await world.submit("train", gpu_count=1)
+        watching = world.watch(job_id)
+        await asyncio.sleep(30)
+        [pod] = world.api.objects["pods"].values()
+        taint = {"type": "DisruptionTarget", "status": "True", "reason": "DeletionByDeviceTaintManager"}
+        pod["status"]["conditions"].append(taint)
+        world.controllers.delete("pods", pod, {})
+        last, first = await watching, (await world.admin.store.attempt(job_id)).outcome
+        assert (first.reason, first.blames_node, "devices was tainted" in first.message) == ("GpuFault", False, True)
+        assert (last.number, last.outcome.state) == (2, "COMPLETE")
+
+    simulate(scenario)
+
+
 def test_without_samples_nothing_is_claimed():
     assert run("sleep 60; ").status["gpus"] is None
 
@@ -156,5 +204,6 @@ def test_top_and_the_status_show_the_gpus_and_what_was_found():
     [job] = json.loads(output("top", "--json"))
     assert (job["id"], len(job["devices"])) == ("hot", trace.ranks * trace.gpus)
     assert output("top").count("\nhot ") == len(job["devices"])
+    assert "over: No sample is saved" in output("top", "over")
     assert "hot: Throttled: GPU" in output("top", "hot")
     assert "Throttled: GPU" in "".join(map(str, status_rows(job_status(store, "hot", 0))))

@@ -6,10 +6,13 @@ import pytest
 from tao_airflow.reporting.mlflow.contents import system_metrics
 from tao_airflow.store.gpus import add_samples, gpu_history
 from tao_airflow.store.store import Store
+from tao_airflow.training.curves import Drawn
 from tao_airflow.training.gpus.findings import find
 from tao_airflow.training.gpus.history import GpuHistory
 from tao_airflow.training.gpus.samples import read_sample
-from tao_airflow.training.gpus.views import charts, summary
+from tao_airflow.training.gpus.views import charts, charts_along, rows, summary
+from tao_airflow.training.history import on_one_axis
+from tao_airflow.training.points import FILE_LINES_FROM, hook_lines
 from tests.support.gpu_traces import BEGAN, FAULTS, Trace, line, row
 
 IDLE = line([row(0, use=0)])
@@ -92,3 +95,54 @@ def test_a_second_watcher_adds_nothing_and_a_damaged_file_is_begun_anew(tmp_path
 def test_a_history_does_not_grow_with_time():
     day, week = (msgspec.json.encode(history_of([line([row(0)])] * 720 * days, every=120)) for days in (1, 8))
     assert len(week) < 1.5 * len(day) < 5e6 / 64
+
+
+def test_a_figure_that_cannot_be_true_is_not_known():
+    [wrong] = samples(["gpus ,,,|0,4000,101,99999,81559,9000,700,65535,65535,1980,|||"])[0].gpus
+    assert wrong[1:] == (None,) * 6 + ("",)
+    [peak] = samples([line([row(0, power=1.1, clock=1.02)])])[0].gpus
+    assert (peak.power, peak.clock) == (1, 1)
+
+
+@pytest.mark.parametrize(("left", "uses"), [([row(0)], [1, None]), ([], [None, None])])
+def test_a_gpu_that_is_gone_neither_works_nor_keeps_its_figures(left, uses):
+    history = history_of([line([row(0), row(1)])] * 5 + [line(left)])
+    assert [each["utilization"] for each in rows(history)] == uses
+    assert summary(history, []).working == len(left)
+
+
+BUSY = line([row(0)])
+
+
+def along(lines, times, axis="step"):
+    drawn = Drawn(axis, {}, {place: BEGAN + seconds for place, seconds in times.items()})
+    found = charts_along(history_of(lines), drawn)
+    return found and dict(zip(found["x"], found["series"]["utilization"], strict=True))
+
+
+def test_a_dip_lies_at_the_step_that_took_long():
+    times = {100: 0, 200: 20, 201: 60, 301: 80}
+    assert along([BUSY] * 3 + [IDLE] * 3 + [BUSY] * 3, times) == {100: 1, 150: 1, 200: 0.333, 201: 0.5, 251: 1, 301: 1}
+
+
+def test_the_start_and_a_hang_count_for_the_first_and_the_last_place():
+    found = along([IDLE] * 3 + [BUSY] * 3 + [IDLE] * 9, {0: 20, 1: 60}, "epoch")
+    assert found == {0: 0, 0.25: 1, 0.5: 1, 0.75: 1, 1: 0}
+
+
+def test_steps_that_are_done_again_keep_the_axis_in_order():
+    assert list(along([BUSY] * 7, {0: 0, 10: 10, 20: 60, 30: 30, 40: 40})) == [0, 10, 12, 14, 16, 18, 20]
+
+
+@pytest.mark.parametrize("times", [{}, {5: 10}, {5: 10, 6: 10}])
+def test_curves_without_two_times_give_no_axis(times):
+    assert along([BUSY] * 5, times) is None
+
+
+def test_the_axis_has_times_where_a_hook_and_the_program_both_report():
+    own = [{"line": FILE_LINES_FROM, "own": True, "kpi": {"score": 1}, "at": BEGAN + 5}]
+    own += [
+        {"line": number, "own": True, "step": step, "kpi": {"loss": 1}, "at": BEGAN + 10 * step}
+        for step, number in enumerate(hook_lines(0)[:3])
+    ]
+    assert charts_along(history_of([BUSY] * 3), on_one_axis(own))["x"] == [0, 1, 2]
