@@ -1,13 +1,17 @@
 """The findings on simulated traces, and what sampling costs a pod and a watcher. It needs no cluster."""
 
 import asyncio
-import gc
+import json
 import os
+import random
 import resource
 import subprocess
 import time
-import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from datetime import UTC, datetime
 from itertools import cycle
+from multiprocessing import get_context
 from pathlib import Path
 
 from benchmarks.figures import Figure
@@ -17,10 +21,13 @@ from tao_airflow.state.updates import no_log
 from tao_airflow.supervisor.supervising import supervise
 from tao_airflow.training.gpus.samples import SAMPLE_SECONDS
 from tao_airflow_sandbox.images import NVIDIA_SMI
-from tests.support.fake.world import simulate
+from tests.support.fake.api_server import Reply
+from tests.support.fake.controllers import Controllers
+from tests.support.fake.world import FakeWorld, simulate
 from tests.support.gpu_traces import FAULTS, Trace, line, row
 
 _SAMPLES = 50
+_WATCHED_SECONDS = 680  # Among 1,000 jobs, each one's samples are saved twice in that time.
 
 
 async def measure(folder: Path, quick: bool) -> list[Figure]:
@@ -39,7 +46,7 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
         Figure(
             "The sampler's CPU for 8 GPUs, without nvidia-smi's own", "% of a core", [_sampler_cpu(folder)], limit=1
         ),
-        *await asyncio.to_thread(_watcher_costs, 20 if quick else 100),
+        *await _watcher_costs(20 if quick else 1000),
     ]
 
 
@@ -59,43 +66,98 @@ tao_sample_gpus 2>/dev/null"""
     return 100 * (sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before) / (_SAMPLES * SAMPLE_SECONDS)
 
 
-def _watcher_costs(jobs: int) -> list[Figure]:
-    """On the fake API server, whose own work is in both figures."""
-    _watch(2, is_sampled=True)  # Imports and templates.
-    cpu, requests, _ = zip(*(_watch(jobs, is_sampled=each) for each in (True, False)), strict=True)
-    tracemalloc.start()
-    *_, memory = zip(*(_watch(jobs // 4, is_sampled=each) for each in (True, False)), strict=True)
-    tracemalloc.stop()
+async def _watcher_costs(jobs: int) -> list[Figure]:
+    """Each side has a fresh process, since memory is the growth of its resident size."""
+    with ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=1) as pool:
+        sides = [asyncio.wrap_future(pool.submit(_watch, jobs, gpus)) for gpus in (1, 0)]
+        cpu, memory, requests = zip(*await asyncio.gather(*sides), strict=True)
     costs = [("CPU for a job's ten minutes", "ms", cpu, 1.3), ("Memory a job", "kB", memory, 1.3)]
     return [
-        Figure(f"{measure}, on a fake cluster", unit, [ours], "without samples", [theirs], limit)
+        Figure(f"{measure}, among {jobs:,} on a fake cluster", unit, [ours], "without samples", [theirs], limit)
         for measure, unit, (ours, theirs), limit in [*costs, ("Requests a job", "", requests, 1.05)]
     ]
 
 
-def _watch(jobs: int, *, is_sampled: bool) -> tuple[float, float, float]:
-    """Each prints a line every ten seconds."""
+class _Printing(Controllers):
+    """Pods that never end, with logs that are made as they are read, so that the fake's own share stays small."""
+
+    def __init__(self, api, gpus):  # type: ignore[no-untyped-def]
+        super().__init__(api)
+        self._samples = [line([row(gpu, use) for gpu in range(gpus)]) for use in range(60, 100) if gpus]
+
+    def on_create(self, plural, item):  # type: ignore[no-untyped-def]
+        if plural == "jobs":
+            pod = self._create_pod(item, 0)
+            pod["spec"]["nodeName"], pod["status"]["startTime"] = "gpu-1", self._time()
+            self._set_state(pod, "Running", {"running": {"startedAt": self._time()}})
+
+    async def _run_pod(self, pod):  # type: ignore[no-untyped-def]
+        pass
+
+    def log(self, pod, query):  # type: ignore[no-untyped-def]
+        """A line every ten seconds, and a sample halfway between two. Each pod has its own beat."""
+        name = pod["metadata"]["labels"]["job-name"]
+        dice, beats = random.Random(name), (False, True) if self._samples else (False,)
+
+        async def stream():  # type: ignore[no-untyped-def]
+            await asyncio.sleep(dice.uniform(0, SAMPLE_SECONDS))
+            for is_sample in cycle(beats):
+                text = f"@tao-status:{name}@{dice.choice(self._samples)}" if is_sample else "step"
+                yield f"{datetime.fromtimestamp(self._api.now(), UTC).isoformat()} {text}\n".encode()
+                await asyncio.sleep(SAMPLE_SECONDS / len(beats))
+
+        return Reply(200, stream())
+
+
+def _watch(jobs: int, gpus: int) -> tuple[float, float, float]:
+    """CPU and requests count once all jobs are watched. Memory is the highest, less what the fake store holds."""
     figures: list[float] = []
     requests: list[object] = []
 
     async def scenario(world):  # type: ignore[no-untyped-def]
-        def command_of(pod):  # type: ignore[no-untyped-def]
-            sample = f"echo @tao-status:{pod['metadata']['labels']['job-name']}@{line([row(0)])}; "
-            return f"echo step; {sample * is_sampled}sleep 10; " * 60 + "exit 0"
+        def held() -> int:
+            pages = int(Path("/proc/self/statm").read_text().split()[1])
+            return pages * resource.getpagesize() - sum(map(len, world.files.values()))
 
-        world.controllers.command_of = command_of
-        ids = [await world.open("train", key=str(number), gpu_count=0) for number in range(jobs)]
-        world.intercept = lambda *request: requests.append(request)
+        world.controllers, world.faults.is_paused = _Printing(world.api, gpus), True
+        first = await world.open("train", gpu_count=0)
         async with world.context() as ctx:
-            await asyncio.gather(*(launch(ctx, each, no_log) for each in ids))
-            gc.collect()
-            began, held = time.process_time(), tracemalloc.get_traced_memory()[0]
-            watching = asyncio.gather(*(supervise(ctx, each, no_log, no_log) for each in ids))
-            await asyncio.sleep(500)
-            gc.collect()
-            held = tracemalloc.get_traced_memory()[0] - held
-            await watching
-        figures.extend((1000 * (time.process_time() - began) / jobs, len(requests) / jobs, held / 1000 / jobs))
+            await launch(ctx, first, no_log)
+            ctx.shared_watches = True  # As in a triggerer.
+            ids = [first, *(_copy(world, first, f"train-{number:06x}") for number in range(jobs - 1))]
+            before, sizes = held(), []
+            watching = [asyncio.create_task(supervise(ctx, each, no_log, no_log)) for each in ids]
+            await asyncio.sleep(3 * SAMPLE_SECONDS)
+            world.intercept = lambda *request: requests.append(request)
+            began = time.process_time()
+            for _ in range(_WATCHED_SECONDS // SAMPLE_SECONDS):
+                await asyncio.sleep(SAMPLE_SECONDS)
+                sizes.append(held())
+            cpu = (time.process_time() - began) * 600 / _WATCHED_SECONDS
+            figures.extend((1000 * cpu / jobs, (max(sizes) - before) / 1000 / jobs, len(requests) / jobs))
+            assert not any(task.done() for task in watching)
+            assert all([bool((await ctx.store.attempt(each)).gpus) == bool(gpus) for each in ids])
+            for task in watching:
+                task.cancel()
+            await asyncio.wait(watching)
+            raise _Measured
 
-    simulate(scenario)
+    with suppress(_Measured):
+        simulate(scenario)
     return figures[0], figures[1], figures[2]
+
+
+def _copy(world: FakeWorld, job_id: str, new_id: str) -> str:
+    """Of a submitted job, in the cluster and the store. Submitting each would take longer than watching them."""
+    job = world.api.objects["jobs"][job_id]
+    copy = world.api.add("jobs", json.loads(json.dumps(job).replace(job_id, new_id)))
+    world.controllers.on_create("jobs", copy)
+    uid, new_uid = (json.dumps(each["metadata"]["uid"]).encode() for each in (job, copy))
+    for key in [key for key in world.files if job_id in key]:
+        data = world.files[key].replace(job_id.encode(), new_id.encode())
+        world.files[key.replace(job_id, new_id)] = data.replace(uid, new_uid)
+    return new_id
+
+
+class _Measured(Exception):
+    """Leaves the scenario without ending its jobs, which would take the fake longer than all the rest."""

@@ -29,8 +29,8 @@ def idle_timeout_warning(attempt: Attempt | None, now: float) -> str:
     if is_measured or time_spent(attempt, now)["running"] < max(limit, _FIRST_SAVE_SECONDS):
         return ""
     return (
-        "`idle_timeout` cannot end this job, as no utilisation of its GPUs is known: nvidia-smi does not answer, or they "
-        "are MIG devices. Limit it with `run_timeout`."
+        "`idle_timeout` cannot end this job, as no utilisation of its GPUs is known: nvidia-smi does not answer, "
+        "or they are MIG devices. Limit it with `run_timeout`."
     )
 
 
