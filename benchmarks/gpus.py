@@ -1,5 +1,7 @@
 """The findings on simulated traces, and what sampling costs a pod and a watcher. It needs no cluster."""
 
+# mypy: allow-untyped-defs, allow-untyped-calls
+
 import asyncio
 import json
 import os
@@ -81,25 +83,25 @@ async def _watcher_costs(jobs: int) -> list[Figure]:
 class _Printing(Controllers):
     """Pods that never end, with logs that are made as they are read, so that the fake's own share stays small."""
 
-    def __init__(self, api, gpus):  # type: ignore[no-untyped-def]
+    def __init__(self, api, gpus):
         super().__init__(api)
         self._samples = [line([row(gpu, use) for gpu in range(gpus)]) for use in range(60, 100) if gpus]
 
-    def on_create(self, plural, item):  # type: ignore[no-untyped-def]
+    def on_create(self, plural, item):
         if plural == "jobs":
             pod = self._create_pod(item, 0)
             pod["spec"]["nodeName"], pod["status"]["startTime"] = "gpu-1", self._time()
             self._set_state(pod, "Running", {"running": {"startedAt": self._time()}})
 
-    async def _run_pod(self, pod):  # type: ignore[no-untyped-def]
+    async def _run_pod(self, pod):
         pass
 
-    def log(self, pod, query):  # type: ignore[no-untyped-def]
+    def log(self, pod, query):
         """A line every ten seconds, and a sample halfway between two. Each pod has its own beat."""
         name = pod["metadata"]["labels"]["job-name"]
         dice, beats = random.Random(name), (False, True) if self._samples else (False,)
 
-        async def stream():  # type: ignore[no-untyped-def]
+        async def stream():
             await asyncio.sleep(dice.uniform(0, SAMPLE_SECONDS))
             for is_sample in cycle(beats):
                 text = f"@tao-status:{name}@{dice.choice(self._samples)}" if is_sample else "step"
@@ -114,7 +116,7 @@ def _watch(jobs: int, gpus: int) -> tuple[float, float, float]:
     figures: list[float] = []
     requests: list[object] = []
 
-    async def scenario(world):  # type: ignore[no-untyped-def]
+    async def scenario(world):
         def held() -> int:
             pages = int(Path("/proc/self/statm").read_text().split()[1])
             return pages * resource.getpagesize() - sum(map(len, world.files.values()))
