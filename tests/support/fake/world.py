@@ -34,6 +34,12 @@ class _Loop(looptime.LoopTimeEventLoop, asyncio.SelectorEventLoop):
         return done
 
 
+class _Client(Client):
+    async def _in_thread(self, call):
+        """The virtual clock would run past every timeout while a real thread waits for the CPU."""
+        return call()
+
+
 def _resolve(future, how, value):
     if not future.done():
         how(value)
@@ -73,7 +79,7 @@ class FakeWorld(World):
 
         def connect(ref):
             session = Session(lambda *request: failure(503) if ref in self.dead_clusters else handle(*request), process)
-            return Client(ref, "test", timeout, load_credentials=credentials, session=session)
+            return _Client(ref, "test", timeout, load_credentials=credentials, session=session)
 
         return Context(self.settings, store, ClusterPool(connect), self.now, timeout)
 
