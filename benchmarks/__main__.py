@@ -31,6 +31,7 @@ CASES = (
     "sweep",
     "gpus",
     "usage",
+    "clusters",
 )
 FOLDER = Path(".bench").resolve()
 

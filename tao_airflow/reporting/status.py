@@ -6,7 +6,7 @@ from msgspec import to_builtins
 from msgspec.structs import asdict
 
 from tao_airflow.pod.facts import current_ranks
-from tao_airflow.reporting.gpus import gpu_status
+from tao_airflow.reporting.gpus import gpu_status, idle_timeout_warning
 from tao_airflow.state.attempt import Attempt, Phase, ended_ranks
 from tao_airflow.state.lease import Holders, is_unwatched, lease_id
 from tao_airflow.state.line import Waiting, waiting_jobs
@@ -61,7 +61,7 @@ def place_in_queue(attempt: Attempt, waiting: Waiting) -> dict[str, Any]:
         return {}
     position, entry = waiting[attempt.id]
     place = {"position": position, "likely_start": entry.likely_start and timestamp(entry.likely_start)}
-    if attempt.job_uid:
+    if attempt.job_uid or attempt.is_unplaced:
         return place
     return place | {"reason": str(Reason.CAPACITY_GATE), "message": entry.why + attempt.avoidance.note}
 
@@ -109,6 +109,8 @@ def summarise(
         "tags": attempt.job.get("tags", {}) if attempt else {},
         "owner": attempt and attempt.user,
         "team": attempt and attempt.team,
+        "cluster": attempt.cluster.conn_id if attempt and not attempt.is_unplaced else None,
+        "passed_over": {site.name: site.note for site in attempt.sites if site.note} if attempt else {},
         "state": record.state,
         "err_class": record.err_class,
         "reason": str(cause.reason) if cause else None,
@@ -124,7 +126,9 @@ def summarise(
         "node": outcome and outcome.node,
         "exit_code": outcome and outcome.exit_code,
         "log_lines": list(outcome.log_lines) if outcome else [],
-        "warnings": list(filter(None, (*warnings, *warnings_in(points), _nccl_warning(attempt)))),
+        "warnings": list(
+            filter(None, (*warnings, *warnings_in(points), _nccl_warning(attempt), idle_timeout_warning(attempt, now)))
+        ),
         "results_dir": record.results_dir,
         "backend_ref": record.backend_ref,
         "image": record.image,

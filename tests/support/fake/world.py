@@ -34,6 +34,12 @@ class _Loop(looptime.LoopTimeEventLoop, asyncio.SelectorEventLoop):
         return done
 
 
+class _Client(Client):
+    async def _in_thread(self, call):
+        """The virtual clock would run past every timeout while a real thread waits for the CPU."""
+        return call()
+
+
 def _resolve(future, how, value):
     if not future.done():
         how(value)
@@ -73,26 +79,29 @@ class FakeWorld(World):
 
         def connect(ref):
             session = Session(lambda *request: failure(503) if ref in self.dead_clusters else handle(*request), process)
-            return Client(ref, "test", timeout, load_credentials=credentials, session=session)
+            return _Client(ref, "test", timeout, load_credentials=credentials, session=session)
 
         return Context(self.settings, store, ClusterPool(connect), self.now, timeout)
+
+    async def close(self):
+        await self.controllers.close()
 
     def jobs_created(self):
         return [name for plural, name in self.api.created if plural == "jobs"]
 
 
-def simulate(scenario, faults=None):
+def simulate(scenario, faults=None, kind=FakeWorld):
     """The world as the scenario left it."""
 
     async def main():
-        world = FakeWorld(faults or Faults())
+        world = kind(faults or Faults())
         try:
             async with asyncio.timeout(_MAX_VIRTUAL_SECONDS):
                 await scenario(world)
                 with world.without_faults():
                     await world.assert_clean()
         finally:
-            await world.controllers.close()
+            await world.close()
         return world
 
     random.seed(0)
