@@ -144,7 +144,7 @@ async def _create_sweeps_secrets(ctx: Context, sweep: Sweep) -> Sweep:
 
 
 async def renew_secret(ctx: Context, attempt: Attempt) -> Attempt:
-    """Credentials may have expired or been rotated since it was made. Where none can be had, the old ones serve."""
+    """Credentials may have expired or been rotated since it was made. Where it cannot be replaced, it serves."""
     age = ctx.now() - (attempt.secret.made_at or ctx.now())
     is_at_home = ctx.host.serves_tasks if attempt.origin else ctx.host.is_interactive
     if age < _FRESH_SECONDS or not is_at_home or attempt.job_uid or attempt.outcome:
@@ -156,7 +156,10 @@ async def renew_secret(ctx: Context, attempt: Attempt) -> Attempt:
     if not values:
         return attempt
     name = attempt.secret.name if owns_secret(attempt) else secret_name(attempt.id)
-    await ctx.clusters[attempt.cluster].delete("Secret", attempt.namespace, name)
+    try:
+        await ctx.clusters[attempt.cluster].delete("Secret", attempt.namespace, name)
+    except ApiError:
+        return attempt
     return await _save(ctx, attempt, name, values)
 
 
