@@ -4,6 +4,7 @@ import base64
 import pytest
 
 from tao_airflow.engine import launching
+from tao_airflow.state.attempt import TaskRef
 from tests.support.fake.api_server import failure
 from tests.support.fake.world import simulate
 
@@ -13,6 +14,8 @@ def test_after_a_long_wait_a_job_starts_with_new_credentials_or_else_with_its_ol
     async def scenario(world):
         monkeypatch.setenv("ROTATING_KEY", "first")
         job_id = await world.open("sleep 1", secrets={"KEY": "env:ROTATING_KEY"})
+        task = TaskRef("", "dag", "run", "train")
+        await world.admin.store.update_attempt(job_id, lambda attempt: setattr(attempt, "origin", task))
         await world.run(lambda ctx: launching.ensure_secret(ctx, job_id))
         monkeypatch.setenv("ROTATING_KEY", "rotated")
         await asyncio.sleep(700)
