@@ -28,13 +28,14 @@ def announce(triggering_asset_events=None):
     return [event.extra["job_id"] for event in triggering_asset_events[MODEL]]
 
 
+with DAG("batched", schedule=[MODEL], max_active_runs=1) as batched:
+    announce()
+
 if hasattr(rounds, "loop"):
+    batched.timetable.batch_asset_events = True
+
     with DAG("looped", render_template_as_native_obj=True):
         rounds.loop(max_iterations=2)
 
     with DAG("looped_group", render_template_as_native_obj=True):
         steps.loop(max_iterations=2)
-
-    with DAG("batched", schedule=[MODEL], max_active_runs=1) as batched:
-        batched.timetable.batch_asset_events = True
-        announce()
