@@ -268,7 +268,7 @@ def test_the_list_is_filtered_searched_and_paged_by_keyboard(page):
     page.keyboard.press("/")
     page.keyboard.type("nothing like it")
     frame.get_by_role("button", name="Clear the filters").press("Enter")
-    frame.get_by_role("button", name="Error").press("Space")
+    frame.get_by_role("group", name="State").get_by_role("button", name="Error").press("Space")
     expect(jobs).to_have_text(["failed"])
     for _ in ("Canceled", "its box", "failed"):
         page.keyboard.press("Tab")
