@@ -29,7 +29,7 @@ def test_a_tao_job_leaves_results_metrics_and_a_record(tao):
     assert (tao.space.volume / status["checkpoint"].removeprefix("/data/")).exists()
     assert 0 < status["metrics"]["val_mAP"] <= 1
     assert "Progress: epoch 1 of 0 to 1" in result.stderr
-    copy = next((tao.space.volume / "results" / job_id / "tao-logs" / job_id).iterdir())
+    (copy,) = (tao.space.volume / "results" / job_id / "tao-logs" / job_id).glob("*.log")
     assert tao.logs(job_id) == copy.read_text()
     assert tao.logs(job_id, "--tail", "1") == "Execution status: PASS\n"
     assert tao.store.record(job_id).transitions[0].state == "PENDING"

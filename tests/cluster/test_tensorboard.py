@@ -88,6 +88,7 @@ def test_it_waits_for_the_first_events_in_a_bucket_and_outlives_its_pod(tao, min
     assert board.process.poll() is None
 
 
+@pytest.mark.extended
 def test_a_job_without_event_files_is_told_where_to_write_them(tao):
     process = tao.spawn("tensorboard", tao.run("true")["id"], "--port", "0")
     out, errors = process.communicate(timeout=90)

@@ -73,7 +73,7 @@ def test_an_eviction_loses_no_step_and_changes_no_weight(tao, command, nodes, tr
     assert saves_of(status) == saves_of(undisturbed)
 
 
-@pytest.mark.parametrize("framework", ["with_lightning", "with_trainer"])
+@pytest.mark.parametrize("framework", [extended("with_lightning"), "with_trainer"])
 def test_each_of_a_scripts_trainings_ends_as_it_does_without_hooks_and_without_stops(tao, framework):
     _, plain = run_folds(tao, framework, **trainers.job(), framework_hooks=False)
     status, resumed = run_folds(tao, framework, **trainers.job(STOPS_IN="1 2"))

@@ -28,7 +28,7 @@ def test_stored_blames_open_whole(tmp_path):
     shutil.copy(SAMPLES / "nodes-1.json", tmp_path / "nodes.json")
     blames = Store(str(tmp_path)).blames(1790000001)
     assert msgspec.to_builtins(blames) == json.loads((SAMPLES / "nodes-1.json").read_text())
-    assert blames.avoided(["6f1c"]) == ["gpu-7"]
+    assert blames.avoided(["https://other-address.example.org", "6f1c"]) == ["gpu-7"]
 
 
 def test_a_record_has_exactly_nvidias_fields(tmp_path):

@@ -165,7 +165,7 @@ def test_a_refused_run_is_told_from_a_dag_and_from_the_command_line(chat, monkey
         assert chat.posts[0]["text"].endswith(f"\nhttp://air/x/plugin/tao-jobs/x/tao/jobs/{refused.id}")
 
     job = None
-    monkeypatch.setattr(submitting, "preflight", refusing)
+    monkeypatch.setattr("tao_airflow.engine.clusters.checking.preflight", refusing)
     simulate(scenario)
 
 

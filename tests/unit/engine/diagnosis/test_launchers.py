@@ -114,7 +114,7 @@ def test_mpiruns_failure_blames_no_node_and_gives_way_to_what_happened_to_anothe
         ({"command": "torchrun --nnodes=4 train.py"}, "`--nnodes=4` would undo"),
         ({"command": ["torchrun", "--standalone", "train.py"]}, "`--standalone` would undo"),
         ({"min_nodes": 5}, "above num_nodes 4"),
-        ({"launcher": "mpi"}, "MPI ends when a rank does"),
+        ({"launcher": "mpi"}, "mpi, which ends when a rank does"),
         ({"queue": {"kueue": "team"}}, "admits all nodes or none"),
         ({"launcher": "ssh", "min_nodes": None}, "mpi"),
     ],
