@@ -16,6 +16,7 @@ from tao_airflow.state.record import TERMINAL, Record, timestamp
 from tao_airflow.state.retry import why_no_retry
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.store.store import Store
+from tao_airflow.training.checkpoint_patterns import is_pattern
 from tao_airflow.training.divergence import divergence_in
 from tao_airflow.training.goodput import goodput, reported_goodput
 from tao_airflow.training.history import warnings_in
@@ -195,6 +196,11 @@ def checkpoint_of(attempt: Attempt, points: list[Point]) -> Checkpoint:
         return Checkpoint(latest_link)
     files = SavedFiles(progress["saved_files"], progress["link_target"]) if "saved_files" in progress else None
     chosen = choose(attempt.job, latest_link, files, by_epoch(points) if files else [])
+    has_reported = any(pod.lines is not None for pod in attempt.pods.values() if not pod.rank)
+    if not (chosen.path or files or has_reported) and is_pattern(attempt.job.get("checkpoint")):
+        return Checkpoint(
+            None, note="No checkpoint is handed on: the pod was gone before its report was read. Look in the results."
+        )
     if files or not chosen.path or (metrics := metrics_of(chosen.path, points)) is None:
         return chosen
     note = f"{chosen.path} was saved before the training's end, so the metrics are only those known to be its own."
