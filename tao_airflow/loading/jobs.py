@@ -12,7 +12,14 @@ from typing import TYPE_CHECKING, Any
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.bundle import bundle_to_fields, is_bundle
 from tao_airflow.job.credential_lint import lint, scrub
-from tao_airflow.job.documents.formats import MAX_BYTES, KeepText, parse_document, parse_literal, parse_value
+from tao_airflow.job.documents.formats import (
+    MAX_BYTES,
+    KeepText,
+    parse_document,
+    parse_literal,
+    parse_value,
+    without_aids,
+)
 from tao_airflow.job.documents.nested import Location, deep_merge, holds_unresolved, is_unresolved, pointer_of, to_plain
 from tao_airflow.job.documents.pointers import get_at, steps, with_value
 from tao_airflow.job.documents.validation import raise_if_errors
@@ -175,8 +182,7 @@ class Files:
     def document(self, name: str, keep_text: KeepText) -> dict[Any, Any]:
         """A job's or a sweep's file."""
         fields = parse_document(self.read(name), str(self.locate(name)), keep_text=keep_text)
-        # Editors find a schema by the first key; the second is a place for YAML anchors.
-        return {key: value for key, value in fields.items() if not str(key).startswith(("$schema", "x-"))}
+        return without_aids(fields)
 
     def anchored(self, fields: dict[str, Any], *, draft: bool = False) -> dict[str, Any]:
         """With its paths absolute, so that they mean the same after a merge with fields from elsewhere."""

@@ -4,7 +4,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from tao_airflow.errors import InvalidInput
-from tao_airflow.job.documents.formats import MAX_BYTES, parse_document
+from tao_airflow.job.documents.formats import MAX_BYTES, parse_document, without_aids
 from tao_airflow.job.documents.validation import raise_if_errors, validate_into
 from tao_airflow.job.teams import Teams
 
@@ -25,10 +25,7 @@ def load_teams(path: str) -> Teams:
 @lru_cache(maxsize=1)
 def _parse(data: bytes, path: str) -> Teams:
     document = parse_document(data, path, keep_text=lambda at: len(at) > 2 and at[2] in ("dags", "users"))
-    # Editors find a schema by the first key; the second is a place for YAML anchors.
-    fields = {
-        key: part for key, part in document.items() if part is not None and not str(key).startswith(("$schema", "x-"))
-    }
+    fields = {key: part for key, part in without_aids(document).items() if part is not None}
     teams, subject = Teams.__new__(Teams), f"[tao] teams ({path})"
     raise_if_errors(subject, validate_into(teams, fields).values())
     contradictions = (

@@ -56,10 +56,11 @@ def use_by_team(queue: GateQueue, now: float) -> defaultdict[str, TeamUse]:
 def line_of(queue: GateQueue, entries: dict[str, QueueEntry], now: float) -> dict[str, Claim]:
     """The keys of those that wait, in their order. `entries` are those of one cluster, as `on_cluster` gives them."""
     waiting = {key: entry for key, entry in entries.items() if not entry.admitted_at}
+    in_order = sorted(waiting, key=lambda key: waiting[key].order)
     if not queue.accounts:
-        return dict.fromkeys(sorted(waiting, key=lambda key: waiting[key].order), Claim.SHARE)
+        return dict.fromkeys(in_order, Claim.SHARE)
     by_team, use = defaultdict[str, list[str]](list), use_by_team(queue, now)
-    for key in sorted(waiting, key=lambda key: waiting[key].order):
+    for key in in_order:
         by_team[waiting[key].team].append(key)
     places = []
     for team, keys in by_team.items():

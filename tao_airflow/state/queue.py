@@ -15,7 +15,8 @@ from tao_airflow.job.requester import DEFAULT_TEAM
 from tao_airflow.state.attempt import FORMAT_VERSION
 from tao_airflow.state.fingerprints import is_same_cluster
 from tao_airflow.state.lease import LEASE_SECONDS
-from tao_airflow.state.shares import DAY, Account, Holding
+from tao_airflow.state.shares import Account, Holding
+from tao_airflow.state.usage import DAY_SECONDS
 
 _RENEW_AFTER_SECONDS = 15.0
 
@@ -166,7 +167,7 @@ class GateQueue(Struct, kw_only=True):
         if self.accounts:  # They are renewed daily by any gate that has [tao] teams.
             teams = self.teams()
             self.accounts = {
-                team: each for team, each in self.accounts.items() if team in teams and now < each.day + 2 * DAY
+                team: each for team, each in self.accounts.items() if team in teams and now < each.day + 2 * DAY_SECONDS
             }
         if not self.accounts:
             self.holdings = {}

@@ -8,8 +8,10 @@ from typing import Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-HOUR, DAY = 3600, 86400
-_HALF_LIFE = 7 * DAY
+from tao_airflow.state.usage import DAY_SECONDS
+
+HOUR = 3600
+_HALF_LIFE = 7 * DAY_SECONDS
 HoursByDay = Mapping[str, float]  # GPU-hours by UTC date.
 
 
@@ -33,9 +35,11 @@ class Account(Struct, frozen=True, kw_only=True, omit_defaults=True):
     month_hours: float = 0.0
 
     def with_use(self, hours: HoursByDay, now: float) -> Self:
-        today, first = now // DAY * DAY, month_start(now)
-        by_start = {(date.fromisoformat(day) - date(1970, 1, 1)).days * DAY: spent for day, spent in hours.items()}
-        recent = sum(spent * weight_at_age(today - start - DAY / 2) for start, spent in by_start.items())
+        today, first = now // DAY_SECONDS * DAY_SECONDS, month_start(now)
+        by_start = {
+            (date.fromisoformat(day) - date(1970, 1, 1)).days * DAY_SECONDS: spent for day, spent in hours.items()
+        }
+        recent = sum(spent * weight_at_age(today - start - DAY_SECONDS / 2) for start, spent in by_start.items())
         month = sum(spent for start, spent in by_start.items() if start >= first)
         return replace(self, day=today, recent_hours=recent, month_hours=month)
 

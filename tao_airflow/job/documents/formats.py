@@ -60,6 +60,11 @@ def parse_document(data: bytes, name: str, *, keep_text: KeepText = lambda at: F
     return result
 
 
+def without_aids(document: dict[Any, Any]) -> dict[Any, Any]:
+    """Editors find a schema by `$schema`, and keys that begin with `x-` are a place for YAML anchors."""
+    return {key: value for key, value in document.items() if not str(key).startswith(("$schema", "x-"))}
+
+
 def parse_literal(text: str, name: str) -> Any:
     """A mapping or a list that arrives as text: JSON, or Python's notation, which is how Jinja renders one."""
 

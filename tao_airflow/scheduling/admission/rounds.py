@@ -54,12 +54,12 @@ def round_of(queue: GateQueue, cluster: ClusterState, now: float) -> Round | Non
     for entry in entries.values():
         entry.class_priority = cluster.demands[entry.demand].pod.class_priority
     pools = pools_of(cluster.view, cluster.demands, entries, cluster.store, now)
-    ends = {holder.name: holder.ends_at for pool in pools.values() for holder in pool.holders} if queue.accounts else {}
     caps = {
         team: Pool(team_pool(team), {TEAM_GPUS: account.max_gpus})
         for team, account in queue.accounts.items()
         if account.max_gpus is not None
     }
+    ends = {holder.name: holder.ends_at for pool in pools.values() for holder in pool.holders} if caps else {}
     for key, held in queue.gpu_holders().items() if caps else ():
         if held.team in caps:
             caps[held.team].give(Holder(f"job {key}", {TEAM_GPUS: held.gpus}, True, ends.get(f"job {key}")))
