@@ -133,6 +133,8 @@ def summarise(
         "results_dir": record.results_dir,
         "backend_ref": record.backend_ref,
         "image": record.image,
+        "image_digest": attempt and attempt.preparation.image_digest,
+        "data": to_builtins(attempt.preparation.data) if attempt else [],
         "code": asdict(attempt.code) if attempt and attempt.code else None,
         "storage_tier": record.storage_tier,
         "submitted_at": record.submitted_at,

@@ -2,11 +2,15 @@
 
 from msgspec import Struct, field
 
+from tao_airflow.state.data import DataSet
+
 
 class Preparation(Struct, frozen=True):
     """What the helpers have done for the job."""
 
     inputs_ready: bool = False
+    data: list[DataSet] = field(default_factory=list, name="data_sets")
+    image_digest: str | None = None
     code_in_results: bool = False  # Code too large for ConfigMaps has been put there.
     nccl_env: dict[str, str] | None = None  # None until the probe has passed.
     probed_at: float | None = None
