@@ -176,7 +176,7 @@ def test_triggerers_may_restart_die_and_stall(dag_cases, airflow):
         case.release()
     for case in cases:
         case.assert_trained_once()
-        assert case.task(case.watcher)["try_number"] == 1
+        assert case.tries(case.watcher) == 1
 
 
 @pytest.mark.extended

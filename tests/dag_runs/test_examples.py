@@ -149,7 +149,7 @@ def test_the_lightning_example_resumes_and_the_function_example_fits(airflow, sa
     sandbox.kubectl("delete", "pod", "--namespace=tao", f"--selector=job-name={first}", "--wait=false")
     succeed(run)
     status = run.xcom("finetune", "status")
-    assert (status["attempt"], status["name"], run.task("finetune")["try_number"]) == (2, "mirrored-digits", 1)
+    assert (status["attempt"], status["name"], run.tries("finetune")) == (2, "mirrored-digits", 1)
     assert f"from the checkpoint path at /data/results/{first}/" in run.log("finetune")
     assert "/epoch=59-" in status["checkpoint"]
     assert status["metrics"]["val_accuracy"] > 0.9

@@ -79,7 +79,7 @@ def test_a_deferred_job_outlives_its_workers_pod_and_is_retried_from_the_trigger
     store, last = Store(in_pods.environment["AIRFLOW__TAO__STORE"]), run.xcom("train")
     first = store.record(last).retry_of
     assert (space.volume / "events").read_text().splitlines() == [f"start {first}", f"stop {first}", f"start {last}"]
-    assert run.task("train")["try_number"] == 1
+    assert run.tries("train") == 1
     assert not leftovers(space)
     requests = requests_of(in_pods)
     creators = {

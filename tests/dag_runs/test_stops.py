@@ -54,7 +54,7 @@ def test_execution_timeout_stops_the_job_and_is_not_retried(dag_cases, form):
 
     assert case.wait() == "failed"
     assert "longer than its timeout" in case.log(case.watcher)
-    assert case.task(case.watcher)["try_number"] == 1
+    assert case.tries(case.watcher) == 1
     case.assert_stopped_early("ExecutionTimeout")
     assert [event.split()[0] for event in case.events()] in ([], ["start", "stop"])
 

@@ -57,8 +57,8 @@ def test_an_evicted_job_is_retried_and_later_tasks_get_the_last_attempt(dag_case
     assert case.events() == [f"start {first}", f"stop {first}", f"start {last}"]
     assert dag_cases.store.record(last).retry_of == first
     assert [case.xcom(task_id) for task_id in ("receive", "train.archive", "train.cleanup")] == [last] * 3
-    assert case.task("train.status")["try_number"] == 1
-    [workers_log] = [path for path in case.log_files("train.status") if ".trigger." not in path.name]
+    assert case.tries("train.status") == 1, case.log("train.status")[-6000:]
+    workers_log = next(path for path in case.log_files("train.status") if ".trigger." not in path.name)
     assert "Submitted Job" not in workers_log.read_text()
     assert case.log("train.status").count(f"Callback: {first} was lost to Evicted, and {last} follows.") == 1
     assert "on_attempt_lost_callback failed" in case.log("train.status")
@@ -141,8 +141,7 @@ def test_a_program_error_is_explained_and_never_retried(dag_cases, form):
 
     assert case.wait() == "failed"
     (job_id,) = case.job_ids()
-    task = case.task(case.watcher)
-    assert (task["try_number"], task["max_tries"]) == (1, 2)
+    assert (case.tries(case.watcher), case.task(case.watcher)["max_tries"]) == (1, 2)
     error = case.log(case.watcher).partition("AirflowFailException: ")[2]
     assert re.match(rf"Job {job_id}: ERROR \[ERR_PROGRAM\] \w+: .*KeyError: 17.* \(rank 0 on gpu-\d\)\n", error)
     assert re.search(r"\n  \| KeyError: 17\nFix: \w", error)

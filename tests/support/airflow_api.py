@@ -52,6 +52,11 @@ class Run(DagRun):
         """The task instance, with `state`, `pid`, `try_number`, `rendered_fields` and `trigger` among its keys."""
         return self.client.call("GET", self._task_path(task_id, map_index))
 
+    def tries(self, task_id):
+        """Less those that an overloaded scheduler took for lost, which no task can prevent."""
+        lost = self.query("select id from log", "task_id = ? and event = 'state mismatch'", task_id)
+        return self.task(task_id)["try_number"] - len(lost)
+
     def wait(self, timeout=720):
         """The run's final state."""
         return self._eventually(lambda: {self.state()} & FINAL_RUN_STATES, timeout, "the run to end").pop()

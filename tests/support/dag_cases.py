@@ -128,19 +128,20 @@ class Case(Run):
         self.wait_for_log("training began", count=count)
         self._eventually(lambda: len(starts()) >= count, 720, "the trainer to start")
         if self.counts_tries:
-            self._wait_for_workers_exit(count)
+            self._wait_for_workers_exit()
         return starts()[-1]
 
-    def _wait_for_workers_exit(self, count):
+    def _wait_for_workers_exit(self):
         """A job that ends before a slow scheduler has seen its task defer costs that task one of Airflow's tries."""
 
-        def exits():
+        def has_left():
+            ((queued,),) = self.query("select max(queued_dttm) from task_instance", "task_id = ?", self.watcher)
+            marks = f"task_id={self.watcher}, run_id={self.run_id},", " state=deferred,", f"queued_dttm={queued}"
             lines = self._airflow.log("scheduler").read_text().splitlines()
-            this = f"Finished: dag_id={self.dag_id}, task_id={self.watcher}, run_id={self.run_id},"
-            return sum(this in line and " state=deferred," in line for line in lines)
+            return any(all(mark in line for mark in marks) for line in lines)
 
-        if self.query("select state from task_instance", "task_id = ?", self.watcher) == [("deferred",)]:
-            self._eventually(lambda: exits() >= count or self.state() != "running", 600, "the worker to leave")
+        if any(".trigger." in path.name for path in self.log_files(self.watcher)):
+            self._eventually(lambda: has_left() or self.state() != "running", 600, "the worker to leave")
 
     def finish(self, count=1):
         job_id = self.training(count)
