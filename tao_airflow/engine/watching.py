@@ -40,7 +40,7 @@ async def watch_attempt(ctx: Context, attempt: Attempt, log: LogFn = no_log, out
         if _is_retried_whatever_its_log(attempt) and not attempt.is_given_up:
             archive = replace(archive, copies_unread=has_gaps(attempt, archive))
         elif not attempt.is_given_up:
-            archive = await fill_gaps(ctx, attempt, archive, log)
+            attempt, archive = await fill_gaps(ctx, attempt, archive, log)
         attempt = await finalize(ctx, attempt, archive, log)
     attempt = await try_record_usage(ctx, attempt, log)  # The gate counts its hours until it leaves.
     if attempt.phase < Phase.CLEANED_UP:

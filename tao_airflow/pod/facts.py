@@ -81,7 +81,7 @@ def facts_of(pod: Json) -> PodFacts:
     wrapper_killed = container == MAIN_CONTAINER and end.get("exitCode") == 137 and not report and not deadline
     out_of_memory = report.get("oom") or wrapper_killed
     lost = "NodeLost" if _is_deleted_on_silent_node(pod) else ""
-    return PodFacts(
+    facts = PodFacts(
         name=metadata["name"],
         rank=int(metadata.get("annotations", {}).get(labels.RANK, 0)),
         node=pod["spec"].get("nodeName"),
@@ -96,6 +96,14 @@ def facts_of(pod: Json) -> PodFacts:
         message=status.get("message") or disruption.get("message") or ("" if report else end.get("message", "")),
         disruption=disruption.get("reason", ""),
         gpu_fault=report.get("gpu_fault") or _unhealthy_gpu(pod),
+    )
+    return with_report(facts, end.get("message", ""))
+
+
+def with_report(facts: PodFacts, termination_message: str) -> PodFacts:
+    report = _wrapper_report(termination_message)
+    return replace(
+        facts,
         stopped=bool(report.get("stopped")),
         lines=int(report["lines"]) if report.get("lines", "").isdigit() else None,
         note=report.get("note", ""),
@@ -151,7 +159,7 @@ def merge_pod_facts(old: PodFacts | None, new: PodFacts) -> PodFacts:
     """Two readings of a pod as one. A stale reading cannot undo an end that was seen."""
     if old is None:
         return new
-    newer = old if old.exit_code is not None and new.exit_code is None else new
+    newer = old if (old.exit_code is not None or old.lines is not None) and new.exit_code is None else new
     had_failed = old.exit_code and not old.stopped  # Then a later deletion was not the cause.
     return replace(
         newer,

@@ -452,6 +452,9 @@ class Attempt(JobState, kw_only=True):
             self.archive, self.progressed = archive, progressed
             self.outcome, self.ended_at, self.wait, self.finalized = outcome, ended_at, None, True
 
+    def note_report(self, pod: PodFacts) -> None:
+        self.pods = self.pods | {pod.name: pod}
+
     def mend_archive(self, archive: ArchiveState) -> None:
         if self.archive.copies_unread:
             self.archive = archive

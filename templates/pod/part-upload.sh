@@ -23,3 +23,4 @@ tao_finish_upload() {
 }
 
 tao_upload_log() { tao_upload log "$tao_copy" >/dev/null 2>&1; }
+tao_keep_report() { tao_upload report "$tao_work/last-report"; }

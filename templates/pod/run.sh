@@ -281,6 +281,8 @@ tao_list_files() { :; }
 tao_start_upload() { :; }
 tao_finish_upload() { :; }
 tao_upload_log() { :; }
+# The report names what is handed on, and the pod may be deleted before anyone has read it.
+tao_keep_report() { cat "$tao_work/last-report" >"${tao_copy%.log}.report"; }
 for tao_part in $TAO_RUN_PARTS; do . "$tao_config/part-$tao_part.sh"; done
 
 tao_code=1 tao_earlier_kills=$(tao_oom_kills)
@@ -320,6 +322,7 @@ tao_end_log
 tao_upload_log
 [ ! -e "$tao_work/began" ] || tao_list_files
 [ "$tao_code" != 0 ] || tao_find_doubt
-tao_report 2>/dev/null >/dev/termination-log
+tao_report 2>/dev/null | tee "$tao_work/last-report" 2>/dev/null >/dev/termination-log
+[ "$tao_code" != 0 ] || tao_keep_report >/dev/null 2>&1
 tao_release_results
 exit "$tao_code"

@@ -1,4 +1,4 @@
-# upload.sh remember | repeat LOG | finish PATIENCE EXIT_CODE | log LOG
+# upload.sh remember | repeat LOG | finish PATIENCE EXIT_CODE | log LOG | report REPORT
 # Sends the files of the results folder that have changed since they were last sent. It runs in the job's own image,
 # and is silent while all is well: its output would count as the job's, and hide a stall.
 # A pass sends whole files, then the markers that vouch for them, and only then deletes what the program has deleted.
@@ -238,11 +238,12 @@ send_names_with_line_breaks() {
     'for file; do sh /tao/config/rclone.sh copyto "$file" "$0/${file#./}" || exit; done' "$remote" {} + 2>"$state/why"
 }
 
-send_log() { rclone copyto --local-no-check-updated "$1" "$remote/tao-logs/$TAO_JOB_ID/$TAO_RUN_POD.log"; }
+send_log() { rclone copyto --local-no-check-updated "$1" "$remote/tao-logs/$TAO_JOB_ID/$TAO_RUN_POD.${2:-log}"; }
 
 case $1 in
 remember) survey | sed 's/^/1 /' >"$state/sent" ;;
 log) send_log "$2" ;;
+report) send_log "$2" report ;;
 repeat)
   pause=10 failures=0 log_sent=0
   while interruptibly sleep "$pause"; do

@@ -15,6 +15,7 @@ from tao_airflow_sandbox import binaries, images
 from tests.support.bucket import Bucket
 from tests.support.hubs import COMMIT, Hubs
 from tests.support.tao import HELD
+from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 ODD = """it's "a" *.$HOME $(id) é😀 #?%20+.txt"""
@@ -85,9 +86,10 @@ def test_a_restricted_pod_gets_its_inputs_and_uploads_its_results_and_no_key_sho
 
     assert watcher.result().outcome.state == "COMPLETE"
     assert tao.store.record(job_id).storage_tier == "C"
-    owner, log = (f"tao-logs/{job_id}/{name}" for name in (".owner-0", f"{running['metadata']['name']}.log"))
+    pod = running["metadata"]["name"]
+    owner, log, report = (f"tao-logs/{job_id}/{name}" for name in (".owner-0", f"{pod}.log", f"{pod}.report"))
     links = f"tao-checkpoints/{job_id}/links-0"
-    assert bucket.names(f"results/{job_id}/") == [f"a/{ODD}", "inputs.txt", "line\nbreak", links, owner, log]
+    assert bucket.names(f"results/{job_id}/") == [f"a/{ODD}", "inputs.txt", "line\nbreak", links, owner, log, report]
     assert bucket.get(f"results/{job_id}/{log}").decode().splitlines() == [
         f"./folder/sub/{ODD}=in a folder",
         "./images/a=stem dropped",
@@ -102,6 +104,18 @@ def test_a_restricted_pod_gets_its_inputs_and_uploads_its_results_and_no_key_sho
     seen += watcher.log + "".join(path.read_text() for path in tao.store.folder.rglob("*") if path.is_file())
     assert minio.secret_key not in seen
     assert minio.access_key not in seen
+    tao.assert_clean()
+
+
+@pytest.mark.parametrize("place", ["volume", extended("bucket")])
+def test_a_pod_that_was_deleted_before_its_report_was_read_hands_on_its_checkpoint(tao, bucket, place):
+    fields = bucket.results | {"volumes": []} if place == "bucket" else {}
+    job_id = tao.submit("echo 7 >{results_dir}/last.state", checkpoint="*.state", **fields)
+    eventually(lambda: tao.space.get("job", job_id)["status"].get("completionTime"), 240)
+    tao.space.kubectl("delete", "pods", "--all")
+
+    status = tao.status(job_id)
+    assert (status["state"], status["checkpoint"]) == ("COMPLETE", f"{status['results_dir']}/last.state")
     tao.assert_clean()
 
 

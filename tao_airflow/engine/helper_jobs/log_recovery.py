@@ -1,10 +1,11 @@
-"""Fills the gaps in an archive from the copies that the pods kept beside the results.
+"""Fills the gaps in an archive, and reads the reports that nobody saw, from the pods' copies beside the results.
 
 Airflow cannot mount the volume, and may not reach the bucket, so a helper pod does. Its own log would rotate as the
 job's did, so the copies are read through exec.
 """
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
@@ -23,8 +24,9 @@ from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.errors import TaoError
 from tao_airflow.job.clouds import in_bucket
 from tao_airflow.job.containers import MAIN_CONTAINER
+from tao_airflow.pod.facts import with_report
 from tao_airflow.pod.setup import logs_folder
-from tao_airflow.state.attempt import Attempt, Role
+from tao_airflow.state.attempt import Attempt, PodFacts, Role
 from tao_airflow.state.attempt_parts import ArchiveState, LogStream
 from tao_airflow.state.log_cursor import Cursor
 from tao_airflow.state.updates import LogFn, no_log
@@ -33,6 +35,7 @@ from tao_airflow.transfers.instructions import RCLONE, rclone_remote
 
 _START_TIMEOUT_SECONDS = 90.0
 _MAX_READERS = 4
+_REPORT_BYTES = 4096  # As Kubernetes limits a termination message.
 _RCLONE = (*RCLONE, "--retries=1", "--low-level-retries=3")
 
 
@@ -42,17 +45,20 @@ def has_gaps(attempt: Attempt, archive: ArchiveState) -> bool:
     return attempt.role == Role.JOB and (archive.unseen_pods or is_short)
 
 
-async def fill_gaps(ctx: Context, attempt: Attempt, archive: ArchiveState, log: LogFn) -> ArchiveState:
+async def fill_gaps(ctx: Context, attempt: Attempt, archive: ArchiveState, log: LogFn) -> tuple[Attempt, ArchiveState]:
     """Does nothing where the archive is known to be whole."""
     streams, unseen = dict(archive.streams), archive.unseen_pods
     if not has_gaps(attempt, archive):
-        return archive
+        return attempt, archive
     log("The log archive may have gaps; reading the pods' own copies.")
     try:
         await require_same_cluster(ctx, attempt)
         job = await beside_results(ctx, attempt, IDLE, start_timeout=20)
         async with idle_pod(ctx, attempt, Role.LOG_READER, job, no_log, _START_TIMEOUT_SECONDS) as reader:
-            for pod in await _pods_with_copies(attempt, reader):
+            names = await _list_copies(attempt, reader)
+            for pod in _pods_among(names, ".report", attempt):
+                attempt = await _recover_report(ctx, attempt, pod, reader)
+            for pod in _pods_among(names, ".log", attempt):
                 stream = LogStream(pod, MAIN_CONTAINER, rank_in_name(pod))
                 if not streams.get(stream.name, stream).whole and (
                     copied := await _refill(ctx, attempt, stream, reader, log)
@@ -61,15 +67,15 @@ async def fill_gaps(ctx: Context, attempt: Attempt, archive: ArchiveState, log: 
         unseen = len({stream.pod for stream in streams.values()} | attempt.pods.keys()) < attempt.seen.pods_made
     except TaoError as error:
         log(f"The copies in {logs_folder(attempt)} could not be read, so the gaps stay marked. {error}")
-        return ArchiveState(streams, unseen, copies_unread=True)
-    return ArchiveState(streams, unseen)
+        return attempt, ArchiveState(streams, unseen, copies_unread=True)
+    return attempt, ArchiveState(streams, unseen)
 
 
 async def fill_gaps_again(ctx: Context, attempt: Attempt, log: LogFn) -> Attempt:
     """For a finalized archive whose copies could not be read then. Each try costs a pod, so they are limited."""
     if not attempt.archive.copies_unread or attempt.results_deleted or len(attempt.log_readers) >= _MAX_READERS:
         return attempt
-    archive = await fill_gaps(ctx, attempt, replace(attempt.archive, copies_unread=False), log)
+    attempt, archive = await fill_gaps(ctx, attempt, replace(attempt.archive, copies_unread=False), log)
     return await ctx.store.update_attempt(attempt.id, Attempt.mend_archive, archive)
 
 
@@ -80,16 +86,39 @@ async def remove_readers(ctx: Context, attempt: Attempt) -> None:
                 await remove_helper(ctx, reader_id)
 
 
-async def _pods_with_copies(attempt: Attempt, reader: Pod) -> list[str]:
+async def _list_copies(attempt: Attempt, reader: Pod) -> list[str]:
     folder, listing = logs_folder(attempt), bytearray()
     command = ["sh", "-c", '[ ! -d "$0" ] || ls "$0"', folder]
     if in_bucket(folder):
         command = [*_RCLONE, "lsf", f"{rclone_remote(folder)}/"]
     await reader.check('exec "$@"', *command, stdout=listing.extend, idle_timeout=reader.api.client.timeout)
-    names = listing.decode(errors="replace").split("\n")
-    # The workload can write there too, and a name becomes part of a path in the store.
-    stems = [name.removesuffix(".log") for name in names if name.endswith(".log")]
+    return listing.decode(errors="replace").split("\n")
+
+
+def _pods_among(names: list[str], suffix: str, attempt: Attempt) -> list[str]:
+    """The workload can write there too, and a name becomes part of a path in the store."""
+    stems = [name.removesuffix(suffix) for name in names if name.endswith(suffix)]
     return [stem for stem in stems if stem.startswith(f"{attempt.id}-") and stem.replace("-", "").isalnum()]
+
+
+async def _recover_report(ctx: Context, attempt: Attempt, pod_name: str, reader: Pod) -> Attempt:
+    """A pod that succeeds leaves a copy of its termination message."""
+    facts = attempt.pods.get(pod_name) or PodFacts(pod_name, rank_in_name(pod_name))
+    if facts.lines is not None or not attempt.outcome or attempt.outcome.state != "COMPLETE":
+        return attempt
+    report = bytearray()
+
+    def take(chunk: bytes) -> None:
+        report.extend(chunk[: _REPORT_BYTES - len(report)])
+
+    await _read(reader, f"{logs_folder(attempt)}/{pod_name}.report", take)
+    facts = with_report(facts, report.decode(errors="replace"))
+    return await ctx.store.update_attempt(attempt.id, Attempt.note_report, facts)
+
+
+async def _read(reader: Pod, path: str, take: Callable[[bytes], Awaitable[None] | None]) -> None:
+    command = [*_RCLONE, "cat", rclone_remote(path)] if in_bucket(path) else ["cat", path]
+    await reader.check('exec "$@"', *command, stdout=take, idle_timeout=reader.api.client.timeout)
 
 
 async def _refill(ctx: Context, attempt: Attempt, stream: LogStream, reader: Pod, log: LogFn) -> LogStream | None:
@@ -118,8 +147,7 @@ async def _refill(ctx: Context, attempt: Attempt, stream: LogStream, reader: Pod
             await save(bytes(pending[:SEGMENT_BYTES]))
             del pending[:SEGMENT_BYTES]
 
-    command = [*_RCLONE, "cat", rclone_remote(path)] if in_bucket(path) else ["cat", path]
-    await reader.check('exec "$@"', *command, stdout=take, idle_timeout=reader.api.client.timeout)
+    await _read(reader, path, take)
     if pending:
         await save(bytes(pending))
     whole, gained = _is_final(attempt, stream.pod, cursor.lines), cursor.lines - collected.lines
