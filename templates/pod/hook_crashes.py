@@ -6,6 +6,7 @@ Bash reports exit codes only outside functions and subshells, and other shells n
 import atexit
 import builtins
 import contextlib
+import dis
 import functools
 import os
 import re
@@ -17,6 +18,7 @@ from pathlib import Path
 
 _CRASHED, _COMMANDING = Path("/tao/work/crashed"), Path("/tao/work/commanding")
 _CLEANUP_SECONDS = 60  # Between a traceback and the exit that it leads to.
+_TRACED_EVENTS = 20_000  # Some milliseconds' worth.
 _SHELLS = ("sh", "bash", "dash", "ash")
 _GO_BETWEENS = ("timeout", "time", "env", "nice", "nohup", "stdbuf", "setsid")
 _READS_CODES = re.compile(r"(?<!tao_code=)\$\{?\?|PIPESTATUS")
@@ -101,11 +103,16 @@ def _is_crash(error):
     return not any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
+def _exit_code(value):
+    return value if isinstance(value, int) else int(value is not None)
+
+
 class _Ending:
     """Tells an exit that follows a traceback, as in `except: traceback.print_exc(); sys.exit(1)`."""
 
     def __init__(self):
         self.code, self._shown, self._shown_at = 0, "", 0.0
+        self._events_left = self._raised = 0
 
     def crash(self):
         if _is_crash(error := getattr(sys, "last_value", None)):
@@ -119,8 +126,26 @@ class _Ending:
             with contextlib.suppress(Exception):  # Only its text is kept, since its frames hold memory.
                 if _is_crash(error := arguments[2]):
                     self._shown, self._shown_at = f"{type(error).__name__}: {error}", time.monotonic()
+                    self._trace_briefly()
 
         return noting
+
+    def _trace_briefly(self):
+        """Only a tracer sees `raise SystemExit`. It would slow the program, so it soon leaves."""
+        self._events_left = _TRACED_EVENTS
+        *_, (outermost, _) = traceback.walk_stack(sys._getframe())
+        if sys.gettrace() is None and outermost.f_globals.get("__name__") in ("__main__", "runpy"):
+            outermost.f_trace = self._trace
+            sys.settrace(self._trace)
+
+    def _trace(self, frame, event, argument):
+        self._events_left -= 1
+        if event == "exception" and isinstance(argument[1], SystemExit):
+            self._raised = _exit_code(argument[1].code)
+        elif event == "return" and not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN"):
+            self.code = self._raised
+        if self._events_left < 0:
+            sys.settrace(None)
 
     def noting_exit(self, leave):
         @functools.wraps(leave)
@@ -142,7 +167,7 @@ class _Exit(SystemExit):
     def __getattribute__(self, name):
         value = super().__getattribute__(name)
         if name == "code" and sys._getframe().f_back is None:
-            _ending.code = value if isinstance(value, int) else 1
+            _ending.code = _exit_code(value)
         return value
 
     def __reduce__(self):

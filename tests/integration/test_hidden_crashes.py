@@ -121,6 +121,8 @@ def test_a_called_script_that_signals_its_group_on_the_way_out_keeps_its_exit_co
 REAL = {
     "crash.py": "raise RuntimeError('boom')",
     "survives.py": "import traceback\ntry: 1 / 0\nexcept Exception: traceback.print_exc()",
+    "catches.py": "import logging\ntry: 1 / 0\nexcept Exception: logging.exception('failed')\n"
+    "try: raise SystemExit(1)\nexcept SystemExit: pass",
     "exits.py": """import logging, os, sys
 try: 1 / 0
 except Exception: logging.exception('failed')
@@ -158,6 +160,8 @@ def run_real(pod, shell, script):
         "f() { python3 exits.py 'sys.exit(1)'; echo done; }; f",
         "(python3 exits.py 'exit(\"failed\")' 2>&1 | cat; seq 50)",
         "f() { python3 exits.py 'os._exit(1)' >/dev/null 2>&1 | cat; }; f",
+        "f() { python3 exits.py 'raise SystemExit(1)' | cat; }; f",
+        "(python3 exits.py 'with open(os.devnull): raise SystemExit(\"failed\")'; seq 50)",
         "python3 crash.py &\npython3 leaves.py &\nwait; seq 50",
         "for gpu in 0 1; do nohup python3 dies.py >/dev/null 2>&1 & done; wait",
     ],
@@ -181,6 +185,9 @@ def test_a_crash_fails_the_job_without_bash_and_in_functions_and_subshells(pod, 
         "python3 parent.py",
         "f() { python3 exits.py 'sys.exit(0)' | cat; }; f",
         "f() { python3 exits.py 'try: sys.exit(1)\nexcept SystemExit as e: e.code'; }; f",
+        "f() { python3 exits.py 'raise SystemExit(0)' | cat; }; f",
+        "f() { python3 catches.py | cat; }; f",
+        "f() { python3 exits.py 'for _ in range(20000): (lambda: 0)()\nassert not sys.gettrace()' | cat; }; f",
         "python3 crash.py & wait $! || true",
         "python3 monitor.py &\nuntil [ -e /tmp/up ]; do sleep 0.1; done; kill $!; wait",
         "python3 endless.py >/tmp/up &\nuntil [ -s /tmp/up ]; do sleep 0.1; done",
