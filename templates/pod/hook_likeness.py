@@ -1,8 +1,8 @@
-"""Recognises a training of an earlier attempt whose names were drawn anew, such as a folder with a random id.
+"""Recognises a training of an earlier attempt, also if its names were drawn anew, as a time or a random id is.
 
 Its settings must be the same, and its names may differ only in parts that look drawn. That is enough for a job's one
-unfinished training. Otherwise the script may have passed over what it had finished, so it must also start from the same
-weights and data. Only digests are stored, since an argument may be a credential.
+unfinished training. Otherwise the script may have passed over what it had finished, so it must have the very same
+names, or start from the same weights and data. Only digests are stored, since an argument may be a credential.
 """
 
 import collections
@@ -36,7 +36,8 @@ _SAMPLES, _MOST_VALUES = 16, 5000
 def describe(model, settings, folders, data):
     """`settings` are mappings, of which the plain values count."""
     exact, names, runs = _split_arguments()
-    folders = map(saves.in_results, folders)
+    folders = list(map(saves.in_results, folders))
+    sample = list(itertools.islice(_values_in(data), _MOST_VALUES))
     for name, value in itertools.chain(*(each.items() for each in settings)):
         if isinstance(value, (int, float, str)) and not _VARYING.search(str(name)):
             (names if isinstance(value, str) else exact).append(f"{name}={value}")
@@ -50,7 +51,9 @@ def describe(model, settings, folders, data):
         "words": [
             [saves.digest(word), 0 if word.isdigit() else len(word), bool(_LOOKS_DRAWN.match(word))] for word in words
         ],
-        "start": saves.digest([weights, list(itertools.islice(_values_in(data), _MOST_VALUES))]) if weights else None,
+        "names": saves.exact_digest([folders, saves.arguments()]),
+        "data": saves.exact_digest(sample),
+        "start": saves.exact_digest([weights, sample]) if weights else None,
     }
 
 
@@ -116,20 +119,42 @@ def _is_alike(one, other):
     return is_same and all(map(_are_drawn_alike, one["words"], other["words"]))
 
 
+def _read(file):
+    file.seek(0)
+    for line in file:
+        with contextlib.suppress(ValueError):  # A pod died while it wrote.
+            yield json.loads(line)
+
+
+def _match(key, now, earlier, kinds):
+    """The key of the earlier training that this one is, if any."""
+    own = [each for each in earlier if each["run"] == now["run"]]
+    is_only = "final" not in kinds.values() and not any(each["stage"] for each in earlier)
+    # Once the script has passed over a training, the order says nothing.
+    is_in_order = all(each["key"] == each["by_order"] for each in own if saves.are_namesakes(each["key"], key))
+    free = kinds.keys() - {each["key"] for each in own}
+
+    def evidence(each):
+        starts_alike = bool(now["start"]) and each["start"] == now["start"]
+        return each["names"] == now["names"], starts_alike, each["data"] == now["data"], each["key"] == key
+
+    def fits(each):
+        has_names, starts_alike, has_data, has_place = evidence(each)
+        if saves.are_namesakes(each["key"], key):
+            return is_only or starts_alike or (has_names and (has_data or (has_place and is_in_order)))
+        return each["stage"] == now["stage"] and (is_only or starts_alike) and _is_alike(each, now)
+
+    fitting = [each for each in reversed(earlier) if each["key"] in free and fits(each)]
+    return max(fitting, key=evidence)["key"] if fitting else None
+
+
 def key_to_go_on_with(key, stage, description, kinds):
     """`kinds` has the last kind of each key in the index. It adds this training to those that later attempts know."""
     saves.FOLDER.mkdir(parents=True, exist_ok=True)
+    now = {"run": saves.this_run(), "stage": stage, "by_order": key, **description}
     with (saves.FOLDER / "likenesses").open("a+") as file:
-        file.seek(0)
-        earlier = []
-        for line in file:
-            with contextlib.suppress(ValueError):  # A pod died while it wrote.
-                earlier.append(json.loads(line))
-        is_only = "final" not in kinds.values() and not any(each["stage"] for each in earlier)
-        for each in reversed(earlier) if key not in kinds else ():
-            starts_alike = is_only or (each["start"] and each["start"] == description["start"])
-            if each["stage"] == stage and each["key"] in kinds and starts_alike and _is_alike(each, description):
-                key = each["key"]
-                break
-        file.write("\n" + json.dumps({"stage": stage, "key": key, **description}) + "\n")
+        earlier = list(_read(file))
+        is_anothers = key in kinds and any(each["key"] == key for each in earlier)
+        key = _match(key, now, earlier, kinds) or (f"{key}x{len(earlier)}" if is_anothers else key)
+        file.write("\n" + json.dumps({"key": key, **now}) + "\n")
     return key

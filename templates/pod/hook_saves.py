@@ -59,9 +59,13 @@ def without_ids(text):
     return text.replace(os.environ["TAO_JOB_ID"], "").replace(os.environ.get("TAO_RUN_TRAINING", ""), "")
 
 
+def exact_digest(parts):
+    return hashlib.sha256(without_ids(repr(parts)).encode(errors="replace")).hexdigest()[:8]
+
+
 def digest(parts):
-    text = _MOMENT.sub("", without_ids(repr(parts)))
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+    """Without any date or time."""
+    return exact_digest(_MOMENT.sub("", without_ids(repr(parts))))
 
 
 def arguments():
@@ -79,12 +83,21 @@ def places():
     return [] if IS_ELASTIC else [os.environ.get(name) for name in ("NODE_RANK", "RANK", "CUDA_VISIBLE_DEVICES")]
 
 
+def this_run():
+    """When torchrun starts its workers again, they go through the same trainings again."""
+    turn = os.getpid() if IS_ELASTIC else os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return f"{os.environ['TAO_RUN_POD']}-{turn}"
+
+
+def are_namesakes(key, other):
+    """Whether only their order tells the two apart."""
+    return key.rpartition("-")[0] == other.rpartition("-")[0]
+
+
 def name_training(model, settings):
     """Its key, and how many trainings came before it. Alike trainings are told apart by their order."""
     name = f"{digest(model)}-{digest([settings, arguments(), places()])}"
-    # When torchrun starts its workers again, they go through the same trainings again.
-    turn = os.getpid() if IS_ELASTIC else os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    with (WORK / f"hook/begun-{turn}").open("a+") as begun:
+    with (WORK / f"hook/begun-{this_run()}").open("a+") as begun:
         begun.seek(0)
         earlier = begun.read().split()
         begun.write(f"{name}\n")

@@ -120,9 +120,8 @@ class Training:
         key, stage = saves.name_training(model, settings)
         index = saves.read_index()
         kinds = {entry[0]: entry[2] for entry in index}
-        with contextlib.suppress(
-            Exception
-        ):  # It looks at the script's own objects. Without it, the names must be equal.
+        # It looks at the script's own objects. Without it, the names and the order decide.
+        with contextlib.suppress(Exception):
             key = key_to_go_on_with(key, stage, describe(), kinds)
         source = key
         other = next((each for each in saves.earlier_keys(stage, key) if each in kinds), None)
@@ -131,10 +130,10 @@ class Training:
         if not (found := saves.furthest_whole(source)):
             if source in kinds:
                 warn(f"Training {stage + 1} of the script starts over from nothing, as it has no whole checkpoint.")
-            elif other and kinds[other] != "final":
+            elif any(kinds[each] != "final" for each in kinds if each == other or saves.are_namesakes(each, key)):
                 warn(
                     f"Training {stage + 1} of the script starts over from nothing, unless the script resumes it: its "
-                    "arguments, settings or output folder differ from those that its checkpoints were saved with."
+                    "arguments, settings, output folder, first weights or data differ from those of its checkpoints."
                 )
             return key, stage, None, 0, False
         _, step, kind, _ = next(entry for entry in reversed(index) if (entry[0], entry[3]) == (source, found))

@@ -91,6 +91,16 @@ def test_trainings_in_folders_with_random_names_each_resume_from_their_own(tao, 
 
 
 @pytest.mark.extended
+@pytest.mark.parametrize("framework", ["with_lightning", "with_trainer"])
+def test_a_script_that_passes_over_finished_trainings_resumes_the_right_one(tao, framework):
+    _, plain = run_folds(tao, framework, **trainers.job(PASSES_OVER=1), framework_hooks=False)
+    status, resumed = run_folds(tao, framework, **trainers.job(PASSES_OVER=1, STOPS_IN="1 2"))
+    assert (resumed, status["attempt"], status["warnings"]) == (plain[-2:], 3, [])
+    assert plain[3] in tao.logs(status["retry_of"], "--exact")
+    assert tao.logs(status["id"], "--exact").count("tao: resuming from") == 1
+
+
+@pytest.mark.extended
 @pytest.mark.parametrize("script", ["with_trainer.py", "with_lightning.py"])
 def test_a_training_with_a_random_name_resumes_and_chooses_the_same_best_checkpoint(tao, script):
     command = (

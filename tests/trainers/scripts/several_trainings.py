@@ -15,6 +15,8 @@ RESULTS = Path(os.environ["TAO_RESULTS_ROOT"])
 
 
 def folder_of(fold):
+    if "PASSES_OVER" in os.environ:
+        return RESULTS / time.strftime("%Y%m%d-%H%M%S")
     return RESULTS / (uuid.uuid4().hex if "DRAWS_NAMES" in os.environ else f"fold-{fold}")
 
 
@@ -79,7 +81,12 @@ def with_trainer(fold, training, validation):
 torch.manual_seed(1)
 inputs = torch.randn(80, 4)
 for number in range(3):
+    if "PASSES_OVER" in os.environ:
+        if (RESULTS / f"done-{number}").exists():
+            continue
+        torch.manual_seed(number)
     parts = random_split(TensorDataset(inputs, inputs.sum(1, keepdim=True)), [64, 16])
     trained, figure = globals()[sys.argv[1]](number, *parts)
     print(f"\nfold {number} held out {parts[1].indices} and ended with {figure}")
     show_weights(trained, 1)
+    (RESULTS / f"done-{number}").touch()

@@ -1,6 +1,7 @@
 """Which training of an earlier attempt a hook takes for the one that begins."""
 
 import importlib
+import itertools
 import random
 import re
 import string
@@ -40,10 +41,17 @@ def begin(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     likeness = importlib.import_module("tao_hooks.hook_likeness")
 
-    def begin(key, folder="out", flags="", *, kinds=None, stage=0, weight=0, data=(), **settings):
+    def begin(key, folder="out", flags="", *, kinds=None, stage=0, weight=0, data=(), pod=None, **settings):
+        monkeypatch.setenv("TAO_RUN_POD", pod or key)
         monkeypatch.setattr(sys, "argv", ["train.py", *flags.split()])
         description = likeness.describe(Model(weight), [settings], [tmp_path / folder], data)
-        return likeness.key_to_go_on_with(key, stage, description, kinds or {"old": "step"})
+        kinds = {"old": "step"} if kinds is None else kinds
+        # A key is NAME-ORDER. Where a test gives a name alone, it is the first of that name.
+        found = likeness.key_to_go_on_with(ordered(key), stage, description, {ordered(k): v for k, v in kinds.items()})
+        return found if "-" in key else found.removesuffix("-0")
+
+    def ordered(key):
+        return key if "-" in key else f"{key}-0"
 
     yield begin
     for name in [name for name in sys.modules if name.startswith("tao_hooks")]:
@@ -113,6 +121,61 @@ def test_other_settings_are_another_training(begin, other):
 def test_among_several_it_must_start_from_the_same_weights_and_data(begin, kinds, weight, rows, key):
     begin("old", "3f9a2c1b", data=types.SimpleNamespace(indices=[1, 2]))
     assert begin("new", "77c0d1ea", kinds=kinds, weight=weight, data=types.SimpleNamespace(indices=rows)) == key
+
+
+FOLDERS = {
+    "the time": lambda fold, attempt: f"run-20261231-23{attempt}{fold}00",
+    "the data's date": lambda fold, attempt: f"window-2024010{fold + 1}",
+    "one for all": lambda fold, attempt: "out",
+}
+
+
+def run_folds(begin, folder, attempt, folds, kinds, *, seeded=True):
+    """The keys of a script's trainings, which have one name."""
+    return [
+        begin(
+            f"net-{order}",
+            FOLDERS[folder](fold, attempt),
+            kinds=kinds,
+            stage=order,
+            weight=fold if seeded else attempt,
+            data=[fold],
+            pod=f"pod-{attempt}",
+        )
+        for order, fold in enumerate(folds)
+    ]
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+@pytest.mark.parametrize("skipped", [0, 1, 2])
+def test_a_script_that_passes_over_finished_trainings_resumes_each_from_its_own(begin, folder, skipped):
+    kinds = dict(zip(run_folds(begin, folder, 1, range(3), {}), ["final", "final", "step"], strict=True))
+    second = run_folds(begin, folder, 2, range(skipped, 5), kinds)
+
+    assert second[:-2] == list(kinds)[skipped:]
+    assert len({*kinds, *second}) == 5
+    kinds = dict.fromkeys([*kinds, *second], "final") | {second[-1]: "step"}
+    assert run_folds(begin, folder, 3, [4], kinds) == second[-1:]
+
+
+@pytest.mark.parametrize(("folder", "seeded"), list(itertools.product(["the time", "the data's date"], [True, False])))
+def test_a_training_that_had_not_begun_does_not_get_a_finished_ones_model(begin, folder, seeded):
+    (first,) = run_folds(begin, folder, 1, [0], {}, seeded=seeded)
+    assert run_folds(begin, folder, 2, [1], {first: "final"}, seeded=seeded) != [first]
+
+
+@pytest.mark.parametrize("folder", ["the data's date", "one for all"])
+@pytest.mark.parametrize("skipped", [0, 1])
+def test_an_unseeded_script_resumes_where_its_names_are_the_same(begin, folder, skipped):
+    kinds = dict(zip(run_folds(begin, folder, 1, range(2), {}, seeded=False), ["final", "step"], strict=True))
+    assert run_folds(begin, folder, 2, range(skipped, 2), kinds, seeded=False) == list(kinds)[skipped:]
+
+
+def test_trainings_that_look_the_same_go_by_their_order(begin):
+    assert run_folds(begin, "one for all", 1, [0, 0], {"net-0": "final"}) == ["net-0", "net-1"]
+    assert run_folds(begin, "one for all", 2, [0, 0, 0], {"net-0": "final", "net-1": "step"}) == [
+        f"net-{order}" for order in range(3)
+    ]
 
 
 def test_a_third_attempt_goes_on_with_the_first_key_after_a_torn_line(begin, tmp_path):
