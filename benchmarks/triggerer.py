@@ -18,7 +18,7 @@ from typing import Any
 from benchmarks.rig import STOCK, Rig, seconds, timed, until
 from tao_airflow_sandbox.airflow_local import LocalAirflow
 from tao_airflow_sandbox.objects import NAMESPACE
-from tests.support.airflow_api import query
+from tests.support.airflow_api import CURRENT_INDEX, INDEX_COLUMN, query
 
 Trigger = tuple[str, dict[str, Any]]
 DAGS = Path(__file__).with_name("dags")
@@ -74,7 +74,7 @@ class Triggerer:
                 )
                 database.execute(
                     "update task_instance set state = 'deferred', trigger_id = ?, try_number = 1, "
-                    "next_method = 'execute_complete' where map_index = ?",
+                    f"next_method = 'execute_complete' where {CURRENT_INDEX} = ?",
                     [task + 1, task],
                 )
         return tasks
@@ -96,7 +96,7 @@ class Triggerer:
 
     async def all_resumed(self, tasks: list[int]) -> None:
         def done() -> bool:
-            rows = query(self.airflow, "select map_index from task_instance where state = 'deferred'")
+            rows = query(self.airflow, f"select {INDEX_COLUMN} from task_instance where state = 'deferred'")
             return not {index for (index,) in rows} & set(tasks)
 
         await until(done, f"{len(tasks)} triggers to fire; see {self.airflow.home}", every=0.5)

@@ -35,8 +35,9 @@ def with_context(work: Callable[[Context], Awaitable[T]], *, patient: bool = Fal
 
 
 def cluster_runtimes(conn_id: str) -> FindRuntime:
-    def find(kind: str, namespace: str | None, name: str) -> Json | str:
-        return run_async(asyncio.to_thread(runtimes_at(conn_id, read_settings(), Host.COMMAND), kind, namespace, name))
+    def find(kind: str, namespace: str | None, name: str, clusters: list[str]) -> Json | str:
+        runtimes = runtimes_at(conn_id, read_settings(), Host.COMMAND)
+        return run_async(asyncio.to_thread(runtimes, kind, namespace, name, clusters))
 
     return find
 

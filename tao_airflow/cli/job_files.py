@@ -11,10 +11,11 @@ from tao_airflow.cli.output import answer, exit_with, json_option, log
 from tao_airflow.cli.running import changes_of, set_option, takes_over_unwatched
 from tao_airflow.configuration import read_settings
 from tao_airflow.engine.planning import Plan, plan_job
-from tao_airflow.errors import TaoError, Unavailable
+from tao_airflow.errors import InvalidInput, TaoError, Unavailable
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.kubeflow import without_cluster
 from tao_airflow.job.model import TaoJob
+from tao_airflow.loading.connection_defaults import clusters_in_force
 from tao_airflow.loading.jobs import convert_manifest, load_job
 from tao_airflow.pod.templates import as_yaml
 from tao_airflow.state.attempt import ClusterRef
@@ -30,7 +31,7 @@ connection_option = click.option(
 
 def _load(job_file: str, conn_id: str | None, settings: tuple[str, ...] = ()) -> TaoJob:
     defaults, changes = read_settings().job_defaults, changes_of(settings)
-    return load_job(
+    job = load_job(
         Path(job_file),
         base=Path.cwd(),
         defaults=defaults,
@@ -39,6 +40,16 @@ def _load(job_file: str, conn_id: str | None, settings: tuple[str, ...] = ()) ->
         find_runtime=cluster_runtimes(conn_id) if conn_id else without_cluster,
         note=_note,
     )
+    if (
+        conn_id
+        and conn_id != ClusterRef().conn_id
+        and set(clusters_in_force(job.clusters, conn_id, defaults)) - {conn_id}
+    ):
+        raise InvalidInput(
+            f"--kubernetes-conn-id names {conn_id}, but the job has `clusters: [{', '.join(job.clusters)}]`. "
+            f"Leave the option out. To run it on {conn_id} alone, submit it with `--set clusters={conn_id}`."
+        )
+    return job
 
 
 def _note(text: str) -> None:
@@ -55,9 +66,9 @@ def convert(manifest_file: str, conn_id: str) -> None:
     The cluster is asked only for a TrainJob's runtime that is not in the file.
     """
 
-    def find_runtime(kind: str, namespace: str | None, name: str) -> Json | str:
+    def find_runtime(kind: str, namespace: str | None, name: str, clusters: list[str]) -> Json | str:
         try:
-            return cluster_runtimes(conn_id)(kind, namespace, name)
+            return cluster_runtimes(conn_id)(kind, namespace, name, clusters)
         except TaoError:
             return "no cluster could be asked (`tao-airflow preflight` says why)"
 

@@ -152,7 +152,7 @@ def status_rows(status: dict[str, Any]) -> list[list[str]]:
     rows = [
         [name, str(value)]
         for name, value in (status | derived).items()
-        if name not in hidden and value not in (None, "")
+        if name not in hidden and value not in (None, "", [])
     ]
     rows += [["passed over", f"{name}: {why}"] for name, why in status["passed_over"].items() if status["cluster"]]
     rows += [["finding", str(Finding(**each))] for each in (gpus["findings"] if gpus else ())]

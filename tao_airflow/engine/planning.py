@@ -17,7 +17,7 @@ from tao_airflow.job.parts import Queue
 from tao_airflow.job.requester import DEFAULT_TEAM, Requester, local_user
 from tao_airflow.job.teams import within_limits
 from tao_airflow.kube.client import ApiError
-from tao_airflow.loading.connection_defaults import with_connection_defaults, with_connection_prices
+from tao_airflow.loading.connection_defaults import clusters_in_force, with_connection_defaults, with_connection_prices
 from tao_airflow.loading.teams import load_teams
 from tao_airflow.pod.facts import kueue_queue_of
 from tao_airflow.pod.launchers import has_mpi_peers
@@ -137,6 +137,8 @@ class Plan:
 async def plan_job(ctx: Context, job: TaoJob, conn_id: str, requester: Requester | None = None) -> Plan:
     """On the job's `clusters`, or else on `conn_id`."""
     _refuse_results_in_store(ctx, job)
+    if clusters_in_force(job.clusters, conn_id, ctx.settings.job_defaults) != job.clusters:
+        job = job.model_copy(update={"clusters": []})
     plans, unusable = await plans_on(ctx, job, job.clusters or [conn_id])
     if any(plan.job.mounts for plan in plans) and (home := await _home_of_data(ctx, job, plans, unusable)):
         return await checked_plan(ctx, home, requester)
@@ -178,7 +180,7 @@ async def _home_of_data(ctx: Context, job: TaoJob, plans: list[Plan], unusable: 
             raise Unavailable(unusable[plan.cluster.conn_id])
         if await has_claims(ctx, plan.cluster, plan.namespace, claims):
             return plan
-    return plans[0]  # Preflight names the claim.
+    return None  # Preflight names the claim that each lacks.
 
 
 async def joined_plan(

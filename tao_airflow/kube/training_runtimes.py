@@ -4,19 +4,21 @@ import asyncio
 import contextvars
 from concurrent.futures import ThreadPoolExecutor
 
+from tao_airflow.errors import Unavailable
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.kubeflow import FindRuntime
 from tao_airflow.kube.api import Api
 from tao_airflow.kube.client import ApiError, Client
+from tao_airflow.loading.connection_defaults import clusters_in_force
 from tao_airflow.settings import INTERACTIVE_OUTAGE_SECONDS, Settings
 from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.lease import Host
 
 
 def runtimes_at(conn_id: str, settings: Settings, host: Host) -> FindRuntime:
-    """An outage raises `Unavailable`, so that it never changes what a TrainJob means."""
+    """From the first of the job's clusters that has it. An outage raises `Unavailable` rather than pass for absence."""
 
-    async def read(kind: str, namespace: str | None, name: str) -> Json | str:
+    async def read(conn_id: str, kind: str, namespace: str | None, name: str) -> Json | str:
         timeout = min(settings.outage_timeout, INTERACTIVE_OUTAGE_SECONDS)
         client = Client(ClusterRef(conn_id, settings.context), host, timeout)
         try:
@@ -30,9 +32,22 @@ def runtimes_at(conn_id: str, settings: Settings, host: Host) -> FindRuntime:
             await client.close()
         return found or "not in the cluster either"
 
-    def find(kind: str, namespace: str | None, name: str) -> Json | str:
+    async def read_first(kind: str, namespace: str | None, name: str, clusters: list[str]) -> Json | str:
+        outage = None
+        for each in clusters_in_force(clusters, conn_id, settings.job_defaults) or [conn_id]:
+            try:
+                if not isinstance(found := await read(each, kind, namespace, name), str):
+                    return found
+            except Unavailable as error:
+                outage = error
+        if outage:
+            raise outage
+        return found
+
+    def find(kind: str, namespace: str | None, name: str, clusters: list[str]) -> Json | str:
         # Loading is synchronous, and may be called while an event loop runs.
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(contextvars.copy_context().run, asyncio.run, read(kind, namespace, name)).result()
+            reading = read_first(kind, namespace, name, clusters)
+            return thread.submit(contextvars.copy_context().run, asyncio.run, reading).result()
 
     return find

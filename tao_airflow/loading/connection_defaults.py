@@ -10,10 +10,18 @@ from tao_airflow.job.documents.validation import raise_if_errors, validate_into
 from tao_airflow.job.model import TaoJob, parse_draft
 from tao_airflow.job.teams import Teams
 from tao_airflow.loading.jobs import load_job
+from tao_airflow.state.attempt import ClusterRef
 
 # They say what the job is, or were read from files before any cluster was asked.
 _NOT_FOR_A_CLUSTER = ("clusters", "code", "command", "inputs", "name", "parent_job", "requirements", "spec_file")
 _ONE_OF = (("results_root", "results_dir"), ("queue",))
+
+
+def clusters_in_force(clusters: list[str], conn_id: str, general: Mapping[str, Any]) -> list[str]:
+    """A Connection that was named for the job prevails over the clusters that it has from the `general` defaults."""
+    if clusters and conn_id != ClusterRef().conn_id and clusters == parse_draft(general).clusters:
+        return []
+    return clusters
 
 
 def with_connection_defaults(job: TaoJob, conn_id: str, given: object, general: Mapping[str, Any]) -> TaoJob:

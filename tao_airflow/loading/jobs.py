@@ -61,8 +61,7 @@ def load_job(
     fields, home = _open(source, files, draft=False)
     without_image = ""
     if is_manifest(fields):
-        has_command = "command" in _read_overrides(overrides, draft=False).keys() | changes.keys()
-        converted = _converted(fields, defaults, find_runtime, has_command=has_command)
+        converted = _converted(fields, defaults, find_runtime, {**_read_overrides(overrides, draft=False), **changes})
         fields, without_image = converted.fields, converted.without_image
         for text in converted.notes:
             note(text)
@@ -102,7 +101,7 @@ def load_draft(
             lint(known, known.get("allow_literals"))
             return None
         has_command = "command" in known or is_unresolved(overrides)
-        fields = _converted(fields, {}, None, has_command=has_command).fields
+        fields = _converted(fields, {}, None, {"command": "given"} if has_command else {}).fields
         fields.pop("volumes", None)  # The site's are added to them, and may hold the results.
     allowed = known.get("allow_literals", fields.get("allow_literals"))
     lint(known, allowed)
@@ -139,12 +138,11 @@ def _converted(
     manifest: dict[str, Any],
     defaults: Mapping[str, Any],
     find_runtime: FindRuntime | None,
-    *,
-    has_command: bool = False,
+    overrides: Mapping[str, Any] = _NOTHING,
 ) -> "Draft":
     from tao_airflow.job.kubeflow.conversion import convert  # noqa: PLC0415
 
-    return convert(manifest, tidy_fields(defaults), find_runtime, has_command=has_command)
+    return convert(manifest, tidy_fields(defaults), find_runtime, dict(overrides))
 
 
 @dataclass(frozen=True)

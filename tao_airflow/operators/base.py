@@ -177,11 +177,11 @@ class JobSpecOperator(TaoTask):
             find_runtime=self._find_runtime,
         )
 
-    def _find_runtime(self, kind: str, namespace: str | None, name: str) -> dict[str, Any] | str:
+    def _find_runtime(self, kind: str, namespace: str | None, name: str, clusters: list[str]) -> dict[str, Any] | str:
         from tao_airflow.kube.training_runtimes import runtimes_at  # noqa: PLC0415
         from tao_airflow.state.lease import Host  # noqa: PLC0415
 
-        return runtimes_at(self._conn_id, read_settings(), Host.WORKER)(kind, namespace, name)
+        return runtimes_at(self._conn_id, read_settings(), Host.WORKER)(kind, namespace, name, clusters)
 
     def _overrides_in(self, context: Context) -> Any:
         return self._unredacted.get("overrides", self.overrides) or {}

@@ -134,7 +134,7 @@ def _add_launcher(setup: PodSetup, job: TaoJob) -> None:
     if job.launcher == "mpi":
         setup.add_part("mpi", "mpi.py", TAO_RUN_MPI_PORT=str(mpi_port(job)))
     elif job.launcher:
-        setup.add_part("cluster", *["hook_jax.py"] * (job.launcher == "jax"), TAO_RUN_FRAMEWORK=job.launcher)
+        setup.add_part("cluster", f"hook_{job.launcher}.py", "hook_sigterm.py", TAO_RUN_FRAMEWORK=job.launcher)
 
 
 def _add_code(setup: PodSetup, attempt: Attempt) -> None:

@@ -89,7 +89,8 @@ class Site(Struct, frozen=True, omit_defaults=True):
 
 
 def describe_sites(sites: Iterable[Site]) -> str:
-    return " ".join(f"{site.name}: {site.note}" for site in sites)
+    notes = [f"{site.name}: {site.note}" for site in sites]
+    return ("\n" if any("\n" in note for note in notes) else " ").join(notes)
 
 
 class TaskRef(Struct, frozen=True):

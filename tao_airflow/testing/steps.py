@@ -17,6 +17,7 @@ from tao_airflow.engine.opening import reserve_id
 from tao_airflow.engine.planning import Plan
 from tao_airflow.job.command import find_tao_call
 from tao_airflow.job.model import TaoJob
+from tao_airflow.loading.connection_defaults import clusters_in_force
 from tao_airflow.loading.shipping.archive import pack
 from tao_airflow.operators.steps.checks import CheckSteps
 from tao_airflow.operators.steps.job import JobSteps
@@ -65,9 +66,8 @@ class StepsWithoutCluster(Steps):
 
 class _Checks(CheckSteps):
     async def plan(self, job: TaoJob, conn_id: str, *, is_dry_run: bool = False) -> Plan:
-        plan = Plan(
-            job, ClusterRef(next(iter(job.clusters), conn_id)), job.namespace or self._run.ctx.settings.namespace
-        )
+        clusters = clusters_in_force(job.clusters, conn_id, self._run.ctx.settings.job_defaults)
+        plan = Plan(job, ClusterRef(next(iter(clusters), conn_id)), job.namespace or self._run.ctx.settings.namespace)
         lint_manifest(plan.preview(self._run.ctx.settings).job, job)
         return plan.asked_by(self._run.requester, self._run.ctx.settings)
 

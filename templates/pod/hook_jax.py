@@ -1,12 +1,31 @@
-"""Lets `jax.distributed.initialize()` do without arguments. JAX reads only its coordinator from a variable."""
+"""Lets `jax.distributed.initialize()` do without arguments. JAX reads only its coordinator from a variable.
+
+It also lets SIGTERM end a program that never asks whether it is being preempted.
+"""
 
 import functools
 import inspect
 import os
+import sys
+
+from .hook_sigterm import leaving_sigterm, needing_sigterm
+
+
+class _SyncManager:
+    """All that ask come by here: `reached_preemption_sync_point`, and Orbax through it."""
+
+    def __init__(self, manager):
+        self._manager = manager
+        self.reached_sync_point = needing_sigterm(lambda *step, **named: manager.reached_sync_point(*step, **named))
+
+    def __getattr__(self, name):
+        return getattr(self._manager, name)
 
 
 def install(distributed):
-    initialize = distributed.initialize
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    can_tell = hasattr(state, "preemption_sync_manager")
+    initialize = leaving_sigterm(distributed.initialize) if can_tell else distributed.initialize
     signature = inspect.signature(initialize)
 
     @functools.wraps(initialize)
@@ -19,6 +38,8 @@ def install(distributed):
             # Its own search would ask the API server, for which the pod has no token.
             if "deactivate" in (initialize.__doc__ or ""):
                 given["cluster_detection_method"] = "deactivate"
-        return initialize(**given)
+        initialize(**given)
+        if can_tell and state.preemption_sync_manager is not None:
+            state.preemption_sync_manager = _SyncManager(state.preemption_sync_manager)
 
     distributed.initialize = initialize_in_this_job

@@ -24,6 +24,7 @@ from pathlib import Path
 
 FOLDER = Path("/tao/work/mpi")
 MAX_LINE_BYTES, HANDSHAKE_SECONDS = 1 << 20, 30
+SSH_OPTIONS_WITH_A_VALUE = frozenset("BbcDEeFIiJLlmOoPpQRSWw")
 
 
 def read_setup():
@@ -115,7 +116,9 @@ def has_only_ipv6():
 def shell(words):
     # The ranks get the stop, and mpirun would kill them all if its remote shell died of it.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    host, *command = [word for at, word in enumerate(words) if not all(each[:1] == "-" for each in words[: at + 1])]
+    while words[0].startswith("-"):  # Meant for ssh, as from `--mca plm_rsh_args "-p 2222"`.
+        words = words[2 if words[0][1:] in SSH_OPTIONS_WITH_A_VALUE else 1 :]
+    host, *command = words
     own, job = socket.gethostname(), os.environ["TAO_JOB_ID"]
     # MPICH tells its proxies to call this pod by its short name, which only this pod can resolve.
     command = [f"{own}.{job}{word[len(own) :]}" if word.startswith(own + ":") else word for word in command]

@@ -13,6 +13,13 @@ PACKAGES = "/tao/work/packages"
 HOOKS = {"torch.distributed.elastic.multiprocessing.api": "hook_launchers"}
 if os.environ.get("TAO_RUN_FRAMEWORK") == "jax":
     HOOKS["jax.distributed"] = "hook_jax"
+if os.environ.get("TAO_RUN_FRAMEWORK") == "tensorflow":
+    for part in (
+        "collective_all_reduce_strategy",
+        "failure_handling.failure_handling",
+        "failure_handling.preemption_watcher",
+    ):
+        HOOKS["tensorflow.python.distribute." + part] = "hook_tensorflow"
 if os.environ.get("TAO_RUN_HOOKS"):
     HOOKS["transformers.trainer"] = "hook_trainer"
     HOOKS["lightning.pytorch.trainer.trainer"] = HOOKS["pytorch_lightning.trainer.trainer"] = "hook_lightning"

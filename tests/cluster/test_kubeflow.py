@@ -56,7 +56,8 @@ def test_a_train_job_takes_its_runtime_from_the_cluster(tao):
 def test_an_mpi_job_has_its_slots_in_every_worker(tao):
     keys = on_two_nodes_with("openmpi")
     program = "from mpi4py import MPI; import os; print('is', MPI.COMM_WORLD.gather(os.uname()[1][-2:]))"
-    launcher = replica(image=keys["image"], command=["mpirun"], args=["python3", "-c", program])
+    for_ssh = ["--hostfile", "/etc/mpi/hostfile", "--mca", "plm_rsh_args", "-p 2222 -o ConnectionAttempts=10"]
+    launcher = replica(image=keys["image"], command=["mpirun"], args=[*for_ssh, "python3", "-c", program])
     worker = replica(2, image=keys["image"], command=["/usr/sbin/sshd", "-De"])
     given = manifest("MPIJob", {"Launcher": launcher, "Worker": worker}, slotsPerWorker=2)
     (path := tao.folder / "bert.yaml").write_text(yaml.safe_dump(given | keys))

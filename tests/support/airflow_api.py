@@ -11,7 +11,8 @@ from tests.support.waiting import eventually
 IS_AIRFLOW_3_2 = version("apache-airflow").startswith("3.2.")
 HAS_LOOPS = not version("apache-airflow").startswith(("3.2.", "3.3."))
 # Airflow 3.4 renamed the column, and keeps earlier tries in the same table.
-_CURRENT_INDEX = "working_set and region_index" if HAS_LOOPS else "map_index"
+INDEX_COLUMN = "region_index" if HAS_LOOPS else "map_index"
+CURRENT_INDEX = f"working_set and {INDEX_COLUMN}" if HAS_LOOPS else INDEX_COLUMN
 
 
 def trigger(airflow, dag_id, conf=None):
@@ -65,7 +66,7 @@ class Run(DagRun):
         """The task instance, once it is in one of the states."""
 
         def reached():
-            this = f"task_id = ? and {_CURRENT_INDEX} = ?", task_id, map_index
+            this = f"task_id = ? and {CURRENT_INDEX} = ?", task_id, map_index
             rows = self.query("select state, try_number from task_instance", *this)
             found = any(state in states and try_number in (None, number) for state, number in rows)
             return found and self.task(task_id, map_index)

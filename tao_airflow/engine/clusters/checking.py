@@ -36,8 +36,10 @@ async def check_plan(ctx: Context, plan: Plan, keys: ProbeKeys | None = None) ->
         if site.note and (is_open or not checks):
             report[site.name] = Check("cluster", "warning", f"{site.name} is passed over. {site.note}")
         else:
-            for check in checks:
-                report.setdefault(str(check), dataclasses.replace(check, name=f"{check.name} on {site.name}"))
+            for check in {str(check): check for check in checks}.values():
+                alike = report.get(str(check))
+                name = f"{alike.name}, {site.name}" if alike else f"{check.name} on {site.name}"
+                report[str(check)] = dataclasses.replace(check, name=name)
     return dataclasses.replace(plan, sites=sites), list(report.values())
 
 

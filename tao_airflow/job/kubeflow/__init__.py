@@ -5,8 +5,8 @@ from typing import Any
 
 from tao_airflow.job.documents.nested import Json
 
-# Takes a runtime's kind, namespace and name. Returns the runtime, or else why it could not be had.
-FindRuntime = Callable[[str, str | None, str], Json | str]
+# Takes a runtime's kind, namespace and name, and the job's `clusters`. Returns the runtime, or else why it has none.
+FindRuntime = Callable[[str, str | None, str, list[str]], Json | str]
 
 
 def is_manifest(fields: Any) -> bool:
@@ -14,5 +14,5 @@ def is_manifest(fields: Any) -> bool:
     return isinstance(fields, Mapping) and ("apiVersion" in fields or {"kind", "metadata"} <= fields.keys())
 
 
-def without_cluster(kind: str, namespace: str | None, name: str) -> str:
+def without_cluster(kind: str, namespace: str | None, name: str, clusters: list[str]) -> str:
     return "no cluster was asked"

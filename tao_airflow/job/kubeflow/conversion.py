@@ -13,6 +13,7 @@ from tao_airflow.job.kubeflow import FindRuntime, replica_jobs, schema, without_
 from tao_airflow.job.kubeflow.draft import Draft
 from tao_airflow.job.kubeflow.policies import add_metadata
 from tao_airflow.job.kubeflow.train_job import add_train_job, assumed_runtime
+from tao_airflow.job.model import parse_draft
 from tao_airflow.job.overlay_merge import merge_overlay
 
 _KINDS: dict[str, tuple[type[schema.Header], Any, tuple[str, ...]]] = {
@@ -25,10 +26,10 @@ _KINDS: dict[str, tuple[type[schema.Header], Any, tuple[str, ...]]] = {
 _RUNTIMES = ("ClusterTrainingRuntime", "TrainingRuntime")
 
 
-def convert(given: Json, defaults: Mapping[str, Any], find_runtime: FindRuntime | None, *, has_command: bool) -> Draft:
+def convert(given: Json, defaults: Mapping[str, Any], find_runtime: FindRuntime | None, overrides: Json) -> Draft:
     """`given` is a manifest, or a List of one and its runtimes. Job keys may stand beside its `kind`.
 
-    Without `find_runtime`, a runtime may yet be found. With `has_command`, an override gives the command.
+    Without `find_runtime`, a runtime may yet be found. `overrides` are the keys that will be laid over the result.
     """
     document, runtimes = _documents(given)
     own = {key: value for key, value in document.items() if key in JobFields.model_fields and key != "spec"}
@@ -36,14 +37,14 @@ def convert(given: Json, defaults: Mapping[str, Any], find_runtime: FindRuntime 
     model, add, versions = _KINDS[document["kind"]]
     subject = f"The {document['kind']}"
     manifest: Any = schema.read(model, document, subject)
-    metadata, draft = manifest.metadata or schema.Metadata(), Draft(may_lack_command=has_command or "command" in own)
+    metadata, draft = manifest.metadata or schema.Metadata(), Draft(may_lack_command="command" in own | overrides)
     if manifest.apiVersion not in versions:
         draft.faults.append(f"apiVersion must be {' or '.join(versions)}.")
     draft.set(name=metadata.name or (metadata.generateName or "").rstrip("-"), namespace=metadata.namespace)
     add_metadata(draft, schema.plain(metadata))
     if isinstance(manifest, schema.TrainJob):
-        namespace = own.get("namespace") or metadata.namespace or defaults.get("namespace")
-        add(draft, manifest.spec, _runtime(draft, manifest.spec, namespace, runtimes, find_runtime))
+        keys = {**defaults, **draft.fields, **own, **overrides}
+        add(draft, manifest.spec, _runtime(draft, manifest.spec, keys, runtimes, find_runtime))
     else:
         draft.faults += [f"A {each['kind']} serves only a TrainJob. Remove it." for each in runtimes]
         add(draft, manifest.spec)
@@ -84,10 +85,11 @@ def _documents(given: Json) -> tuple[Json, list[Json]]:
 
 
 def _runtime(
-    draft: Draft, spec: schema.TrainSpec, namespace: str | None, given: list[Json], find: FindRuntime | None
+    draft: Draft, spec: schema.TrainSpec, keys: Json, given: list[Json], find: FindRuntime | None
 ) -> schema.RuntimeSpec:
     kind, name = spec.runtimeRef.kind, spec.runtimeRef.name
-    found = given or (find or without_cluster)(kind, namespace, name)
+    place = parse_draft({key: keys[key] for key in ("namespace", "clusters") if find and key in keys})
+    found = given or (find or without_cluster)(kind, place.namespace, name, place.clusters)
     if isinstance(found, str):
         framework, runtime = assumed_runtime(spec)
         missing = f"{kind} {name} is not in the file, and {found}"

@@ -11,6 +11,9 @@ from tao_airflow.job.overlay_merge import merge_overlay
 _PLACEMENT = ("nodeSelector", "affinity", "tolerations", "topologySpreadConstraints")
 _ONLY_WAITS = re.compile(r"(?:(?:\S*/)?(?:ba)?sh -c )?(?:exec )?(?:\S*/)?(?:sshd|sleep)\b[^;&|\n]*")
 _NEEDS_SSH = re.compile(r"/etc/mpi/\w+|\bhorovodrun\b|\bplm_(?:rsh|ssh)_agent\b|^(?:\S*/)?deepspeed$")
+_HOST_FILE = re.compile(
+    r"(\bmpi(?:run|exec)\b(?:[^;&|\n]|\\\n)*?)[ \0]--?(?:hostfile|machinefile)[ \0=]/etc/mpi/hostfile(?![^\s\0])"
+)
 _HIDES_GPUS = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES")
 
 
@@ -28,7 +31,7 @@ def joined_pod(draft: Draft, launcher: Json, worker: Json | None, *, launcher_wo
             draft.notes.append(f"The workers' {probe} is left out, as they run no sshd.")
     if not launcher_works:
         _drop_what_only_a_launcher_needs(draft, launcher)
-    elif main_of(launcher).get("resources", {}) != main_of(worker).get("resources", {}):
+    elif any(differences(main_of(launcher).get("resources"), main_of(worker).get("resources"), ("resources",))):
         draft.faults.append("The launcher is a worker too, but has other resources. Give both the same.")
     volumes = [{each["name"]: each for each in pod["spec"].get("volumes", ())} for pod in (launcher, worker)]
     clashes = [f"the volume {name}" for name, each in volumes[0].items() if volumes[1].get(name, each) != each]
@@ -54,6 +57,12 @@ def _drop_what_only_a_launcher_needs(draft: Draft, launcher: Json) -> None:
         draft.notes.append(f"The launcher runs in the first worker, and so without its own {', '.join(dropped)}.")
 
 
+def _drop_host_file(main: Json) -> None:
+    """Kubeflow's SDK names it in every command. Ours lists the same hosts and slots, and is mpirun's default."""
+    if main.get("command"):
+        main["command"] = _HOST_FILE.sub(r"\1", "\0".join(main["command"] + main.pop("args", []))).split("\0")
+
+
 def add_mpi(draft: Draft, pod: Json, options: MpiOptions, slots: int) -> None:
     draft.set(launcher="mpi")
     if slots != max(gpus_of(main_of(pod))[1], 1):
@@ -62,6 +71,7 @@ def add_mpi(draft: Draft, pod: Json, options: MpiOptions, slots: int) -> None:
         draft.faults.append("mpiImplementation Intel is not supported. Use an image with Open MPI or MPICH.")
     if options.sshAuthMountPath:
         draft.notes.append("sshAuthMountPath is not used, as mpirun reaches the pods without ssh.")
+    _drop_host_file(main_of(pod))
     for at, text in walk(pod):
         if isinstance(text, str) and (found := _NEEDS_SSH.search(text)) and (text != "deepspeed" or at[-1] == 0):
             draft.faults.append(

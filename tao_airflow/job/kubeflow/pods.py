@@ -23,6 +23,7 @@ _POD_KEYS = {
     "activeDeadlineSeconds": "run_timeout",
 }
 _GPU = re.compile(r".+/(?:gpu(?:\.shared)?|mig-.+)")
+_OPERATORS_LABEL = re.compile(r"(?:training\.kubeflow\.org|jobset\.sigs\.k8s\.io)/[\w.-]+")
 _OF_EVERY_JOB = ("TAO_JOB_ID", "TAO_RESULTS_ROOT")
 
 
@@ -53,6 +54,8 @@ def take_port(pod: Json, name: str) -> int | None:
 
 def differences(one: Any, other: Any, at: Location = (), *, shared_only: bool = False) -> Iterator[str]:
     """Where two pods differ. With `shared_only`, what just one of them has is no difference."""
+    if at[-1:] == ("resources",):
+        one, other = (_in_effect(each) if each else each for each in (one, other))
     if isinstance(one, dict) and isinstance(other, dict):
         for key in one | other:
             if not shared_only or (key in one and key in other):
@@ -61,6 +64,14 @@ def differences(one: Any, other: Any, at: Location = (), *, shared_only: bool = 
         yield from differences(left, right, at, shared_only=shared_only and at[-1] != "volumes")
     elif one != other and {str(one), str(other)} - {"None", "[]", "{}"}:
         yield pointer_of(at).replace(f"containers.{MAIN_CONTAINER}.", "containers[0].")
+
+
+def _in_effect(resources: Json) -> Json:
+    """Kubernetes takes a limit for the request that is not given, and `1000m` for `1`."""
+    limits = resources.get("limits", {})
+    amounts = {"limits": limits, "requests": limits | resources.get("requests", {})}
+    parsed = {key: {name: parse_quantity(amount) for name, amount in each.items()} for key, each in amounts.items()}
+    return resources | _without_empty(parsed)
 
 
 def _by_name(entries: Any, at: Location) -> Json | None:
@@ -72,6 +83,7 @@ def _by_name(entries: Any, at: Location) -> Json | None:
 def add_pod(draft: Draft, pod: Json, where: str) -> None:
     """Takes `pod` apart. `where` names it in messages."""
     spec, main = pod["spec"], main_of(pod)
+    _refuse_operators_labels(draft, pod, where)
     draft.set(image=main.pop("image", None))
     words = main.pop("command", [])
     if not words and not draft.may_lack_command:
@@ -99,6 +111,21 @@ def add_pod(draft: Draft, pod: Json, where: str) -> None:
     if len(spec["containers"]) == len(spec["containers"][0]) == 1:
         del spec["containers"]
     draft.set(pod_overlay=_without_empty(pod | {"spec": _without_empty(spec)}))
+
+
+def _refuse_operators_labels(draft: Draft, pod: Json, where: str) -> None:
+    """A variable would be empty, and a rule that keeps pods apart or together would match none."""
+    texts = [
+        at[-1] if "matchLabels" in at else value
+        for at, value in walk(pod["spec"])
+        if {"fieldPath", "labelSelector", "matchLabelKeys", "mismatchLabelKeys"} & set(at)
+    ]
+    named = {name for text in texts if isinstance(text, str) for name in _OPERATORS_LABEL.findall(text)}
+    for name in sorted(named.difference(*pod["metadata"].values())):
+        draft.faults.append(
+            f"{where} refers to {name}, which only an operator puts on pods. Use $NODE_RANK for a pod's number and "
+            "$TAO_JOB_ID for the job, and select pods by a label that their template sets."
+        )
 
 
 def _without_empty(part: Json) -> Json:

@@ -47,7 +47,10 @@ def add_train_job(draft: Draft, spec: schema.TrainSpec, runtime: schema.RuntimeS
         worker, launcher = _with(pods[_NODE], common | resources), _with(pods[_LAUNCHER], common | command)
         pod = joined_pod(draft, launcher, worker, launcher_works=False)
         asked = trainer.numProcPerNode or ""
-        usual = policy.mpi.numProcPerNode if policy.mpi.numProcPerNode > 1 else max(gpus_of(main_of(pod))[1], 1)
+        # Where a TrainJob gives resources, Kubeflow counts only the GPUs among those.
+        usual = (
+            policy.mpi.numProcPerNode if policy.mpi.numProcPerNode > 1 else gpus_of(resources or main_of(pod))[1] or 1
+        )
         add_mpi(draft, pod, policy.mpi, int(asked) if asked.isdecimal() else usual)
     else:
         pod = _with(pods[_NODE], common | resources | command)

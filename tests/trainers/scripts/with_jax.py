@@ -1,7 +1,6 @@
 """Fits a line, with a shard of the data on each process. It resumes by itself."""
 
 import os
-import signal
 import time
 from pathlib import Path
 
@@ -10,7 +9,6 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 jax.distributed.initialize()
-signal.signal(signal.SIGTERM, signal.SIG_DFL)  # JAX catches it, for programs that ask whether to save.
 rank, ranks = jax.process_index(), jax.process_count()
 by_rank = NamedSharding(Mesh(np.array(jax.devices()), ["data"]), PartitionSpec("data"))
 x, y = (jax.make_array_from_process_local_data(by_rank, np.float32([value])) for value in (1, 2 + 2 * rank))

@@ -1,14 +1,12 @@
 """Fits a line, with a shard of the data on each worker. It resumes by itself."""
 
 import os
-import signal
 import time
 from pathlib import Path
 
 import tensorflow as tf
 
 strategy = tf.distribute.MultiWorkerMirroredStrategy()
-signal.signal(signal.SIGTERM, signal.SIG_DFL)  # TensorFlow catches it, for programs that save on it.
 rank, ranks = int(os.environ["NODE_RANK"]), strategy.num_replicas_in_sync
 saved = Path(os.environ["TAO_RESULTS_ROOT"], "weight.txt")
 done, start = map(float, saved.read_text().split()) if saved.exists() else (0, 0.0)

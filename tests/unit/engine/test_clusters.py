@@ -130,7 +130,7 @@ async def test_a_cluster_that_comes_back_is_checked_and_used(world, falls_late):
 
 @scenario
 async def test_a_job_that_no_cluster_can_take_is_refused_with_each_reason(world):
-    with pytest.raises(Refused, match=r"(?s)on_prem.*burst"):
+    with pytest.raises(Refused, match=r"(?s)on_prem.*\nburst: "):
         await world.request("true", gpu_count=16)
     with pytest.raises(MissingConnection, match="'brust'"):
         await world.request("true", clusters=["on_prem", "brust"])
@@ -285,6 +285,19 @@ async def test_a_silent_cluster_is_waited_for(world, why):
         await asyncio.sleep(10)
     last = await watcher
     assert (last.number, last.outcome.state, created(world)) == (1, "COMPLETE", [1, 0])
+
+
+@pytest.mark.parametrize(("of_site", "winner"), [(NAMES, "burst"), (NAMES[::-1], "on_prem")])
+@scenario
+async def test_a_named_connection_prevails_over_the_sites_clusters_and_not_the_jobs(world, of_site, winner):
+    world.settings = dataclasses.replace(world.settings, job_defaults={"clusters": list(of_site)})
+    assert (await finished(world, conn_id="burst"))["cluster"] == winner
+
+
+@scenario
+async def test_a_claim_that_no_cluster_has_is_named_for_each(world):
+    with pytest.raises(Refused, match="claim on on_prem, burst: Claim data"):
+        await world.request("true", **ON_VOLUME)
 
 
 @scenario

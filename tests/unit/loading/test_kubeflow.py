@@ -48,6 +48,12 @@ RICH = replica(
 )
 MPIRUN, SSHD = replica(command=["mpirun", "train"]), {"command": ["/usr/sbin/sshd"], "args": ["-De"]}
 TORCHRUN = ["torchrun", "train.py"]
+JOB_NAME, INDEX = "training.kubeflow.org/job-name", "metadata.labels['training.kubeflow.org/replica-index']"
+
+
+def apart(selector):
+    rule = {"labelSelector": selector, "topologyKey": "kubernetes.io/hostname"}
+    return {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [rule]}}}
 
 
 def pytorch(worker=None, **spec):
@@ -189,7 +195,10 @@ def test_the_pod_has_what_the_template_and_the_site_ask_for(monkeypatch):
         (pytorch() | {"kind": "PytorchJob"}, "Did you mean PyTorchJob"),
         (mpi(worker=replica(image="other:1", **SSHD)), r"differ in spec.containers\[0\].image"),
         (mpi(worker=replica(command=["sh", "-c", "pip install x && sshd"])), "pre_commands"),
-        (mpi(replica(command=["mpirun", "--hostfile", "/etc/mpi/hostfile"])), "uses /etc/mpi/hostfile"),
+        (mpi(replica(command=["sh", "-c", "mpirun a; deepspeed --hostfile /etc/mpi/hostfile"])), "uses /etc/mpi/host"),
+        (pytorch(replica(env=[{"name": "N", "valueFrom": {"fieldRef": {"fieldPath": INDEX}}}])), "replica-index.*RANK"),
+        (pytorch(replica(pod=apart({"matchLabels": {JOB_NAME: "bert"}}))), f"refers to {JOB_NAME}"),
+        (pytorch(replica(pod=apart({"matchExpressions": [{"key": JOB_NAME, "operator": "Exists"}]}))), JOB_NAME),
         (mpi(replica(command=["horovodrun", "train"])), "uses horovodrun"),
         (mpi(mpiImplementation="Intel"), "Intel is not supported"),
         (train_job(command=TORCHRUN), "names no image.*site-torch is not in the file.*job_defaults"),
@@ -234,9 +243,63 @@ def test_a_value_of_any_wrong_type_gets_an_error_and_no_crash(case):
 def test_a_runtime_comes_from_the_cluster_or_else_its_image_from_the_defaults():
     given, defaults = train_job(command=TORCHRUN), SITE | {"image": "site:1"}
     found = {("ClusterTrainingRuntime", None, "site-torch"): runtime()}
-    assert load(given, defaults=defaults, find_runtime=lambda *asked: found[asked]).image == "runtime:1"
+    assert load(given, defaults=defaults, find_runtime=lambda *asked: found[asked[:3]]).image == "runtime:1"
     assert load(given, defaults=defaults).image == "site:1"
     assert load_draft(train_job(), base=Path())["name"] == "bert"
+
+
+@pytest.mark.parametrize("source", ["manifest", "defaults", "overrides", "changes"])
+def test_a_runtime_is_looked_for_where_the_job_will_run(source):
+    asked, place = [], {"namespace": "nlp", "clusters": "on_prem, burst"}
+    options = {} if source == "manifest" else {source: place}
+    given = train_job(command=TORCHRUN) | SITE | (place if source == "manifest" else {})
+    load(given, find_runtime=lambda *each: asked.append(each) or runtime(), **options)
+    assert asked == [("ClusterTrainingRuntime", "nlp", "site-torch", ["on_prem", "burst"])]
+
+
+def test_an_operators_label_may_be_used_where_the_template_sets_it():
+    worker = replica(pod=apart({"matchLabels": {JOB_NAME: "bert"}}))
+    worker["template"]["metadata"] = {"labels": {JOB_NAME: "bert"}}
+    assert load(pytorch(worker)).pod_overlay["metadata"] == {"labels": {JOB_NAME: "bert"}}
+
+
+def test_resources_that_mean_the_same_are_no_difference():
+    one = {"limits": {"nvidia.com/gpu": 8, "cpu": 1, "memory": "1Gi"}}
+    other = {"limits": {"nvidia.com/gpu": "8", "cpu": "1000m", "memory": "1024Mi"}, "requests": {"nvidia.com/gpu": 8}}
+    pair = manifest("PyTorchJob", {"Master": replica(resources=one), "Worker": replica(resources=other)})
+    working = mpi(
+        replica(command=["mpirun"], resources=one), replica(resources=other, **SSHD), runLauncherAsWorker=True
+    )
+    assert [load(each).gpu_count for each in (pair, working)] == [8, 8]
+
+
+@pytest.mark.parametrize(
+    ("command", "args", "left"),
+    [
+        (["mpirun", "--hostfile", "/etc/mpi/hostfile"], ["train", ""], ["mpirun", "train", ""]),
+        (["mpirun"], ["-np", "2", "-machinefile", "/etc/mpi/hostfile", "train"], ["mpirun", "-np", "2", "train"]),
+        (["sh", "-c"], ["mpiexec \\\n --hostfile=/etc/mpi/hostfile train"], ["sh", "-c", "mpiexec \\\n train"]),
+    ],
+)
+def test_mpirun_does_without_the_operators_host_file(command, args, left):
+    assert load(mpi(replica(command=command, args=args))).command == left
+
+
+@pytest.mark.parametrize(
+    ("of_runtime", "trainer", "slots"),
+    [
+        (1, {}, 8),
+        (2, {}, 2),
+        (2, {"numProcPerNode": 1}, 1),
+        (1, {"resourcesPerNode": {"limits": {"nvidia.com/gpu": 4}}}, 4),
+        (1, {"resourcesPerNode": {"limits": {"cpu": 4}}}, 1),
+    ],
+)
+def test_a_train_jobs_slots_are_those_that_kubeflow_gives(of_runtime, trainer, slots):
+    policy = {"mpi": {"numProcPerNode": of_runtime, "runLauncherAsNode": True}}
+    stored = runtime(policy=policy, node=SSHD | {"resources": GPUS}, launcher={})
+    job = load(together(train_job(numNodes=2, image="own:1", command=["mpirun", "train"], **trainer), stored))
+    assert int(job.env_vars.get("TAO_MPI_SLOTS", job.gpu_count)) == slots
 
 
 def test_an_override_supplies_a_command_and_a_default_does_not():
