@@ -42,7 +42,9 @@ async def show_cluster(
     jobs = {(each.namespace, name): each.id for each in visible if not each.final for name in (each.id, *each.helpers)}
     clusters = await asyncio.gather(*(_cluster(ctx, visitor, *target, jobs) for target in known.items()))
     holders = await service.lease_holders()
-    held: Counter[str] = sum((each.pop("held") for each in clusters), Counter())
+    held: Counter[str] = Counter()
+    for each in clusters:
+        held |= each.pop("held")  # Two Connections to one cluster see the same pods.
     waiting = [_waiting_job(entry, visitor, in_queue, holders) for entry in visible if _is_waiting(entry, held)]
     return {
         "clusters": clusters,

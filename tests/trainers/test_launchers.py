@@ -1,6 +1,7 @@
 """The real TensorFlow and JAX, on two sandbox nodes."""
 
 import json
+import re
 
 import pytest
 
@@ -38,3 +39,17 @@ def test_two_nodes_train_as_one_and_resume_after_a_lost_pod(tao, library, kind, 
         # Alone, a rank would approach its own 2 or 4.
         assert f"rank {rank} ends with {3 * (1 - 0.9**20):.3f}" in log
     tao.assert_clean()
+
+
+@pytest.mark.parametrize("library", ["jax", "tensorflow"])
+def test_sigterm_ends_a_program_unless_it_saves_through_its_library(tao, library):
+    env = {"PYTHONPATH": f"{images.CACHE_MOUNT}/{trainers.installed(library).name}"}
+    job = {"image": images.TAO, "code": str(trainers.SCRIPTS), "env_vars": env, "gpu_count": 0, "launcher": library}
+    run = f"python stopped.py {library}"
+    # One node gets no TF_CONFIG, without which TensorFlow catches nothing.
+    alone = json.dumps({"cluster": {"worker": ["127.0.0.1:2222"]}, "task": {"type": "worker", "index": 0}})
+    job["env_vars"] |= {"TF_CONFIG": alone, "JAX_COORDINATOR_ADDRESS": "127.0.0.1:2222"}
+    command = f'(unset TAO_RUN_HOOKS; {run}); {run}; echo "deaf: $?"; {run} listens; echo "listening: $?"'
+    assert tao.watch(job_id := tao.launch(command, **job)).result(600).outcome.state == "COMPLETE"
+    said = re.findall(r"^(?:swallowed|saved|\w+: \d+)$", tao.logs(job_id), re.MULTILINE)
+    assert said == ["swallowed", "deaf: 143", "saved", "listening: 0"]
