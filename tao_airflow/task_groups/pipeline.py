@@ -77,6 +77,8 @@ class TaoPipelineTaskGroup(TaskGroup):
         self.job_id: XComArg = first.output
         self.checkpoint = XComArg(model, "checkpoint")
         self.metrics = XComArg(tasks.get("evaluate", model), "metrics")
+        self.evaluation: XComArg = tasks.get("evaluate", model).output
+        self.job_ids: dict[str, XComArg] = {stage: task.output for stage, task in tasks.items()}
         self.onnx_file = XComArg(tasks["export"], "onnx_file") if "export" in tasks else None
         self.engine = XComArg(tasks[ENGINE_STAGE], "engine") if ENGINE_STAGE in tasks else None
 
