@@ -17,6 +17,8 @@ from tao_airflow.job.clouds import AZURE, cloud_of, in_bucket
 from tao_airflow.job.documents.pointers import POINTER
 
 ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz")
+EARLIER_FILES = "/pipeline-inputs"  # Where a pipeline's stage finds what earlier ones left in a bucket.
+NOT_PLAIN_IN_SHELL = re.compile(r"[^\w@%+=:,./-]")
 
 _INT32 = 2**31 - 1
 # Linux passes no single argument or variable of 128 KiB or more to a process.
@@ -152,7 +154,7 @@ def _read_checkpoint_choice(value: Any) -> int | str:
         return value.strip().lower()
     elif isinstance(value, str) and re.search(r"[./*?\[]", value) and "://" not in value:
         with suppress(ValueError):
-            return _read_relative_path(value)
+            return read_relative_path(value)
     raise ValueError(f"must be {choices}.")
 
 
@@ -203,7 +205,7 @@ def read_pod_path(value: Any) -> str:
     return normal_path(text)
 
 
-def _read_relative_path(value: Any) -> str:
+def read_relative_path(value: Any) -> str:
     text = _read_line(value)
     if text.startswith("/") or ".." in text.split("/") or posixpath.normpath(text) == ".":
         raise ValueError("must be a relative path without `..`, such as tools/check.py.")
@@ -303,7 +305,7 @@ PodPath = Annotated[str, BeforeValidator(read_pod_path)]
 TaoVersion = Annotated[str, BeforeValidator(_read_tao_version)]
 HangTimeout = Annotated[float | Literal["never"], BeforeValidator(_read_hang_timeout)]
 CheckpointChoice = Annotated[int | str, BeforeValidator(_read_checkpoint_choice)]
-RelativePath = Annotated[str, BeforeValidator(_read_relative_path)]
+RelativePath = Annotated[str, BeforeValidator(read_relative_path)]
 Uri = Annotated[str, BeforeValidator(read_uri)]
 ResultsPlace = Annotated[str, BeforeValidator(_read_results_place)]
 VariableName = Annotated[str, BeforeValidator(_read_variable_name)]

@@ -172,6 +172,7 @@ class JobSpecOperator(TaoTask):
             folders=self._folders(bundle_path(context) or self._folder),
             defaults=read_settings().job_defaults,
             overrides=self._overrides_in(context),
+            changes=self._changes(),
             environ=os.environ,
             runs=self._job_runs,
             find_runtime=self._find_runtime,
@@ -185,6 +186,9 @@ class JobSpecOperator(TaoTask):
 
     def _overrides_in(self, context: Context) -> Any:
         return self._unredacted.get("overrides", self.overrides) or {}
+
+    def _changes(self) -> dict[str, Any]:
+        return {}
 
     @property
     def _folder(self) -> Path:

@@ -1,6 +1,6 @@
-"""One stage of a pipeline: a TaoJobOperator whose job derives from the training job."""
+"""The tasks of a pipeline: a stage, whose job derives from the pipeline's, and the judge of a threshold."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,18 +12,26 @@ from tao_airflow.errors import Refused
 from tao_airflow.job.documents.nested import holds_unresolved, is_unresolved
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.pipelines import Pipeline
+from tao_airflow.operators.base import TaoTask
 from tao_airflow.operators.job import TaoJobOperator
-from tao_airflow.training.tao.pipeline.order import ENGINE_STAGE, TRAINING_STAGES
-from tao_airflow.training.tao.pipeline.stages import product
+from tao_airflow.training.pipeline.references import for_xcom, with_stage
+from tao_airflow.training.pipeline.stages import Stage
+from tao_airflow.training.tao.pipeline.order import ENGINE_STAGE
+from tao_airflow.training.tao.pipeline.stages import Files, Stages, product
 from tao_airflow.training.tao.pipeline.wiring import read_wiring
 from tao_airflow.training.threshold import read_threshold
 
 if TYPE_CHECKING:
     from tao_airflow.operators.steps.steps import Steps
 
+XComs = dict[str, tuple[str, str]]
+
 
 class StageOperator(TaoJobOperator):
-    """Made by TaoPipelineTaskGroup only. `earlier` maps the stages before this one to their task ids."""
+    """Made by TaoPipelineTaskGroup only. `earlier` maps the stages before this one to their task ids.
+
+    `is_written` says that the DAG gave the stages as a dict, which is then `stage_overrides`.
+    """
 
     template_fields = (*TaoJobOperator.template_fields, "stage_overrides", "threshold", "from_checkpoint")  # type: ignore[assignment]
     custom_operator_name = "TaoPipelineStage"
@@ -31,7 +39,8 @@ class StageOperator(TaoJobOperator):
     def __init__(
         self,
         *,
-        stages: tuple[str, ...],
+        stages: tuple[Stage, ...],
+        is_written: bool,
         earlier: dict[str, str],
         stage_overrides: Any,
         threshold: Any,
@@ -39,13 +48,14 @@ class StageOperator(TaoJobOperator):
         from_checkpoint: Any = None,
         **kwargs: Any,
     ) -> None:
-        self._job_runs = "train" in stages
+        self._job_runs = not is_written and any(stage.runs_the_job for stage in stages)
         super().__init__(**kwargs)
-        self.stages, self.earlier, self.network = stages, earlier, network
+        self.stages, self.earlier, self.network = tuple(stage.name for stage in stages), earlier, network
+        self._stages, self._is_written = {stage.name: stage for stage in stages}, is_written
         self.stage_overrides, self.threshold = stage_overrides, threshold
         self.from_checkpoint = from_checkpoint
         self._starts_from_checkpoint = from_checkpoint is not None  # An XCom can turn out to be None.
-        self._stage = stages[len(earlier)]
+        self._stage = self.stages[len(earlier)]
         self._finished: dict[str, Any] = {}
 
     def check_draft(self) -> None:
@@ -56,68 +66,73 @@ class StageOperator(TaoJobOperator):
         self._pipeline(self._folders()).check_draft(None if spec_may_change else self._draft)
 
     async def _run(self, steps: "Steps") -> str:
-        for stage, task_id in self.earlier.items():
-            self._finished[stage] = await steps.pull(task_id, "status")
+        self._finished = {stage: await steps.pull(task_id, "status") for stage, task_id in self.earlier.items()}
         job_id = await super()._run(steps)
         self._require_earlier_jobs()
         self._finished[self._stage] = await steps.pull(self.task_id, "status")
-        model: dict[str, Any] = {"metrics": self._metrics(), **self._files()}
+        model: dict[str, Any] = {"metrics": self._metrics(), **for_xcom(self._files())}
         if self._loads_quantized(steps.context):
             # Training's metrics are those of the model before it was quantized.
-            model |= {
-                "checkpoint": model["quantized"],
-                "metrics": self._finished.get("evaluate", {}).get("metrics", {}),
-            }
+            model |= {"checkpoint": model["quantized"], "metrics": self._metrics(after="quantize")}
+        trained = [status["id"] for stage, status in self._finished.items() if self._stages[stage].trains]
+        model["train_job_id"] = trained[-1] if trained else None
         await steps.push(**model)
         for outlet in self.outlets:
             if isinstance(outlet, Asset):
                 event = steps.context["outlet_events"][outlet]
-                trained = [status["id"] for stage, status in self._finished.items() if stage in TRAINING_STAGES]
-                event.extra = {**event.extra, **model, "train_job_id": trained[-1] if trained else None}
+                event.extra = {**event.extra, **model}
         return job_id
+
+    def _changes(self) -> dict[str, Any]:
+        """The pipeline's job need not have what every stage has of its own."""
+        stages = list(self.stage_overrides.values()) if self._is_written else [{}]
+        return {key: "none" for key in ("command", "image") if all(stage.get(key) for stage in stages)}
 
     def _load(self, context: Context) -> TaoJob:
         training, pipeline = super()._load(context), self._pipeline_in(context)
         if not self.earlier:
             for warning in pipeline.check(training):
                 self.log.warning("%s", warning)
-        if self._stage == "train":
-            return training
         self._require_earlier_jobs()
         if self._stage == "export" and self.threshold is not None:
             self._pass_threshold()
-        stages, files = pipeline.stages_for(training), self._files()
+        self._refuse_unnamed_models()
+        files = self._files()
+        if self._stages[self._stage].is_derived:
+            self._explain(pipeline.stages_for(training), files)
+        elif self._loads_quantized(context):
+            files["checkpoint"] = files["quantized"]
+        first: dict[str, Any] = next(iter(self._finished.values()), {})
+        return pipeline.job_of(self._stage, training, files, parent=first.get("id"))
+
+    def _explain(self, stages: Stages, files: Files) -> None:
         for target, other in stages.data_moved().items() if self._stage == "evaluate" else ():
             self.log.info("For evaluate, %s gets the value of %s.", target, other)
         if "quantized" in files and self._stage != ENGINE_STAGE and not stages.takes_quantized(self._stage, files):
             self.log.warning("This network's %s cannot load a quantized model, and gets the original.", self._stage)
-        first: dict[str, Any] = next(iter(self._finished.values()), {})
-        return pipeline.job_of(self._stage, training, files, parent=first.get("id"))
 
     def _loads_quantized(self, context: Context) -> bool:
-        if "quantize" not in self._finished:
+        if "quantized" not in self._files():
             return False
         stages = self._pipeline_in(context).stages_for(super()._load(context))
         return stages.takes_quantized("export", self._files())
 
     def _require_earlier_jobs(self) -> None:
         for stage, status in self._finished.items():
-            if not status or status["state"] != "COMPLETE":
+            _require_complete(self.earlier[stage], status)
+
+    def _refuse_unnamed_models(self) -> None:
+        """A hook finds a trainer's checkpoints unasked. Going on with an older model would then be quietly wrong."""
+        for name, status in self._finished.items():
+            if self._stages[name].is_own and not self._stages[name].trains and status["checkpoint"]:
                 raise Refused(
-                    f"Task {self.earlier[stage]} has no complete job to go on from: it was marked successful by hand, "
-                    "or cleared alone. Clear it with its downstream tasks."
+                    f"Stage {name} has saved the checkpoint {status['checkpoint']}, but is not known to train. Give it "
+                    "'checkpoint': 'latest', and clear this task; its results are kept. If that is no model for later "
+                    "stages, give it 'framework_hooks': False, and clear that stage."
                 )
 
     def _pass_threshold(self) -> None:
-        threshold, metrics = read_threshold(self.threshold), self._metrics()
-        if not threshold.is_met(metrics):
-            # A model that is not good enough is a result and no fault: nobody is paged, and no Asset event is sent.
-            raise AirflowSkipException(
-                f"The model is not exported: its {threshold.metric} is {metrics[threshold.metric]}, and the threshold "
-                f"is {threshold}. To export it all the same, change the threshold and clear this task with its "
-                "downstream tasks; training is kept."
-            )
-        self.log.info("The threshold %s is met: %s is %s.", threshold, threshold.metric, metrics[threshold.metric])
+        _judge(self, self.threshold, self._metrics(), "The model is not exported")
 
     def _pipeline_in(self, context: Context) -> Pipeline:
         return self._pipeline(self._folders(bundle_path(context) or self._folder))
@@ -125,24 +140,75 @@ class StageOperator(TaoJobOperator):
     def _pipeline(self, folders: Sequence[Path] | None = None) -> Pipeline:
         overrides = self._unredacted.get("stage_overrides", self.stage_overrides)
         checkpoint = (self.from_checkpoint or "") if self._starts_from_checkpoint else None
-        return Pipeline(self.stages, overrides, self.threshold, self.network, self._folder, folders, checkpoint)
+        written = tuple(self._stages.values()) if self._is_written else ()
+        return Pipeline(
+            self.stages, overrides, self.threshold, self.network, self._folder, folders, checkpoint, written
+        )
 
-    def _metrics(self) -> dict[str, float]:
+    def _metrics(self, after: str | None = None) -> dict[str, float]:
         """Of the newest model. Classification reports under one name in training and evaluation; the later counts."""
         metrics: dict[str, float] = {}
         for stage, status in self._finished.items():
-            is_new_model = stage in (*TRAINING_STAGES, "prune")
-            metrics = ({} if is_new_model else metrics) | status["metrics"]
+            is_new_model = self._stages[stage].changes_model and "quantized" not in self._stages[stage].files
+            metrics = {} if stage == after else ({} if is_new_model else metrics) | status["metrics"]
         return metrics
 
     def _files(self) -> dict[str, str | None]:
         files, named = self._pipeline().first_files(), read_wiring(self.network or {}).checkpoint
-        for stage, status in self._finished.items():
-            if stage in TRAINING_STAGES:
-                files["checkpoint"] = (
-                    f"{status['results_dir']}/{named}" if named and stage == "train" else status["checkpoint"]
-                )
-            elif stage in ("prune", "quantize"):
-                files[f"{stage}d"] = status["checkpoint"]
-            files |= product(stage, status["id"], status["results_dir"])
+        for name, status in self._finished.items():
+            stage, folder = self._stages[name], status["results_dir"]
+            if stage.trains:
+                files["checkpoint"] = f"{folder}/{named}" if named and stage.runs_the_job else status["checkpoint"]
+                files.pop("quantized", None)
+            elif stage.changes_model:
+                files[f"{name}d"] = status["checkpoint"]
+            elif stage.is_derived:
+                files |= product(name, status["id"], folder)
+            files = with_stage(files, stage, folder)
         return files
+
+
+class ThresholdOperator(TaoTask):
+    """Made by TaoPipelineTaskGroup only. It is a task of its own, so that judging anew runs no job again.
+
+    `stage` is the id of the task whose metrics it judges. `handed_on` and `announced` name other tasks' XComs, each by
+    task id and key, that become its own XComs and its Asset events' `extra`.
+    """
+
+    template_fields = ("threshold",)
+    custom_operator_name = "TaoPipelineThreshold"
+
+    def __init__(self, *, threshold: Any, stage: str, handed_on: XComs, announced: XComs, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.threshold, self.stage, self.handed_on, self.announced = threshold, stage, handed_on, announced
+        self._resolve_absent_results_to_none()
+
+    async def _run(self, steps: "Steps") -> None:
+        status = await steps.pull(self.stage, "status")
+        _require_complete(self.stage, status)
+        _judge(self, self.threshold, status["metrics"], f"The pipeline stops after {self.stage}")
+        await steps.push(**{name: await steps.pull(*source) for name, source in self.handed_on.items()})
+        for outlet in self.outlets:
+            if isinstance(outlet, Asset):
+                extra = {name: await steps.pull(*source) for name, source in self.announced.items()}
+                steps.context["outlet_events"][outlet].extra = extra
+
+
+def _require_complete(task_id: str, status: dict[str, Any] | None) -> None:
+    if not status or status["state"] != "COMPLETE":
+        raise Refused(
+            f"Task {task_id} has no complete job to go on from: it was marked successful by hand, or cleared alone. "
+            "Clear it with its downstream tasks."
+        )
+
+
+def _judge(task: TaoTask, text: Any, metrics: Mapping[str, float], otherwise: str) -> None:
+    threshold = read_threshold(text)
+    if not threshold.is_met(metrics):
+        # A model that is not good enough is a result and no fault: nobody is paged, and no Asset event is sent.
+        raise AirflowSkipException(
+            f"{otherwise}: its {threshold.metric} is {metrics[threshold.metric]}, and the threshold is {threshold}. "
+            "To go on all the same, change the threshold and clear this task with its downstream tasks; the earlier "
+            "stages are kept."
+        )
+    task.log.info("The threshold %s is met: %s is %s.", threshold, threshold.metric, metrics[threshold.metric])

@@ -7,6 +7,7 @@ import shlex
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.command import find_tao_call
 from tao_airflow.job.model import TaoJob
+from tao_airflow.job.values import NOT_PLAIN_IN_SHELL
 from tao_airflow.pod.launchers import has_mpi_peers, on_first_pod
 from tao_airflow.training.tao.spec.prepare import substitute
 from tao_airflow.transfers.instructions import CONFIG, WORK
@@ -67,7 +68,7 @@ def may_hide_a_crash(command: str | list[str]) -> bool:
 def _script(text: str, values: dict[str, str]) -> str:
     results = values.get("results_dir", "")
     # Whether the placeholder stands inside quotes cannot be known, so no quoting of the path would be right.
-    if re.search(r"[^\w@%+=:,./-]", results) and substitute(text, {"results_dir": results}) != text:
+    if NOT_PLAIN_IN_SHELL.search(results) and substitute(text, {"results_dir": results}) != text:
         raise InvalidInput(
             f"The command uses {{results_dir}}, but the shell would read part of {results!r} as syntax. "
             'Write "$TAO_RESULTS_ROOT" instead, or give the command as a list.'

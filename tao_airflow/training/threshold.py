@@ -1,4 +1,4 @@
-"""The condition that a model must meet to be exported, such as `test_mAP >= 0.4`."""
+"""The condition that a model must meet to go on in a pipeline, such as `test_mAP >= 0.4`."""
 
 import operator
 import re
@@ -25,10 +25,10 @@ class Threshold(NamedTuple):
         return f"{self.metric} {self.comparison} {self.limit}"
 
     def check_known(self, patterns: Sequence[str]) -> None:
-        """`patterns` are the metrics that the stages before export report; none means that they are not known."""
+        """`patterns` are the metrics that the stages before it report; none means that they are not known."""
         if patterns and not any(metric_matches(self.metric, pattern) for pattern in patterns):
             raise InvalidInput(
-                f"The threshold is on {self.metric}, but the stages before export report {', '.join(patterns)}. "
+                f"The threshold is on {self.metric}, but the stages before it report {', '.join(patterns)}. "
                 "Use one of these, or list yours in network={'metrics': ...}."
             )
 

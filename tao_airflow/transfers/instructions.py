@@ -9,7 +9,7 @@ from tao_airflow.job.clouds import in_bucket, is_whole_bucket
 from tao_airflow.job.documents.nested import walk
 from tao_airflow.job.documents.pointers import with_value
 from tao_airflow.job.model import TaoJob, fit_for_json
-from tao_airflow.job.values import ARCHIVE_SUFFIXES
+from tao_airflow.job.values import ARCHIVE_SUFFIXES, EARLIER_FILES, is_within
 
 CONFIG, WORK = "/tao/config", "/tao/work"
 RCLONE = ("sh", f"{CONFIG}/rclone.sh")
@@ -30,9 +30,12 @@ _NGC = re.compile(
 
 
 class Source(NamedTuple):
-    """`version` is a whole NGC version named as a file: its only file, or else its folder."""
+    """`version` is a whole NGC version named as a file: its only file, or else its folder.
 
-    shape: Literal["file", "folder", "archive", "version"]
+    `either` is what an earlier stage left in a bucket: a checkpoint may be a file or a folder.
+    """
+
+    shape: Literal["file", "folder", "archive", "version", "either"]
     address: str
     base: str  # rclone's name for it in a bucket, or the path on the hub under which its files are.
     other: str = ""  # Hugging Face's list of files (less the commit), or NGC's `base` for those who have a key.
@@ -44,6 +47,7 @@ def source_of(path: str, address: str) -> Source:
     source = Source("folder" if address.endswith("/") else "archive" if unpacked else "file", address, "")
     if in_bucket(address):
         shape = "folder" if is_whole_bucket(address) else source.shape
+        shape = "either" if shape == "file" and is_within(path, EARLIER_FILES) else shape
         return source._replace(base=rclone_remote(address), shape=shape)
     if found := _HF.fullmatch(address):
         return _on_hugging_face(source, found)

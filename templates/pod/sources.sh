@@ -19,6 +19,7 @@ find_in_bucket() {
   fi
   rclone lsf $brief "${base%/}/" >"$listing" || return 2
   [ -s "$listing" ] || return 1
+  [ "$shape" != either ] || shape=folder
   [ "$shape" = folder ] || { why='is a folder, so its address must end in a slash' && return 3; }
 }
 

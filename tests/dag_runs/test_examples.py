@@ -218,6 +218,20 @@ def test_a_pipeline_hands_its_files_on_through_s3(airflow, sandbox, minio):
     assert run.xcom("model.evaluate", "metrics")["test_mAP50"] > 0.5
 
 
+@pytest.mark.extended
+def test_own_commands_hand_on_files_and_folders_and_pass_their_threshold(airflow, sandbox, minio):
+    connection = json.loads(minio.connection(f"http://{sandbox.expose(minio.port)}"))
+    add_connection(airflow, "own_pipeline_bucket", **connection)
+    bucket = minio.bucket()
+    succeed(run := trigger(airflow, "pipeline_of_own_commands", {"bucket": bucket, "least": 0.9}))
+    [event] = asset_events(run)
+    assert (event["metrics"], event["train_job_id"]) == ({"accuracy": 0.95}, run.xcom("model.train"))
+    assert event["checkpoint"] == run.xcom("model.evaluate_threshold", "checkpoint")
+    assert event["checkpoint"] == run.xcom("model.train", "results_dir") + "/step-1"
+    report = minio.client.get_object(Bucket=bucket, Key=event["report"].removeprefix(f"s3://{bucket}/"))
+    assert report["Body"].read() == b"0.95\n"
+
+
 def succeed(run):
     assert run.wait(PATIENCE) == "success", f"{run.task_states()}\n{run.log()[-6000:]}"
 

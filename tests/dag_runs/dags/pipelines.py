@@ -1,4 +1,4 @@
-from airflow.sdk import DAG
+from airflow.sdk import DAG, Asset
 
 from tao_airflow import TaoPipelineTaskGroup
 
@@ -53,5 +53,31 @@ with DAG("pipeline_from_checkpoint"):
         from_checkpoint="{{ dag_run.conf.checkpoint }}",
         stages=["evaluate", "export"],
         threshold="val_acc_1 > 0.3",
+        default_args={"deferrable": False},
+    )
+
+with DAG("pipeline_of_own_commands"):
+    TaoPipelineTaskGroup(
+        "model",
+        job={
+            "image": TRAINER,
+            "gpu_count": 0,
+            "results_root": "s3://{{ dag_run.conf.bucket }}/results",
+            "s3_conn_id": "own_pipeline_bucket",
+        },
+        stages={
+            "prepare": {"command": "echo 0.95 > {rows}", "outputs": {"rows": "data/rows.txt"}},
+            "train": {
+                "command": "cd {results_dir} && mkdir step-1 && cp {prepare.results_dir}/data/rows.txt step-1/weights",
+                "checkpoint": "step-*",
+            },
+            "evaluate": {
+                "command": "cp {checkpoint}/weights {report} && echo accuracy=$(cat {report})",
+                "log_metrics": {"accuracy": "accuracy=([0-9.]+)"},
+                "outputs": {"report": "report.txt"},
+                "threshold": "accuracy >= {{ dag_run.conf.least }}",
+            },
+        },
+        outlets=[Asset("own_model")],
         default_args={"deferrable": False},
     )

@@ -14,6 +14,7 @@ ENGINE_STAGE = "gen_trt_engine"
 ALL_STAGES = ("train", "distill", "prune", "retrain", "quantize", "evaluate", "inference", "export", ENGINE_STAGE)
 USUAL_STAGES = ("train", "evaluate", "export", ENGINE_STAGE)
 TRAINING_STAGES = ("train", "distill", "retrain")
+FILE_OF = {"prune": "pruned", "quantize": "quantized", "export": "onnx_file", ENGINE_STAGE: "engine"}
 
 
 def stages_of(network: Network, release: Release) -> list[str]:
@@ -27,11 +28,13 @@ def stages_of(network: Network, release: Release) -> list[str]:
 def check_stages(stages: Any, *, has_checkpoint: bool) -> tuple[str, ...]:
     """The chosen stages, in the order in which they run."""
     if isinstance(stages, str) or not isinstance(stages, Sequence):
-        raise InvalidInput(f"stages must be a list, such as ['train', 'evaluate'], not a {type(stages).__name__}.")
+        raise InvalidInput(
+            f"stages must be a list, such as ['train', 'evaluate'], or a dict of stages, not a {type(stages).__name__}."
+        )
     unknown = [str(stage) for stage in stages if stage not in ALL_STAGES]
-    raise_if_errors(
-        "The list of stages", [f"{pointer_of([stage])} {unknown_key(stage, ALL_STAGES)}" for stage in unknown]
-    )
+    advice = "For commands of your own, give stages as a dict: {'prepare': {'command': ...}, 'train': {}}."
+    errors = [f"{pointer_of([stage])} {unknown_key(stage, ALL_STAGES)} {advice}" for stage in unknown]
+    raise_if_errors("The list of stages", errors)
     chosen = tuple(stage for stage in ALL_STAGES if stage in stages)
     if has_checkpoint and (not chosen or "train" in chosen):
         raise InvalidInput(
@@ -42,11 +45,17 @@ def check_stages(stages: Any, *, has_checkpoint: bool) -> tuple[str, ...]:
         raise InvalidInput("stages must include train. To start from an existing model, pass from_checkpoint.")
     if ENGINE_STAGE in chosen and "export" not in chosen:
         raise InvalidInput(f"{ENGINE_STAGE} builds its engine from the ONNX file of export. Add export to stages.")
+    check_order(chosen)
+    return chosen
+
+
+def check_order(chosen: Sequence[str]) -> None:
+    if list(chosen) != (ordered := sorted(chosen, key=ALL_STAGES.index)):
+        raise InvalidInput(f"TAO's stages run in the order {', '.join(ordered)}. Write them so.")
     if "retrain" in chosen and "prune" not in chosen:
         raise InvalidInput("retrain trains the model that prune has made. Add prune to stages.")
     if "prune" in chosen[:-1] and "retrain" not in chosen:
         raise InvalidInput("Later stages can load a pruned model only once it is retrained. Add retrain to stages.")
-    return chosen
 
 
 def check_stage_overrides(overrides: Any) -> Mapping[str, Any]:

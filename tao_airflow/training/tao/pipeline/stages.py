@@ -12,7 +12,8 @@ from tao_airflow.job.command import TAO_ACTIONS, TaoCall, find_tao_call
 from tao_airflow.job.documents.nested import Location, pointer_of, walk
 from tao_airflow.job.documents.pointers import MISSING, get_at, steps, with_value
 from tao_airflow.job.model import TaoJob
-from tao_airflow.job.values import overlap
+from tao_airflow.job.values import EARLIER_FILES, overlap
+from tao_airflow.training.stage_jobs import inherited
 from tao_airflow.training.tao.invocation import invocation_of
 from tao_airflow.training.tao.networks.catalog import RESUME_KEY, Network, find_network
 from tao_airflow.training.tao.networks.schema import Type
@@ -25,9 +26,6 @@ _NEEDS = {"retrain": "pruned", ENGINE_STAGE: "onnx_file"}
 # Named after the job, because TAO refuses to overwrite an ONNX file, and a new attempt keeps the results folder.
 _MAKES = {"export": ("onnx_file", "export/{job_id}.onnx"), ENGINE_STAGE: ("engine", "gen_trt_engine/{job_id}.engine")}
 _UNSET = (None, "", MISSING)
-_FETCHED = "/pipeline-inputs"
-_ONLY_FIRST_JOB = ("post_commands", "exit_code_file", "status_file", "success_states")
-_ONLY_TRAINING = ("gpu_spec_key", "nccl_probe", "checkpoint")
 _ONLY_TRAINING_IMAGE = ("pre_commands", "supporting_files", "output_folders", "requirements")
 _PYTORCH_TAG = re.compile(r"(:[^:/@]+)-pyt[\d.]*$")
 _FILE = re.compile(r"(?<!\$)\{(checkpoint|pruned|onnx_file|engine)\}")
@@ -57,8 +55,9 @@ class Stages:
         call = find_tao_call(job.command)
         if not call or call.spec_path != "{config_path}" or (trains and call.action != "train"):
             raise InvalidInput(
-                "A pipeline starts from a TAO training job with a spec. Write its command like "
-                "`dino train -e {config_path}`."
+                "A pipeline of TAO's stages starts from a TAO training job with a spec. Write its command like "
+                "`dino train -e {config_path}`, or give each stage after train a command of its own, as in "
+                "stages={'train': {}, 'evaluate': {'command': 'python evaluate.py {checkpoint}'}}."
             )
         release = release_of(job.image, job.tao_version, "train")
         return cls(job, call, find_network(call.network), release, wiring_for(call.network, release, row))
@@ -66,15 +65,11 @@ class Stages:
     def fields(self, stage: str, files: Files, student: Any = None) -> dict[str, Any]:
         """A stage's job. `student` is the spec's `model` after an earlier stage has distilled it."""
         job, trains = self.job, stage in TRAINING_STAGES
-        dropped = {*_ONLY_FIRST_JOB, *_ONLY_TRAINING * (not trains), *_ONLY_TRAINING_IMAGE * (stage == ENGINE_STAGE)}
-        fields = {key: value for key, value in job.to_dict().items() if key not in dropped}
+        dropped = _ONLY_TRAINING_IMAGE * (stage == ENGINE_STAGE)
+        fields = {key: value for key, value in inherited(job.to_dict(), trains=trains).items() if key not in dropped}
         fields |= {"command": self._command(stage), "action": stage}
-        if not trains:
-            fields["gpu_count"] = min(job.gpu_count, 1)
-        if not trains or not self._action_has(stage, "multi_node"):
+        if not self._action_has(stage, "multi_node"):
             fields["num_nodes"] = 1
-        if "results_dir" in fields:
-            fields["results_root"] = fields.pop("results_dir")
         if stage == ENGINE_STAGE and job.image:
             fields["image"] = _PYTORCH_TAG.sub(r"\1-deploy", job.image)
         return fields | self._fetched(stage, files) | {"spec": self._spec(stage, files, student)}
@@ -264,4 +259,4 @@ def _without_unknown(value: Any, kind: Type, known_to: Type | None = None) -> An
 
 
 def _in_pod(source: str) -> str:
-    return f"{_FETCHED}/{posixpath.basename(source)}" if in_bucket(source) else source
+    return f"{EARLIER_FILES}/{posixpath.basename(source)}" if in_bucket(source) else source

@@ -189,7 +189,7 @@ FAULTS = [
         ({"stages": ["train", "gen_trt_engine"]}, "Add export to stages"),
         ({"stages": ["train", "eval"]}, "Did you mean evaluate"),
         ({"stages": "train"}, "must be a list"),
-        ({"stages": ["train"], "threshold": "val_mAP > 0.1"}, "Add export to stages"),
+        ({"stages": ["train"], "threshold": "test_mAP > 0.1"}, "val_mAP50. Use one of these"),
     ],
 )
 def test_what_would_fail_a_later_stage_is_refused_when_the_dag_is_parsed(arguments, message):

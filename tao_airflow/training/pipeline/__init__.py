@@ -1,0 +1,1 @@
+"""Pipelines of any commands: their stages, and the files that those hand on."""
