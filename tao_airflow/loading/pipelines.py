@@ -76,8 +76,7 @@ class Pipeline:
     def _kept_of(self, job: Mapping[str, Any], name: str) -> dict[str, Any]:
         stage, keys = self.by_name[name], self._overrides_of(name)
         if stage.runs_the_job:
-            # A cached stage knows a model by its path, so no training may write over an earlier one's.
-            return with_own_folder(job) if self.written or job.get("cache") else dict(job)
+            return dict(job)
         fields = inherited(job, trains=stage.trains, is_main=name == "train")
         fields |= {"action": call.action if (call := _call_in(keys["command"])) else name}
         has_spec = reads_spec(fields | keys) or holds_unresolved(keys["command"]) or "spec_values" in keys

@@ -74,7 +74,7 @@ class StageOperator(TaoJobOperator):
         if self._loads_quantized(steps.context):
             # Training's metrics are those of the model before it was quantized.
             model |= {"checkpoint": model["quantized"], "metrics": self._metrics(after="quantize")}
-        trained = [status["id"] for stage, status in self._finished.items() if self._stages[stage].trains]
+        trained = [_maker(status) for stage, status in self._finished.items() if self._stages[stage].trains]
         model["train_job_id"] = trained[-1] if trained else None
         await steps.push(**model)
         for outlet in self.outlets:
@@ -163,7 +163,7 @@ class StageOperator(TaoJobOperator):
             elif stage.changes_model:
                 files[f"{name}d"] = status["checkpoint"]
             elif stage.is_derived:
-                files |= product(name, status["id"], folder)
+                files |= product(name, _maker(status), folder)
             files = with_stage(files, stage, folder)
         return files
 
@@ -192,6 +192,11 @@ class ThresholdOperator(TaoTask):
             if isinstance(outlet, Asset):
                 extra = {name: await steps.pull(*source) for name, source in self.announced.items()}
                 steps.context["outlet_events"][outlet].extra = extra
+
+
+def _maker(status: Mapping[str, Any]) -> str:
+    """The job that wrote the results, after which files may be named."""
+    return str(status.get("cached_from") or status["id"])
 
 
 def _require_complete(task_id: str, status: dict[str, Any] | None) -> None:

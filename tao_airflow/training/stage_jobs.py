@@ -7,7 +7,7 @@ from typing import Any
 
 from tao_airflow.job.documents.nested import holds_unresolved, is_unresolved
 
-_ONLY_FOR_THE_COMMAND = ("post_commands", "exit_code_file", "status_file", "success_states")
+_ONLY_FOR_THE_COMMAND = ("post_commands", "exit_code_file", "status_file", "success_states", "resume")
 _ONLY_FOR_TRAINING = ("gpu_spec_key", "nccl_probe", "checkpoint", "num_nodes", "min_nodes", "launcher")
 _WITH_A_SPEC = ("spec", "spec_file", "gpu_spec_key")
 
@@ -18,11 +18,13 @@ def inherited(job: Mapping[str, Any], *, trains: bool, is_main: bool = False) ->
     fields = {key: value for key, value in job.items() if key not in dropped}
     if not trains:
         fields |= {"num_nodes": 1, "gpu_count": 0 if job.get("gpu_count") == 0 else 1}
-    return with_own_folder(fields)
+    return fields if is_main else with_own_folder(fields)
 
 
 def with_own_folder(job: Mapping[str, Any]) -> dict[str, Any]:
     """In a fixed folder, a stage's files would change under the paths that it has handed on."""
+    if job.get("resume"):
+        return dict(job)
     return {"results_root" if key == "results_dir" else key: value for key, value in job.items()}
 
 

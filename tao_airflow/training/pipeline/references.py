@@ -10,7 +10,7 @@ from tao_airflow.errors import InvalidInput, Refused
 from tao_airflow.job.clouds import in_bucket
 from tao_airflow.job.documents.nested import Location, is_unresolved, pointer_of
 from tao_airflow.job.documents.validation import nearest_key
-from tao_airflow.job.values import EARLIER_FILES, NOT_PLAIN_IN_SHELL
+from tao_airflow.job.values import EARLIER_FILES, NOT_PLAIN_IN_SHELL, is_within
 from tao_airflow.training.pipeline.stages import Stage, how_to_hand_on
 
 _REFERENCE = re.compile(r"(?<![${])\{([A-Za-z]\w{0,39}(?:\.\w{1,40})?)\}", re.ASCII)
@@ -40,11 +40,15 @@ class References:
     files: Mapping[str, str | None]
     shared: Collection[str] = ()  # Texts of the pipeline's job, which may be meant for later stages.
     _inputs: dict[str, str] = field(default_factory=dict)
+    _data: list[str] = field(default_factory=list)
 
     def filled(self, job: dict[str, Any]) -> dict[str, Any]:
         """The job with the paths that its pods see. What lies in a bucket becomes one of its inputs."""
         job = job | {key: self._walk(job[key], (key,)) for key in _PLACES if key in job}
-        inputs = job.get("inputs", {})
+        inputs, data, root = job.get("inputs", {}), job.get("data"), job.get("results_root")
+        # Only a list that the user began is added to, since it is taken to name all that the job reads.
+        if data and isinstance(data, list) and isinstance(root, str):
+            job["data"] = [*data, *(path for path in dict.fromkeys(self._data) if is_within(path, root))]
         return job | {"inputs": inputs | self._inputs} if self._inputs and not is_unresolved(inputs) else job
 
     def _walk(self, value: Any, at: Location) -> Any:
@@ -81,6 +85,7 @@ class References:
                 "`checkpoint` must match what it saves in its results, as in checkpoints/*.pt. Its results are kept."
             )
         if not in_bucket(path):
+            self._data += [path.rstrip("/")] * (name.rpartition(".")[2] != "checkpoint")
             return path.rstrip("/")
         place = f"{EARLIER_FILES}/{name}"
         if not name.endswith(".results_dir"):

@@ -8,6 +8,8 @@ from airflow.sdk import DAG, Asset, task
 from tao_airflow import TaoJob, TaoPipelineTaskGroup
 from tao_airflow.errors import InvalidInput
 from tao_airflow.testing import Completes, run_dag
+from tao_airflow.training.pipeline.references import References
+from tao_airflow.training.pipeline.stages import Stage
 from tao_airflow.training.stage_jobs import with_outputs
 from tao_airflow.transfers.instructions import source_of
 
@@ -95,6 +97,14 @@ def test_a_stage_differs_between_runs_only_in_the_paths_that_it_was_given():
 
     first, second = ([as_text(run, job) for job in jobs.values()] for run, jobs in (ran(pipeline()), ran(pipeline())))
     assert first == second
+
+
+def test_what_a_stage_reads_of_earlier_ones_counts_as_its_data_but_for_the_model():
+    files = {"checkpoint": "/data/r/train/last.pt", "test_set": "/data/r/prepare/test/"}
+    job = {"command": "score {checkpoint} {test_set} {test_set}", "results_root": "/data/r"}
+    references = References(Stage("evaluate"), [], files)
+    assert references.filled(job | {"data": ["/data/raw"]})["data"] == ["/data/raw", "/data/r/prepare/test"]
+    assert "data" not in references.filled(job)
 
 
 def test_a_missed_threshold_skips_later_stages_and_all_that_takes_the_model():
