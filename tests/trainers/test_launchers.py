@@ -50,6 +50,7 @@ def test_sigterm_ends_a_program_unless_it_saves_through_its_library(tao, library
     alone = json.dumps({"cluster": {"worker": ["127.0.0.1:2222"]}, "task": {"type": "worker", "index": 0}})
     job["env_vars"] |= {"TF_CONFIG": alone, "JAX_COORDINATOR_ADDRESS": "127.0.0.1:2222"}
     command = f'(unset TAO_RUN_HOOKS; {run}); {run}; echo "deaf: $?"; {run} listens; echo "listening: $?"'
-    assert tao.watch(job_id := tao.launch(command, **job)).result(600).outcome.state == "COMPLETE"
+    job_id = tao.launch(command, **job)
+    assert tao.watch(job_id).result(600).outcome.state == "COMPLETE"
     said = re.findall(r"^(?:swallowed|saved|\w+: \d+)$", tao.logs(job_id), re.MULTILINE)
     assert said == ["swallowed", "deaf: 143", "saved", "listening: 0"]
