@@ -52,7 +52,7 @@ def needs_helpers(attempt: Attempt) -> bool:
 async def current_attempt(ctx: Context, job_id: str) -> Attempt:
     """The last one, with the Secret that its helpers need, and with its Job if an earlier submit lost sight of it."""
     attempt = await ctx.store.latest_attempt(job_id)
-    if not attempt.outcome:
+    if attempt.admission.at and not attempt.outcome:  # Nothing is submitted before it is admitted.
         attempt = await find_lost_job(ctx, attempt)
     return await ensure_secret(ctx, attempt.id) if needs_helpers(attempt) else attempt
 

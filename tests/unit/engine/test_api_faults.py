@@ -48,6 +48,15 @@ def test_a_process_that_first_meets_a_starting_api_server_waits_for_it(has_read)
 
 
 @simulated
+async def test_a_first_submit_does_not_look_for_a_lost_job(world):
+    job_id, handle, asked = await world.open("echo ran"), world.api.handle, []
+    world.api.handle = lambda method, path, *rest: asked.append((method, path)) or handle(method, path, *rest)
+    await world.launch(job_id)
+    assert [method for method, path in asked if "/jobs" in path] == ["POST", "POST"]
+    await world.watch(job_id)
+
+
+@simulated
 async def test_racing_submits_make_one_job(world):
     job_id = await world.open("echo ran")
     racers = await asyncio.gather(*(world.launch(job_id) for _ in range(4)))
