@@ -204,6 +204,11 @@ def command_jobs_under_way(tao):
     return [attempt.id for attempt in attempts if not attempt.origin and not attempt.is_over and attempt.role == "job"]
 
 
+def unfinished(tao):
+    attempts = filter(None, map(tao.store.find_attempt, tao.store.active_ids()))
+    return [(each.id, each.role, each.phase, each.outcome) for each in attempts if not each.cleanup.error]
+
+
 def waits_at_gate(tao):
     records = map(tao.store.record, tao.store.ids())
     return sum(any(each.message.startswith("CapacityGate") for each in record.transitions) for record in records)
@@ -361,12 +366,15 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
     injector.suspended.close()
     proxy.decide = lambda request: None
     # The janitor gets only the clean-ups that were refused.
-    assert all(tao.store.attempt(job_id).cleanup.error for job_id in tao.store.active_ids())
+    with suppress(AssertionError):  # The last job's watcher may still be at its own.
+        eventually(lambda: not unfinished(tao), 120)
+    left_to_janitor = unfinished(tao)
     tao.cli("gc")
     with suppress(AssertionError):  # Deleted objects take a moment to go. What stays is counted below.
         tao.assert_clean()
     faults, totals = account(tao, jobs, task_states, injector.evicted)
     faults["lost or repeated trials"] = lost_or_repeated_trials(tao, sweeps_state)
+    faults["unfinished"] = left_to_janitor
     counts = {kind: len(found) for kind, found in faults.items()}
     print(
         json.dumps(
