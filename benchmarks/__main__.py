@@ -32,6 +32,7 @@ CASES = (
     "gpus",
     "usage",
     "clusters",
+    "model_upload",
 )
 FOLDER = Path(".bench").resolve()
 

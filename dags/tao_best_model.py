@@ -1,27 +1,11 @@
 """When new digits arrive: search for a better classifier, and make it the champion if it beats today's on that data."""
 
-from typing import Any
+from airflow.sdk import DAG, Asset, Param
 
-from airflow.sdk import DAG, Asset, Param, task
-from airflow.sdk.exceptions import AirflowSkipException
-
-from tao_airflow import TaoClient, TaoPipelineTaskGroup, TaoPromoteOperator, TaoSweepOperator
+from tao_airflow import TaoPipelineTaskGroup, TaoPromoteOperator, TaoSweepOperator
 
 JOB, MODEL, METRIC = "jobs/digits.yaml", "digits", "val_acc_1"
 SPACE = {"spec": {"train.optim.lr": {"low": 1e-4, "high": 1e-2, "log": True}}}
-
-
-@task(multiple_outputs=True)
-def find_champion() -> dict[str, Any]:
-    if not (champion := TaoClient().model_version(MODEL, "champion")) or not champion["checkpoint"]:
-        raise AirflowSkipException("There is no champion to evaluate yet.")
-    return dict(champion)
-
-
-@task(trigger_rule="none_failed", multiple_outputs=True)
-def to_beat(metrics: dict[str, float] | None) -> dict[str, Any]:
-    return {"metrics": metrics or {}, "threshold": f"{METRIC} > {metrics[METRIC] if metrics else 0}"}
-
 
 with DAG(
     "tao_best_model", schedule=[Asset("digits")], params={"trials": Param(12, type="integer", minimum=1)},
@@ -33,16 +17,11 @@ with DAG(
         task_id="sweep", job=JOB, space=SPACE, metric=METRIC, trials="{{ params.trials }}", parallel=2,
         overrides={"tracking": {"experiment": MODEL}},
     )  # fmt: skip
-    found = find_champion()
-    champion = TaoPipelineTaskGroup(
-        "champion", job=JOB, overrides=found["overrides"], from_checkpoint=found["checkpoint"], stages=["evaluate"],
-    )  # fmt: skip
-    bar = to_beat(champion.metrics)
     winner = TaoPipelineTaskGroup(
         "winner", job=JOB, overrides=sweep.output["overrides"], from_checkpoint=sweep.output["checkpoint"],
-        stages=["evaluate", "export"], threshold=bar["threshold"],
+        stages=["evaluate", "export"],
     )  # fmt: skip
     TaoPromoteOperator(
         task_id="promote", name=MODEL, job_id=sweep.output["job_id"], source=winner.onnx_file,
-        metric=METRIC, metrics=winner.metrics, holder_metrics=bar["metrics"],
+        metric=METRIC, evaluation=winner.evaluation,
     )  # fmt: skip

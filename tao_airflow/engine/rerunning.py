@@ -14,6 +14,7 @@ from tao_airflow.job.clouds import in_bucket
 from tao_airflow.job.documents.nested import to_plain
 from tao_airflow.job.documents.pointers import steps
 from tao_airflow.job.model import TaoJob
+from tao_airflow.job.requester import Requester
 from tao_airflow.loading.jobs import changed, load_job
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.retry import needs_no_more_care
@@ -23,7 +24,9 @@ from tao_airflow.transfers.ownership import is_root
 _PLACES = ("results_root", "results_dir")
 
 
-async def plan_rerun(ctx: Context, job_id: str, changes: Mapping[str, Any], *, resume: bool) -> Plan:
+async def plan_rerun(
+    ctx: Context, job_id: str, changes: Mapping[str, Any], *, resume: bool, requester: Requester | None = None
+) -> Plan:
     """`changes` maps paths such as `env_vars.LR` to values. With `resume` the job goes on in the same results."""
     old = await ctx.store.latest_attempt(job_id)
     if resume and (not needs_no_more_care(old) or old.results_deleted):
@@ -32,7 +35,7 @@ async def plan_rerun(ctx: Context, job_id: str, changes: Mapping[str, Any], *, r
     if resume and changes.keys() & _PLACES:
         raise InvalidInput("--resume goes on in the job's own results, so their place cannot be changed.")
     plans, unusable = await _plans_of(ctx, old, changes, resume=resume)
-    plan = await joined_plan(ctx, plans, unusable)
+    plan = await joined_plan(ctx, plans, unusable, requester)
     job, has_new_code = plan.job, any(steps(path)[0] == "code" for path in changes)
     plan = replace(plan, code=None if has_new_code else old.code)
     if plan.code:

@@ -13,7 +13,7 @@ _FILE = "promoted"
 
 
 class PromotedModel(msgspec.Struct, frozen=True):
-    """A version in MLflow's registry that holds an alias, or has held one."""
+    """A version in MLflow's registry that has held an alias, or of whose files MLflow has no copy."""
 
     conn_id: str
     registry: str  # Its address, since the Connection's id may lead elsewhere on another machine.
@@ -29,11 +29,12 @@ class PromotedModel(msgspec.Struct, frozen=True):
 class Promoted(msgspec.Struct):
     models: list[PromotedModel] = []
     asked: list[str] = []  # The Connections whose registries have been searched for models without a mark.
+    asked_for_all: list[str] = []  # Those where that was also for versions without an alias.
 
     def change(self, add: Iterable[PromotedModel], remove: Iterable[PromotedModel], asked: Iterable[str]) -> None:
         removed = set(remove)
         self.models = [each for each in dict.fromkeys([*self.models, *add]) if each not in removed]
-        self.asked = sorted({*self.asked, *asked})
+        self.asked, self.asked_for_all = sorted({*self.asked, *asked}), sorted({*self.asked_for_all, *asked})
 
 
 def read_promoted(store: Store) -> Promoted:

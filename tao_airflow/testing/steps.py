@@ -15,6 +15,8 @@ from tao_airflow.engine.logs.collector import save_progress
 from tao_airflow.engine.logs.follower import returned_file
 from tao_airflow.engine.opening import reserve_id
 from tao_airflow.engine.planning import Plan
+from tao_airflow.engine.promotion.candidates import Candidate
+from tao_airflow.engine.promotion.contest import verdict_of
 from tao_airflow.job.command import find_tao_call
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.shipping.archive import pack
@@ -23,7 +25,6 @@ from tao_airflow.operators.steps.job import JobSteps
 from tao_airflow.operators.steps.steps import Steps
 from tao_airflow.operators.steps.sweep import SweepSteps
 from tao_airflow.pod.manifests import lint_manifest
-from tao_airflow.reporting.mlflow.registry import candidate_of
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.state.attempt import Attempt, ClusterRef, PodFacts
 from tao_airflow.state.outcome import Outcome, canceled
@@ -52,12 +53,9 @@ class StepsWithoutCluster(Steps):
     async def stop_if_task_stopped(self) -> None:
         pass
 
-    async def promote(self, job_id: str, conn_id: str, **wishes: Any) -> dict[str, Any]:
+    async def promote(self, candidate: Candidate) -> dict[str, Any]:
         """The registry is empty, unless the task is given the holder's metrics."""
-        model = await candidate_of(self.ctx, job_id, conn_id, **wishes)
-        to_beat = model.holder_metrics[model.metric] if model.holder_metrics else None
-        values = {"value": model.metrics[model.metric], "holder_value": to_beat}
-        return {"name": model.name, "version": "1", "promoted": to_beat is None or model.beats(to_beat), **values}
+        return verdict_of(candidate, "1", (candidate.holder_metrics or {}).get(candidate.goal.metric))
 
     async def collect_garbage(self, options: GcOptions) -> list[GcAction]:
         return []

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tao_airflow import TaoClient
-from tao_airflow.reporting.mlflow import registry
+from tests.support.promotion import promote
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("mlflow")
@@ -52,12 +52,7 @@ def test_a_sweep_stages_once_prunes_from_live_metrics_and_is_tracked(tao, minio,
     expected = {trial["job_id"]: ("KILLED", parent["run_id"]) for trial in pruned}
     assert found == expected | {best["job_id"]: ("FINISHED", parent["run_id"])}
 
-    async def promote(ctx, log):
-        goal = {"name": "swept", "alias": "champion", "metric": "loss", "maximizes": False}
-        model = await registry.candidate_of(ctx, best["job_id"], "mlflow_default", None, None, None, **goal)
-        await registry.promote(ctx, "mlflow_default", model, log)
-
-    tao.start(promote).result()
+    promote(best["job_id"], "swept", metric="loss", upload=False)
     assert TaoClient().model_version("swept")["overrides"]["env_vars"] == {"RATE": str(best["params"]["RATE"])}
 
 

@@ -9,13 +9,12 @@ import pytest
 from tao_airflow import TaoClient
 from tao_airflow.configuration import read_settings
 from tao_airflow.context import open_context
-from tao_airflow.errors import InvalidInput, Refused, Unavailable
-from tao_airflow.reporting.mlflow import registry, runs
-from tao_airflow.reporting.mlflow.api import address_of, connect
+from tao_airflow.errors import InvalidInput, Unavailable
+from tao_airflow.reporting.mlflow import runs
+from tao_airflow.reporting.mlflow.api import address_of
 from tao_airflow.state.attempt import Code, PodFacts
 from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import Outcome
-from tao_airflow.store.promoted import read_promoted
 from tao_airflow.store.store import Store
 from tests.support.stored_jobs import mark, opened
 
@@ -125,87 +124,6 @@ def test_what_was_missed_while_it_was_down_is_caught_up_by_gc(mlflow, store, mon
     assert [(action.subject, action.action) for action in TaoClient().gc()] == [(job_id, "track")]
     run = mlflow.runs(fault)[job_id]
     assert (run["status"], len(mlflow.history(run, "loss")), TaoClient().gc()) == ("FAILED", 3, [])
-
-
-def test_an_alias_moves_only_to_a_better_model_and_no_version_is_made_twice(mlflow, store):
-    name = "it's a model"
-
-    def promote(job_id, metric="acc", source=None, holder_metrics=None):
-        goal = {"name": name, "alias": "champion", "metric": metric, "maximizes": metric != "loss"}
-        model = call(registry.candidate_of, job_id, "mlflow_default", source, None, holder_metrics, **goal)
-        found = call(registry.promote, "mlflow_default", model, print)
-        return found["version"], found["promoted"], TaoClient().model_version(name)["version"]
-
-    jobs = {}
-    for key, acc in (("first", 0.8), ("worse", 0.7), ("equal", 0.8), ("better", 0.9)):
-        report(store, job_id := start(store, key, "models"), [1], acc=acc, loss=1 - acc, **{key: 1})
-        end(store, jobs.setdefault(key, job_id))
-    assert TaoClient().model_version(name) is None
-    assert promote(jobs["first"]) == promote(jobs["first"]) == ("1", True, "1")
-    assert promote(jobs["worse"]) == promote(jobs["worse"]) == ("2", False, "1")
-    assert promote(jobs["equal"]) == ("3", False, "1")
-    with pytest.raises(Refused, match="its better is not known"):
-        promote(jobs["better"], "better")
-    assert promote(jobs["better"], "loss") == ("4", True, "4")
-    assert promote(jobs["first"]) == ("1", False, "4")
-    assert promote(jobs["worse"], source="/data/w.onnx", holder_metrics={"acc": 0.6}) == ("5", True, "5")
-
-    holder = TaoClient().model_version(name)
-    assert (holder["source"], holder["checkpoint"]) == ("pvc://data/team/w.onnx", "/data/worse/model.pt")
-    version = mlflow.call("model-versions/get", name=name, version="5")["model_version"]
-    assert version["run_id"] == mlflow.runs("models")[jobs["worse"]]["run_id"]
-    with pytest.raises(Refused, match="has no finite f1, only acc"):
-        promote(jobs["first"], "f1")
-    with pytest.raises(Refused, match="Only a complete job's model"):
-        promote(start(store, "running", "models"))
-
-
-def test_a_promoted_models_job_stays_until_its_version_is_deleted(mlflow, store, monkeypatch, refusing_endpoint):
-    jobs, name = {}, "kept"
-    for key, acc in (("unmarked", 0.7), ("loser", 0.6), ("champion", 0.9)):
-        report(store, job_id := start(store, key, name), [1], acc=acc)
-        end(store, jobs.setdefault(key, job_id))
-        store.mark_tracked(job_id)
-        store.update_attempt(job_id, lambda attempt: setattr(attempt, "ended_at", 1.0))
-
-    def promote(key):
-        goal = {"name": name, "alias": "champion", "metric": "acc", "maximizes": True}
-        model = call(registry.candidate_of, jobs[key], "mlflow_default", None, None, None, **goal)
-        call(registry.promote, "mlflow_default", model, print)
-
-    def kept():
-        actions = TaoClient().gc(older_than="1d", dry_run=True)
-        return {
-            key for key, job_id in jobs.items() for each in actions if (each.subject, each.action) == (job_id, "keep")
-        }
-
-    promote("unmarked")
-    promote("loser")
-    (store.folder / "promoted.json").unlink()  # As an earlier release left it.
-    assert kept() == {"unmarked"}
-    with monkeypatch.context() as down:
-        down.setenv("AIRFLOW_CONN_MLFLOW_DEFAULT", refusing_endpoint)
-        assert kept() == jobs.keys()
-
-    promote("champion")
-    with monkeypatch.context() as laptop:
-        TaoClient().gc(older_than="1d")
-        laptop.delenv("AIRFLOW_CONN_MLFLOW_DEFAULT")
-        assert (kept(), store.has_attempt(jobs["loser"])) == ({"unmarked", "champion"}, False)
-        with pytest.raises(Refused, match=r"version 3 of the model kept .* Delete the version in MLflow .* --force"):
-            TaoClient().delete_results(jobs["champion"])
-        assert TaoClient().delete_results(jobs["champion"], force=True, dry_run=True) == ["/data/champion"]
-
-    async def delete_first_version(_):
-        async with connect("mlflow_default") as api:
-            await api._call("DELETE", "model-versions/delete", json={"name": name, "version": "1"})
-
-    call(delete_first_version)
-    TaoClient().gc(older_than="1d")
-    assert (store.ids(), [each.version for each in read_promoted(store).models if each.name == name]) == (
-        [jobs["champion"]],
-        ["3"],
-    )
 
 
 @pytest.mark.parametrize(

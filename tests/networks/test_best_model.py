@@ -35,12 +35,10 @@ def test_new_data_ends_in_a_champion_which_only_a_better_model_replaces(real_tao
         second = trigger(airflow, "tao_best_model", {"trials": 1})
         assert second.wait(PATIENCE) == "success", second.log()[-5000:]
 
-        assert (first.task_states()["champion.evaluate"], first.xcom("promote")["promoted"]) == ("skipped", True)
-        champion, winner = (second.xcom(f"{each}.evaluate", "metrics")["val_acc_1"] for each in ("champion", "winner"))
-        assert champion == first.xcom("promote")["value"]
-        assert second.task_states()["promote"] == ("success" if winner > champion else "skipped")
+        champion, winner = (second.xcom("promote")[each] for each in ("holder_value", "value"))
+        assert (first.xcom("promote")["promoted"], first.xcom("promote")["value"]) == (True, champion)
         holder = mlflow.call("registered-models/alias", name="digits", alias="champion")["model_version"]
         assert holder["version"] == ("2" if winner > champion else "1")
-        assert (sandbox.volume / holder["source"].removeprefix("pvc://tao-data/")).suffix == ".onnx"
-        assert (sandbox.volume / holder["source"].removeprefix("pvc://tao-data/")).exists()
+        [scores] = mlflow.load("models:/digits@champion", [[[[0.0] * 32] * 32] * 3])["outputs"].values()
+        assert len(scores[0]) == 10
         assert sum("mlflow.parentRunId" in run["tags"] for run in mlflow.runs("digits").values()) == 3

@@ -1,11 +1,25 @@
 """A real MLflow server on loopback."""
 
 import json
+import os
+import subprocess
 import sys
 
 import httpx
 
 from tests.support.server_process import ServerProcess
+
+_LOAD = """
+import json, os, sys, mlflow, numpy
+found = {"files": sorted(os.listdir(mlflow.artifacts.download_artifacts(sys.argv[1])))}
+if inputs := json.loads(sys.argv[2]):
+    model = mlflow.pyfunc.load_model(sys.argv[1])
+    found["outputs"] = {name: each.tolist() for name, each in model.predict(numpy.float32(inputs)).items()}
+    found["signature"] = [model.metadata.get_input_schema().to_dict(), model.metadata.get_output_schema().to_dict()]
+    run = mlflow.get_run(model.metadata.run_id)
+    found["data"] = [mlflow.data.get_source(each).to_dict() for each in run.inputs.dataset_inputs]
+print(json.dumps(found))
+"""
 
 
 class MlflowServer(ServerProcess):
@@ -16,7 +30,8 @@ class MlflowServer(ServerProcess):
 
     def _variables(self):
         stores = dict.fromkeys(("_MLFLOW_SERVER_FILE_STORE", "_MLFLOW_SERVER_REGISTRY_STORE"), "sqlite:///mlflow.db")
-        places = {"HOME": str(self._folder), "_MLFLOW_SERVER_ARTIFACT_ROOT": str(self._folder / "artifacts")}
+        places = {"HOME": str(self._folder), "_MLFLOW_SERVER_ARTIFACT_ROOT": "mlflow-artifacts:/"}
+        places |= {"_MLFLOW_SERVER_SERVE_ARTIFACTS": "true", "_MLFLOW_SERVER_ARTIFACT_DESTINATION": "artifacts"}
         return stores | places | {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
 
     @property
@@ -28,6 +43,21 @@ class MlflowServer(ServerProcess):
         answer = httpx.request(method, url, json=body, params=query, timeout=240, trust_env=False)
         assert answer.is_success, answer.text
         return answer.json()
+
+    def load(self, uri, inputs=None, **variables):
+        """What MLflow's own client, in a process of its own, downloads and predicts."""
+        environment = os.environ | {"MLFLOW_TRACKING_URI": self.endpoint, "MLFLOW_DISABLE_TELEMETRY": "true"}
+        command = [sys.executable, "-c", _LOAD, uri, json.dumps(inputs)]
+        environment |= {"TMPDIR": str(self._folder)} | variables
+        done = subprocess.run(command, env=environment, cwd=self._folder, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout.splitlines()[-1])
+
+    def artifacts(self, name, version):
+        """The files of a version whose artifacts it proxies."""
+        source = self.call("model-versions/get", name=name, version=version)["model_version"]["source"]
+        folder = self._folder / "artifacts" / source.removeprefix("mlflow-artifacts:/")
+        return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
     def runs(self, experiment):
         """By name, each with its info, params, tags and latest metrics."""

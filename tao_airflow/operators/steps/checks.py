@@ -20,6 +20,7 @@ from tao_airflow.job.credential_lint import scrub
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.teams import load_teams
 from tao_airflow.operators.steps.execution import Execution
+from tao_airflow.operators.steps.registries import check_later_registries
 from tao_airflow.pod.manifests import lint_manifest
 from tao_airflow.pod.templates import as_yaml
 from tao_airflow.scheduling.capacity import verdicts
@@ -65,6 +66,7 @@ class CheckSteps:
             return await self._check(plan)
 
     async def _check(self, plan: Plan) -> Plan:
+        await check_later_registries(self._run)
         instance, siblings = self._run.context["ti"], ""
         if (task := task_ref(instance)).map_index >= 0:
             siblings = repr((replace(task, map_index=-1), instance.try_number, self._run.context["dag_run"].start_date))

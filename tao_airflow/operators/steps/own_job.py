@@ -61,6 +61,12 @@ async def open_own(run: Execution, open_with_key: Callable[[str], Awaitable[Open
     return opened
 
 
+async def let_go_of_own(run: Execution) -> None:
+    """For a task that is done with its job, and may open another."""
+    await _save(run, key=f"after/{run.job_id}")
+    run.job_id = ""
+
+
 def _is_of_this_try(run: Execution, state: dict[str, Any]) -> bool:
     """Or of one that it retries. Only a clear raises max_tries."""
     return bool(state) and state["max_tries"] == run.context["ti"].max_tries

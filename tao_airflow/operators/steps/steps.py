@@ -7,11 +7,12 @@ from typing import Any
 from airflow.sdk import BaseOperator, Context
 
 from tao_airflow.compat.task_runner import is_dag_run_live
+from tao_airflow.engine.promotion.candidates import Candidate
 from tao_airflow.operators.steps.checks import CheckSteps
 from tao_airflow.operators.steps.execution import Execution, WaitPolicy
 from tao_airflow.operators.steps.job import JobSteps
+from tao_airflow.operators.steps.promotion import PromotionSteps
 from tao_airflow.operators.steps.sweep import SweepSteps
-from tao_airflow.reporting.mlflow import registry
 from tao_airflow.state.attempt import TaskRef
 from tao_airflow.state.lease import Host
 from tao_airflow.supervisor.gc_actions import GcAction, GcOptions
@@ -27,9 +28,8 @@ class Steps(Execution):
         self.checks = CheckSteps(self)
         self.job, self.sweep = JobSteps(self, self.checks), SweepSteps(self, self.checks)
 
-    async def promote(self, job_id: str, conn_id: str, **wishes: Any) -> dict[str, Any]:
-        model = await registry.candidate_of(self.ctx, job_id, conn_id, **wishes)
-        return await registry.promote(self.ctx, conn_id, model, self.log)
+    async def promote(self, candidate: Candidate) -> dict[str, Any]:
+        return await PromotionSteps(self, self.checks).promote(candidate)
 
     async def collect_garbage(self, options: GcOptions) -> list[GcAction]:
         async def task_end(task: TaskRef) -> str | None:

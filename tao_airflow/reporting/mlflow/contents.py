@@ -1,12 +1,14 @@
 """What a job or a sweep looks like as an MLflow run."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tao_airflow.job.credential_lint import scrub
 from tao_airflow.job.documents.nested import pointer_of, walk
 from tao_airflow.job.parts import Tracking
 from tao_airflow.reporting.status import summarise
+from tao_airflow.state.data import DataSet
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.retry import plan_retry
 from tao_airflow.state.stored_job import job_of, read_stored_job
@@ -17,6 +19,7 @@ from tao_airflow.training.history import drawings
 from tao_airflow.training.points import Point
 
 _STATUSES = {"COMPLETE": "FINISHED", "CANCELED": "KILLED"}
+_MAX_DATASET_NAME, _MAX_DATASET_DIGEST = 500, 36
 
 
 class Measurement(NamedTuple):
@@ -36,16 +39,19 @@ class RunContents(NamedTuple):
     measurements: list[Measurement]
     status: str
     ended: float | None
+    data: Sequence[DataSet] = ()
 
 
 def contents_of(store: Store, either_id: str, now: float) -> RunContents | None:
     """Blocks on the store. None for what is not tracked."""
-    return (_of_sweep if is_sweep_id(either_id) else _of_job)(store, either_id, now)
+    return (_of_sweep if is_sweep_id(either_id) else contents_of_job)(store, either_id, now)
 
 
-def _of_job(store: Store, job_id: str, now: float) -> RunContents | None:
+def contents_of_job(store: Store, job_id: str, now: float, tracking: Tracking | None = None) -> RunContents | None:
+    """`tracking` takes the place of the job's own."""
     last = store.latest_attempt(job_id)
-    if not (tracking := (job := job_of(last)).tracking):
+    job = job_of(last)
+    if not (tracking := tracking or job.tracking):
         return None
     first, history = store.attempt(last.first_id), store.progress(last.id)
     status = summarise(store.record(last.id), last, history, now)
@@ -55,7 +61,7 @@ def _of_job(store: Store, job_id: str, now: float) -> RunContents | None:
         pointer_of(("spec", *at)): leaf for at, leaf in walk(job.spec or {}) if not isinstance(leaf, dict | list)
     }
     params |= {f"env_vars.{name}": value for name, value in job.env_vars.items()}
-    own = {name: status[name] for name in ("state", "reason", "attempt", "gpu_hours", "goodput")}
+    own = {name: status[name] for name in ("state", "reason", "attempt", "gpu_hours", "goodput", "image_digest")}
     own |= {"job_id": last.id, "results": job.location_of(last.results_dir), "code": last.code and last.code.sha256}
     own |= {"checkpoint": status["checkpoint"] and job.location_of(status["checkpoint"])}
     own |= {name: value for name, value in (status["task"] or {}).items() if name.endswith("_id")}
@@ -74,7 +80,21 @@ def _of_job(store: Store, job_id: str, now: float) -> RunContents | None:
         + (system_metrics(gpu_history(store, last.id), first.requested_at) if job.gpu_count else []),
         status=_STATUSES.get(last.outcome.state, "FAILED") if last.outcome and is_over else "RUNNING",
         ended=last.ended_at if is_over else None,
+        data=last.preparation.data,
     )
+
+
+def dataset_of(data: DataSet) -> dict[str, str]:
+    """The source has one of the types that MLflow's client can read back."""
+    source, counts = scrub(data.source), {"files": data.files, "bytes": data.size, "fingerprint": data.fingerprint}
+    kind = {"s3": "s3", "gs": "gs", "": "local"}.get(source.rpartition("://")[0])
+    return {
+        "name": source[-_MAX_DATASET_NAME:],
+        "digest": (data.fingerprint or "unknown").rpartition(":")[2][:_MAX_DATASET_DIGEST],
+        "source_type": kind or "code",
+        "source": json.dumps({"uri": source} if kind else {"tags": {"address": source}}),
+        "profile": json.dumps({name: value for name, value in counts.items() if value is not None}),
+    }
 
 
 def measurements_of(history: list[Point], now: float) -> list[Measurement]:

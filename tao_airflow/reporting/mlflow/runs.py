@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from tao_airflow.context import Context
 from tao_airflow.errors import Refused, TaoError
 from tao_airflow.job.documents.nested import Json
+from tao_airflow.job.parts import Tracking
 from tao_airflow.reporting.mlflow.api import Mlflow, by_key, connect, pairs, valid_name
-from tao_airflow.reporting.mlflow.contents import Measurement, RunContents, contents_of
+from tao_airflow.reporting.mlflow.contents import Measurement, RunContents, contents_of, contents_of_job, dataset_of
 from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.updates import LogFn
 
@@ -29,6 +30,19 @@ async def track(ctx: Context, either_id: str) -> str | None:
     if contents.status != "RUNNING":
         await ctx.store.call(ctx.store.blocking.mark_tracked, contents.id)
     return run_id if is_kept else None
+
+
+async def track_in(ctx: Context, mlflow: Mlflow, job_id: str, experiment: str) -> Json:
+    """The info of an ended job's run. One that has none on that server gets one in `experiment`."""
+    own = (await ctx.store.latest_attempt(job_id)).job.get("tracking")
+    run_id = await track(ctx, job_id) if own and Tracking.model_construct(**own).mlflow == mlflow.conn_id else None
+    if not run_id:
+        tracking = Tracking.model_construct(mlflow=mlflow.conn_id, experiment=experiment)
+        contents = await ctx.store.query(contents_of_job, job_id, ctx.now(), tracking)
+        assert contents
+        found = await _find_or_create_run(ctx, mlflow, contents._replace(parent=None))
+        await _update(mlflow, (await mlflow.find("runs/get", run_id=(run_id := found[0])))["run"], contents)
+    return dict((await mlflow.find("runs/get", run_id=run_id))["run"]["info"])
 
 
 async def track_briefly(ctx: Context, either_id: str, log: LogFn) -> None:
@@ -81,21 +95,26 @@ async def _run_id(ctx: Context, mlflow: Mlflow, contents: RunContents) -> str:
     """Of two processes that make a run at once, the one whose run is not saved deletes it."""
     if known := await ctx.store.read_json(file := f"tracking/{contents.id}"):
         return str(known)
+    own, is_new = await _find_or_create_run(ctx, mlflow, contents)
+    if (saved := await ctx.store.update_json(file, lambda saved: saved or own)) != own and is_new:
+        await mlflow.post("runs/delete", run_id=own)
+    return str(saved)
+
+
+async def _find_or_create_run(ctx: Context, mlflow: Mlflow, contents: RunContents) -> tuple[str, bool]:
+    """Its id, and whether it is new."""
     name = contents.tracking.experiment
     if not (found := await mlflow.find("experiments/get-by-name", experiment_name=name)):
         await mlflow.create_if_absent("experiments/create", name=name)
         found = await mlflow.find("experiments/get-by-name", experiment_name=name)
     experiment, key = found["experiment"]["experiment_id"], f"{await ctx.store.identity()}/{contents.id}"
     earlier = await mlflow.post("runs/search", experiment_ids=[experiment], filter=f"tags.`tao.key` = '{key}'")
-    if runs := earlier.get("runs"):  # Its maker died before saving it.
-        return str(await ctx.store.update_json(file, lambda saved: saved or runs[0]["info"]["run_id"]))
+    if runs := earlier.get("runs"):
+        return runs[0]["info"]["run_id"], False
     tags = pairs({"tao.key": key, "mlflow.parentRunId": contents.parent and await track(ctx, contents.parent)})
     began = round(contents.began * 1000)
     made = await mlflow.post("runs/create", experiment_id=experiment, run_name=contents.id, start_time=began, tags=tags)
-    own = made["run"]["info"]["run_id"]
-    if (saved := await ctx.store.update_json(file, lambda saved: saved or own)) != own:
-        await mlflow.post("runs/delete", run_id=own)
-    return str(saved)
+    return made["run"]["info"]["run_id"], True
 
 
 def new_metrics(measurements: list[Measurement], latest: list[Json], *, is_over: bool) -> list[Json]:
@@ -130,6 +149,11 @@ async def _update(mlflow: Mlflow, run: Json, contents: RunContents) -> None:
                 await mlflow.post("runs/log-batch", **batch)
             except Refused:  # Its database refuses a key that another watcher is adding just then, and takes it later.
                 await mlflow.post("runs/log-batch", **batch)
+    logged = {
+        (each["dataset"]["name"], each["dataset"]["digest"]) for each in run.get("inputs", {}).get("dataset_inputs", ())
+    }
+    if datasets := [each for each in map(dataset_of, contents.data) if (each["name"], each["digest"]) not in logged]:
+        await mlflow.post("runs/log-inputs", run_id=info["run_id"], datasets=[{"dataset": each} for each in datasets])
     if contents.ended and info["status"] != contents.status:
         ended = round(contents.ended * 1000)
         await mlflow.post("runs/update", run_id=info["run_id"], status=contents.status, end_time=ended)

@@ -115,7 +115,7 @@ class Eraser:
             )
         if not self._force and (why := next(filter(None, map(self._needs.of_models, footprints)), "")):
             raise Refused(
-                f"{left_alone} {why}. MLflow has no copy of the model's file. Delete the version in MLflow first, "
+                f"{left_alone} {why}. That may be the model's only copy. Delete the version in MLflow first, "
                 f"or give up the model with `tao-airflow delete-results {folder.last.id} --force`."
             )
 

@@ -11,7 +11,7 @@ import pytest
 from airflow.sdk import DAG, task, task_group
 from airflow.sdk.definitions._internal.contextmanager import DagContext
 
-from tao_airflow import TaoClient, TaoJobOperator, TaoJobTaskGroup, TaoPipelineTaskGroup
+from tao_airflow import TaoJobOperator, TaoJobTaskGroup, TaoPipelineTaskGroup
 from tao_airflow.errors import InvalidInput
 from tao_airflow.testing import Completes, Fails, run_dag
 from tests.support.airflow_api import HAS_LOOPS
@@ -138,17 +138,13 @@ def test_a_subclass_keeps_its_link_to_the_page():
     )
 
 
-@pytest.mark.parametrize(("champions", "state"), [(None, "success"), (0.5, "success"), (0.9, "skipped")])
-def test_the_best_trial_is_exported_and_promoted_if_it_beats_the_champion(monkeypatch, champions, state):
+def test_the_best_trial_is_evaluated_exported_and_promoted(monkeypatch):
     def trained(job):
         return Completes(metrics={"val_acc_1": job.spec["train"]["optim"]["lr"]})
 
-    holder = {"checkpoint": "/data/old.pth", "overrides": {"spec_values": {"train.optim.lr": 0.5}}}
-    monkeypatch.setattr(TaoClient, "model_version", lambda *_: champions and holder)
     outcomes = {"sweep": trained, "winner": Completes(metrics={"val_acc_1": 0.9})}
-    outcomes["champion"] = Completes(metrics={"val_acc_1": champions or 0})
     run = run_dag(example("tao_best_model", monkeypatch), outcomes, conf={"trials": 3})
-    assert (run.errors, run.states["promote"], len(run.jobs["sweep"])) == ({}, state, 3)
+    assert (run.errors, run.xcom("promote")["value"], len(run.jobs["sweep"])) == ({}, 0.9, 3)
     best, evaluated = run.xcom("sweep", "best"), run.jobs["winner.evaluate"][0].spec
     assert best["value"] == max(job.spec["train"]["optim"]["lr"] for job in run.jobs["sweep"])
     assert (evaluated["evaluate"]["checkpoint"], evaluated["train"]["optim"]["lr"]) == (
@@ -156,10 +152,6 @@ def test_the_best_trial_is_exported_and_promoted_if_it_beats_the_champion(monkey
         best["value"],
     )
     assert run.jobs["winner.evaluate"][0].tracking.experiment == "digits"  # From the sweep's own overrides.
-    if champions:
-        assert run.jobs["champion.evaluate"][0].spec["train"]["optim"]["lr"] == 0.5
-    if state == "success":
-        assert (run.xcom("promote")["promoted"], run.xcom("promote")["holder_value"]) == (True, champions)
 
 
 def test_data_that_arrives_during_a_sweep_starts_only_one_more(monkeypatch):

@@ -1,0 +1,1 @@
+"""From a trained model to a version in MLflow's registry, and to its alias."""
