@@ -26,7 +26,7 @@ PERMISSIONS = (
     Permission("", "secrets", _OWN),
     Permission("", "services", _OWN),
     Permission("", "events", _READ, "a failing mount is neither explained nor timed out"),
-    Permission("", "pods/exec", ("get", "create"), "gaps in a log stay, and `cp` and code over 12 MB fail"),
+    Permission("", "pods/exec", ("get", "create"), "gaps in a log stay, and `cp`, promotion and code over 12 MB fail"),
     Permission("", "pods", ("delete",), "a pod on a lost node holds up the next attempt"),
     Permission("", "configmaps", ("list",), "gc misses ownerless ConfigMaps"),
     Permission("", "services", ("list",), "gc misses ownerless Services"),

@@ -22,6 +22,7 @@ from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.shipping.archive import pack
 from tao_airflow.operators.steps.checks import CheckSteps
 from tao_airflow.operators.steps.job import JobSteps
+from tao_airflow.operators.steps.registries import check_later_registries
 from tao_airflow.operators.steps.steps import Steps
 from tao_airflow.operators.steps.sweep import SweepSteps
 from tao_airflow.pod.manifests import lint_manifest
@@ -70,6 +71,7 @@ class _Checks(CheckSteps):
         return plan.asked_by(self._run.requester, self._run.ctx.settings)
 
     async def preflight(self, plan: Plan) -> Plan:
+        await check_later_registries(self._run)
         return plan
 
     async def dry_run(self, plan: Plan) -> None:

@@ -4,6 +4,7 @@ A score's *basis* is a hash of all that it depends on but the model. Scores are 
 """
 
 import hashlib
+import posixpath
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from tao_airflow.errors import Refused
 from tao_airflow.job.clouds import in_bucket
 from tao_airflow.job.command import find_tao_call
 from tao_airflow.job.documents.nested import Location, to_plain, walk
-from tao_airflow.job.documents.pointers import MISSING, get_at, steps, with_value
+from tao_airflow.job.documents.pointers import get_at, steps, with_value
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.values import is_within
 from tao_airflow.state.attempt import Attempt
@@ -76,7 +77,7 @@ def basis_of(attempt: Attempt, model: Model, metric: str, *, is_training: bool) 
     fields, names = _fields(job, _METHOD), {path: f"<{role}>" for role, path in model.paths.items()}
     names |= {at: names[address] for at, address in job.inputs.items() if address in names}
     for at in _settings_of(job, model):
-        fields = with_value(fields, at, None) if get_at(fields, at) is not MISSING else fields
+        fields = with_value(fields, at, None)
     method = _replaced(fields, names, names.__getitem__, keys_too=True)
     return digest_of(
         metric, fingerprints, method, attempt.preparation.image_digest, attempt.code and attempt.code.sha256
@@ -90,8 +91,8 @@ def changes_for(job: TaoJob, own: Model, other: Model) -> dict[str, Any]:
     def others(path: str) -> str:
         if not (theirs := other.paths.get(role := roles[path])):
             raise Refused(f"the evaluation reads {path}, and the holder's {role} is not known")
-        if theirs == path:
-            raise Refused(f"both models were written to {path}. Train with results_root in place of results_dir")
+        if theirs == path or is_within(theirs, own.paths["results"]):
+            raise Refused(f"both models were written to {posixpath.dirname(theirs)}. Train with results_root")
         place = job.location_of(theirs)
         if in_bucket(theirs) != in_bucket(path) or (other.job and other.job.location_of(theirs) != place):
             raise Refused(f"the evaluation does not reach {other.job.location_of(theirs) if other.job else theirs}")
@@ -111,7 +112,7 @@ def changes_for(job: TaoJob, own: Model, other: Model) -> dict[str, Any]:
     known = _fields(other.job, ("spec", "env_vars")) if other.job else {}
     for at in [*_settings_of(job, own), *other.varied]:
         value = other.varied.get(at, get_at(known, at))
-        if value is not MISSING and get_at(fields, at) is not MISSING:
+        if value is not None and get_at(fields, at[:-1]) is not None:
             fields = with_value(fields, at, value)
     return {key: value for key, value in fields.items() if value != before[key]}
 

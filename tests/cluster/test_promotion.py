@@ -7,7 +7,6 @@ from tests.support.promotion import promote, scaling_model, task_context
 from tests.support.tiers import extended
 
 pytestmark = pytest.mark.xdist_group("mlflow")
-DATA = {}
 # A model is a word, and the test set says what each word scores.
 EVALUATE = 'echo "{\\"acc\\": $(sed -n "s/^$(cat %s) //p" /data/test/scores)}" >>"$TAO_METRICS_FILE"'
 
@@ -17,7 +16,7 @@ def test_a_champion_is_evaluated_once_more_on_new_data_and_replaced(tao, mlflow)
         (tao.space.volume / "test").mkdir(exist_ok=True)
         (tao.space.volume / "test/scores").write_text(scores)
         trained = tao.run(f'echo {word} >"$TAO_RESULTS_ROOT/{word}.pt"', checkpoint="*.pt")
-        return trained["id"], tao.run(EVALUATE % trained["checkpoint"], **DATA)["id"]
+        return trained["id"], tao.run(EVALUATE % trained["checkpoint"], data=["/data/test"])["id"]
 
     old, evaluation = night("old", "old 0.9\n")
     assert promote(old, "nightly", evaluation=evaluation)["promoted"]

@@ -23,6 +23,7 @@ from tao_airflow.store.promoted import read_promoted
 from tao_airflow.store.store import Store
 from tests.support.promotion import promote, scaling_model, task_context
 from tests.support.stored_jobs import mark, opened
+from tests.support.tiers import extended
 
 pytestmark = pytest.mark.xdist_group("mlflow")
 
@@ -121,6 +122,7 @@ def test_an_alias_moves_only_to_a_model_that_is_better_on_the_same_data(job, mlf
         promote(first, name, metric="f1")
 
 
+@pytest.mark.extended
 def test_metrics_of_the_holder_do_not_stand_for_one_that_has_taken_over_since(job):
     promote(job("old", 0.5), "stale", upload=False)
     began, given = datetime.now(UTC), {"holder_metrics": {"acc": 0.4}, "upload": False}
@@ -130,8 +132,15 @@ def test_metrics_of_the_holder_do_not_stand_for_one_that_has_taken_over_since(jo
         promote(job("other", 0.7, None), "stale", task_context(began), holder_metrics={"acc": 0.3}, upload=False)
 
 
-@pytest.mark.parametrize("fault", ["is slow", "dies before", "dies after"])
-@pytest.mark.parametrize(("stalled", "other"), [(0.7, 0.9), (0.9, 0.7)])
+@pytest.mark.parametrize(
+    ("stalled", "other", "fault"),
+    [
+        (0.7, 0.9, "is slow"),
+        (0.9, 0.7, "dies before"),
+        *(extended(0.7, 0.9, fault) for fault in ("dies before", "dies after")),
+        *(extended(0.9, 0.7, fault) for fault in ("is slow", "dies after")),
+    ],
+)
 def test_of_two_promotions_at_once_the_better_keeps_the_alias(job, monkeypatch, fault, stalled, other):
     """The whole of one happens while the other is about to tell MLflow."""
     name, ids, post = f"race {fault} {stalled}", [job("stalled", stalled), job("other", other)], Mlflow.post
@@ -156,6 +165,7 @@ def test_of_two_promotions_at_once_the_better_keeps_the_alias(job, monkeypatch, 
     assert TaoClient().model_version(name)["metrics"]["acc"] == 0.9
 
 
+@pytest.mark.extended
 def test_an_alias_that_was_moved_back_by_hand_stays_there(job, mlflow):
     for key, acc in (("first", 0.7), ("second", 0.9)):
         promote(job(key, acc), "back", upload=False)
@@ -198,6 +208,7 @@ def test_a_model_is_registered_whole_or_not_at_all(job, mlflow, tmp_path, monkey
     assert mlflow.artifacts("parts", "1") == {"empty": b"", "inner/é;link": b"parts"}
 
 
+@pytest.mark.extended
 def test_a_server_that_does_not_proxy_a_folder_has_it_written_directly(job, mlflow, tmp_path):
     mlflow.call("experiments/create", {"name": "folder", "artifact_location": (tmp_path / "shared").as_uri()})
     promote(job("direct", 0.9), "folder")

@@ -63,10 +63,10 @@ class CheckSteps:
 
     async def preflight(self, plan: Plan) -> Plan:
         async with self.recording_refusal(plan, Reason.PREFLIGHT_FAILED):
+            await check_later_registries(self._run)
             return await self._check(plan)
 
     async def _check(self, plan: Plan) -> Plan:
-        await check_later_registries(self._run)
         instance, siblings = self._run.context["ti"], ""
         if (task := task_ref(instance)).map_index >= 0:
             siblings = repr((replace(task, map_index=-1), instance.try_number, self._run.context["dag_run"].start_date))

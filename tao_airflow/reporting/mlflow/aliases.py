@@ -56,15 +56,13 @@ class Alias:
         raise Unavailable(f"@{self._alias} of {self._name} keeps moving. Check what else sets it.")
 
     async def move(self, seen: Decision, holder: str | None, version: str) -> bool:
-        """False if another promotion has come between."""
+        """False if another promotion has come before it, or right after."""
 
         def decide(saved: Decision) -> None:
             saved.turn, saved.version, saved.replaces = seen.turn + 1, version, holder
             saved.at, saved.has_arrived = self._ctx.now(), False
 
-        if is_moved := await self._change(seen, decide):
-            await self.settle()
-        return is_moved
+        return await self._change(seen, decide) and (await self.settle())[0].turn == seen.turn + 1
 
     async def _send(self, seen: Decision, sent: list[str]) -> None:
         request = {uuid.uuid4().hex: (str(seen.version), self._ctx.now())}

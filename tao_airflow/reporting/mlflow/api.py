@@ -37,7 +37,7 @@ class Mlflow:
         workspace = self._headers.get("x-mlflow-workspace")
         return f"{self.url} (workspace {workspace})" if workspace else self.url
 
-    async def find(self, path: str, **query: str) -> Json:
+    async def find(self, path: str, /, **query: str) -> Json:
         """Empty if there is no such thing."""
         return await self._call("GET", path, tolerate="RESOURCE_DOES_NOT_EXIST", params=query)
 
@@ -114,9 +114,9 @@ async def connect(conn_id: str, *, for_registry: bool = False) -> AsyncIterator[
     url, extra = address_of(connection), await asyncio.to_thread(lambda: connection.extra_dejson)
     headers, tls = _headers_of(connection, extra), await asyncio.to_thread(_tls_of, conn_id, extra)
     timeout = aiohttp.ClientTimeout(total=_REQUEST_SECONDS)
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(ssl=tls), timeout=timeout, trust_env=True
-    ) as session:
+    # A promotion pauses between its requests, and the server may close an idle connection just as an upload begins.
+    connector = aiohttp.TCPConnector(ssl=tls, force_close=for_registry)
+    async with aiohttp.ClientSession(connector=connector, timeout=timeout, trust_env=True) as session:
         yield Mlflow(session, url, conn_id, headers)
 
 
