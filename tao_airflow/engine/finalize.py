@@ -128,10 +128,10 @@ def _may_have_run_unseen(attempt: Attempt) -> bool:
     return lost or attempt.archive.unseen_pods or attempt.seen.pods_made > len(attempt.pods)
 
 
-async def tail_of(ctx: Context, attempt: Attempt, stream: LogStream) -> list[str]:
-    archive = ctx.store.blocking.archive(attempt.id, stream)
-    text = await ctx.store.call(lambda: archive.tail(archive.end()[0], _TAIL_LINES, _TAIL_BYTES))
-    lines = readable_lines(b"\n".join(text.split(b"\n")[-_TAIL_LINES:]))
+async def tail_of(ctx: Context, attempt: Attempt, stream: LogStream, more_lines: int = 0) -> list[str]:
+    archive, count = ctx.store.blocking.archive(attempt.id, stream), _TAIL_LINES + more_lines
+    text = await ctx.store.call(lambda: archive.tail(archive.end()[0], count, _TAIL_BYTES))
+    lines = readable_lines(b"\n".join(text.split(b"\n")[-count:]))
     return [line for line in lines if not line.startswith(LOG_PREFIX)]
 
 

@@ -11,6 +11,7 @@ from tao_airflow.context import Context
 from tao_airflow.engine import admitting
 from tao_airflow.engine.admitting import Passage
 from tao_airflow.engine.clusters import choosing
+from tao_airflow.engine.helper_jobs.data_paths import data_paths, list_paths
 from tao_airflow.engine.helper_jobs.nccl_probe import probe_nccl
 from tao_airflow.engine.helper_jobs.staging import needs_writing, stage_inputs, write_code
 from tao_airflow.engine.job_secret import create_secret, renew_secret
@@ -31,7 +32,13 @@ async def ensure_secret(ctx: Context, job_id: str) -> Attempt:
 
 
 def is_unstaged(attempt: Attempt) -> bool:
-    return (_lacks_inputs(attempt) or needs_writing(attempt)) and not attempt.outcome and not attempt.job_uid
+    if attempt.outcome or attempt.job_uid:
+        return False
+    return _lacks_inputs(attempt) or needs_writing(attempt) or _lacks_listing(attempt)
+
+
+def _lacks_listing(attempt: Attempt) -> bool:
+    return not attempt.preparation.paths_listed and bool(data_paths(job_of(attempt)))
 
 
 def _lacks_inputs(attempt: Attempt) -> bool:
@@ -61,14 +68,19 @@ async def stage(ctx: Context, attempt: Attempt, log: LogFn) -> Attempt:
     """It needs no GPU, and so comes before the gate. But it does need a cluster."""
     if attempt.is_unplaced:
         return attempt
+    said = attempt.preparation.data_warnings
     async with abort_on_refusal(partial(stop_job, ctx, attempt.id)):
         if is_unstaged(attempt) and _lacks_inputs(attempt):
             result = await stage_inputs(ctx, attempt, job_of(attempt), log)
             attempt = await _save_result(ctx, attempt, result, Attempt.mark_staged)
+        if is_unstaged(attempt) and _lacks_listing(attempt):
+            attempt = await _save_result(ctx, attempt, await list_paths(ctx, attempt, log), Attempt.mark_paths_listed)
         if is_unstaged(attempt):
             attempt = await _save_result(
                 ctx, attempt, await write_code(ctx, attempt, log), Attempt.mark_code_in_results
             )
+    for warning in attempt.preparation.data_warnings[len(said) :]:
+        log(f"Warning: {warning}")
     return attempt
 
 

@@ -86,6 +86,7 @@ def _draft(old: Attempt, retry: Retry, history: list[Point], now: float) -> Atte
         draft.job = old.job | {"memory": retry.memory}
     if old.preparation.nccl_env and now - (old.preparation.probed_at or old.requested_at) > NCCL_WORKAROUND_SECONDS:
         draft.preparation = replace(old.preparation, nccl_env=None)
+    draft.preparation = replace(draft.preparation, paths_listed=False)
     if retry.backoff_seconds and old.outcome:
         why = f"After {old.outcome.reason} it waits {retry.backoff_seconds:g} s without GPUs, until {timestamp(due)}."
         draft.admission, draft.wait = Admission(not_before=due), Wait("busy", Reason.BACKING_OFF, why)

@@ -83,6 +83,18 @@ def _inputs(job: JobFields) -> Iterator[str]:
             yield f"inputs {path} is a place that the pod needs for itself. Use a path such as /inputs/data."
 
 
+def _data(job: JobFields, *, draft: bool) -> Iterator[str]:
+    results = job.results_root or job.results_dir
+    for path in job.data:
+        mount = job.mount_of(path)
+        if fetched := [each for each in job.inputs if overlap(path, each)]:
+            yield f"data {path} overlaps the input {fetched[0]}, which has a fingerprint of its own. Name other paths."
+        elif results and (is_within(results, path) or (job.results_dir and is_within(path, results))):
+            yield f"data {path} overlaps the results in {results}, which the job changes. Name only what it reads."
+        elif not (mount and mount.durable) and (job.volumes or not draft):
+            yield f"data {path} is on no mounted volume. Add the volume to `volumes`, or fetch it with `inputs`."
+
+
 def _variables(job: JobFields) -> Iterator[str]:
     for name in sorted(job.env_vars.keys() & job.secrets.keys()):
         yield f"{name} is in both env_vars and secrets. Keep one."
@@ -124,6 +136,7 @@ def errors_between_fields(job: JobFields, unknown: set[str], *, draft: bool) -> 
     if unknown.isdisjoint(("volumes", "pod_overlay")):
         yield from _results(job, draft=draft)
         yield from _inputs(job)
+        yield from _data(job, draft=draft)
     yield from _mounts(job)
     for path in job.optional_inputs:
         if path not in job.inputs and is_final("inputs"):

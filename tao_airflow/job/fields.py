@@ -104,6 +104,7 @@ class JobFields(StrictModel):
         default_factory=dict
     )
     optional_inputs: list[field_types.PodPath] = Field(default_factory=list)
+    data: list[field_types.PodPath] = Field(default_factory=list)
     output_folders: list[field_types.RelativePath] = Field(default_factory=list)
     upload_excludes: list[field_types.Line] = Field(default_factory=list)
     s3_conn_id: field_types.Line | None = None

@@ -10,6 +10,7 @@ from tao_airflow.job.model import TaoJob
 from tao_airflow.job.overlay_merge import merge_overlay
 from tao_airflow.pod import code
 from tao_airflow.pod.affinity import avoiding, packing
+from tao_airflow.pod.data import with_copies
 from tao_airflow.pod.platforms import SAFE_TO_EVICT
 from tao_airflow.pod.setup import needs_fetching, set_up_pod
 from tao_airflow.pod.templates import manifest
@@ -25,7 +26,12 @@ _NO_SCALE_DOWN = {SAFE_TO_EVICT: "false", "karpenter.sh/do-not-disrupt": "true"}
 _NO_MESH = {"labels": {"sidecar.istio.io/inject": "false"}, "annotations": {"linkerd.io/inject": "disabled"}}
 # A helper that nobody watches must go away by itself. Staging can take days, and ends on its own.
 # The NCCL probe may wait long for GPUs, so its deadline is its pods'.
-_HELPER_DEADLINE_SECONDS = {Role.PATH_PROBE: 300, Role.LOG_READER: 3600, Role.RESULTS_REMOVER: 86400}
+_HELPER_DEADLINE_SECONDS = {
+    Role.PATH_PROBE: 300,
+    Role.LOG_READER: 3600,
+    Role.RESULTS_REMOVER: 86400,
+    Role.DATA_LISTER: 86400,
+}
 _HELPER_TTL_SECONDS = 3600
 # An elastic job has no reason to wait Kubernetes' usual five minutes for a node to come back.
 _SILENT_NODE_TAINTS, _SILENT_NODE_SECONDS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"), 30
@@ -75,7 +81,7 @@ def render_manifests(
         "secret": attempt.secret.name,
         "resources": _resources(job),
         "volumes": volumes + code_volumes,
-        "mounts": mounts + code_mounts,
+        "mounts": with_copies(mounts, job, attempt) + code_mounts,
         "files": setup.files,
         "binary_files": setup.binary_files,
     }
@@ -84,7 +90,8 @@ def render_manifests(
     template = merge_overlay(template, job.pod_overlay)
     template = merge_overlay(template, {"metadata": {"labels": values["labels"]}})  # The watches select by these.
     if needs_fetching(job, attempt):
-        command = [kubelet_literal(word) for word in fetch_command(job, attempt.results_dir)]
+        words = fetch_command(job, attempt.results_dir, attempt.preparation.input_states)
+        command = [kubelet_literal(word) for word in words]
         template["spec"] = with_fetch(template["spec"], settings.transfer_image, command)
     _hold_early_stop(template["spec"])
     _hide_gpus(template["spec"], job.gpu_resource)

@@ -10,6 +10,7 @@ from tao_airflow.job.model import TaoJob
 from tao_airflow.job.requirements import asks_for_packages
 from tao_airflow.pod.code import path_in_results, travels_in_config_maps
 from tao_airflow.pod.command import full_command, may_hide_a_crash, on_term
+from tao_airflow.pod.data import holds
 from tao_airflow.pod.launchers import RENDEZVOUS_CONF, mpi_port, torchrun_variables
 from tao_airflow.pod.life import life_variables
 from tao_airflow.pod.requirements import requirements_variables
@@ -24,11 +25,12 @@ from tao_airflow.training.tao.in_pod import action_variables, listed_patterns, r
 from tao_airflow.training.tao.spec.prepare import prepare_spec, status_path, substitute
 from tao_airflow.transfers.instructions import CONFIG, WORK, exclusions, scratch_inputs
 
-_FETCH_FILES = ("rclone.sh", "hubs.sh", "sources.sh", "fetch.sh")
+_FETCH_FILES = ("rclone.sh", "hubs.sh", "fingerprint.sh", "sources.sh", "copies.sh", "fetch.sh")
 _HELPER_FILES = {
     Role.NCCL_PROBE: ("nccl_probe.py",),
     Role.PATH_PROBE: ("path_probe.sh",),
     Role.STAGING: _FETCH_FILES,
+    Role.DATA_LISTER: ("fingerprint.sh", "list-data.sh"),
     Role.LOG_READER: ("rclone.sh", "idle.sh"),
     Role.RESULTS_REMOVER: ("rclone.sh", "remove.sh"),
     Role.CODE_WRITER: ("rclone.sh", "idle.sh"),
@@ -93,6 +95,8 @@ def set_up_pod(job: TaoJob, attempt: Attempt, settings: Settings, minimums: Mini
         setup.files[name] = script(name)
     if attempt.role == Role.JOB and in_bucket(attempt.results_dir):
         _add_upload(setup, job, attempt, settings)
+    if held := holds(job, attempt):
+        setup.add_part("data", TAO_RUN_HOLDS="\n".join(held))
     if attempt.secret.masked:
         setup.add_part("mask", "mask.py", TAO_RUN_MASK=" ".join(attempt.secret.masked))
     if minimums and job.gpu_count:

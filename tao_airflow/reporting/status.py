@@ -102,7 +102,8 @@ def summarise(
     metrics, diverged = _metrics(attempt, points, progress, checkpoint)
     counts = ["epoch", "max_epoch", "eta", *(("step", "max_step") if "own" in progress else ())]
     counts += ["stage"] if progress.get("stage") else []
-    warnings = attempt and attempt.cleanup.error, progress.get("damage"), progress.get("unusable"), diverged
+    warnings = [attempt and attempt.cleanup.error, progress.get("damage"), progress.get("unusable"), diverged]
+    warnings += attempt.preparation.data_warnings if attempt else []
     parts = reported_goodput(attempt, points, now) if attempt and record.state != "UNKNOWN" else {}
     return {
         "id": record.id,

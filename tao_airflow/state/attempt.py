@@ -22,6 +22,7 @@ from tao_airflow.state.attempt_parts import (
     Preparation,
     SecretFacts,
 )
+from tao_airflow.state.data import Listing, seen_again
 from tao_airflow.state.gpus import GpuUse
 from tao_airflow.state.migrations import FORMAT_1_DEFAULTS, with_retry_rules
 from tao_airflow.state.outcome import Outcome, Wait
@@ -39,6 +40,7 @@ class Role(OpenEnum):
     PATH_PROBE = "path-probe"
     NCCL_PROBE = "nccl-probe"
     STAGING = "staging"
+    DATA_LISTER = "data-lister"
     LOG_READER = "log-reader"
     RESULTS_REMOVER = "results-remover"
     CODE_WRITER = "code-writer"
@@ -387,6 +389,25 @@ class Attempt(JobState, kw_only=True):
         """A helper's time was no wait for GPUs, so queue_timeout counts from `now`."""
         self.job, self.waiting_since = self.job | job_changes, now
         self.preparation = replace(self.preparation, inputs_ready=True)
+
+    def set_input_data(self, found: Listing) -> None:
+        """The first fingerprints stand, since staging on another cluster only looks for the same states."""
+        known = self.preparation
+        inputs = [each for each in known.data if not each.is_path] or found.data
+        data = [*inputs, *(each for each in known.data if each.is_path)]
+        warnings = list(dict.fromkeys((*known.data_warnings, *found.warnings)))
+        self.preparation = replace(known, data=data, input_states=found.input_states, data_warnings=warnings)
+
+    def mark_paths_listed(self, found: Listing, now: float) -> None:
+        known = self.preparation
+        if known.paths_listed:
+            return
+        if before := [each for each in known.data if each.is_path]:
+            found = seen_again(before, found, self.number)
+        data = [*(each for each in known.data if not each.is_path), *found.data]
+        warnings = list(dict.fromkeys((*known.data_warnings, *found.warnings)))
+        self.preparation = replace(known, data=data, data_warnings=warnings, paths_listed=True)
+        self.waiting_since = max(now, self.admission.not_before)
 
     def mark_code_in_results(self, _: None, now: float) -> None:
         self.preparation, self.waiting_since = replace(self.preparation, code_in_results=True), now

@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from tao_airflow.state.data import DataSet
+from tao_airflow.state.data import DataSet, InputState
 
 
 class Preparation(Struct, frozen=True):
@@ -10,6 +10,9 @@ class Preparation(Struct, frozen=True):
 
     inputs_ready: bool = False
     data: list[DataSet] = field(default_factory=list, name="data_sets")
+    input_states: dict[str, InputState] = {}  # By the input's path.
+    paths_listed: bool = False  # For this attempt.
+    data_warnings: list[str] = []
     image_digest: str | None = None
     code_in_results: bool = False  # Code too large for ConfigMaps has been put there.
     nccl_env: dict[str, str] | None = None  # None until the probe has passed.

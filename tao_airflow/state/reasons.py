@@ -71,6 +71,8 @@ class Reason(OpenEnum):
     BAD_CODE = "BadCode"
     BAD_REQUIREMENTS = "BadRequirements"
     BAD_INPUT = "BadInput"
+    MISSING_INPUT = "MissingInput"
+    DATA_CHANGED = "DataChanged"
     FETCH_FAILED = "FetchFailed"
     RESULTS_NOT_WRITABLE = "ResultsNotWritable"
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 from tao_airflow.job.requester import DEFAULT_TEAM
 from tao_airflow.state.attempt import FORMAT_VERSION, ClusterRef, Code, Site, TaskRef
 from tao_airflow.state.attempt_parts import SecretFacts
+from tao_airflow.state.data import Listing
 from tao_airflow.state.outcome import Outcome
 
 Direction = Literal["maximize", "minimize"]
@@ -71,6 +72,7 @@ class Sweep(Struct, kw_only=True):
     code: Code | None = None
     secret: SecretFacts = SecretFacts()  # With it, a process that lacks the job's credentials can submit trials.
     inputs_ready: bool = False
+    input_data: Listing = Listing()  # As its first trial found it.
     origin: TaskRef | None = None  # It ends with that task.
     user: str | None = None
     team: str = DEFAULT_TEAM
@@ -124,9 +126,9 @@ class Sweep(Struct, kw_only=True):
     def forget_secret(self) -> None:
         self.secret = SecretFacts()
 
-    def mark_staged(self, job_changes: dict[str, Any]) -> None:
+    def mark_staged(self, job_changes: dict[str, Any], input_data: Listing) -> None:
         if not self.inputs_ready:
-            self.job, self.inputs_ready = self.job | job_changes, True
+            self.job, self.inputs_ready, self.input_data = self.job | job_changes, True, input_data
 
     def request_stop(self, outcome: Outcome) -> None:
         self.stop = self.stop or outcome

@@ -20,6 +20,7 @@ from tao_airflow.engine.watching import stop_job
 from tao_airflow.errors import DamagedFile, InvalidInput, NeedsCredentials, Refused, StoreUnavailable, TaoError
 from tao_airflow.reporting.mlflow.runs import catch_up, track_briefly
 from tao_airflow.state.attempt import Attempt, Phase
+from tao_airflow.state.data import Listing
 from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.stored_job import resolved_fields
@@ -223,14 +224,18 @@ class TrialRunner:
             return
         if sweep.inputs_ready and not attempt.preparation.inputs_ready and (attempt.is_unplaced or not attempt.sites):
             changes = _staged_fields(resolved_fields(trial_job(sweep, trial)))
-            await ctx.store.update_attempt(attempt.id, Attempt.mark_staged, changes, ctx.now())
+            if changes.get("inputs") == sweep.job.get("inputs"):  # The search may vary them.
+                await ctx.store.update_attempt(attempt.id, Attempt.set_input_data, sweep.input_data)
+                await ctx.store.update_attempt(attempt.id, Attempt.mark_staged, changes, ctx.now())
         if not attempt.secret.is_looked_up and not attempt.sites:
             await ctx.store.update_attempt(attempt.id, Attempt.borrow_secret, sweep.secret)
         await ctx.store.update_attempt(attempt.id, Attempt.request_submit)
 
     async def _after_launch(self, trial: Trial, attempt: Attempt) -> None:
         if attempt.preparation.inputs_ready and not self.sweep.inputs_ready:
-            await self._save(Sweep.mark_staged, _staged_fields(attempt.job))
+            found = attempt.preparation
+            inputs = Listing([each for each in found.data if not each.is_path], input_states=found.input_states)
+            await self._save(Sweep.mark_staged, _staged_fields(attempt.job), inputs)
         self._unsubmitted.discard(trial.number)
         self._changed.set()
 

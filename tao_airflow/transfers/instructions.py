@@ -1,6 +1,7 @@
 """What the transfer scripts in `templates/pod/` are told: where each input comes from and goes, and what to skip."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 from urllib.parse import quote, unquote
 
@@ -10,6 +11,7 @@ from tao_airflow.job.documents.nested import walk
 from tao_airflow.job.documents.pointers import with_value
 from tao_airflow.job.model import TaoJob, fit_for_json
 from tao_airflow.job.values import ARCHIVE_SUFFIXES
+from tao_airflow.state.data import InputState
 
 CONFIG, WORK = "/tao/config", "/tao/work"
 RCLONE = ("sh", f"{CONFIG}/rclone.sh")
@@ -104,24 +106,47 @@ def scratch_inputs(job: TaoJob) -> dict[str, str]:
     return {path: f"inputs/{number}" for number, path in enumerate(job.inputs) if not job.volume_of(path)}
 
 
-def staging_command(job: TaoJob, results_dir: str) -> list[str]:
+def staging_command(
+    job: TaoJob,
+    results_dir: str,
+    seen: Mapping[str, InputState] | None = None,
+    reader: str = "job",
+    ended: list[str] | None = None,
+) -> list[str]:
+    """`seen` has the states to find again. `reader` names the job's holds, and `ended` those that can go."""
+
     def action(path: str) -> str:
         volume = job.volume_of(path)
         return "verify" if not volume else "fill" if volume.mount_path == path else "keep"
 
-    return _command("stage", job, results_dir, [(action(path), path, path) for path in job.inputs])
+    options = [f"--reader={reader}", *([] if ended is None else [f"--ended={' '.join(ended)}"])]
+    return _command([*options, "stage"], job, results_dir, [(action(path), path, path) for path in job.inputs], seen)
 
 
-def fetch_command(job: TaoJob, results_dir: str) -> list[str]:
+def fetch_command(job: TaoJob, results_dir: str, seen: Mapping[str, InputState] | None = None) -> list[str]:
     inputs = [("fetch", path, f"{WORK}/{place}") for path, place in scratch_inputs(job).items()]
-    return _command("fetch", job, results_dir, inputs)
+    return _command(["fetch"], job, results_dir, inputs, seen)
 
 
-def _command(mode: str, job: TaoJob, results_dir: str, inputs: list[tuple[str, str, str]]) -> list[str]:
-    words = ["sh", f"{CONFIG}/fetch.sh", mode, results_dir if in_bucket(results_dir) else ""]
+def _command(
+    mode: list[str],
+    job: TaoJob,
+    results_dir: str,
+    inputs: list[tuple[str, str, str]],
+    seen: Mapping[str, InputState] | None,
+) -> list[str]:
+    states = [(seen or {}).get(path, InputState()) for _, path, _ in inputs]
+    again = " ".join(f"{each.fingerprint}:{each.newest}" if each.fingerprint else "-" for each in states)
+    words = [
+        "sh",
+        f"{CONFIG}/fetch.sh",
+        *([f"--seen={again}"] if seen else []),
+        *mode,
+        results_dir if in_bucket(results_dir) else "",
+    ]
     for action, path, target in inputs:
         # Staging has taken out those that are absent, and the spec names the others.
-        need = "optional" if mode == "stage" and path in job.optional_inputs else "required"
+        need = "optional" if "stage" in mode and not seen and path in job.optional_inputs else "required"
         words += [action, need, *source_of(path, job.inputs[path]), target]
     return words
 

@@ -104,7 +104,9 @@ select_files() {
 
 find_file() {
   printf '%s\n' "$name" >"$listing"
-  request "$files_url" "$name" --head 1 || explain_failure
+  request "$files_url" "$name" --head 1 || { explain_failure; return; }
+  tag=$({ header X-Linked-Etag | grep . || header ETag; } | sed 's|^W/||' | tr -cd '0-9A-Za-z-')
+  length=$({ header X-Linked-Size | grep . || header Content-Range | sed 's|.*/||' | grep . || header Content-Length; } | tr -cd 0-9)
 }
 
 find_commit() {
@@ -113,9 +115,20 @@ find_commit() {
   [ -n "$commit" ] || unreadable_list
 }
 
+# SIZE;OID of each file on a page of Hugging Face's list, whose entries start with their type.
+file_facts() {
+  grep -aoE '"(type|oid|path)" *: *"([^"\\]|\\.)*"|"size" *: *[0-9]+' "$reply" | awk -F '"' '
+    function flush() { if (type == "file") print size ";" oid }
+    NR == 1 && $2 != "type" { exit }
+    $2 == "type" { flush(); type = $4; size = oid = "" }
+    $2 == "oid" && oid == "" { oid = $4 }
+    $2 == "size" && size == "" { size = $3; gsub(/[^0-9]/, "", size) }
+    END { flush() }'
+}
+
 # The list and the files come from one commit, however the branch moves meanwhile.
 find_on_hugging_face() {
-  token=$HF_TOKEN site=${HF_ENDPOINT:-https://huggingface.co} && site=${site%/}
+  tag='' token=$HF_TOKEN site=${HF_ENDPOINT:-https://huggingface.co} && site=${site%/}
   files_url=$site/$base repository=$site/${other%/tree/*}
   if [ "$shape" != folder ]; then
     if find_file; then :; else
@@ -130,7 +143,7 @@ find_on_hugging_face() {
   fi
   find_commit || return
   files_url=${files_url%/*}/$commit tree=$commit/${other##*/} query='recursive=true&expand=false'
-  : >"$listing.all"
+  : >"$listing.all" && : >"$listing.facts"
   while [ -n "$query" ]; do
     if ! request "$repository/tree" "${tree%/}?$query" --http-no-escape; then
       explain_failure
@@ -139,6 +152,7 @@ find_on_hugging_face() {
     fi
     is_enclosed '\[' '\]' || { unreadable_list; return; }
     members 'type|path' <"$reply" | sed -n 'N; /\(^\|\n\)"type" *: *"file"/p' | grep -a '^"path"' | unquote >>"$listing.all"
+    file_facts >>"$listing.facts"
     # Only the query is taken, so the token goes to no other address. A mirror may name the hub itself.
     query=$(header Link | sed -n 's/.*<[^>?]*?\([^>]*\)> *; *rel="\{0,1\}next.*/\1/p')
   done
@@ -166,6 +180,24 @@ find_on_ngc() {
 
 # Returns 0 if the input is there, 1 if it is not, and 2 if that cannot be told.
 find_on_hub() { case $address in hf://*) find_on_hugging_face ;; *) find_on_ngc ;; esac }
+
+# Where a hub names no checksum, a file's stamp is its commit. On NGC it is its version, which cannot be changed.
+# shellcheck disable=SC2016
+fingerprint_hub_files() {
+  case $address in hf://*) stamp=$commit ;; *) stamp=$base tag='' && : >"$listing.facts" ;; esac
+  [ "$shape" = folder ] || [ "$shape" = version ] || { echo "$length;$tag" >"$listing.facts" && cp "$listing" "$listing.all"; }
+  [ "$(grep -c '' "$listing.facts")" = "$(grep -ac '' "$listing.all")" ] || : >"$listing.facts"
+  export hub_folder="$name" hub_facts="$listing.facts"
+  [ -n "$stamp$tag" ] || stamp=unknown-$TAO_RUN_POD # A mirror may name neither, and is then fetched from each time.
+  take_fingerprint '
+    { fact[1] = fact[2] = ""; if ((getline line <ENVIRON["hub_facts"]) > 0) split(line, fact, ";") }
+    index("/" $0, "/" ENVIRON["hub_folder"]) != 1 { next }
+    { files++; size += fact[1]; name = substr($0, length(ENVIRON["hub_folder"]) + 1); path = $0; gsub(/;/, "%3B", path) }
+    { print fact[1] ";" (fact[2] != "" ? fact[2] : stamp "/" path) ";" name }' "$listing.all" -v stamp="$stamp" ||
+    return 2
+  [ "$size" != 0 ] || size=-
+  [ -n "$commit$tag" ] || is_fixed || newest=unknown
+}
 
 missing_files() { while IFS='' read -r file; do [ -f "$1/$file" ] || printf '%s\n' "$file"; done; }
 

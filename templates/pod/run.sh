@@ -247,6 +247,7 @@ tao_mask() { cat; }
 tao_claim_results() { :; }
 tao_release_results() { :; }
 tao_start_life() { :; }
+tao_hold_data() { :; }
 tao_check_host() { :; }
 tao_check_gpus() { :; }
 tao_start_gpus() { :; }
@@ -287,7 +288,7 @@ tao_code=1 tao_earlier_kills=$(tao_oom_kills)
 tao_start_log
 tao_start_life
 if [ -z "$tao_note" ] && tao_claim_results && tao_prepare && tao_check_host && tao_check_gpus && tao_unpack_code &&
-  tao_set_up_launcher && tao_await_ranks && tao_install_requirements && tao_find_resume && [ -z "$tao_stopped" ]; then
+  tao_hold_data && tao_set_up_launcher && tao_await_ranks && tao_install_requirements && tao_find_resume && [ -z "$tao_stopped" ]; then
   tao_name_user
   tao_start_hooks
   tao_start_heartbeat

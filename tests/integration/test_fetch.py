@@ -77,7 +77,7 @@ def test_more_files_than_one_batch_arrive(fetcher, hubs, monkeypatch):
 
 @pytest.mark.parametrize("address", ["hf://datasets/org/set/train/", "hf://datasets/org/set/README.md"])
 def test_staging_names_the_commit_and_files_are_fetched_from_it(fetcher, hubs, address):
-    assert (fetcher.stage(address), fetcher.output) == (0, f"tao: Commit: {COMMIT} {address}\n")
+    assert (fetcher.stage(address), fetcher.output.splitlines()[0]) == (0, f"tao: Commit: {COMMIT} {address}")
     fetcher.fetch(address)
     assert COMMIT in hubs.requests[-1][1]
 

@@ -1,5 +1,6 @@
 """Answers as Hugging Face and NGC do, going by their own clients: huggingface_hub 2.8 and ngcsdk 4.37."""
 
+import hashlib
 import json
 import math
 import re
@@ -77,7 +78,7 @@ class Hubs:
         below = [name for name in files if not path or name.startswith(f"{path}/")]
         folders = {name.rpartition("/")[0] for name in below} - {"", path}
         entries = [{"type": "directory", "size": 0, "path": name} for name in sorted(folders)]
-        entries += [{"type": "file", "lfs": {"size": len(files[name])}, "path": name} for name in below]
+        entries += [_entry(name, files[name].encode()) for name in below]
         start = int(query.get("cursor", 0))
         link = f'<https://hub.invalid/tree?recursive=true&cursor={start + PAGE_SIZE}>; rel="next"'
         headers = {"Link": link} if start + PAGE_SIZE < len(entries) else {}
@@ -97,6 +98,11 @@ class Hubs:
             "paginationInfo": {"totalPages": math.ceil(len(listed) / PAGE_SIZE), "totalResults": len(listed)},
         }
         return 200, {}, _json(reply)
+
+
+def _entry(name, content):
+    stored = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
+    return {"type": "file", "oid": hashlib.sha1(content).hexdigest(), "size": len(content), "lfs": stored, "path": name}
 
 
 def _json(value):

@@ -172,6 +172,13 @@ POD_RULES = (
         applies=lambda pod: pod.note == "IndexUnreachable",
     ),
     PodRule(
+        Reason.DATA_CHANGED,
+        "An input is no longer as the job first saw it, and all its ranks and attempts must read one state.",
+        "Run the job again, or go on with the new data by `rerun --resume`. An input on a volume keeps its state "
+        "for the job, whatever happens in the bucket.",
+        applies=lambda pod: pod.note == "DataChanged" or _failed_fetch(pod, 66),
+    ),
+    PodRule(
         Reason.BAD_INPUT,
         "An input or the results prefix cannot be used.",
         "Correct what the line names, in `inputs` or in the bucket.",

@@ -120,8 +120,9 @@ async def remove_helper(ctx: Context, helper_id: str) -> None:
         await ctx.store.delete_helper(helper)
 
 
-async def output_of(ctx: Context, helper: Attempt) -> list[str]:
-    return [line for stream in helper.archive.streams.values() for line in await tail_of(ctx, helper, stream)]
+async def output_of(ctx: Context, helper: Attempt, more_lines: int = 0) -> list[str]:
+    streams = helper.archive.streams.values()
+    return [line for stream in streams for line in await tail_of(ctx, helper, stream, more_lines)]
 
 
 def describe_state(helper: Attempt) -> str:

@@ -10,6 +10,7 @@ from tao_airflow.context import Context
 from tao_airflow.engine.helper_jobs.idle_pod import IDLE, idle_pod
 from tao_airflow.engine.helper_jobs.jobs import for_transfers
 from tao_airflow.engine.helper_jobs.placement import beside_results, on_gpu_nodes
+from tao_airflow.engine.helper_jobs.readers import ended_readers
 from tao_airflow.engine.helper_jobs.runner import output_of, run_prerequisite
 from tao_airflow.engine.submission import demand_of_attempt
 from tao_airflow.errors import Refused
@@ -18,9 +19,11 @@ from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.client import ApiError
 from tao_airflow.pod.code import path_in_results, travels_in_config_maps
 from tao_airflow.state.attempt import Attempt, Role
+from tao_airflow.state.data import Listing
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.updates import LogFn
+from tao_airflow.transfers.fingerprints import Report, readers_in, reports_in, texts_of
 from tao_airflow.transfers.instructions import CONFIG, WORK, rclone_remote, staged_fields, staging_command
 
 # By the word with which fetch.sh reports each fault.
@@ -30,6 +33,7 @@ _REMEDIES = {
     "BadArchive": "Pack it again with tar, with relative names and links that stay inside it.",
     "ClaimNotWritable": "Make the folder writable for that user, or set securityContext in `pod_overlay`.",
     "ResultsNotWritable": "Create the bucket, or give the job a Connection that may write there.",
+    "DataChanged": "Run the job again, on the data as it is now. Write each version of a data set to a new prefix.",
     "FetchFailed": "Check the address, that pods can reach it, and the job's Connection or `secrets`.",
 }
 _REPORT = re.compile(rf"tao: (Absent|Commit|{'|'.join(_REMEDIES)}): (.*)")
@@ -40,15 +44,16 @@ _RECEIVE = 'draft=$1.$TAO_RUN_POD && mkdir -p "${1%/*}" && head -c "$2" >"$draft
 
 async def stage_inputs(ctx: Context, attempt: Attempt, job: TaoJob, log: LogFn) -> dict[str, Any] | Outcome:
     """The fields of the job that change, or why it must not start."""
-    size = {key: amount for key, amount in {"cpu": "1", "memory": "1Gi"}.items() if getattr(job, key)}
-    stager = for_transfers(job, ctx.settings.transfer_image, staging_command(job, attempt.results_dir), **size)
-    if await _binds_a_claim(ctx, attempt):
-        stager = await on_gpu_nodes(ctx, attempt, stager) or stager
-    helper = await run_prerequisite(ctx, attempt, Role.STAGING, "", lambda _: stager, log)
+    helper, lines = await _run_stager(ctx, attempt, job, log)
+    if (readers := readers_in(lines)) and helper.outcome and helper.outcome.state == "COMPLETE":
+        helper, lines = await _run_stager(ctx, attempt, job, log, await ended_readers(ctx, readers))
     assert helper.outcome
-    reports = [(found[1], found[2]) for line in await output_of(ctx, helper) if (found := _REPORT.fullmatch(line))]
+    reports = [(found[1], found[2]) for line in lines if (found := _REPORT.fullmatch(line))]
     if helper.outcome.state == "COMPLETE":
         absent = {address for word, address in reports if word == "Absent"}
+        if isinstance(listing := _listing(job, attempt.first_id, lines, absent), Outcome):
+            return listing
+        await ctx.store.update_attempt(attempt.id, Attempt.set_input_data, listing)
         pinned = (text.partition(" ") for word, text in reports if word == "Commit")
         return staged_fields(job, absent, {address: commit for commit, _, address in pinned})
     errors = [(word, text) for word, text in reports if word in _REMEDIES]
@@ -56,8 +61,34 @@ async def stage_inputs(ctx: Context, attempt: Attempt, job: TaoJob, log: LogFn) 
         return replace(helper.outcome, message=f"Staging the job's data failed. {helper.outcome.message}")
     remedies = dict.fromkeys(_REMEDIES[word] for word, _ in errors)
     message = " ".join(f"{text.rstrip('.')}." for _, text in errors)
-    lines = helper.outcome.log_lines if errors[0][0] == "FetchFailed" else ()
-    return Outcome("ERROR", Reason(errors[0][0]), message, " ".join(remedies), err_class="ERR_PROGRAM", log_lines=lines)
+    shown = helper.outcome.log_lines if errors[0][0] == "FetchFailed" else ()
+    return Outcome("ERROR", Reason(errors[0][0]), message, " ".join(remedies), err_class="ERR_PROGRAM", log_lines=shown)
+
+
+async def _run_stager(
+    ctx: Context, attempt: Attempt, job: TaoJob, log: LogFn, ended: list[str] | None = None
+) -> tuple[Attempt, list[str]]:
+    """With its output. Until it is told which readers have `ended`, it asks before it changes an input that is held."""
+    size = {key: amount for key, amount in {"cpu": "1", "memory": "1Gi"}.items() if getattr(job, key)}
+    command = staging_command(job, attempt.results_dir, attempt.preparation.input_states, attempt.first_id, ended)
+    stager = for_transfers(job, ctx.settings.transfer_image, command, **size)
+    if await _binds_a_claim(ctx, attempt):
+        stager = await on_gpu_nodes(ctx, attempt, stager) or stager
+    helper = await run_prerequisite(ctx, attempt, Role.STAGING, "" if ended is None else "told", lambda _: stager, log)
+    return helper, await output_of(ctx, helper, more_lines=3 * len(job.inputs))
+
+
+def _listing(job: TaoJob, reader: str, lines: list[str], absent: set[str]) -> Listing | Outcome:
+    reports = reports_in(lines)
+    found = {path: reports.get(number) for number, path in enumerate(job.inputs) if job.inputs[path] not in absent}
+    if lost := [path for path, report in found.items() if report is None and job.volume_of(path)]:
+        message = f"The staging pod's log is incomplete, and does not say which state of {', '.join(lost)} to read."
+        return Outcome("ERROR", Reason.FETCH_FAILED, message, "Submit the job again.", err_class="ERR_INFRA")
+    return Listing(
+        list(dict.fromkeys((report or Report()).data_set(job.inputs[path]) for path, report in found.items())),
+        [text.strip() for text in texts_of("Unchecked", lines)],
+        {path: report.state(reader) for path, report in found.items() if report},
+    )
 
 
 async def _binds_a_claim(ctx: Context, attempt: Attempt) -> bool:

@@ -1,0 +1,309 @@
+# Keeps the input that fetch.sh has at hand on a volume, and up to date. Beside $path lie:
+#   $state.source       its address, or .pending while it is first put in place
+#   $state.fingerprint  with the number of files and their size; absent while the files are being changed
+#   $state.listing      the source's entries that the copy is known to hold
+#   $state.files        the names of the files that were fetched; no other file is ever deleted
+#   $state.readers/ID   a job's hold: `path`, or the fingerprint of the copy that it reads
+#   $state.copies/FINGERPRINT/data, with its own .fingerprint, .listing and .files
+# $path changes only while no job has a hold. Until then a newer state is one of .copies, which its job mounts at $path.
+
+many_readers=50
+
+is_occupied() {
+  [ -d "$path" ] || { [ -e "$path" ]; return; }
+  # shellcheck disable=SC2010 # Only the start of a name is looked at.
+  ls -A "$path" | grep -qv '^\.tao-\|^lost+found$'
+}
+is_kept() { [ "$(cat "$state.source" 2>/dev/null)" = "$address" ] && is_occupied; }
+is_unlisted() { [ ! -e "$state.listing" ]; } # As earlier releases left it.
+
+# The lock is a folder that holds its owner's draft, so an owner that is taken for dead loses both.
+lock() {
+  said='' mine=$state.lock-$TAO_RUN_POD held=$state.lock/$TAO_RUN_POD
+  mkdir -p "$mine/$TAO_RUN_POD" || return
+  until touch "$mine/$TAO_RUN_POD/alive" && mv -T "$mine" "$state.lock" 2>/dev/null; do
+    if [ ! -e "$state.lock" ]; then
+      mv -T "$mine" "$state.lock" && break
+      [ -e "$state.lock" ] || return
+    fi
+    # Both times come from the volume's clock.
+    now=$(stat -c %Y "$mine/$TAO_RUN_POD/alive") || return
+    seen=$(stat -c %Y "$state.lock"/*/alive 2>/dev/null | head -n 1)
+    if [ $((now - ${seen:-0})) -gt 120 ] && [ -e "$state.lock" ]; then
+      [ -n "$seen" ] || { sleep 2 && ls "$state.lock"/*/alive >/dev/null 2>&1 && continue; }
+      printf 'tao: clearing up after an earlier attempt to fill %s\n' "$path"
+      mv -T "$state.lock" "$mine.dead" && rm -rf "$mine.dead"
+    elif [ -z "$said" ]; then
+      said=1 && printf 'tao: waiting for another job to fill %s\n' "$path"
+    fi
+    sleep 1
+  done
+  while sleep 10 && [ -e "$held/alive" ]; do touch -c "$held/alive"; done >/dev/null 2>&1 &
+  heartbeat=$!
+}
+
+unlock() {
+  [ -n "$held" ] || return 0
+  kill "$heartbeat" 2>/dev/null
+  [ ! -e "$held/alive" ] || mv -T "$state.lock" "$mine"
+  rm -rf "$mine"
+  held=''
+}
+trap 'unlock; exit 143' TERM
+
+is_owner() { [ -e "$held/alive" ]; }
+
+write() { cat >"$held/written" && mv -f "$held/written" "$1"; }
+names() { cut -d ';' -f 3- "$@" | sort; }
+local_names() { unfiltered lsf -R --links --files-only "$1" >"$scratch/here" && sort "$scratch/here"; }
+
+# describe PREFIX: says that the copy holds $entries, in the files that $scratch/files names.
+describe() {
+  write "$1.files" <"$scratch/files" && write "$1.listing" <"$entries" &&
+    echo "$fingerprint $files $size" | write "$1.fingerprint"
+}
+has_state() { read -r has _ 2>/dev/null <"$1.fingerprint" && [ "$has" = "$fingerprint" ]; }
+
+hold() {
+  copy=$1
+  (umask 0 && mkdir -p "$state.readers" && echo "$copy" >"$state.readers/$reader") 2>/dev/null
+}
+# shellcheck disable=SC2010,SC2012 # Ids and fingerprints are plain names.
+other_readers() { ls -tr "$state.readers" 2>/dev/null | grep -vxF "$reader"; }
+# shellcheck disable=SC2012
+newest_copy() { ls -t "$state.copies" 2>/dev/null | head -n 1; }
+find_latest() {
+  latest=$state.copies/$(newest_copy)/data && latest_data=$latest
+  [ -n "$(newest_copy)" ] || latest=$state latest_data=$path
+}
+
+# A reader first holds and then looks at the fingerprint, and a writer does the reverse. So one sees the other.
+take_path() {
+  rm -f "$held/fingerprint"
+  [ -z "$(other_readers)" ] || return
+  [ ! -e "$state.fingerprint" ] || mv "$state.fingerprint" "$held/fingerprint" || return
+  [ -n "$(other_readers)" ] || return 0
+  [ ! -e "$held/fingerprint" ] || mv "$held/fingerprint" "$state.fingerprint"
+  return 1
+}
+
+# The marker says `pending` until the data is all in place, and then becomes `source`.
+commit() {
+  rm -f "$state.source" && printf '%s\n' "$address" >"$state.pending" || return
+  # Whoever held what was here before must not take this for it.
+  grep -lsx path "$state.readers"/* | while IFS='' read -r hold; do rm -f "$hold"; done
+  if [ "$action" = fill ]; then
+    for entry in "$held"/data/* "$held"/data/.[!.]* "$held"/data/..?*; do
+      [ -e "$entry" ] || [ -L "$entry" ] || continue
+      [ -e "$path/${entry##*/}" ] || mv "$entry" "$path/" || return
+    done
+  else
+    rmdir "$path" 2>/dev/null
+    [ -e "$path" ] || mv -T "$held/data" "$path" || return
+  fi
+  describe "$state" && mv "$state.pending" "$state.source"
+}
+
+# compare PREFIX LISTING: leaves the names of the files that a copy can keep in $scratch/same, and the others in /new.
+compare() {
+  lines also "$2" "$1.listing" >"$scratch/common" && names "$scratch/common" >"$scratch/same" &&
+    lines only "$2" "$1.listing" | names >"$scratch/new"
+}
+
+# remove_files FOLDER NAMES: with the folders that they leave empty.
+remove_files() {
+  [ -s "$2" ] || return 0
+  unfiltered delete --links --files-from-raw "$2" "$1" || return
+  sed -n 's|/[^/]*$||p' "$2" | sort -ru | tr '\n' '\0' | (cd "$1" && xargs -0 rmdir -p --) 2>/dev/null
+  return 0
+}
+
+# Files are replaced and never written to, since other copies have hard links to them.
+move_files() {
+  unfiltered move --links --ignore-times --create-empty-src-dirs --no-update-dir-modtime "$@"
+}
+
+# update_path FROM LISTING FILES: moves what is new from FROM to $path. What is on record is true after every step.
+update_path() {
+  compare "$state" "$2" && lines only "$state.files" "$scratch/same" >"$scratch/stale" &&
+    sort -u "$state.files" "$3" | write "$state.files" && write "$state.listing" <"$scratch/common" || return
+  if [ ! -d "$1" ]; then
+    mv -fT "$1" "$path"
+  elif [ -s "$scratch/same" ]; then
+    remove_files "$path" "$scratch/stale" && { [ ! -s "$scratch/new" ] || move_files --files-from-raw "$scratch/new" "$1" "$path"; }
+  else
+    remove_files "$path" "$scratch/stale" && move_files "$1" "$path"
+  fi && write "$state.files" <"$3" && write "$state.listing" <"$2"
+}
+
+# link_files FROM TO: gives TO the files in $scratch/same, as copies where the volume has no hard links.
+link_files() {
+  mkdir "$2" || return
+  for entry in "$1"/* "$1"/.[!.]* "$1"/..?*; do
+    case ${entry##*/} in .tao-* | lost+found) continue ;; esac
+    [ ! -e "$entry" ] || printf '%s\0' "$entry"
+  done >"$scratch/top"
+  # shellcheck disable=SC2016
+  xargs -0 sh -c 'cp -al "$@" "$0" 2>/dev/null || { for each; do rm -rf "$0/${each##*/}"; done; cp -a "$@" "$0"; }' "$2" <"$scratch/top" &&
+    local_names "$2" >"$scratch/linked" && lines only "$scratch/linked" "$scratch/same" >"$scratch/stale" &&
+    remove_files "$2" "$scratch/stale"
+}
+
+# add_copy FROM: makes one of .copies out of the draft and what FROM can give.
+add_copy() {
+  mkdir "$held/copy" || return
+  if [ -s "$scratch/same" ]; then
+    link_files "$1" "$held/copy/data" && move_files "$held/data" "$held/copy/data"
+  else
+    mv "$held/data" "$held/copy/data"
+  fi && describe "$held/copy/data" && mkdir -p "$state.copies" && mv -T "$held/copy" "$state.copies/$fingerprint"
+}
+
+# Earlier releases kept no listing, but gave a bucket's files their times there, and their jobs take no hold.
+list_earlier_fetch() {
+  : >"$scratch/files" && : >"$scratch/common" && : >"$scratch/here"
+  if [ -d "$path" ]; then
+    unfiltered lsf -R --links --files-only --format stp --time-format unix "$path" >"$scratch/here" || return
+    awk -F ';' -v fetched="$(stat -c %Y "$state.source")" '$2 <= fetched' "$scratch/here" | names |
+      grep -av '^\(\.tao-\|lost+found/\)' >"$scratch/files"
+  fi
+  if is_fixed; then
+    cp "$entries" "$scratch/common"
+  elif [ "$shape" = folder ] && [ -s "$objects" ] && [ -s "$scratch/here" ]; then
+    awk -F ';' 'NR == FNR { here[$0]; next } { name = substr($0, length($1 $2 $3) + 4) }
+      ($1 ";" substr($2, 1, length($2) - 9) ";" name) in here { print $1 ";" ($3 == "" ? $2 : $3) ";" name }' \
+      "$scratch/here" "$objects" | sort >"$scratch/common"
+  fi
+  (reader=earlier-release && hold path) && write "$state.files" <"$scratch/files" && write "$state.listing" <"$scratch/common"
+}
+
+# Whether $path needs no change, though it has no fingerprint that says so.
+is_up_to_date() {
+  [ -n "$is_listed" ] && [ ! -e "$state.fingerprint" ] && cmp -s "$entries" "$state.listing" || return
+  [ "$shape" = folder ] && ! is_fixed || return 0
+  names "$entries" >"$scratch/new" && [ -z "$(lines only "$state.files" "$scratch/new" | head -n 1)" ] &&
+    write "$state.files" <"$scratch/new"
+}
+
+# Pods cannot tell which jobs have ended. So staging names them, with the age of each hold, and is run again.
+must_ask() {
+  [ -z "$answered" ] && [ -n "$(other_readers)" ] && touch "$held/alive" && now=$(stat -c %Y "$held/alive") || return
+  other_readers | head -n 200 | while read -r holder; do
+    printf ' %s=%s' "$holder" $((now - $(stat -c %Y "$state.readers/$holder" || echo "$now")))
+  done | { printf 'tao: Readers:' && cat && echo; } >>"$reports"
+}
+
+# The newest copy saves fetching its files again.
+move_copy_to_path() {
+  newer=$(newest_copy) && [ -n "$newer" ] && ! has_state "$state" && take_path || return 0
+  mv -T "$state.copies/$newer" "$held/newer" &&
+    update_path "$held/newer/data" "$held/newer/data.listing" "$held/newer/data.files" &&
+    mv "$held/newer/data.fingerprint" "$state.fingerprint" && remove_unread_copies
+}
+
+remove_unread_copies() {
+  for old in "$state.copies"/*; do
+    [ ! -e "$old" ] || grep -qsx "${old##*/}" "$state.readers"/* || mv -T "$old" "$held/old-${old##*/}"
+  done
+  rmdir "$state.copies" 2>/dev/null
+  return 0
+}
+
+# bring_new PREFIX: fetches what that copy lacks as the draft, and names all the files of the new state.
+bring_new() {
+  compare "$1" "$entries" && bring "$held" || { ! is_owner || fault "$problem" "$address $why"; return 1; }
+  if [ "$shape" = archive ]; then
+    local_names "$held/data"
+  else
+    [ ! -d "$held/data" ] || names "$entries"
+  fi >"$scratch/files"
+}
+
+list_again() { find_input && is_as_first_seen && is_listed=1 said=''; }
+
+refresh() {
+  [ -n "$fingerprint" ] || list_again || return
+  ! is_unlisted || list_earlier_fetch || return
+  ! is_up_to_date || echo "$fingerprint $files $size" | write "$state.fingerprint" || return
+  for holder in $ended; do rm -f "$state.readers/$holder"; done
+  if ! has_state "$state" || [ -e "$state.copies" ] || is_crowded; then ! must_ask || return 0; fi
+  move_copy_to_path || return
+  if has_state "$state"; then
+    hold path
+  elif has_state "$state.copies/$fingerprint/data"; then
+    hold "$fingerprint"
+  elif [ -z "$is_listed" ] || [ -n "$said" ]; then
+    # What was listed before a wait for the lock may be older than what the volume has by now.
+    list_again && refresh
+  else
+    find_latest && bring_new "$latest" || return
+    if [ "$latest" = "$state" ] && take_path; then
+      update_path "$held/data" "$entries" "$scratch/files" && describe "$state" && hold path
+    else
+      add_copy "$latest_data" && hold "$fingerprint"
+    fi
+  fi && remove_unread_copies
+}
+is_crowded() { [ "$(other_readers | grep -c .)" -gt "$many_readers" ]; }
+
+fill() {
+  if is_occupied && [ "$(cat "$state.pending" 2>/dev/null)" != "$address" ]; then
+    earlier=$(cat "$state.source" "$state.pending" 2>/dev/null)
+    fault InputConflict "$path holds ${earlier:-files that no job fetched}, and not $address"
+  else
+    list_again && : >"$scratch/none.listing" && bring_new "$scratch/none" && commit && hold path
+  fi
+}
+
+use_unchecked() {
+  fingerprint='' files='' size='' newest=''
+  printf 'tao: Unchecked: %s %s, so the job reads what was fetched to %s earlier.\n' "$address" "$1" "$path" >>"$reports"
+  is_unlisted || read -r fingerprint files size <"$latest.fingerprint"
+}
+
+# Finds out which state the job is to read. Returns 1 after a fault, and 2 if that is all there is to do.
+choose_state() {
+  if [ -n "$first_seen" ]; then
+    fingerprint=$first_seen files='' size='' newest=''
+    ! has_state "$state" && ! has_state "$state.copies/$fingerprint/data" || return 0
+  elif is_fixed && read -r fingerprint files size 2>/dev/null <"$state.fingerprint"; then
+    return 0
+  fi
+  may_exist=''
+  look
+  case $?:$need$may_exist:$first_seen in
+  0:*) is_listed=1 && is_as_first_seen; return ;;
+  1:optional:) printf 'tao: Absent: %s\n' "$address" >>"$reports" && return 2 ;;
+  1:*:)
+    find_latest
+    is_unlisted || [ -e "$latest.fingerprint" ] || fault MissingInput "$address $why" || return
+    ;;
+  *) is_unlisted || fault FetchFailed "$address $why" || return ;;
+  esac
+  use_unchecked "$why"
+}
+
+keep() {
+  copy='' is_listed=''
+  if is_kept; then
+    choose_state || { [ $? = 2 ]; return; }
+    [ -n "$fingerprint" ] || { report_data "$number" >>"$reports"; return; }
+    [ -e "$state.copies" ] || is_crowded || ! has_state "$state" || { hold path && has_state "$state"; } || copy=''
+  fi
+  until [ -n "$copy" ]; do
+    if ! lock; then
+      is_kept && is_unlisted || fault ClaimNotWritable "${state%/*} cannot be written by user $(id -u)" || return
+      use_unchecked "cannot be compared, since user $(id -u) cannot write to ${state%/*}" && report_data "$number" >>"$reports"
+      return
+    fi
+    if ! { if is_kept; then refresh; else fill; fi; }; then
+      copy=''
+      [ "$status" != 0 ] || is_absent || ! is_owner || fault ClaimNotWritable "$path cannot be written by user $(id -u)"
+    fi
+    is_owner || { copy='' status=0 && unlock && continue; }
+    unlock
+    [ -n "$copy" ] || return "$status"
+  done
+  printf 'tao: %s holds %s\n' "$path" "$address"
+  report_data "$number" "$copy" >>"$reports"
+}
