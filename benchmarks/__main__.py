@@ -24,6 +24,7 @@ CASES = (
     "sharing",
     "teams",
     "shipping",
+    "data",
     "big_log",
     "recovery",
     "trainers",

@@ -97,9 +97,9 @@ def stacks(job_id: str, exact: bool) -> None:
 @click.argument("second", metavar="B")
 @json_option
 def diff(first: str, second: str) -> None:
-    """Show what differs between two jobs, in their keys, spec, code and metrics."""
+    """Show what differs between two jobs, in their keys, spec, image, data, code and metrics."""
     found = with_store(lambda store: store.query(differences, first, second, time.time()))
-    prefixes = {"job": "", "spec": "spec.", "metrics": "metrics."}
+    prefixes = {"job": "", "spec": "spec.", "data": "data ", "metrics": "metrics."}
     rows = [
         [prefix + key, *map(_shown, pair)] for part, prefix in prefixes.items() for key, pair in found[part].items()
     ]

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from tao_airflow.errors import InvalidInput, MissingConnection, TaoError
 from tao_airflow.state.attempt import Code
+from tao_airflow.state.data import DataSet
 from tao_airflow.state.gpus import Finding
 from tao_airflow.state.updates import LogFn, StatusUpdate
 from tao_airflow.training.goodput import describe_goodput
@@ -144,6 +145,7 @@ def status_rows(status: dict[str, Any]) -> list[list[str]]:
         "gpus": gpus and f"{percent(gpus['utilization'])} used, {percent(gpus['memory'])} of memory at most",
         "tags": describe_tags(status["tags"]),
         "code": status["code"] and str(Code(**status["code"])),
+        "data": None,
         "attempt": status["attempt"] if status["retry_of"] else None,
         "attempt_gpu_hours": status["attempt_gpu_hours"] if status["retry_of"] else None,
         "attempt_cost": status["attempt_cost"] if status["retry_of"] else None,
@@ -154,6 +156,7 @@ def status_rows(status: dict[str, Any]) -> list[list[str]]:
         for name, value in (status | derived).items()
         if name not in hidden and value not in (None, "")
     ]
+    rows += [["data", f"{each['source']}: {DataSet(**each)}"] for each in status["data"]]
     rows += [["passed over", f"{name}: {why}"] for name, why in status["passed_over"].items() if status["cluster"]]
     rows += [["finding", str(Finding(**each))] for each in (gpus["findings"] if gpus else ())]
     return (

@@ -92,6 +92,14 @@ class TaoTask(BaseOperator):
             steps.signalled()
         return steps.run(lambda: self._run(steps), event)
 
+    def get_openlineage_facets_on_complete(self, task_instance: object) -> Any:
+        """Airflow's OpenLineage provider calls this, also for a task that has failed."""
+        if not self._execution or not self._execution.ended:
+            return None
+        from tao_airflow.operators.steps.lineage import lineage_of  # noqa: PLC0415
+
+        return lineage_of(self, self._execution.ended)
+
     def on_kill(self) -> None:
         self._signalled = True  # The signal may come before there is an execution to tell.
         if self._execution:

@@ -28,17 +28,25 @@ _Files = dict[str, tuple[int, bytes]]
 
 
 def differences(store: Store, first_id: str, second_id: str, now: float) -> dict[str, Any]:
-    """Blocks on the store. `job`, `spec` and `metrics` have both values of each key, and `code` a diff of each file."""
+    """Blocks on the store. `code` has a diff of each file, and the other parts both values of each key."""
     attempts = [store.latest_attempt(job_id) for job_id in (first_id, second_id)]
     jobs = [job_of(attempt) for attempt in attempts]
     has_same_code = attempts[0].code == attempts[1].code
+    digests = [{"image_digest": attempt.preparation.image_digest} for attempt in attempts]
+    has_digests = all(attempt.preparation.image_digest for attempt in attempts)
     return {
         "ids": [attempt.id for attempt in attempts],
-        "job": _pairs(*(_leaves(_fields(job)) for job in jobs)),
+        "job": _pairs(*(_leaves(_fields(job)) for job in jobs)) | (_pairs(*digests) if has_digests else {}),
+        "data": _pairs(*map(_fingerprints, attempts)),
         "spec": _pairs(*(_leaves(job.spec or {}) for job in jobs)),
         "code": _file_diffs(*(_files(store, attempt, with_code=not has_same_code) for attempt in attempts)),
         "metrics": _pairs(*(job_status(store, attempt.id, now)["metrics"] for attempt in attempts)),
     }
+
+
+def _fingerprints(attempt: Attempt) -> dict[str, str]:
+    """Data without one is never taken for the same as another job's."""
+    return {each.source: each.fingerprint or f"unknown in {attempt.id}" for each in attempt.preparation.data}
 
 
 def _fields(job: TaoJob) -> dict[str, Any]:

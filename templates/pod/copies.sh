@@ -132,7 +132,7 @@ update_path() {
   elif [ -s "$scratch/same" ]; then
     remove_files "$path" "$scratch/stale" && { [ ! -s "$scratch/new" ] || move_files --files-from-raw "$scratch/new" "$1" "$path"; }
   else
-    remove_files "$path" "$scratch/stale" && move_files "$1" "$path"
+    remove_files "$path" "$scratch/stale" && move_files --exclude '/.tao-*/**' "$1" "$path"
   fi && write "$state.files" <"$3" && write "$state.listing" <"$2"
 }
 

@@ -22,7 +22,7 @@ from tao_airflow.context import Context, open_context
 from tao_airflow.errors import PermanentError, Refused, RetryableError, TaoError, Unavailable
 from tao_airflow.job.requester import Requester
 from tao_airflow.operators.steps.hand_off import stop_in_subprocess, wait_for_trigger_start
-from tao_airflow.state.attempt import TaskRef
+from tao_airflow.state.attempt import Attempt, TaskRef
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import Outcome
@@ -55,6 +55,7 @@ class Execution:
         self.task, self.policy, self.context = task, policy, context
         self.resumed, self.began = began is not None, began or time.time()
         self.job_id = ""  # Set once the task has a job, which a stop then takes along if the task owns it.
+        self.ended: Attempt | None = None  # The attempt whose end the task has handed on.
         self.linked_id = ""  # The job to which a subclass's link leads.
         self.finding_job = asyncio.Lock()  # Held while job_id is looked up or opened. A stop waits for that.
         self.deadline = None if policy.timeout is None else self.began + policy.timeout

@@ -21,6 +21,7 @@ from tao_airflow.training.goodput import describe_goodput
 async def hand_on(run: Execution, attempt: Attempt, advice: str = "") -> str:
     """Fails the task, with `advice`, unless the job is complete."""
     record, points = await run.ctx.store.record(attempt.id), await run.ctx.store.progress(attempt.id)
+    run.ended = attempt
     status = summarise(record, attempt, points, run.ctx.now())
     products = {key: status[key] for key in ("results_dir", "metrics", "checkpoint", "gpu_hours")}
     await run.push(**products, goodput=status["goodput"], status=status)

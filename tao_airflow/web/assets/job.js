@@ -98,6 +98,11 @@ function NoLogs({ job, ours }) {
     : html`<${Empty} title="Submitted by another tool">Only its record is here. Its platform is ${job.platform}.<//>`;
 }
 
+function describeData({ source, fingerprint, files, size }) {
+  const counts = [files != null && `${files.toLocaleString()} ${files === 1 ? "file" : "files"}`, size != null && `${size.toLocaleString()} bytes`];
+  return `${source}: ${[fingerprint ?? "no fingerprint", ...counts.filter(Boolean)].join(", ")}`;
+}
+
 function Details({ job }) {
   const terms = {
     Name: job.name,
@@ -111,6 +116,8 @@ function Details({ job }) {
     "On the volume": /^(pvc|nfs):/.test(job.results_location) && job.results_location,
     Checkpoint: job.checkpoint,
     Image: job.image,
+    "Image digest": job.image_digest,
+    Data: job.data.length > 0 && job.data.map((set) => html`<div>${describeData(set)}</div>`),
     Command: Array.isArray(job.command) ? JSON.stringify(job.command) : job.command,
     "Kubernetes Job": job.backend_ref,
     Nodes: job.pods.filter((pod) => pod.node).map((pod) => `rank ${pod.rank} on ${pod.node}`).join(", "),
