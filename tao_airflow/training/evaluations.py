@@ -16,7 +16,7 @@ from tao_airflow.job.command import find_tao_call
 from tao_airflow.job.documents.nested import Location, to_plain, walk
 from tao_airflow.job.documents.pointers import get_at, steps, with_value
 from tao_airflow.job.model import TaoJob
-from tao_airflow.job.values import is_within
+from tao_airflow.job.values import NOT_PLAIN_IN_SHELL, is_within
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.data import DataSet
 from tao_airflow.state.stored_job import job_of
@@ -25,7 +25,6 @@ from tao_airflow.training.tao.pipeline.order import TRAINING_STAGES
 _SCRIPTS = ("command", "pre_commands", "post_commands")
 _MAY_NAME_MODEL = (*_SCRIPTS, "spec", "env_vars", "inputs", "data")
 _METHOD = (*_MAY_NAME_MODEL, "image", "requirements", "log_metrics")
-_NEEDS_NO_QUOTES = re.compile(r"[\w@%+=:,./-]+")
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,14 @@ class Model:
     paths: Mapping[str, str]  # Its `checkpoint`, `source` and `results`, as pods name them. Any may be missing.
     overrides: Mapping[str, Any]  # What a sweep varied.
     job: TaoJob | None = None  # Whose settings it loads with, if that is still known.
+
+    def includes(self, data: str) -> bool:
+        """A path under `data` within its results, such as a test split, is no part of it."""
+        path = data.rstrip("/")
+        return any(
+            path == own if role == "results" and not in_bucket(own) else is_within(path, own)
+            for role, own in self.paths.items()
+        )
 
     @property
     def varied(self) -> dict[Location, Any]:
@@ -59,8 +66,7 @@ def trains(job: TaoJob) -> bool:
 
 def data_of(attempt: Attempt, model: Model) -> list[DataSet]:
     """Without the model, which may be one of its inputs."""
-    data = attempt.preparation.data
-    own = [each for each in data if not any(is_within(each.source.rstrip("/"), at) for at in model.paths.values())]
+    own = [each for each in attempt.preparation.data if not model.includes(each.source)]
     return sorted(own, key=lambda each: each.source)
 
 
@@ -88,7 +94,12 @@ def changes_for(job: TaoJob, own: Model, other: Model) -> dict[str, Any]:
     """The fields with which a job that evaluates `own` evaluates `other`. Raises Refused with a clause."""
     roles = {path: role for role, path in reversed(list(own.paths.items()))}
 
+    kept = [path for path in job.data if is_within(path, own.paths["results"]) and not own.includes(path)]
+    roles |= dict.fromkeys(kept, "data")
+
     def others(path: str) -> str:
+        if path in kept:
+            return path
         if not (theirs := other.paths.get(role := roles[path])):
             raise Refused(f"the evaluation reads {path}, and the holder's {role} is not known")
         if theirs == path or is_within(theirs, own.paths["results"]):
@@ -99,7 +110,7 @@ def changes_for(job: TaoJob, own: Model, other: Model) -> dict[str, Any]:
         return theirs
 
     def in_script(path: str) -> str:
-        if not _NEEDS_NO_QUOTES.fullmatch(theirs := others(path)):
+        if NOT_PLAIN_IN_SHELL.search(theirs := others(path)):
             raise Refused(f"{theirs!r} cannot be put in a command. Give the evaluation its model in env_vars")
         return theirs
 
@@ -123,7 +134,7 @@ def _settings_of(job: TaoJob, model: Model) -> list[Location]:
 
 
 def _fields(job: TaoJob, names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: to_plain(value) for name in names if (value := getattr(job, name, None))}
+    return {name: to_plain(value) for name in names if (value := getattr(job, name))}
 
 
 def _replaced(value: Any, paths: Mapping[str, str], new: Callable[[str], str], *, keys_too: bool = False) -> Any:

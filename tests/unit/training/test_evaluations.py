@@ -50,6 +50,8 @@ def test_the_holder_is_evaluated_with_its_own_files_and_settings():
         "spec": old.job.spec,
         "env_vars": variables | {"LABELS": "--labels=/data/r/old/labels.txt"},
     }
+    split = parse_job(PLACE | {"command": "test /data/r/new /data/r/new/test/x", "data": ["/data/r/new/test"]})
+    assert changes_for(split, new, old) == {"command": "test /data/r/old /data/r/new/test/x"}
     new, old = model("s3://bucket/new"), model("s3://bucket/old", "b.pth")
     assert changes_for(evaluation(new), new, old) == {"inputs": {"/fetched/a.pth": "s3://bucket/old/b.pth"}}
 
