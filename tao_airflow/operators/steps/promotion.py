@@ -17,7 +17,7 @@ from tao_airflow.state.attempt import Attempt
 class PromotionSteps(JobSteps):
     async def promote(self, candidate: Candidate) -> dict[str, Any]:
         run = self._run
-        began = run.context["dag_run"].start_date
+        since = began.timestamp() if (began := run.context["dag_run"].start_date) else None
         async with connect(candidate.goal.conn_id, for_registry=True) as mlflow:
             while True:
                 if job_id := await self.find_own():
@@ -26,7 +26,7 @@ class PromotionSteps(JobSteps):
                     await let_go_of_own(run)
                 await run.push(job_id=candidate.training.id)
                 version = await register(run.ctx, mlflow, candidate, run.log)
-                found = await contest(run.ctx, mlflow, candidate, version, run.log, since=began and began.timestamp())
+                found = await contest(run.ctx, mlflow, candidate, version, run.log, since=since)
                 if not isinstance(found, Version):
                     return found
                 await self._open_rematch(candidate, found)

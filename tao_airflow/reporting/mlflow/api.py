@@ -64,7 +64,7 @@ class Mlflow:
         own = URL(self.url)
         headers = dict(self._headers) if (url.scheme, url.host) == (own.scheme, own.host) else {}
         headers |= {"content-length": str(size), "content-type": "application/octet-stream"}
-        options = {
+        options: Json = {
             "headers": headers,
             "allow_redirects": False,
             "timeout": aiohttp.ClientTimeout(connect=_REQUEST_SECONDS),
@@ -79,7 +79,7 @@ class Mlflow:
 
     async def _call(self, method: str, path: str, **content: Any) -> Json:
         # aiohttp would take any header but this one along to another host.
-        options = {"headers": self._headers, "allow_redirects": self._headers.keys() <= {"authorization"}}
+        options: Json = {"headers": self._headers, "allow_redirects": self._headers.keys() <= {"authorization"}}
         return await self._request(method, URL(f"{self.url}/api/2.0/mlflow/{path}"), path, **options, **content)
 
     async def _request(self, method: str, url: URL, path: str, *, tolerate: str = "", **content: Any) -> Json:
