@@ -58,6 +58,9 @@ class JobStatus(TypedDict):
     attempt: int | None
     retry_of: str | None
     parent_job: str | None
+    resumed_from: str | None
+    cached_from: str | None
+    cache_miss: str | None
     task: dict[str, Any] | None
     watched_by: str | None
     num_nodes: int | None

@@ -52,6 +52,9 @@ async def check_archive(ctx: Context, attempt: Attempt, drained: set[str]) -> Ar
 async def finalize(ctx: Context, attempt: Attempt, archive: ArchiveState, log: LogFn = no_log) -> Attempt:
     assert attempt.outcome
     await _save_last_lines(ctx, attempt)
+    if attempt.cached_from:
+        points = await ctx.store.progress(attempt.cached_from)
+        await ctx.store.update_progress(attempt.id, lambda own: own or points)
     outcome = await _diagnosed(ctx, attempt, archive.streams, log) if attempt.outcome.provisional else attempt.outcome
     history = await ctx.store.progress(attempt.id) if attempt.role == Role.JOB else []
     ended_at = await _end_of(ctx, attempt, history)

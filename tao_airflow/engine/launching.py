@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from tao_airflow.context import Context
 from tao_airflow.engine import admitting
 from tao_airflow.engine.admitting import Passage
+from tao_airflow.engine.cache.deciding import consult_cache, is_undecided
 from tao_airflow.engine.clusters import choosing
 from tao_airflow.engine.helper_jobs.nccl_probe import probe_nccl
 from tao_airflow.engine.helper_jobs.staging import needs_writing, stage_inputs, write_code
@@ -31,7 +32,8 @@ async def ensure_secret(ctx: Context, job_id: str) -> Attempt:
 
 
 def is_unstaged(attempt: Attempt) -> bool:
-    return (_lacks_inputs(attempt) or needs_writing(attempt)) and not attempt.outcome and not attempt.job_uid
+    has_work = _lacks_inputs(attempt) or is_undecided(attempt) or needs_writing(attempt)
+    return has_work and not attempt.outcome and not attempt.job_uid
 
 
 def _lacks_inputs(attempt: Attempt) -> bool:
@@ -65,6 +67,8 @@ async def stage(ctx: Context, attempt: Attempt, log: LogFn) -> Attempt:
         if is_unstaged(attempt) and _lacks_inputs(attempt):
             result = await stage_inputs(ctx, attempt, job_of(attempt), log)
             attempt = await _save_result(ctx, attempt, result, Attempt.mark_staged)
+        if is_unstaged(attempt) and is_undecided(attempt):
+            attempt = await consult_cache(ctx, attempt, log)
         if is_unstaged(attempt):
             attempt = await _save_result(
                 ctx, attempt, await write_code(ctx, attempt, log), Attempt.mark_code_in_results

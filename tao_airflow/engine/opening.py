@@ -11,6 +11,7 @@ from tao_airflow.context import Context
 from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.pulse import why_down
 from tao_airflow.engine.records import mark_for_notice, new_record, record_transition
+from tao_airflow.engine.shared_folders import after_earlier_jobs, remember_folder
 from tao_airflow.errors import Refused, WrongCluster
 from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.client import ApiError
@@ -75,12 +76,16 @@ async def open_attempt(
     if plan.code and plan.archive:
         await ctx.store.call(ctx.store.blocking.code.put, plan.code, plan.archive)
 
+    placed = await after_earlier_jobs(ctx, replace(plan.first_attempt(key), origin=origin))
+    lineage = {name: getattr(placed, name) for name in ("resumes", "resumed_from", "repeats_a_trainer", "earlier")}
+
     def draft(collisions: int) -> Attempt:
-        attempt = plan.first_attempt(key, collisions, requested_at or ctx.now())
+        attempt = replace(plan.first_attempt(key, collisions, requested_at or ctx.now()), **lineage)
         attempt.secret = SecretFacts(was_checked=after_preflight)
         return replace(attempt, origin=origin, owner=owner, cluster_fingerprint=fingerprint, opened_at=ctx.now())
 
     attempt = await reserve_id(ctx, draft)
+    await remember_folder(ctx, attempt)
     if attempt.code:
         await ctx.store.call(ctx.store.blocking.code.add_user, attempt.code, attempt.id)
     if plan.code and plan.archive:  # The janitor may have taken it for unused meanwhile.

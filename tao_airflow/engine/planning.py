@@ -55,6 +55,7 @@ class Plan:
     namespace: str
     code: Code | None = None  # An earlier job's, in place of what the paths in the job hold now.
     resumes: str = ""
+    resumed_from: str = ""
     diverged_checkpoints: tuple[str, ...] = ()
     archive: bytes = field(default=b"", repr=False)  # Of `code`, since the earlier job may be deleted meanwhile.
     user: str | None = None
@@ -85,6 +86,7 @@ class Plan:
             team=self.team,
             code=self.code,
             resumes=self.resumes,
+            resumed_from=self.resumed_from,
             earlier=EarlierAttempts(diverged_checkpoints=list(self.diverged_checkpoints)),
             runs_once=not self.job.infra_retries,
             cluster=self.cluster,

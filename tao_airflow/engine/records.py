@@ -42,6 +42,7 @@ async def record_transition(
 
         def add(record: Record) -> None:
             record.image = attempt.job["image"] if attempt.sites else record.image  # It may differ by cluster.
+            record.results_dir = attempt.results_dir  # A cached job gets another's.
             record.add_transition(transition, err_class=err_class, backend_ref=backend_ref)
 
         try:

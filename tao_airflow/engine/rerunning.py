@@ -18,6 +18,7 @@ from tao_airflow.loading.jobs import changed, load_job
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.retry import needs_no_more_care
 from tao_airflow.state.stored_job import job_of
+from tao_airflow.training.resuming import has_never_run
 from tao_airflow.transfers.ownership import is_root
 
 _PLACES = ("results_root", "results_dir")
@@ -26,20 +27,25 @@ _PLACES = ("results_root", "results_dir")
 async def plan_rerun(ctx: Context, job_id: str, changes: Mapping[str, Any], *, resume: bool) -> Plan:
     """`changes` maps paths such as `env_vars.LR` to values. With `resume` the job goes on in the same results."""
     old = await ctx.store.latest_attempt(job_id)
+    if resume and old.cached_from:
+        old = await ctx.store.attempt(old.cached_from)
     if resume and (not needs_no_more_care(old) or old.results_deleted):
         why = "its results were deleted" if old.results_deleted else "it has not ended"
         raise Refused(f"Job {old.id} cannot be resumed, since {why}. Without --resume it runs in a folder of its own.")
     if resume and changes.keys() & _PLACES:
         raise InvalidInput("--resume goes on in the job's own results, so their place cannot be changed.")
+    # One that never ran in a shared folder has no checkpoints of its own. It asks for those that are there.
+    takes_over = resume and not (old.job.get("results_dir") and has_never_run(old) and not old.resumes)
+    changes = {"cache": False, "resume": resume and not takes_over, **changes}
     plans, unusable = await _plans_of(ctx, old, changes, resume=resume)
     plan = await joined_plan(ctx, plans, unusable)
     job, has_new_code = plan.job, any(steps(path)[0] == "code" for path in changes)
     plan = replace(plan, code=None if has_new_code else old.code)
     if plan.code:
         plan = replace(plan, archive=await ctx.store.call(ctx.store.blocking.code.read, plan.code))
-    if resume:
+    if takes_over:
         spoiled = spoiled_checkpoints(old, await ctx.store.progress(old.id)) if job.on_divergence == "fail" else []
-        plan = replace(plan, resumes=old.training_id, diverged_checkpoints=tuple(spoiled))
+        plan = replace(plan, resumes=old.training_id, resumed_from=old.id, diverged_checkpoints=tuple(spoiled))
     return plan
 
 

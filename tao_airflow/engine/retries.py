@@ -24,7 +24,7 @@ from tao_airflow.training.goodput import goodput_seconds
 from tao_airflow.training.history import carried_over
 from tao_airflow.training.positions import furthest
 from tao_airflow.training.progress import Point, gpu_seconds
-from tao_airflow.training.resuming import has_lost_work, may_still_run
+from tao_airflow.training.resuming import has_lost_work, has_never_run, may_still_run
 from tao_airflow.training.usage import cost
 
 _MAX_REFUSED = 20
@@ -74,6 +74,7 @@ def _draft(old: Attempt, retry: Retry, history: list[Point], now: float) -> Atte
             refused_checkpoints=[*old.earlier.refused_checkpoints, *refused][-_MAX_REFUSED:],
             diverged_checkpoints=old.earlier.diverged_checkpoints,
             has_unended_pods=may_still_run(old),
+            have_never_run=has_never_run(old),
             preemptions=old.earlier.preemptions + bool(old.outcome and old.outcome.reason == Reason.PREEMPTED),
             unsaved_ends=old.earlier.unsaved_ends + has_lost_work(old),
             checkpoint=next((pod.checkpoint for pod in old.pods.values() if pod.checkpoint), old.earlier.checkpoint),

@@ -54,6 +54,8 @@ def _results(job: JobFields, *, draft: bool) -> Iterator[str]:
                 f"{key} {place} is on no mounted volume (mounted: {mounted}), so the results would be lost with "
                 "the pod. Add the volume to `volumes`, or use s3://bucket/prefix."
             )
+    if job.resume and job.results_root and job.command and not find_tao_call(job.command):
+        yield "resume goes on from the checkpoints in a results_dir. Set that in place of results_root."
     if job.results_dir and is_whole_bucket(job.results_dir):
         yield f"results_dir is a whole bucket. Add a prefix, as in {job.results_dir}/run-1, or use results_root."
 

@@ -77,6 +77,8 @@ class JobFields(StrictModel):
     parent_job: field_types.Line | None = None
     tao_version: field_types.TaoVersion | None = None
     checkpoint: field_types.CheckpointChoice | None = None
+    resume: field_types.Flag = False
+    cache: field_types.Flag = False
     framework_hooks: field_types.Flag = True
     on_divergence: Annotated[Literal["fail", "ignore"], field_types.Choice] = "fail"
     log_metrics: dict[field_types.ShortLine, field_types.MetricPattern] = Field(default_factory=dict)

@@ -195,7 +195,8 @@ def _slim_pod(pod: Json) -> Json:
     status = _pick(pod["status"], "phase", "reason", "message", "startTime", "conditions")
     for key in ("initContainerStatuses", "containerStatuses"):
         status[key] = [
-            _pick(each, "name", "state", "started", "allocatedResourcesStatus") for each in pod["status"].get(key, ())
+            _pick(each, "name", "state", "started", "imageID", "allocatedResourcesStatus")
+            for each in pod["status"].get(key, ())
         ]
     spec = _pick(pod["spec"], "nodeName", "schedulingGates")
     inits = pod["spec"].get("initContainers", ())

@@ -95,6 +95,8 @@ def facts_of(pod: Json) -> PodFacts:
         reason=status.get("reason") or ("OOMKilled" if out_of_memory else end.get("reason", lost)),
         message=status.get("message") or disruption.get("message") or ("" if report else end.get("message", "")),
         disruption=disruption.get("reason", ""),
+        image_digest=_image_digest(pod),
+        pins_digest=report.get("pins", ""),
         gpu_fault=report.get("gpu_fault") or _unhealthy_gpu(pod),
     )
     return with_report(facts, end.get("message", ""))
@@ -110,6 +112,7 @@ def with_report(facts: PodFacts, termination_message: str) -> PodFacts:
         detail=report.get("detail", ""),
         checkpoint=report.get("checkpoint", ""),
         saved=bool(report.get("saved")),
+        saved_any=bool(report.get("saved_any")),
         saved_on_stop={"0": False, "1": True}.get(report.get("saved_on_stop", "")),
         resumed=report.get("resumed", ""),
         has_spare=bool(report.get("spare")),
@@ -166,6 +169,7 @@ def merge_pod_facts(old: PodFacts | None, new: PodFacts) -> PodFacts:
         started_at=old.started_at or new.started_at,
         ended_at=newer.ended_at or old.ended_at,
         deleted_at=old.deleted_at or (None if had_failed else new.deleted_at),
+        image_digest=old.image_digest or new.image_digest,
         disruption=old.disruption or new.disruption,
         gpu_fault=newer.gpu_fault or (old.gpu_fault if newer.exit_code else ""),
         left=old.left or new.left,
@@ -176,6 +180,17 @@ def current_ranks(pods: dict[str, PodFacts]) -> list[PodFacts]:
     """The newest pod of each rank. Older ones belong to a placement that was given up."""
     newest = {each.rank: each for each in sorted(pods.values(), key=lambda facts: facts.created_at) if not each.left}
     return [newest[rank] for rank in sorted(newest)]
+
+
+def digest_in(reference: str) -> str:
+    """Of an image's name or id, which runtimes give with various prefixes. Empty for a tag."""
+    found = re.search(r"(?:^|[@/])(sha(?:256|512):[0-9a-f]{64,})$", reference)
+    return found[1] if found else ""
+
+
+def _image_digest(pod: Json) -> str:
+    main = (each for each in pod["status"].get("containerStatuses", ()) if each["name"] == MAIN_CONTAINER)
+    return next((digest_in(each.get("imageID") or "") for each in main), "")
 
 
 def _unhealthy_gpu(pod: Json) -> str:

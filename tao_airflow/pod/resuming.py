@@ -2,8 +2,11 @@
 
 from tao_airflow.job.command import find_tao_call
 from tao_airflow.job.model import TaoJob
+from tao_airflow.job.values import is_within
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.training.checkpoint_patterns import as_regex, fixed_start
+from tao_airflow.training.resuming import is_first_to_run
+from tao_airflow.training.tao.in_pod import names_resume_checkpoint, training_folder
 
 RULE_FILES = ("checkpoints.sh", "checkpoints.awk")
 _ALWAYS = ("sitecustomize.py", "hook_path.py", "hook_reports.py", "hook_launchers.py")
@@ -29,6 +32,19 @@ def owner_variables(attempt: Attempt) -> dict[str, str]:
     """For `owner.sh`. A job that resumes another was asked for later, and cannot know how that one's pods ended."""
     turn = {"TAO_RUN_TURN": f"{(attempt.first_requested_at or attempt.requested_at):.0f} {attempt.number}"}
     return turn | ({"TAO_RUN_UNENDED": "1"} if attempt.earlier.has_unended_pods or attempt.resumes else {})
+
+
+def earlier_variables(job: TaoJob, attempt: Attempt, results: str) -> dict[str, str]:
+    """For `part-earlier.sh`. Empty where the job has its folder to itself."""
+    folder = training_folder(job, results).replace("{job_id}", attempt.id)
+    if not job.results_dir and (not folder or is_within(folder, results)):
+        return {}
+    mode = "continue" if job.resume or names_resume_checkpoint(job) else "" if attempt.resumes else "refuse"
+    return {
+        "TAO_RUN_EARLIER": mode * is_first_to_run(attempt),
+        "TAO_RUN_TRAINS_IN": folder,
+        "TAO_RUN_REPEATS": "1" * attempt.repeats_a_trainer,
+    }
 
 
 def hook_files(job: TaoJob) -> tuple[str, ...]:

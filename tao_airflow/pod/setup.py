@@ -13,7 +13,14 @@ from tao_airflow.pod.command import full_command, may_hide_a_crash, on_term
 from tao_airflow.pod.launchers import RENDEZVOUS_CONF, mpi_port, torchrun_variables
 from tao_airflow.pod.life import life_variables
 from tao_airflow.pod.requirements import requirements_variables
-from tao_airflow.pod.resuming import RULE_FILES, hook_files, hook_variables, owner_variables, rule_variables
+from tao_airflow.pod.resuming import (
+    RULE_FILES,
+    earlier_variables,
+    hook_files,
+    hook_variables,
+    owner_variables,
+    rule_variables,
+)
 from tao_airflow.pod.templates import script
 from tao_airflow.scheduling.capacity.node_versions import MinimumVersions
 from tao_airflow.settings import Settings
@@ -34,6 +41,7 @@ _HELPER_FILES = {
     Role.CODE_WRITER: ("rclone.sh", "idle.sh"),
     Role.RESULTS_READER: ("rclone.sh", "idle.sh"),
     Role.SHELL: ("idle.sh",),
+    Role.RESULTS_CHECKER: ("rclone.sh", "contents.sh"),
 }
 _WITH_RESULTS = (Role.JOB, Role.SHELL)
 # Ranks that share no folder cannot leave word of their end, so they stay in DNS until its cache has seen them.
@@ -71,7 +79,7 @@ def needs_fetching(job: TaoJob, attempt: Attempt) -> bool:
 
 
 def set_up_pod(job: TaoJob, attempt: Attempt, settings: Settings, minimums: MinimumVersions | None) -> PodSetup:
-    job = resuming(job) if attempt.number > 1 or attempt.resumes else job
+    job = resuming(job) if attempt.number > 1 or attempt.resumes or job.resume else job
     results = results_in_pod(attempt)
     values = {"config_path": f"{WORK}/spec.{job.config_format}", "job_id": attempt.id, "results_dir": results}
     command = full_command(job, values if attempt.role == Role.JOB else {})
@@ -148,7 +156,7 @@ def _add_reporting(setup: PodSetup, job: TaoJob, attempt: Attempt, values: dict[
         setup.add_part("status", "records.sh", TAO_RUN_STATUS_FILE=status_file)
         if job.success_states:
             setup.env["TAO_RUN_SUCCESS_STATES"] = "\n".join(job.success_states)
-    if variables := action_variables(job, values, attempt.resumes or attempt.first_attempt):
+    if variables := action_variables(job, values, attempt.first_id if job.resume else attempt.training_id):
         setup.add_part("action", *RULE_FILES, **variables, **rule_variables(attempt, superseded_pattern(job, values)))
         if patterns := listed_patterns(job, values):
             setup.add_part("files", TAO_RUN_LISTED="\n".join(patterns))
@@ -156,6 +164,10 @@ def _add_reporting(setup: PodSetup, job: TaoJob, attempt: Attempt, values: dict[
         pattern = str(job.checkpoint) if is_pattern(job.checkpoint) else ""
         setup.add_part("checkpoints", *RULE_FILES, **rule_variables(attempt, pattern))
     setup.add_part("owner", "owner.sh", **owner_variables(attempt))
+    if variables := earlier_variables(job, attempt, values["results_dir"]):
+        setup.add_part("earlier", **variables)
+    if job.cache:
+        setup.add_part("cache", "contents.sh")
     setup.add_part("metrics")
     setup.add_part("hooks", *hook_files(job), **hook_variables(job, attempt))
     if _METRICS_FILE not in job.secrets:

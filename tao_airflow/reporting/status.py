@@ -29,7 +29,7 @@ from tao_airflow.training.progress import (
     own_gpu_seconds,
     time_spent,
 )
-from tao_airflow.training.resuming import describe_last_save, saved_on_stop
+from tao_airflow.training.resuming import describe_last_save, reported_checkpoint, saved_on_stop
 from tao_airflow.training.saves import last_before
 from tao_airflow.training.tao.checkpoints import Checkpoint, SavedFiles, choose
 from tao_airflow.training.tao.status_lines import by_epoch
@@ -141,6 +141,9 @@ def summarise(
         "attempt": attempt and attempt.number,
         "retry_of": record.retry_of,
         "parent_job": record.parent_job,
+        "resumed_from": (attempt.resumed_from or attempt.resumes or None) if attempt else None,
+        "cached_from": (attempt.cached_from or None) if attempt else None,
+        "cache_miss": (attempt.preparation.cache_note or None) if attempt else None,
         "task": to_builtins(attempt.owner or attempt.origin) if attempt else None,
         "watched_by": None,
         "num_nodes": attempt and attempt.job_field("num_nodes"),
@@ -190,8 +193,7 @@ def _metrics(
 def checkpoint_of(attempt: Attempt, points: list[Point]) -> Checkpoint:
     """A job that is not complete hands nothing on, so it shows its last values and where it would resume."""
     progress = latest_values(points)
-    first_rank_first = sorted(attempt.pods.values(), key=lambda pod: (pod.rank, -pod.created_at))
-    latest_link = next((pod.checkpoint for pod in first_rank_first if pod.checkpoint), None)
+    latest_link = reported_checkpoint(attempt) or None
     if attempt.outcome and attempt.outcome.reason == Reason.DIVERGED and (divergence := divergence_in(points)):
         return Checkpoint(last_before(points, divergence))
     if not attempt.outcome or attempt.outcome.state != "COMPLETE":

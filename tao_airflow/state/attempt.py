@@ -44,6 +44,8 @@ class Role(OpenEnum):
     CODE_WRITER = "code-writer"
     RESULTS_READER = "results-reader"
     SHELL = "shell"
+    IMAGE_PROBE = "image-probe"
+    RESULTS_CHECKER = "results-checker"
 
 
 class Phase(IntEnum):
@@ -142,6 +144,7 @@ class PodFacts(Struct, frozen=True, omit_defaults=True):
     reason: str = ""
     message: str = ""
     disruption: str = ""
+    image_digest: str = ""
     gpu_fault: str = ""  # By Kubernetes, or by nvidia-smi in the pod.
     left: bool = False  # An elastic job went on without it.
     # The rest is what the wrapper in the pod reported as it exited.
@@ -151,9 +154,11 @@ class PodFacts(Struct, frozen=True, omit_defaults=True):
     detail: str = ""  # Of a failure that the job's script passed over.
     checkpoint: str = ""  # Relative to the results folder.
     saved: bool = False  # That checkpoint is newer than the command's start.
+    saved_any: bool = False  # It wrote a file that is named like a checkpoint. Told only in a shared folder.
     saved_on_stop: bool | None = None  # None for a pod whose wrapper did not tell.
     resumed: str = ""  # The checkpoint that it began from, as STAMP|PATH. The stamp tells it from a later one there.
     has_spare: bool = False  # Another attempt could do without that checkpoint.
+    pins_digest: str = ""  # Of the versions that pip chose for the `requirements`.
     last_status: str = ""
     relayed: int = 0  # The number of the last status line that it sent, where that is not `last_status`.
     sent_metrics: bool = False  # Its log ends with a mark that follows its own metrics and its return value.
@@ -187,6 +192,8 @@ class JobState(Struct, kw_only=True):
     first_attempt: str = ""  # Its id tells this job's files from an earlier job's in the same folder.
     first_requested_at: float | None = None  # A retry has its first attempt's place at the gate.
     resumes: str = ""  # The first attempt of an earlier job, whose checkpoints and metrics it takes for its own.
+    resumed_from: str = ""  # The job that it goes on from. `resumes` names the first of such a chain.
+    repeats_a_trainer: bool = False  # The same program has saved checkpoints in its folder before.
     runs_once: bool = True  # Not even a preemption starts it again.
     code: Code | None = None
     preparation: Preparation = Preparation()
@@ -230,6 +237,8 @@ class Attempt(JobState, kw_only=True):
     progressed: bool = False  # It got further than any attempt before it.
     loss_told_by: list[str] = []  # The tasks that have run their callback for its loss.
     results_deleted: bool = False
+    cached_from: str = ""  # The attempt whose results it hands on, having run nothing itself.
+    wanted_by: list[str] = []  # The last jobs that were about to hand on its results.
 
     earlier: EarlierAttempts = EarlierAttempts()
     avoidance: Avoidance = Avoidance()
@@ -387,6 +396,34 @@ class Attempt(JobState, kw_only=True):
         """A helper's time was no wait for GPUs, so queue_timeout counts from `now`."""
         self.job, self.waiting_since = self.job | job_changes, now
         self.preparation = replace(self.preparation, inputs_ready=True)
+
+    def note_makers(self, makers: dict[str, str]) -> None:
+        if self.preparation.cache_note is None:
+            self.preparation = replace(self.preparation, makers=makers)
+
+    def miss_cache(self, why: str, now: float) -> None:
+        if self.preparation.cache_note is None and not self.outcome:
+            self.preparation, self.waiting_since = replace(self.preparation, cache_note=why), now
+
+    def hand_on(self, original: "Attempt", checkpoint: str, outcome: Outcome) -> None:
+        """`checkpoint` is the one that the original's pod reported. The first decision stands."""
+        if self.preparation.cache_note is None and not self.outcome and not self.job_uid:
+            self.cached_from, self.results_dir, self.outcome = original.id, original.results_dir, outcome
+            self.earlier = replace(self.earlier, checkpoint=checkpoint)
+            found = {name: getattr(original.preparation, name) for name in ("image_digest", "pins_digest")}
+            self.preparation = replace(self.preparation, cache_note="", **found)
+
+    def mark_wanted(self, by: str) -> None:
+        self.wanted_by = list(dict.fromkeys([*self.wanted_by, by]))[-20:]
+
+    def note_digests(self) -> None:
+        """From its pods. A tag can move between two of them, and the job then has no one image."""
+        known, pods = self.preparation, self.pods.values()
+        images = set(filter(None, (known.image_digest, *(pod.image_digest for pod in pods))))
+        is_mixed = known.has_mixed_images or len(images) > 1
+        pins = next((pod.pins_digest for pod in pods if pod.pins_digest), known.pins_digest)
+        image = None if is_mixed else next(iter(images), None)
+        self.preparation = replace(known, image_digest=image, has_mixed_images=is_mixed, pins_digest=pins)
 
     def mark_code_in_results(self, _: None, now: float) -> None:
         self.preparation, self.waiting_since = replace(self.preparation, code_in_results=True), now

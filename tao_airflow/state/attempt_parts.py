@@ -11,6 +11,10 @@ class Preparation(Struct, frozen=True):
     inputs_ready: bool = False
     data: list[DataSet] = field(default_factory=list, name="data_sets")
     image_digest: str | None = None
+    has_mixed_images: bool = False
+    pins_digest: str | None = None  # Of the versions that pip chose.
+    makers: dict[str, str] = {}  # For `cache`: the last job in each shared folder that it names.
+    cache_note: str | None = None  # Why it runs in spite of `cache`. None until that is decided.
     code_in_results: bool = False  # Code too large for ConfigMaps has been put there.
     nccl_env: dict[str, str] | None = None  # None until the probe has passed.
     probed_at: float | None = None
@@ -39,6 +43,7 @@ class EarlierAttempts(Struct, frozen=True):
     refused_checkpoints: list[str] = []  # One resumed from each and failed at once. See `PodFacts.resumed`.
     diverged_checkpoints: list[str] = []  # The job that this one resumes saved them after it had diverged.
     has_unended_pods: bool = False  # One was never seen to end, and may still run on a node that is cut off.
+    have_never_run: bool = False  # It is certain that none started its command.
     preemptions: int = 0
     unsaved_ends: int = 0  # How many ran, and ended without a last save.
     checkpoint: str = field(default="", name="earlier_checkpoint")  # The last that they left, within the results.

@@ -44,6 +44,7 @@ class Reason(OpenEnum):
 
     # Ends that are no failure
     COMPLETED = "Completed"
+    CACHED = "Cached"
     CANCELED = "Canceled"
     TASK_CLEARED = "TaskCleared"
     TASK_STOPPED = "TaskStopped"
@@ -68,6 +69,7 @@ class Reason(OpenEnum):
     ADMISSION_ERROR = "AdmissionError"
     NCCL_PROBE_FAILED = "NcclProbeFailed"
     PEER_NOT_FOUND = "PeerNotFound"
+    EARLIER_CHECKPOINT = "EarlierCheckpoint"
     BAD_CODE = "BadCode"
     BAD_REQUIREMENTS = "BadRequirements"
     BAD_INPUT = "BadInput"

@@ -30,6 +30,14 @@ def with_fallback(attempt: Attempt, outcome: Outcome, *, has_stepped: bool) -> O
     return replace(outcome, message=message, err_class="ERR_INFRA", retriable=True, refused_checkpoint=first.resumed)
 
 
+def reported_checkpoint(attempt: Attempt) -> str:
+    """By its first rank, within the results."""
+    if attempt.cached_from:
+        return attempt.earlier.checkpoint
+    first_rank_first = sorted(attempt.pods.values(), key=lambda pod: (pod.rank, -pod.created_at))
+    return next((pod.checkpoint for pod in first_rank_first if pod.checkpoint), "")
+
+
 def saved_on_stop(attempt: Attempt) -> bool | None:
     """None if it was not stopped, or if it has no checkpoints that are known of."""
     told = [pod.saved_on_stop for pod in attempt.pods.values() if pod.saved_on_stop is not None]
@@ -44,6 +52,34 @@ def describe_last_save(attempt: Attempt) -> str:
 def has_lost_work(attempt: Attempt) -> bool:
     is_refusal = attempt.outcome and attempt.outcome.refused_checkpoint
     return any(pod.started_at for pod in attempt.pods.values()) and not saved_on_stop(attempt) and not is_refusal
+
+
+def is_first_to_run(attempt: Attempt) -> bool:
+    return attempt.number == 1 or attempt.earlier.have_never_run
+
+
+def has_never_run(attempt: Attempt) -> bool:
+    """Whether it is certain that no attempt of the job has started its command."""
+    if attempt.outcome and attempt.outcome.reason == Reason.EARLIER_CHECKPOINT:
+        return True
+    has_unseen = attempt.archive.unseen_pods or attempt.seen.pods_made > len(attempt.pods)
+    is_accounted_for = not attempt.job_uid or (attempt.finalized and attempt.pods and not attempt.is_given_up)
+    has_started = any(
+        pod.started_at or (pod.node and pod.exit_code is None and (pod.reason == "NodeLost" or not pod.deleted_at))
+        for pod in attempt.pods.values()
+    )
+    return is_first_to_run(attempt) and bool(is_accounted_for) and not has_unseen and not has_started
+
+
+def has_saved(attempt: Attempt) -> bool:
+    """A checkpoint, or in a shared folder anything that is named like one."""
+    has_own = any(pod.saved or pod.saved_any for pod in attempt.pods.values())
+    return not attempt.cached_from and (has_own or bool(attempt.earlier.checkpoint))
+
+
+def may_have_saved(attempt: Attempt) -> bool:
+    has_told_all = attempt.number == 1 and any(pod.lines is not None for pod in attempt.pods.values() if not pod.rank)
+    return has_saved(attempt) or not (has_told_all or has_never_run(attempt))
 
 
 def may_still_run(attempt: Attempt) -> bool:

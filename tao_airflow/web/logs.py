@@ -20,7 +20,9 @@ _MAX_LINES = 5000
 
 async def _view(job: JobDep, service: ServiceDep, visitor: VisitorDep, rank: int | None = None) -> LogView:
     attempt = job.own_attempt
-    if not await asyncio.to_thread(visitor.may_read_logs, job.task):
+    attempt = await service.ctx.store.attempt(attempt.cached_from) if attempt.cached_from else attempt
+    tasks = {job.task, attempt.owner or attempt.origin} if job.own_attempt.cached_from else {job.task}
+    if not await asyncio.to_thread(lambda: all(map(visitor.may_read_logs, tasks))):
         raise HTTPException(403, "Reading a job's output takes the right to read its DAG's task logs. Ask an admin.")
     return LogView(service.ctx, attempt, rank)
 
@@ -44,6 +46,7 @@ async def search_logs(
 ) -> StreamingResponse:
     """Through all attempts. JSON Lines, so that matches show as they are found and it ends when its reader leaves."""
     attempts = [each.own_attempt for each in await service.ctx.store.query(attempts_of, job)]
+    attempts = [await service.ctx.store.attempt(each.cached_from) if each.cached_from else each for each in attempts]
 
     async def lines() -> AsyncIterator[bytes]:
         room, warnings = MAX_MATCHES, []

@@ -88,10 +88,14 @@ tao_tidy_up() {
 tao_start_training() {
   [ -n "$TAO_RUN_RESUMES_FROM" ] || return 0
   ! tao_read_job_file || { tao_set_aside_refused; tao_set_aside_torn; }
+  [ "$TAO_RUN_EARLIER" != continue ] || tao_set_aside_torn
   tao_drop_untrained
   if [ -n "$TAO_RUN_FIRST_ATTEMPT" ] && ! tao_read_job_file; then
     tao_found=$(tao_signature "$(tao_resumable)")
-    [ -z "$tao_found" ] || echo "tao: warning: $TAO_RUN_ACTION_FOLDER already holds an earlier job's checkpoint"
+    if [ -n "$tao_found" ]; then
+      echo "tao: the training goes on from the earlier checkpoints in $TAO_RUN_ACTION_FOLDER"
+      TAO_RUN_RESUME_FROM=$(readlink -f "$TAO_RUN_ACTION_FOLDER/$(tao_resumable)") && export TAO_RUN_RESUME_FROM
+    fi
     [ "${NODE_RANK:-0}" = 0 ] && mkdir -p "$TAO_RUN_ACTION_FOLDER" &&
       echo "$TAO_RUN_FIRST_ATTEMPT $(tao_count_records) $tao_found" >"$tao_job_file"
   elif tao_job_has_saved; then

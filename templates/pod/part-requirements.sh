@@ -50,6 +50,7 @@ tao_add_packages() {
     [ -z "$TAO_RUN_IN_COPY" ] || tao_pins=$tao_work/pins.txt
     if [ "$NODE_RANK" = 0 ]; then tao_choose_pins; else tao_await_pins; fi || return
   fi
+  [ -z "$TAO_RUN_ONLY_CHOOSE" ] || return 0
   tao_pip install "$tao_pins" || return
   export PYTHONPATH="$tao_packages${PYTHONPATH:+:$PYTHONPATH}"
   [ ! -d "$tao_work/user" ] || export PYTHONUSERBASE="$tao_work/user"

@@ -4,6 +4,7 @@ requirements.py choose PINS   writes the exact version of each package that is t
 requirements.py install PINS  installs exactly those
 """
 
+import hashlib
 import json
 import os
 import re
@@ -201,5 +202,6 @@ if __name__ == "__main__":
     signal.alarm(MAX_SECONDS)
     try:
         {"choose": choose, "install": install}[sys.argv[1]](Path(sys.argv[2]))
+        (WORK / "pins-digest").write_text(f"pins={hashlib.sha256(Path(sys.argv[2]).read_bytes()).hexdigest()}\n")
     except OSError as error:
         fail(str(error))

@@ -236,6 +236,8 @@ tao_report() {
   [ -z "$tao_relayed" ] || echo "relayed=$tao_relayed"
   [ "$(tao_oom_kills)" = "$tao_earlier_kills" ] || echo oom=1
   [ -z "$tao_sent_metrics" ] || echo metrics=1
+  cat "$tao_work/pins-digest"
+  tao_report_earlier
   tao_report_checkpoint
   for tao_file in "$tao_work/last-status" "$tao_work/last-metrics"; do
     [ -s "$tao_file" ] && printf 'status=%s\n' "$(head -c 2500 "$tao_file")" && break
@@ -246,6 +248,10 @@ tao_report() {
 tao_mask() { cat; }
 tao_claim_results() { :; }
 tao_release_results() { :; }
+tao_check_earlier() { :; }
+tao_note_earlier() { :; }
+tao_judge_earlier() { :; }
+tao_report_earlier() { :; }
 tao_start_life() { :; }
 tao_check_host() { :; }
 tao_check_gpus() { :; }
@@ -281,6 +287,7 @@ tao_list_files() { :; }
 tao_start_upload() { :; }
 tao_finish_upload() { :; }
 tao_upload_log() { :; }
+tao_list_results() { :; }
 # The report names what is handed on, and the pod may be deleted before anyone has read it.
 tao_keep_report() { cat "$tao_work/last-report" >"${tao_copy%.log}.report"; }
 for tao_part in $TAO_RUN_PARTS; do . "$tao_config/part-$tao_part.sh"; done
@@ -288,8 +295,10 @@ for tao_part in $TAO_RUN_PARTS; do . "$tao_config/part-$tao_part.sh"; done
 tao_code=1 tao_earlier_kills=$(tao_oom_kills)
 tao_start_log
 tao_start_life
-if [ -z "$tao_note" ] && tao_claim_results && tao_prepare && tao_check_host && tao_check_gpus && tao_unpack_code &&
-  tao_set_up_launcher && tao_await_ranks && tao_install_requirements && tao_find_resume && [ -z "$tao_stopped" ]; then
+if [ -z "$tao_note" ] && tao_claim_results && tao_check_earlier && tao_prepare && tao_check_host && tao_check_gpus &&
+  tao_unpack_code && tao_set_up_launcher && tao_await_ranks && tao_install_requirements && tao_find_resume &&
+  [ -z "$tao_stopped" ]; then
+  tao_note_earlier
   tao_name_user
   tao_start_hooks
   tao_start_heartbeat
@@ -310,7 +319,7 @@ if [ -n "$tao_cut_short" ]; then
   # A trainer that saves a checkpoint and exits 0 has not finished its work.
   [ "$tao_code" != 0 ] && [ -n "$tao_waited" ] || tao_code=143
 elif [ "$tao_code" = 0 ] && tao_judge_script "$@"; then
-  tao_judge_status && tao_judge_action || tao_code=1
+  tao_judge_status && tao_judge_action && tao_judge_earlier || tao_code=1
 fi
 tao_end_launcher || tao_code=1
 [ -z "$TAO_RUN_EXIT_CODE_FILE" ] || echo "$tao_code" >"$TAO_RUN_EXIT_CODE_FILE"
@@ -321,7 +330,7 @@ tao_end_reports
 tao_end_log
 tao_upload_log
 [ ! -e "$tao_work/began" ] || tao_list_files
-[ "$tao_code" != 0 ] || tao_find_doubt
+[ "$tao_code" != 0 ] || { tao_find_doubt; tao_list_results; }
 tao_report 2>/dev/null | tee "$tao_work/last-report" 2>/dev/null >/dev/termination-log
 [ "$tao_code" != 0 ] || tao_keep_report >/dev/null 2>&1
 tao_release_results

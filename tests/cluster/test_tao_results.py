@@ -62,11 +62,13 @@ def test_a_pattern_names_the_checkpoint_of_any_program(tao):
 
 def test_an_earlier_jobs_finished_training_is_not_passed_off_as_new(tao):
     place = {"results_dir": "/data/nightly", "train": {"checkpoint_interval": 2}, "post_commands": ["echo published"]}
-    first, again, longer = (train(tao, epochs, **place) for epochs in (3, 3, 4))
+    first, unasked = (train(tao, epochs, **place) for epochs in (3, 4))
+    assert (unasked["reason"], unasked["checkpoint"], unasked["metrics"]) == ("EarlierCheckpoint", None, {})
+    again, longer = (train(tao, epochs, resume=True, **place) for epochs in (3, 4))
     assert [each["state"] for each in (first, again, longer)] == ["COMPLETE", "ERROR", "COMPLETE"]
     assert (again["reason"], again["attempt"], longer["checkpoint_epoch"]) == ("AlreadyTrained", 1, 3)
     assert ["published" in tao.logs(each["id"]) for each in (first, again, longer)] == [True, False, True]
-    assert "already holds an earlier job's checkpoint" in tao.logs(longer["id"])
+    assert longer["resumed_from"] == first["id"]
 
 
 @pytest.mark.extended

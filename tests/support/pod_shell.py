@@ -57,12 +57,15 @@ class PodShell:
             subprocess.run([busybox, "--install", root / "bin"], check=True)
 
     def start(self, command, *, credentials=None, minimums=None, attempt=None, variables=None, **fields):
-        place = {"volumes": [{"claim": "data", "mount_path": "/data"}], "results_dir": "/data/results"}
+        place = {"volumes": [{"claim": "data", "mount_path": "/data"}], "results_root": "/data"}
+        if "results_dir" in fields:
+            del place["results_root"]
         job = parse_job({"image": "trainer:1", "command": command, **place, **fields})
         self.attempt = replace(
             Plan(job, ClusterRef(), "tao").first_attempt("key"), secret=SecretFacts(masked=list(credentials or ()))
         )
-        self.attempt = replace(self.attempt, **attempt or {})
+        folder = job.results_dir or "/data/results"
+        self.attempt = replace(self.attempt, **{"results_dir": folder} | (attempt or {}))
         setup = set_up_pod(job, self.attempt, Settings(), minimums)
         for name, text in setup.files.items():
             (self.root / "tao/config" / name).write_text(text)

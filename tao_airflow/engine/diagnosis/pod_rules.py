@@ -205,10 +205,17 @@ POD_RULES = (
     ),
     PodRule(
         Reason.ALREADY_TRAINED,
-        "TAO found a finished training in the results folder, and made no new model.",
-        "Use `results_root`, which gives each job a folder of its own. To train that model on, raise train.num_epochs; "
-        "to use it as it is, give it to a pipeline as `from_checkpoint`.",
+        "The job found a finished training in the results folder, and made no new model.",
+        "To train that model on, raise its number of epochs or steps. For a new model, use `results_root` without "
+        "`resume`. To use the earlier one as it is, give it to a pipeline as `from_checkpoint`.",
         applies=lambda pod: pod.note == "AlreadyTrained",
+    ),
+    PodRule(
+        Reason.EARLIER_CHECKPOINT,
+        "The results folder already holds a checkpoint, so the command was not started. The checkpoint is untouched.",
+        "For a new model, use `results_root`, which gives each job a folder of its own. To go on from that checkpoint, "
+        "set `resume: true`.",
+        applies=lambda pod: pod.note == "EarlierCheckpoint",
     ),
 )
 # Only where the output shows no crash that the command went on to hide.

@@ -47,6 +47,7 @@ async def run_prerequisite(
     make: Callable[[str], TaoJob],
     log: LogFn,
     nccl_env: dict[str, str] | None = None,
+    **fields: Any,
 ) -> Attempt:
     """A helper that must succeed before its job may start. It uses its job's Secret, and is stopped with its job."""
 
@@ -54,8 +55,8 @@ async def run_prerequisite(
         log(f"[{role}] {line}")
 
     for number in range(_MAX_TRIES):
-        preparation = Preparation(nccl_env=nccl_env)
-        helper = await _open(ctx, parent, role, f"{key}/{number}", make, secret=parent.secret, preparation=preparation)
+        fields |= {"secret": parent.secret, "preparation": Preparation(nccl_env=nccl_env)}
+        helper = await _open(ctx, parent, role, f"{key}/{number}", make, **fields)
         if outcome := (await ctx.store.update_attempt(parent.id, Attempt.add_helper, helper)).outcome:
             return await stop_helper(ctx, helper.id, outcome)
         async with abort_on_refusal(partial(stop_helper, ctx, helper.id)):

@@ -23,6 +23,9 @@ async def read_logs(
 ) -> None:
     """`tail` counts the lines of each container. With `rank`, lines have no prefix."""
     readers: dict[str, asyncio.Task[None]] = {}
+    if attempt.cached_from:
+        log(f"This is the output of job {attempt.cached_from}, whose results {attempt.id} hands on.")
+        attempt = await ctx.store.attempt(attempt.cached_from)
     with suppress(
         Unavailable, Refused, WrongCluster
     ):  # The archive can be read without the cluster, and the view says so.

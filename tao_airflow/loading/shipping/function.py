@@ -18,6 +18,7 @@ from tao_airflow.job.credential_lint import lint, lint_source
 from tao_airflow.job.fields import MAX_SUPPORTING_BYTES
 
 FOLDER = "tao-function"  # In the results.
+CALL_FILE = f"{FOLDER}/call.json"
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 

@@ -128,6 +128,8 @@ class CheckSteps:
                 return capacity
             if plan.job.queue:
                 return left_to_queue(plan.job, capacity)
+            if plan.job.cache:
+                return CapacityVerdict("unknown", "The job waits at the gate only if it has changed.")
             if plan.job.needs_staging:
                 return CapacityVerdict("unknown", "The job stages its data first, and then waits at the gate.")
             return verdicts.refuse_never(await verdicts.current_verdict(ctx, plan.cluster, plan.demand(ctx.settings)))

@@ -19,7 +19,7 @@ from tao_airflow.training.goodput import describe_goodput
 
 
 async def hand_on(run: Execution, attempt: Attempt, advice: str = "") -> str:
-    """Fails the task, with `advice`, unless the job is complete."""
+    """Fails the task, with `advice`, unless the job is complete. Returns the id of the job that made the results."""
     record, points = await run.ctx.store.record(attempt.id), await run.ctx.store.progress(attempt.id)
     status = summarise(record, attempt, points, run.ctx.now())
     products = {key: status[key] for key in ("results_dir", "metrics", "checkpoint", "gpu_hours")}
@@ -36,8 +36,11 @@ async def hand_on(run: Execution, attempt: Attempt, advice: str = "") -> str:
         run.log(note)
     if not attempt.outcome or attempt.outcome.state != "COMPLETE":
         raise Refused(f"Job {attempt.id}: {attempt.outcome}{advice}")
-    describe_asset_events(run, {"job_id": attempt.id, **products})
-    return attempt.id
+    if attempt.cached_from:
+        run.log(attempt.outcome.message)
+    maker = attempt.cached_from or attempt.id  # Files may be named after it, and a model's version is its.
+    describe_asset_events(run, {"job_id": maker, **products} | ({"cached": True} if attempt.cached_from else {}))
+    return maker
 
 
 def describe_asset_events(run: Execution, extra: dict[str, Any]) -> None:

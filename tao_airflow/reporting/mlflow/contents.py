@@ -56,6 +56,7 @@ def _of_job(store: Store, job_id: str, now: float) -> RunContents | None:
     }
     params |= {f"env_vars.{name}": value for name, value in job.env_vars.items()}
     own = {name: status[name] for name in ("state", "reason", "attempt", "gpu_hours", "goodput")}
+    own |= {name: status[name] for name in ("resumed_from", "cached_from")}
     own |= {"job_id": last.id, "results": job.location_of(last.results_dir), "code": last.code and last.code.sha256}
     own |= {"checkpoint": status["checkpoint"] and job.location_of(status["checkpoint"])}
     own |= {name: value for name, value in (status["task"] or {}).items() if name.endswith("_id")}

@@ -2,6 +2,8 @@
 
 import asyncio
 import posixpath
+from collections import defaultdict
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Self
 
@@ -25,6 +27,9 @@ class Needs:
         self._live = {key: each for key, each in inventory.footprints.items() if not needs_no_more_care(each.attempt)}
         self._helpers: dict[str, Attempt] = {}
         self._seen, self._refreshing = set(inventory.footprints), asyncio.Lock()
+        self._cached = defaultdict[str, list[str]](list)
+        for each in reversed(inventory.attempts):
+            self._cached[each.cached_from].append(each.id)
         self._models: list[PromotedModel] = []
 
     @classmethod
@@ -64,6 +69,21 @@ class Needs:
                 return f"its sweep {user.id} has not finished"
             if user.job.get("parent_job") == attempt.id or user.resumes == attempt.id or other.uses(ended):
                 return _in_use_by(user)
+        return ""
+
+    async def of_cached(self, ended: Attempt, leaving: Collection[str]) -> str:
+        """A clause, if a job that is not `leaving` hands on this attempt's results, or is about to.
+
+        That job leaves its mark and then looks for a deletion, so one of the two sees the other.
+        """
+        store = self._ctx.store
+        fresh = await store.find_attempt(ended.id) if ended.job.get("cache") else None
+        for job_id in dict.fromkeys((*self._cached[ended.id], *(fresh.wanted_by if fresh else ()))):
+            if job_id not in leaving and (user := await store.find_attempt(job_id)):
+                if user.cached_from == ended.id and not user.results_deleted:
+                    return f"job {user.id} hands on the results of job {ended.id}"
+                if user.preparation.cache_note is None and not user.outcome:
+                    return _in_use_by(user)
         return ""
 
     def of_children(self, sweep_id: str) -> str:

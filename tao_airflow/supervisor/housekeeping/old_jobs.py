@@ -30,6 +30,7 @@ class OldJobs:
         self._removals, self._dry_run = ctx.store.blocking.removals, options.dry_run
         self._runs: dict[tuple[str, str, str], bool | None] = {}
         self._untracked: set[str] = set()
+        self._leaving: set[str] = set()
         self.deleted_ids: set[str] = set()  # In a dry run, those that would be.
 
     async def collect(self) -> list[GcAction]:
@@ -74,10 +75,13 @@ class OldJobs:
         needs = await Needs.of(ctx, inventory, dry_run=self._dry_run)
         self._untracked = set(await ctx.store.query(Store.untracked_ids))
         actions, free = [], []
-        for family in old:
+        self._leaving = set(self.deleted_ids)
+        # Cached jobs first, since one that stays keeps the job whose results it hands on.
+        for family in sorted(old, key=lambda each: not any(attempt.cached_from for attempt in each.attempts)):
             kept = await guarded(family.id, partial(self._keep_if_needed, inventory, needs, family))
             actions += kept
             free += [] if kept else [family]
+            self._leaving |= set() if kept else {each.id for each in family.attempts}
         if self._options.results:
             erased, free = await self._erase_results(inventory, needs, free)
             actions += erased
@@ -88,7 +92,12 @@ class OldJobs:
         if damage := inventory.damage_in(family):
             return [GcAction(family.id, "keep", str(damage))]
         why = _why_needed(inventory, needs, family) or self._why_unsettled(family) or await self._why_in_airflow(family)
+        why = why or await self._why_cached(needs, family)
         return [_kept(family, why)] if why else []
+
+    async def _why_cached(self, needs: Needs, family: Family) -> str:
+        leaving = self._leaving | {each.id for each in family.attempts}
+        return next(filter(None, [await needs.of_cached(each, leaving) for each in family.attempts]), "")
 
     def _why_unsettled(self, family: Family) -> str:
         if family.sweep and (not family.sweep.outcome or family.sweep.secret.name):
@@ -155,7 +164,7 @@ class OldJobs:
             # A promotion leaves its mark and then looks for this note, so one of the two sees the other.
             await ctx.store.call(self._removals.begin, removal)
             await needs.refresh()
-            if why := _why_needed(inventory, needs, family):
+            if why := _why_needed(inventory, needs, family) or await self._why_cached(needs, family):
                 await ctx.store.call(self._removals.withdraw, family.id)
                 return [_kept(family, why)]
             await ctx.store.call(self._removals.finish, removal)

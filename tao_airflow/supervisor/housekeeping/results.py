@@ -88,6 +88,7 @@ class Eraser:
         if not self._dry_run:
             await self._needs.refresh()
         try:
+            await self._check_cached(folder)
             self._check(folder)
         except TaoError as error:
             folder.refusal = error
@@ -98,6 +99,14 @@ class Eraser:
             self._gone |= {each.id for each in folder.attempts}
         except TaoError as error:
             folder.failure = error
+
+    async def _check_cached(self, folder: Folder) -> None:
+        leaving = self._gone | {each.id for each in folder.attempts}
+        for attempt in folder.attempts:
+            if why := await self._needs.of_cached(attempt, leaving):
+                raise Refused(
+                    f"{attempt.results_dir} was left alone, since {why}. Name that job too once it has ended."
+                )
 
     def _check(self, folder: Folder) -> None:
         if live := [each.id for each in folder.attempts if not needs_no_more_care(each)]:

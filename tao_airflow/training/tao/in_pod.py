@@ -37,6 +37,19 @@ def action_variables(job: TaoJob, values: Mapping[str, str], first_attempt: str)
     return variables
 
 
+def training_folder(job: TaoJob, results_dir: str) -> str:
+    """Where a TAO training saves its checkpoints. Empty for any other job."""
+    invocation, values = invocation_of(job), {"results_dir": results_dir, "job_id": "{job_id}", "config_path": ""}
+    return likely_action_folder(job, invocation.call, values) if invocation and invocation.trains else ""
+
+
+def names_resume_checkpoint(job: TaoJob) -> bool:
+    """Whether a TAO job asks, in TAO's own way, to go on from a checkpoint."""
+    words = [job.command] if isinstance(job.command, str) else job.command
+    named = [get_at(job.spec, steps(RESUME_KEY)), *(at[3] for word in words for at in _RESUME_ARGUMENT.finditer(word))]
+    return bool(find_tao_call(job.command)) and named[-1] not in (None, MISSING, "", "null", "???")
+
+
 def listed_patterns(job: TaoJob, values: Mapping[str, str]) -> list[str]:
     """For `part-files.sh`: the files among which the checkpoint is chosen, from the results folder."""
     patterns = at_each_depth(str(job.checkpoint)) if is_pattern(job.checkpoint) else []

@@ -115,6 +115,9 @@ function Details({ job }) {
     "Kubernetes Job": job.backend_ref,
     Nodes: job.pods.filter((pod) => pod.node).map((pod) => `rank ${pod.rank} on ${pod.node}`).join(", "),
     "DAG run": job.task?.run_id,
+    "Resumed from": job.resumed_from && html`<${JobLink} id=${job.resumed_from} />`,
+    "Cached from": job.cached_from && html`<${JobLink} id=${job.cached_from} />`,
+    "Not cached": job.cache_miss,
     "Parent job": job.parent_job && html`<${Parent} name=${job.parent_job} task=${job.task} />`,
   };
   return html`<${Terms} kind="details" terms=${terms} />`;

@@ -24,6 +24,8 @@ class Controllers:
         self._output = {}
         self._tasks = []
         self.command_of = lambda pod: pod["spec"]["containers"][0]["args"][0]  # A test may vary it by pod or node.
+        self.digest_of = lambda pod: "sha256:" + "a" * 64
+        self.report_of = lambda pod: ""  # Further lines of the wrapper's report.
         for name in ("gpu-1", "gpu-2"):
             api.add("nodes", builders.node(name, _GPUS_PER_NODE))
         api.add("namespaces", {"metadata": {"name": "tao"}})
@@ -178,14 +180,15 @@ class Controllers:
         if stopped := code is None:
             code = await self._execute(trap[1] if trap else "", lines, lambda: False) or 143
         own = sum("@gpus " not in line for line in lines)
-        report = f"lines={own}\nstopped={'1' * stopped}\nnote=\n"
+        report = f"lines={own}\nstopped={'1' * stopped}\nnote=\n{self.report_of(pod)}"
         end = {"exitCode": code, "message": report, "startedAt": started, "finishedAt": self._time()}
         self._set_state(pod, "Running", {"terminated": end | {"reason": "Error" if code else "Completed"}})
         await asyncio.sleep(_LAG_SECONDS)
         self._set_state(pod, "Failed" if code else "Succeeded", pod["status"]["containerStatuses"][0]["state"])
 
     def _set_state(self, pod, phase, state):
-        pod["status"] |= {"phase": phase, "containerStatuses": [{"name": "tao", "state": state}]}
+        container = {"name": "tao", "state": state, "imageID": f"example.com/trainer@{self.digest_of(pod)}"}
+        pod["status"] |= {"phase": phase, "containerStatuses": [container]}
         self._api.publish("pods", pod)
 
     async def _execute(self, script, lines, is_stopped):

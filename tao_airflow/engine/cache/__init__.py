@@ -1,0 +1,1 @@
+"""`cache: true`: a job that is unchanged hands on an earlier one's results."""

@@ -1,0 +1,56 @@
+"""Finds the last jobs that had something in common, such as a folder, without reading every record."""
+
+import hashlib
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from tao_airflow.errors import DamagedFile, InvalidInput
+from tao_airflow.state.attempt import Attempt
+from tao_airflow.store.store import Store
+
+_MAX_JOBS = 20  # Of one subject.
+_Rows = list[tuple[str, str]]  # A job's id and a subject's digest, the oldest first. `gc` prunes rows by that id.
+
+
+def remember(store: Store, subject: Any, job_id: str) -> None:
+    """`subject` is JSON, of which only a digest is stored."""
+    digest = _digest(subject)
+
+    def add(stored: Any) -> _Rows:
+        rows = list(dict.fromkeys([*_rows(stored), (job_id, digest)]))
+        outdated = [row for row in rows if row[1] == digest][:-_MAX_JOBS]
+        return [row for row in rows if row not in outdated]
+
+    try:
+        store.update_json(_file(digest), add)
+    except DamagedFile:
+        store.replace_json(_file(digest), add(None))
+
+
+def recall(store: Store, *subjects: Any) -> list[Attempt]:
+    """The last attempt of each job, subject by subject and the newest first. What cannot be read is left out."""
+    digests, files, found = list(map(_digest, subjects)), dict[str, _Rows](), []
+    for name in set(map(_file, digests)):
+        with suppress(DamagedFile):
+            files[name] = _rows(store.read_json(name))
+    for digest in digests:
+        for job_id in [job_id for job_id, its in reversed(files.get(_file(digest), [])) if its == digest]:
+            with suppress(DamagedFile, InvalidInput):
+                found.append(store.latest_attempt(job_id))
+    return found
+
+
+def _rows(stored: Any) -> _Rows:
+    with suppress(msgspec.ValidationError):
+        return msgspec.convert(stored, _Rows)
+    return []
+
+
+def _digest(subject: Any) -> str:
+    return hashlib.sha256(msgspec.json.encode(subject, order="sorted")).hexdigest()[:32]
+
+
+def _file(digest: str) -> str:
+    return f"index/recent-{digest[0]}"
