@@ -2,8 +2,12 @@
 
 import os
 
-from tao_airflow.state.attempt_parts import EarlierAttempts
+import pytest
 
+from tao_airflow.state.attempt_parts import EarlierAttempts
+from tests.support.tiers import extended
+
+pytestmark = pytest.mark.parametrize("pod", ["busybox", extended("dash")], indirect=True)
 FIXED = {"results_dir": "/data/results"}
 SAVE = "cd $TAO_RESULTS_ROOT; echo ran; echo {0} >step-{0}.state"
 SECOND = {"id": "second-123abc", "first_attempt": "second-123abc"}

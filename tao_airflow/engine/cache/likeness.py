@@ -103,7 +103,7 @@ def doubts(attempt: Attempt) -> Iterator[str]:
     for mount in () if job.data else job.mounts:
         if mount.durable and not any(is_within(mount.path, path) for path in (place, *job.inputs)):
             yield f"It may read anything on the volume at {mount.path}. List what it reads under `data`."
-    for at, value in walk(job.pod_overlay):
+    for at, value in walk(job.pod_overlay, ("pod_overlay",)):
         if at[-1] in ("configMap", "configMapRef", "configMapKeyRef"):
             yield "Its pod_overlay names a ConfigMap, whose content is not compared."
         elif at[-1] in ("image", "reference") and isinstance(value, str) and not digest_in(value):

@@ -50,6 +50,7 @@ async def candidate_of(
 ) -> Candidate:
     """`source` and `metrics` default to the job's checkpoint and its metrics."""
     attempt = await ctx.store.latest_attempt(job_id)
+    attempt = await ctx.store.attempt(attempt.cached_from) if attempt.cached_from else attempt
     status, job = await ctx.store.query(job_status, attempt.id, ctx.now()), job_of(attempt)
     if status["state"] != "COMPLETE":
         raise Refused(f"Job {attempt.id} is {status['state']}. Only a complete job's model is registered.")

@@ -82,7 +82,7 @@ async def test_an_unchanged_job_hands_on_the_earlier_results_while_all_gpus_are_
     await asyncio.gather(*map(world.cancel, others))
 
 
-def test_a_kill_at_any_call_leaves_one_cached_job():
+def test_a_kill_after_any_write_changes_nothing():
     async def scenario(world):
         answering(world)
         with world.without_faults():
@@ -91,7 +91,9 @@ def test_a_kill_at_any_call_leaves_one_cached_job():
         assert (cached["cached_from"], cached["metrics"]) == (first["id"], first["metrics"])
         assert (cached["results_dir"], cached["state"]) == (first["results_dir"], "COMPLETE")
 
-    KILLS
+    calls = simulate(scenario).faults.calls
+    for at in [at for at, call in enumerate(calls) if call.startswith(("update", "create", "POST"))]:
+        simulate(scenario, Faults("kill", at))
 
 
 @simulated
@@ -127,6 +129,7 @@ async def test_requirements_count_by_the_versions_that_pip_chooses(world):
         ({"probe": "exit 1"}, A, "not known which image"),
         ({}, "", "did not report the image's digest"),
     ],
+    ids=["lost file", "failed check", "no answer", "failed probe", "no digest"],
 )
 def test_in_doubt_it_runs(answers, digest, why):
     async def scenario(world):
