@@ -16,6 +16,10 @@ from tao_airflow.loading.shipping.function import CALL_FILE
 from tao_airflow.pod.facts import digest_in
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.stored_job import job_of
+from tao_airflow.training.tao.invocation import invocation_of
+from tao_airflow.training.tao.spec.interpolation import resolved_text
+from tao_airflow.training.tao.spec.prepare import call_with_spec
+from tao_airflow.training.tao.spec.usage import used_locations
 
 # Any other key counts, so that a new one is safe.
 _LABELS = ("name", "tags", "parent_job", "tracking", "cache", "allow_literals", "spec_file", "team")
@@ -99,10 +103,7 @@ def doubts(attempt: Attempt) -> Iterator[str]:
             yield f"{each.source} has no fingerprint."
     if job.inputs and not data:
         yield "Its inputs have no fingerprints."
-    place = job.results_dir or job.results_root or ""
-    for mount in () if job.data else job.mounts:
-        if mount.durable and not any(is_within(mount.path, path) for path in (place, *job.inputs)):
-            yield f"It may read anything on the volume at {mount.path}. List what it reads under `data`."
+    yield from () if job.data else _unlisted_reads(job, [each.source for each in data])
     for at, value in walk(job.pod_overlay, ("pod_overlay",)):
         if at[-1] in ("configMap", "configMapRef", "configMapKeyRef"):
             yield "Its pod_overlay names a ConfigMap, whose content is not compared."
@@ -110,12 +111,31 @@ def doubts(attempt: Attempt) -> Iterator[str]:
             yield f"Its pod_overlay has the image {value}, whose digest is not known. Add the digest."
 
 
+def _unlisted_reads(job: TaoJob, listed: list[str]) -> Iterator[str]:
+    """Only TAO is known to read no more than its spec names."""
+    own = [job.results_dir or job.results_root or "", *job.inputs]
+    call = call_with_spec(job) if invocation_of(job) else None
+    if not call or not call.runs_first or job.pre_commands or job.post_commands:
+        for mount in job.mounts:
+            if mount.durable and not any(is_within(mount.path, path) for path in own):
+                yield f"It may read anything on the volume at {mount.path}. List what it reads under `data`."
+        return
+    spec = job.spec or {}
+    used = [at for at in used_locations(job, spec) if at[-1] != "results_dir"]
+    for path in sorted(_paths_in([job.command, *(resolved_text(spec, at, job.env_vars) for at in used)])):
+        if (mount := job.mount_of(path)) and mount.durable and not any(is_within(path, top) for top in own + listed):
+            yield f"It names {path}, which has no fingerprint. List what it reads under `data`."
+
+
+def _paths_in(texts: object) -> set[str]:
+    return {normal_path(path) for _, text in walk(texts) if isinstance(text, str) for path in _PATH.findall(text)}
+
+
 def named_folders(job: TaoJob) -> list[str]:
     """The paths on volumes that its texts name, and those around them, but for its own results."""
     texts = [job.command, job.pre_commands, job.post_commands, job.env_vars, job.spec, _supporting_files(job)]
-    named = {normal_path(path) for _, text in walk(texts) if isinstance(text, str) for path in _PATH.findall(text)}
     found = set()
-    for path in named:
+    for path in _paths_in(texts):
         while job.volume_of(path) and path not in found:
             found.add(path)
             path = posixpath.dirname(path)

@@ -23,7 +23,7 @@ from tests.support.fake.world import simulate, simulated
 
 A, B = (f"sha256:{letter * 64}" for letter in "ab")
 ONLY_RESULTS = {"volumes": [{"claim": "data", "mount_path": "/results"}], "results_root": "/results"}
-SAVED = 'checkpoint=model.pt\nsaved=1\nstatus={"step": 3, "accuracy": 0.5}\n'
+SAVED = 'checkpoint=model.pt\nsaved=1\nstatus=m1 {"step": 3, "accuracy": 0.5}\n'
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +36,8 @@ def _no_mlflow(monkeypatch):
 
 
 def answering(world, checker="echo tao: Whole", probe="echo", report=SAVED):
-    answers = {"tao-results-checker": checker, "tao-image-probe": probe, "tao-results-remover": "echo"}
+    answers = {"tao-data": f"echo tao: Data: 0 {'f' * 32} 1 1 1 -"}
+    answers |= {"tao-results-checker": checker, "tao-image-probe": probe, "tao-results-remover": "echo"}
     world.controllers.command_of = lambda pod: next(
         (answer for name, answer in answers.items() if pod["metadata"]["name"].startswith(name)),
         pod["spec"]["containers"][0]["args"][0],
@@ -82,6 +83,7 @@ async def test_an_unchanged_job_hands_on_the_earlier_results_while_all_gpus_are_
     await asyncio.gather(*map(world.cancel, others))
 
 
+@pytest.mark.extended
 def test_a_kill_after_any_write_changes_nothing():
     async def scenario(world):
         answering(world)
@@ -155,7 +157,10 @@ async def test_neither_a_failed_job_nor_one_with_two_images_is_reused(world):
 
 @pytest.mark.parametrize(
     "reader",
-    [{"env_vars": {"MODEL": "/results/nightly/model.pt"}}, {"results_root": None, "results_dir": "/results/nightly"}],
+    [
+        {"env_vars": {"MODEL": "/results/nightly/model.pt"}},
+        {"results_root": None, "results_dir": "/results/nightly", "data": ["/results/test"]},
+    ],
 )
 def test_a_fixed_folder_counts_by_the_last_job_that_wrote_there(reader):
     async def scenario(world):
@@ -184,7 +189,7 @@ async def test_shared_results_stay_until_the_last_job_that_hands_them_on_goes(wo
         [folder] = await world.run(lambda ctx, one=one: delete_results(ctx, [one], world.log))
         assert ({first, new} - {one}).pop() in str(folder.refusal)
     assert await gc(world, 0) == dict.fromkeys((first, new, f"/results/{first}"), "delete")
-    assert not [data for data in world.files.values() if first.encode() in data and b"gpu" not in data]
+    assert not [name for name, data in world.files.items() if first.encode() in data and not name.startswith("usage/")]
     assert (await run(world, "after"))["cached_from"] is None
 
 
@@ -255,3 +260,13 @@ def test_what_cannot_be_compared_is_a_doubt(fields, why):
     [doubt] = doubts(attempt_of(**fields))
     assert why in doubt
     assert not list(doubts(attempt_of(results_root="/results/runs", data=["/results/coco"])))
+
+
+def test_tao_needs_no_data_key_where_its_specs_paths_have_fingerprints():
+    spec = {"dataset": {"train_data_sources": [{"image_dir": "/results/coco"}]}, "export": {"onnx_file": "/results/a"}}
+    attempt = attempt_of(command="dino train -e {config_path}", spec=spec, results_root="/results/runs")
+    assert list(doubts(attempt)) == [
+        "It names /results/coco, which has no fingerprint. List what it reads under `data`."
+    ]
+    attempt.preparation = Preparation(data=[DataSet("/results/coco", "f")])
+    assert not list(doubts(attempt))
