@@ -34,11 +34,12 @@ def test_in_a_bucket_a_fixed_folder_is_cached_or_resumed_but_never_taken_over(ta
     job = JOB | {"results_dir": f"{bucket.url}/nightly", "s3_conn_id": "lake", "volumes": []}
     first, cached = night(tao, **job), night(tao, **job)
     assert (first["state"], cached["cached_from"]) == ("COMPLETE", first["id"])
-    changed = night(tao, **job, env_vars={"LR": "2"})
+    bucket.put("nightly/step-1.pt", b"1\n\n")
+    changed = night(tao, **job)
+    assert changed["cache_miss"].endswith("not whole: step-1.pt is gone or was changed.")
     assert (changed["reason"], changed["checkpoint"]) == ("EarlierCheckpoint", None)
     resumed = night(tao, **job, resume=True)
     assert (resumed["resumed_from"], resumed["checkpoint"]) == (first["id"], f"{bucket.url}/nightly/step-2.pt")
-    assert "are not whole" in night(tao, **job)["cache_miss"]
 
 
 @pytest.mark.extended
