@@ -41,6 +41,7 @@ find_in_bucket() {
   [ ! -s "$objects" ] || return 0
   rclone lsf $brief "${base%/}/" >"$listing" || return 2
   [ -s "$listing" ] || return 1
+  [ "$shape" != either ] || shape=folder
   [ "$shape" = folder ] || { why='is a folder, so its address must end in a slash' && return 3; }
 }
 
