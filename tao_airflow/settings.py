@@ -42,7 +42,7 @@ class Settings:
         False, "Do not check driver, CUDA and Container Toolkit versions.", variable="TAO_K8S_SKIP_NODE_RUNTIME_CHECK"
     )
     probe_paths: bool = _setting(
-        True, "Let preflight start a pod without GPUs to prove inputs readable and the results folder writable."
+        True, "Let pods without GPUs prove inputs readable and results writable, and list a TAO spec's paths."
     )
     transfer_image: str = _setting("docker.io/rclone/rclone:1.73.3", "An image with a shell and a static rclone.")
     outage_timeout: float = _setting(900.0, "Seconds for which a silent API server or store is waited for.")

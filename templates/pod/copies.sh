@@ -87,19 +87,28 @@ take_path() {
   return 1
 }
 
+# Whether $path is empty, or holds only what an unfinished fetch of this address has left.
+is_ours() {
+  is_occupied && [ "$(cat "$state.pending" 2>/dev/null)" != "$address" ] || return 0
+  earlier=$(cat "$state.source" "$state.pending" 2>/dev/null)
+  fault InputConflict "$path holds ${earlier:-files that no job fetched}, and not $address"
+}
+
 # The marker says `pending` until the data is all in place, and then becomes `source`.
 commit() {
+  is_ours || return
   rm -f "$state.source" && printf '%s\n' "$address" >"$state.pending" || return
   # Whoever held what was here before must not take this for it.
   grep -lsx path "$state.readers"/* | while IFS='' read -r hold; do rm -f "$hold"; done
   if [ "$action" = fill ]; then
     for entry in "$held"/data/* "$held"/data/.[!.]* "$held"/data/..?*; do
       [ -e "$entry" ] || [ -L "$entry" ] || continue
-      [ -e "$path/${entry##*/}" ] || mv "$entry" "$path/" || return
+      case ${entry##*/} in .tao-root.*) continue ;; esac
+      rm -rf "${path:?}/${entry##*/}" && mv "$entry" "$path/" || return
     done
   else
-    rmdir "$path" 2>/dev/null
-    [ -e "$path" ] || mv -T "$held/data" "$path" || return
+    [ ! -e "$path" ] || mv -T "$path" "$held/unfinished" || return
+    mv -T "$held/data" "$path" || return
   fi
   describe "$state" && mv "$state.pending" "$state.source"
 }
@@ -140,7 +149,7 @@ update_path() {
 link_files() {
   mkdir "$2" || return
   for entry in "$1"/* "$1"/.[!.]* "$1"/..?*; do
-    case ${entry##*/} in .tao-* | lost+found) continue ;; esac
+    case $action:${entry##*/} in fill:.tao-* | fill:lost+found) continue ;; esac
     [ ! -e "$entry" ] || printf '%s\0' "$entry"
   done >"$scratch/top"
   # shellcheck disable=SC2016
@@ -174,7 +183,7 @@ list_earlier_fetch() {
       ($1 ";" substr($2, 1, length($2) - 9) ";" name) in here { print $1 ";" ($3 == "" ? $2 : $3) ";" name }' \
       "$scratch/here" "$objects" | sort >"$scratch/common"
   fi
-  (reader=earlier-release && hold path) && write "$state.files" <"$scratch/files" && write "$state.listing" <"$scratch/common"
+  (reader='earlier-release' && hold path) && write "$state.files" <"$scratch/files" && write "$state.listing" <"$scratch/common"
 }
 
 # Whether $path needs no change, though it has no fingerprint that says so.
@@ -187,7 +196,7 @@ is_up_to_date() {
 
 # Pods cannot tell which jobs have ended. So staging names them, with the age of each hold, and is run again.
 must_ask() {
-  [ -z "$answered" ] && [ -n "$(other_readers)" ] && touch "$held/alive" && now=$(stat -c %Y "$held/alive") || return
+  [ -z "$answered" ] && [ -n "$(other_readers)" ] && touch -c "$held/alive" && now=$(stat -c %Y "$held/alive") || return
   other_readers | head -n 200 | while read -r holder; do
     printf ' %s=%s' "$holder" $((now - $(stat -c %Y "$state.readers/$holder" || echo "$now")))
   done | { printf 'tao: Readers:' && cat && echo; } >>"$reports"
@@ -211,7 +220,9 @@ remove_unread_copies() {
 
 # bring_new PREFIX: fetches what that copy lacks as the draft, and names all the files of the new state.
 bring_new() {
-  compare "$1" "$entries" && bring "$held" || { ! is_owner || fault "$problem" "$address $why"; return 1; }
+  compare "$1" "$entries" || return
+  bring "$held" || { ! is_owner || fault "$problem" "$address $why"; return 1; }
+  is_owner || return
   if [ "$shape" = archive ]; then
     local_names "$held/data"
   else
@@ -247,12 +258,8 @@ refresh() {
 is_crowded() { [ "$(other_readers | grep -c .)" -gt "$many_readers" ]; }
 
 fill() {
-  if is_occupied && [ "$(cat "$state.pending" 2>/dev/null)" != "$address" ]; then
-    earlier=$(cat "$state.source" "$state.pending" 2>/dev/null)
-    fault InputConflict "$path holds ${earlier:-files that no job fetched}, and not $address"
-  else
-    list_again && : >"$scratch/none.listing" && bring_new "$scratch/none" && commit && hold path
-  fi
+  is_ours && list_again && : >"$scratch/none.listing" && bring_new "$scratch/none" && commit && hold path &&
+    remove_unread_copies
 }
 
 use_unchecked() {

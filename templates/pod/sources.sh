@@ -84,7 +84,10 @@ download() {
   case $address:$shape in
   hf://*:folder) folder=$name awk '{ print ENVIRON["folder"] $0 }' "$scratch/new" >"$listing" && download_from_hub "$1" ;;
   hf://* | ngc://*) download_from_hub "$1" ;;
-  *:folder) unfiltered copy $bulk --use-server-modtime --files-from-raw "$scratch/new" "$base" "$1/data" && mkdir -p "$1/data" ;;
+  *:folder)
+    few=$([ $(($(grep -ac '' "$scratch/new") * 10)) -ge "$files" ] || echo --no-traverse)
+    unfiltered copy $bulk $few --use-server-modtime --files-from-raw "$scratch/new" "$base" "$1/data" && mkdir -p "$1/data"
+    ;;
   *) rclone copyto $bulk "$base" "$1/data" ;;
   esac
 }

@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from tao_airflow.state.attempt_parts import Preparation
+from tao_airflow.state.data import InputState
 from tao_airflow.transfers.fingerprints import reports_in
 from tests.support.fetcher import ODD, Fetcher
 
@@ -78,3 +80,14 @@ def test_a_job_holds_an_input_that_another_fetched_to_its_path(lister, tmp_path,
     (readers := tmp_path / "sets/.tao-coco.readers").mkdir()
     assert lister(tmp_path / path).fingerprint
     assert (readers / "job").read_text() == "path\n"
+
+
+@pytest.mark.parametrize("is_held", [True, False])
+def test_a_pod_starts_only_while_its_job_holds_the_inputs_state(pod, is_held):
+    (readers := pod.root / "data/.tao-my set.readers").mkdir()
+    (readers / ("job" if is_held else "another")).touch()
+    held = {"preparation": Preparation(input_states={"/data/my set": InputState("a" * 32, reader="job")})}
+    code = pod.run("echo trained", inputs={"/data/my set": "s3://lake/set/"}, attempt=held)
+    assert (code, pod.report["note"], "trained" in pod.lines) == (
+        (0, "", True) if is_held else (1, "DataChanged", False)
+    )

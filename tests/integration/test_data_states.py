@@ -90,7 +90,7 @@ def site(tmp_path, minio):
     ("shape", "place"),
     [
         ("folder", "below"),
-        ("archive", "root"),
+        extended("archive", "root"),
         extended("folder", "root"),
         extended("archive", "below"),
         extended("file", "below"),
@@ -129,6 +129,7 @@ def test_the_same_bytes_have_one_fingerprint_however_and_whenever_they_are_read(
     assert kept[:3] == again[:3] == site.stage(path="/in")[:3] == (kept.fingerprint, "6", "10")
 
 
+@pytest.mark.extended
 def test_files_that_no_job_fetched_outlive_an_update(site):
     site.publish(FIRST)
     site.stage("monday")
@@ -138,6 +139,7 @@ def test_files_that_no_job_fetched_outlive_an_update(site):
     assert read(site.path) == SECOND | {"old/notes": "mine"}
 
 
+@pytest.mark.extended
 def test_an_update_that_died_halfway_is_finished(site):
     site.publish(FIRST)
     site.stage("monday")
@@ -152,7 +154,7 @@ def test_an_update_that_died_halfway_is_finished(site):
     assert read(site.path) == FIRST
 
 
-@pytest.mark.parametrize("files", [FIRST, SECOND])
+@pytest.mark.parametrize("files", [extended(FIRST), SECOND])
 def test_what_an_earlier_release_fetched_is_taken_over_and_left_to_its_jobs(site, files):
     site.publish(FIRST)
     assert site.sh("sh", "/tao/config/rclone.sh", "copy", "--use-server-modtime", site.address, str(site.path)) == 0
@@ -167,6 +169,7 @@ def test_what_an_earlier_release_fetched_is_taken_over_and_left_to_its_jobs(site
     assert (site.stage(ended=["earlier-release"]).copy, read(site.path)) == ("path", files)
 
 
+@pytest.mark.extended
 def test_a_source_that_is_gone_is_said_and_one_that_refuses_is_not_taken_for_unchanged(site):
     site.publish({"a": "1"})
     kept = site.stage()
@@ -195,6 +198,7 @@ def test_a_pod_fetches_the_state_that_staging_saw_or_nothing(site):
     assert (f"tao: DataChanged: {site.address}" in site.output, site.path.exists()) == (True, False)
 
 
+@pytest.mark.extended
 def test_a_file_that_changes_during_the_download_is_never_kept(site):
     site.publish({"a": "1"})
     script = site.root / "config/fetch.sh"
@@ -203,6 +207,7 @@ def test_a_file_that_changes_during_the_download_is_never_kept(site):
     assert (site.try_staging(), site.path.exists()) == (66, False)
 
 
+@pytest.mark.extended
 def test_the_jobs_own_filter_still_chooses_the_files(site):
     site.publish({"a.png": "1", "b.txt": "2"})
     site.env["RCLONE_INCLUDE"] = "*.png"

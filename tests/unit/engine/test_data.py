@@ -1,5 +1,7 @@
 """What the engine makes of the pods' reports of a job's data. tests/integration runs the scripts that write them."""
 
+import asyncio
+
 import pytest
 
 from tao_airflow.cli.output import status_rows
@@ -12,8 +14,9 @@ from tao_airflow.reporting.differences import differences
 from tao_airflow.reporting.lineage import inputs_of
 from tao_airflow.reporting.status import job_status
 from tao_airflow.state import labels
-from tao_airflow.state.data import DataSet
+from tao_airflow.state.data import DataSet, InputState
 from tests.support.fake.world import simulated
+from tests.support.sweeps import open_sweep, run_sweep
 
 OLD, NEW, SET = "a" * 32, "b" * 32, "s3://lake/set/"
 PLACE = {"image": "trainer:1", "volumes": [{"claim": "data", "mount_path": "/data"}], "results_root": "/data/out/runs"}
@@ -127,3 +130,19 @@ def test_a_tao_job_needs_no_key():
 def test_a_path_that_can_have_no_fingerprint_is_refused(data, said):
     with pytest.raises(InvalidInput, match=said):
         parse_job({"command": "train", "data": data, "inputs": {"/data/set": SET}, **PLACE})
+
+
+@simulated
+async def test_the_trials_of_a_sweep_share_the_first_ones_state_and_its_hold(world):
+    sweep_id = await open_sweep(world, job={"inputs": {"/data/set": SET}}, trials=3, parallel=1, prune=False)
+    helpers_say(world, found(OLD, OLD))
+    running = asyncio.ensure_future(run_sweep(world, sweep_id))
+    await world.until_logged("Trial 2 ")
+    first = (await world.admin.store.sweep(sweep_id)).trials[0].job_id
+    assert await ended_readers(world.admin, {first: 1}) == []
+
+    for trial in (await running).trials:
+        prepared = (await world.admin.store.attempt(trial.job_id)).preparation
+        assert prepared.data == [DataSet(SET, OLD, 2, 1500)]
+        assert prepared.input_states == {"/data/set": InputState(OLD, "17", first, OLD)}
+    assert await ended_readers(world.admin, {first: 1}) == [first]
