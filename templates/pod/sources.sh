@@ -41,7 +41,7 @@ find_in_bucket() {
   [ ! -s "$objects" ] || return 0
   rclone lsf $brief "${base%/}/" >"$listing" || return 2
   [ -s "$listing" ] || return 1
-  [ "$shape" != either ] || shape=folder
+  [ "$shape" != either ] || { shape=folder && find_in_bucket "$@"; return; }
   [ "$shape" = folder ] || { why='is a folder, so its address must end in a slash' && return 3; }
 }
 
@@ -85,7 +85,10 @@ download() {
   case $address:$shape in
   hf://*:folder) folder=$name awk '{ print ENVIRON["folder"] $0 }' "$scratch/new" >"$listing" && download_from_hub "$1" ;;
   hf://* | ngc://*) download_from_hub "$1" ;;
-  *:folder) unfiltered copy $bulk --use-server-modtime --files-from-raw "$scratch/new" "$base" "$1/data" && mkdir -p "$1/data" ;;
+  *:folder)
+    few=$([ $(($(grep -ac '' "$scratch/new") * 10)) -ge "$files" ] || echo --no-traverse)
+    unfiltered copy $bulk $few --use-server-modtime --files-from-raw "$scratch/new" "$base" "$1/data" && mkdir -p "$1/data"
+    ;;
   *) rclone copyto $bulk "$base" "$1/data" ;;
   esac
 }
