@@ -63,7 +63,7 @@ def _is_trainer(old: Attempt, new: Attempt) -> bool:
 
 
 def _saves_alike(one: Attempt, other: Attempt) -> bool:
-    def where(attempt: Attempt) -> str | None:
+    def where(attempt: Attempt) -> object:
         job = job_of(attempt)
         return training_folder(job, attempt.results_dir) or job.checkpoint
 

@@ -201,6 +201,19 @@ def test_a_classifier_is_exported_again_after_a_clear_and_by_another_pipeline(ai
 
 
 @pytest.mark.extended
+def test_a_cached_pipeline_runs_only_the_stages_from_a_change_on(airflow):
+    def night(variant):
+        succeed(run := trigger(airflow, "pipeline_cached", {"folder": folder, "variant": variant}))
+        reasons = [run.xcom(f"model.{stage}", "status")["reason"] for stage in ("train", "export")]
+        return reasons, run.xcom("model.train"), run.xcom("model.export", "onnx_file")
+
+    folder = uuid.uuid4().hex
+    first, same, changed = map(night, "aab")
+    assert same == (["Cached", "Cached"], *first[1:])
+    assert (changed[:2], changed[2] != first[2]) == ((["Cached", "Completed"], first[1]), True)
+
+
+@pytest.mark.extended
 def test_a_pipeline_hands_its_files_on_through_s3(airflow, sandbox, minio):
     connection = json.loads(minio.connection(f"http://{sandbox.expose(minio.port)}"))
     add_connection(airflow, "pipeline_bucket", **connection)

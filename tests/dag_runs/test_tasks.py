@@ -96,6 +96,20 @@ def test_airflow_dags_test_runs_the_training_dag(dag_cases):
         assert f"Job {job_id} left its results in /data/results/{job_id}" in done.stdout
 
 
+@pytest.mark.extended
+def test_a_group_hands_on_an_unchanged_jobs_id_and_results(dag_cases):
+    def night():
+        case = dag_cases.start("group_deferred", "echo trained", cache=True, env_vars={}, data=["/data/unchanged"])
+        assert case.wait() == "success", case.log()[-3000:]
+        return case
+
+    (dag_cases.sandbox.volume / "unchanged").write_text("data")
+    first, cached = night(), night()
+    for key in ("return_value", "results_dir"):
+        assert cached.xcom("train.status", key) == first.xcom("train.status", key)
+    assert f"Nothing has changed since job {first.xcom('train.status')}" in cached.log()
+
+
 def test_the_gate_waits_in_order_across_dags_without_holding_anything(dag_cases):
     def wait_at_gate(dag_id, task_id, **fields):
         case = dag_cases.start(dag_id, **node, **fields)

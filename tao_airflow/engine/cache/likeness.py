@@ -123,7 +123,7 @@ def _unlisted_reads(job: TaoJob, listed: list[str]) -> Iterator[str]:
     spec = job.spec or {}
     used = [at for at in used_locations(job, spec) if at[-1] != "results_dir"]
     for path in sorted(_paths_in([job.command, *(resolved_text(spec, at, job.env_vars) for at in used)])):
-        if (mount := job.mount_of(path)) and mount.durable and not any(is_within(path, top) for top in own + listed):
+        if (holder := job.mount_of(path)) and holder.durable and not any(is_within(path, top) for top in own + listed):
             yield f"It names {path}, which has no fingerprint. List what it reads under `data`."
 
 

@@ -16,15 +16,20 @@ class TaoJobRunFacet(RunFacet):  # type: ignore[misc]
     image: str
     image_digest: str | None
     code_sha256: str | None
+    resumed_from: str | None
+    cached_from: str | None
 
 
 def lineage_of(task: BaseOperator, attempt: Attempt) -> OperatorLineage:
     code = attempt.code.sha256 if attempt.code else None
+    earlier = attempt.resumed_from or attempt.resumes or None, attempt.cached_from or None
     lineage = OperatorLineage(
         inputs=[_dataset(each) for each in inputs_of(attempt)],
         outputs=[_dataset(output_of(attempt))] if attempt.outcome and attempt.outcome.state == "COMPLETE" else [],
         run_facets={
-            "tao_job": TaoJobRunFacet(attempt.id, attempt.job["image"], attempt.preparation.image_digest, code)
+            "tao_job": TaoJobRunFacet(
+                attempt.id, attempt.job["image"], attempt.preparation.image_digest, code, *earlier
+            )
         },
     )
     # The provider adds the task's own only where the task names no data.

@@ -81,3 +81,19 @@ with DAG("pipeline_of_own_commands"):
         outlets=[Asset("own_model")],
         default_args={"deferrable": False},
     )
+
+with DAG("pipeline_cached"):
+    TaoPipelineTaskGroup(
+        "model",
+        job={
+            "image": TRAINER,
+            "command": "classification_pyt train -e {config_path}",
+            "spec": {"train": {"num_epochs": 2}},
+            "volumes": [{"claim": "tao-data", "mount_path": "/data"}],
+            "results_root": "/data/results/{{ dag_run.conf.folder }}",
+            "cache": True,
+        },
+        stages=["train", "export"],
+        stage_overrides={"export": {"env_vars": {"VARIANT": "{{ dag_run.conf.variant }}"}}},
+        default_args={"deferrable": False},
+    )
