@@ -72,9 +72,19 @@ tao_note_earlier() {
   [ "$TAO_RUN_EARLIER" != continue ] || [ -n "$tao_had_begun$TAO_RUN_TRAINS_IN" ] || tao_reached >"$tao_work/reached-before"
 } 2>/dev/null
 
+tao_is_no_further() { [ -s "$tao_work/reached-before" ] && ! tao_reached | grep -qavxF -f "$tao_work/reached-before"; }
+
+# A script that is new to the folder may still have loaded what it found there, and chosen that as its model.
+tao_hands_on_what_it_found() {
+  [ -n "$TAO_RUN_EARLIER" ] && [ -z "$tao_had_begun" ] && [ -s "$tao_work/likely-before" ] || return
+  tao_chosen=$(tao_own_checkpoint) && [ -n "$tao_chosen" ] || return
+  tao_chosen=$(tao_likely_checkpoints | grep -aF -- "|./$tao_chosen") || return
+  ! printf '%s\n' "$tao_chosen" | grep -qavxF -f "$tao_work/likely-before"
+}
+
 # part-action.sh judges TAO.
 tao_judge_earlier() {
-  [ -s "$tao_work/reached-before" ] && ! tao_reached | grep -qavxF -f "$tao_work/reached-before" || return 0
+  tao_is_no_further || tao_hands_on_what_it_found || return 0
   tao_disown_checkpoints
   tao_refuse AlreadyTrained 'the job got no further than the checkpoints that it found'
 }
