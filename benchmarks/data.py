@@ -1,8 +1,8 @@
 """What a fingerprint costs beside a bare listing, and how much of a changed source is fetched again."""
 
 import asyncio
+import os
 import re
-import shutil
 import time
 import urllib.request
 from collections.abc import Callable
@@ -28,25 +28,23 @@ def _name(number: int) -> str:
     return f"{number // _FILES_PER_FOLDER:04}/image-{number * 7919 % 1_000_003:07}.jpg"
 
 
-def _grow(folder: Path, numbers: range) -> None:
-    for number in numbers:
-        if number % _FILES_PER_FOLDER == 0:
-            (folder / _name(number)).parent.mkdir(parents=True)
-        (folder / _name(number)).touch()
-
-
 def _on_a_volume(pod: Fetcher, count: int, repeats: int) -> list[Figure]:
-    folder = pod.root / "set"
-    fingerprint = ("sh", "/tao/config/list-data.sh", "job", str(folder))
-    listing = ("sh", "-c", 'cd "$0" && find -L . -type f -exec stat -L -c "%s %y %n" {} + >../list', str(folder))
-    _grow(folder, range(count))
-    _seconds(pod, *listing)
-    pairs = [(_seconds(pod, *fingerprint), _seconds(pod, *listing)) for _ in range(repeats)]
-    ours, bare = ([pair[side] for pair in pairs] for side in (0, 1))
-    _grow(folder, range(count, 10 * count))
-    large = [_seconds(pod, *fingerprint) / 10 for _ in range(min(repeats, 3))]
-    assert f" {10 * count} 0 " in pod.output, pod.output
-    shutil.rmtree(folder)
+    whole = pod.root / "set"
+    for number in range(count):
+        if number % _FILES_PER_FOLDER == 0:
+            (whole / "0" / _name(number)).parent.mkdir(parents=True)
+        os.mknod(whole / "0" / _name(number))
+    for part in range(1, 10):
+        _seconds(pod, "cp", "-al", str(whole / "0"), str(whole / str(part)))
+    fingerprint = ("sh", "/tao/config/list-data.sh", "job")
+    listing = ("sh", "-c", 'cd "$0/0" && find -L . -type f -exec stat -L -c "%s %y %n" {} + >"$0.list"', str(whole))
+    ours, bare, large = [], [], []
+    for _ in range(repeats):
+        bare.append(_seconds(pod, *listing))
+        ours.append(_seconds(pod, *fingerprint, str(whole / "0")))
+        large.append(_seconds(pod, *fingerprint, str(whole)) / 10)
+        assert f" {10 * count} 0 " in pod.output, pod.output
+    _seconds(pod, "rm", "-r", str(whole))
     return [
         Figure(f"Fingerprint of {count:,} files on a volume", "s", ours, "listing them", bare, 2),
         Figure(f"A tenth of that of {10 * count:,} files", "s", large, f"{count:,} files", ours, 1.5),
@@ -102,7 +100,7 @@ class _CountingMinio(Minio):
 
 
 def _measure(folder: Path, quick: bool) -> list[Figure]:
-    pod, repeats = Fetcher(folder), 1 if quick else 5
+    pod, repeats = Fetcher(folder), 1 if quick else 3
     (folder / "work").mkdir()
     figures = _on_a_volume(pod, 2000 if quick else 100_000, repeats)
     (folder / "minio").mkdir()

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from tao_airflow.context import Context
 from tao_airflow.engine import admitting
 from tao_airflow.engine.admitting import Passage
+from tao_airflow.engine.cache.deciding import consult_cache, is_undecided
 from tao_airflow.engine.clusters import choosing
 from tao_airflow.engine.helper_jobs.data_paths import data_paths, list_paths
 from tao_airflow.engine.helper_jobs.nccl_probe import probe_nccl
@@ -34,7 +35,7 @@ async def ensure_secret(ctx: Context, job_id: str) -> Attempt:
 def is_unstaged(attempt: Attempt) -> bool:
     if attempt.outcome or attempt.job_uid:
         return False
-    return _lacks_inputs(attempt) or needs_writing(attempt) or _lacks_listing(attempt)
+    return _lacks_inputs(attempt) or needs_writing(attempt) or _lacks_listing(attempt) or is_undecided(attempt)
 
 
 def _lacks_listing(attempt: Attempt) -> bool:
@@ -75,6 +76,8 @@ async def stage(ctx: Context, attempt: Attempt, log: LogFn) -> Attempt:
             attempt = await _save_result(ctx, attempt, result, Attempt.mark_staged)
         if is_unstaged(attempt) and _lacks_listing(attempt):
             attempt = await _save_result(ctx, attempt, await list_paths(ctx, attempt, log), Attempt.mark_paths_listed)
+        if is_unstaged(attempt) and is_undecided(attempt):
+            attempt = await consult_cache(ctx, attempt, log)
         if is_unstaged(attempt):
             attempt = await _save_result(
                 ctx, attempt, await write_code(ctx, attempt, log), Attempt.mark_code_in_results

@@ -57,7 +57,7 @@ def digest_of(*values: Any) -> str:
 
 def maker_of(attempt: Attempt) -> str:
     """The same for a job, and for a later one that hands on its results."""
-    return getattr(attempt, "cached_from", "") or attempt.id
+    return attempt.cached_from or attempt.id
 
 
 def trains(job: TaoJob) -> bool:

@@ -62,6 +62,7 @@ def contents_of_job(store: Store, job_id: str, now: float, tracking: Tracking | 
     }
     params |= {f"env_vars.{name}": value for name, value in job.env_vars.items()}
     own = {name: status[name] for name in ("state", "reason", "attempt", "gpu_hours", "goodput", "image_digest")}
+    own |= {name: status[name] for name in ("resumed_from", "cached_from")}
     own |= {"job_id": last.id, "results": job.location_of(last.results_dir), "code": last.code and last.code.sha256}
     own |= {"checkpoint": status["checkpoint"] and job.location_of(status["checkpoint"])}
     own |= {name: value for name, value in (status["task"] or {}).items() if name.endswith("_id")}
