@@ -55,11 +55,6 @@ def digest_of(*values: Any) -> str:
     return hashlib.sha256("\n".join(leaves).encode()).hexdigest()[:32]
 
 
-def maker_of(attempt: Attempt) -> str:
-    """The same for a job, and for a later one that hands on its results."""
-    return attempt.cached_from or attempt.id
-
-
 def trains(job: TaoJob) -> bool:
     return bool((call := find_tao_call(job.command)) and call.action in TRAINING_STAGES)
 
@@ -74,7 +69,7 @@ def basis_of(attempt: Attempt, model: Model, metric: str, *, is_training: bool) 
     """Where the data has no fingerprint, no other job's score has the same."""
     job, data = job_of(attempt), data_of(attempt, model)
     if not data or not all(each.fingerprint for each in data):
-        return digest_of(metric, maker_of(attempt))
+        return digest_of(metric, attempt.id)
     fingerprints = [[each.source, each.fingerprint] for each in data]
     if is_training:  # How it validates cannot be told from how it trains, but for TAO's choice of the data.
         dataset = get_at(job.spec, ("dataset",))

@@ -16,7 +16,7 @@ from tao_airflow.reporting.status import job_status
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.ids import check_id, is_sweep_id
 from tao_airflow.state.stored_job import job_of
-from tao_airflow.training.evaluations import Model, basis_of, data_of, digest_of, maker_of, trains
+from tao_airflow.training.evaluations import Model, basis_of, data_of, digest_of, trains
 
 _MAX_DATA_SETS = 8  # Of a score's, so that it fits in a tag.
 
@@ -56,13 +56,13 @@ class Candidate:
     @property
     def key(self) -> str:
         """The same file of the same job is the same version."""
-        return hashlib.sha256(repr((self.goal.name, maker_of(self.training), self.source)).encode()).hexdigest()[:32]
+        return hashlib.sha256(repr((self.goal.name, self.training.id, self.source)).encode()).hexdigest()[:32]
 
     @property
     def evaluation(self) -> Attempt | None:
         """The job that can be run again for another model."""
         scorer = self.scorer
-        is_apart = scorer and maker_of(scorer) != maker_of(self.training) and not trains(job_of(scorer))
+        is_apart = scorer and scorer.id != self.training.id and not trains(job_of(scorer))
         return scorer if is_apart else None
 
     @property
@@ -96,14 +96,14 @@ async def candidate_of(
     holder_metrics: Any = None,
 ) -> Candidate:
     """`source` defaults to the job's checkpoint, and `metrics` to those of the evaluation, or else of the job."""
-    training, status = await complete_job(ctx, job_id)
+    training, status = await _maker_of(ctx, job_id)
     if not (path := source or status["checkpoint"]):
         raise Refused(f"Job {training.id} hands on no checkpoint. Give the job `checkpoint`, or this task `source`.")
     if not isinstance(path, str) or not (path.startswith("/") or "://" in path):
         raise InvalidInput(f"source is {path!r}. Give a path on one of the job's volumes, or an address in a bucket.")
     path = path.rstrip("/") if "://" in path else normal_path(path)
     paths = {"checkpoint": status["checkpoint"], "source": path, "results": training.results_dir}
-    measured = [*([await complete_job(ctx, check_id(evaluation))] if evaluation else []), (training, status)]
+    measured = [*([await _maker_of(ctx, check_id(evaluation))] if evaluation else []), (training, status)]
     whose = f"Job {measured[0][0].id}" if metrics is None else "The model"
     metrics = finite_metrics(goal.metric, measured[0][1]["metrics"] if metrics is None else metrics, whose)
     job = job_of(training)
@@ -123,6 +123,12 @@ async def complete_job(ctx: Context, job_id: str) -> tuple[Attempt, Json]:
     if status["state"] != "COMPLETE":
         raise Refused(f"Job {attempt.id} is {status['state']}. Only a complete job's model and score are registered.")
     return attempt, status
+
+
+async def _maker_of(ctx: Context, job_id: str) -> tuple[Attempt, Json]:
+    """For a cached job, the one that did the work."""
+    attempt, status = await complete_job(ctx, job_id)
+    return await complete_job(ctx, attempt.cached_from) if attempt.cached_from else (attempt, status)
 
 
 async def _varied_in(ctx: Context, job: TaoJob) -> dict[str, Any]:
