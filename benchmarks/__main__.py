@@ -24,6 +24,7 @@ CASES = (
     "sharing",
     "teams",
     "shipping",
+    "data",
     "big_log",
     "recovery",
     "trainers",
@@ -32,6 +33,7 @@ CASES = (
     "gpus",
     "usage",
     "clusters",
+    "model_upload",
 )
 FOLDER = Path(".bench").resolve()
 

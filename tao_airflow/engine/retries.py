@@ -24,7 +24,7 @@ from tao_airflow.training.goodput import goodput_seconds
 from tao_airflow.training.history import carried_over
 from tao_airflow.training.positions import furthest
 from tao_airflow.training.progress import Point, gpu_seconds
-from tao_airflow.training.resuming import has_lost_work, may_still_run
+from tao_airflow.training.resuming import has_lost_work, has_never_run, may_still_run
 from tao_airflow.training.usage import cost
 
 _MAX_REFUSED = 20
@@ -74,6 +74,7 @@ def _draft(old: Attempt, retry: Retry, history: list[Point], now: float) -> Atte
             refused_checkpoints=[*old.earlier.refused_checkpoints, *refused][-_MAX_REFUSED:],
             diverged_checkpoints=old.earlier.diverged_checkpoints,
             has_unended_pods=may_still_run(old),
+            have_never_run=has_never_run(old),
             preemptions=old.earlier.preemptions + bool(old.outcome and old.outcome.reason == Reason.PREEMPTED),
             unsaved_ends=old.earlier.unsaved_ends + has_lost_work(old),
             checkpoint=next((pod.checkpoint for pod in old.pods.values() if pod.checkpoint), old.earlier.checkpoint),
@@ -86,6 +87,7 @@ def _draft(old: Attempt, retry: Retry, history: list[Point], now: float) -> Atte
         draft.job = old.job | {"memory": retry.memory}
     if old.preparation.nccl_env and now - (old.preparation.probed_at or old.requested_at) > NCCL_WORKAROUND_SECONDS:
         draft.preparation = replace(old.preparation, nccl_env=None)
+    draft.preparation = replace(draft.preparation, paths_listed=False)
     if retry.backoff_seconds and old.outcome:
         why = f"After {old.outcome.reason} it waits {retry.backoff_seconds:g} s without GPUs, until {timestamp(due)}."
         draft.admission, draft.wait = Admission(not_before=due), Wait("busy", Reason.BACKING_OFF, why)

@@ -54,6 +54,8 @@ def _results(job: JobFields, *, draft: bool) -> Iterator[str]:
                 f"{key} {place} is on no mounted volume (mounted: {mounted}), so the results would be lost with "
                 "the pod. Add the volume to `volumes`, or use s3://bucket/prefix."
             )
+    if job.resume and job.results_root and job.command and not find_tao_call(job.command):
+        yield "resume goes on from the checkpoints in a results_dir. Set that in place of results_root."
     if job.results_dir and is_whole_bucket(job.results_dir):
         yield f"results_dir is a whole bucket. Add a prefix, as in {job.results_dir}/run-1, or use results_root."
 
@@ -81,6 +83,18 @@ def _inputs(job: JobFields) -> Iterator[str]:
             yield f"inputs {path} holds the mount {hidden[0]}. Fetch it to another folder."
         if path in _SYSTEM_FOLDERS or (not mount and any(is_within(path, top) for top in _SYSTEM_TREES + OWN_FOLDERS)):
             yield f"inputs {path} is a place that the pod needs for itself. Use a path such as /inputs/data."
+
+
+def _data(job: JobFields, *, draft: bool) -> Iterator[str]:
+    results = job.results_root or job.results_dir
+    for path in job.data:
+        mount = job.mount_of(path)
+        if fetched := [each for each in job.inputs if overlap(path, each)]:
+            yield f"data {path} overlaps the input {fetched[0]}, which has a fingerprint of its own. Name other paths."
+        elif results and (is_within(results, path) or (job.results_dir and is_within(path, results))):
+            yield f"data {path} overlaps the results in {results}, which the job changes. Name only what it reads."
+        elif not (mount and mount.durable) and (job.volumes or not draft):
+            yield f"data {path} is on no mounted volume. Add the volume to `volumes`, or fetch it with `inputs`."
 
 
 def _variables(job: JobFields) -> Iterator[str]:
@@ -124,6 +138,7 @@ def errors_between_fields(job: JobFields, unknown: set[str], *, draft: bool) -> 
     if unknown.isdisjoint(("volumes", "pod_overlay")):
         yield from _results(job, draft=draft)
         yield from _inputs(job)
+        yield from _data(job, draft=draft)
     yield from _mounts(job)
     for path in job.optional_inputs:
         if path not in job.inputs and is_final("inputs"):

@@ -172,6 +172,13 @@ POD_RULES = (
         applies=lambda pod: pod.note == "IndexUnreachable",
     ),
     PodRule(
+        Reason.DATA_CHANGED,
+        "An input is no longer as the job first saw it, and all its ranks and attempts must read one state.",
+        "Run the job again, or go on with the new data by `rerun --resume`. An input on a volume keeps its state "
+        "for the job, whatever happens in the bucket.",
+        applies=lambda pod: pod.note == "DataChanged" or _failed_fetch(pod, 66),
+    ),
+    PodRule(
         Reason.BAD_INPUT,
         "An input or the results prefix cannot be used.",
         "Correct what the line names, in `inputs` or in the bucket.",
@@ -205,10 +212,17 @@ POD_RULES = (
     ),
     PodRule(
         Reason.ALREADY_TRAINED,
-        "TAO found a finished training in the results folder, and made no new model.",
-        "Use `results_root`, which gives each job a folder of its own. To train that model on, raise train.num_epochs; "
-        "to use it as it is, give it to a pipeline as `from_checkpoint`.",
+        "The job found a finished training in the results folder, and made no new model.",
+        "To train that model on, raise its number of epochs or steps. For a new model, use `results_root` without "
+        "`resume`. To use the earlier one as it is, give it to a pipeline as `from_checkpoint`.",
         applies=lambda pod: pod.note == "AlreadyTrained",
+    ),
+    PodRule(
+        Reason.EARLIER_CHECKPOINT,
+        "The results folder already holds a checkpoint, so the command was not started. The checkpoint is untouched.",
+        "For a new model, use `results_root`, which gives each job a folder of its own. To go on from that checkpoint, "
+        "set `resume: true`.",
+        applies=lambda pod: pod.note == "EarlierCheckpoint",
     ),
 )
 # Only where the output shows no crash that the command went on to hide.

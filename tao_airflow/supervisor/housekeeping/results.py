@@ -88,6 +88,7 @@ class Eraser:
         if not self._dry_run:
             await self._needs.refresh()
         try:
+            await self._check_cached(folder)
             self._check(folder)
         except TaoError as error:
             folder.refusal = error
@@ -98,6 +99,14 @@ class Eraser:
             self._gone |= {each.id for each in folder.attempts}
         except TaoError as error:
             folder.failure = error
+
+    async def _check_cached(self, folder: Folder) -> None:
+        leaving = self._gone | {each.id for each in folder.attempts}
+        for attempt in folder.attempts:
+            if why := await self._needs.of_cached(attempt, leaving):
+                raise Refused(
+                    f"{attempt.results_dir} was left alone, since {why}. Name that job too once it has ended."
+                )
 
     def _check(self, folder: Folder) -> None:
         if live := [each.id for each in folder.attempts if not needs_no_more_care(each)]:
@@ -115,7 +124,7 @@ class Eraser:
             )
         if not self._force and (why := next(filter(None, map(self._needs.of_models, footprints)), "")):
             raise Refused(
-                f"{left_alone} {why}. MLflow has no copy of the model's file. Delete the version in MLflow first, "
+                f"{left_alone} {why}. That may be the model's only copy. Delete the version in MLflow first, "
                 f"or give up the model with `tao-airflow delete-results {folder.last.id} --force`."
             )
 
