@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tao_airflow.job.model import parse_job
+from tao_airflow.job.values import EARLIER_FILES
 from tao_airflow.transfers.fingerprints import readers_in, reports_in
 from tao_airflow.transfers.instructions import fetch_command, staging_command
 from tests.support.fetcher import ODD, Fetcher
@@ -212,6 +213,12 @@ def test_the_jobs_own_filter_still_chooses_the_files(site):
     site.publish({"a.png": "1", "b.txt": "2"})
     site.env["RCLONE_INCLUDE"] = "*.png"
     assert (site.stage().files, read(site.path)) == ("1", {"a.png": "1"})
+
+
+def test_a_checkpoint_that_turns_out_to_be_a_folder_has_the_folders_fingerprint(site):
+    site.publish(FIRST)
+    folder, site.address = site.stage(path="/in"), site.address.rstrip("/")
+    assert site.stage(path=f"{EARLIER_FILES}/checkpoint") == folder
 
 
 @pytest.fixture

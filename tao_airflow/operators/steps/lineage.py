@@ -34,4 +34,4 @@ def lineage_of(task: BaseOperator, attempt: Attempt) -> OperatorLineage:
 
 def _dataset(data: NamedData) -> Dataset:
     facets = {"version": dataset_version_dataset.DatasetVersionDatasetFacet(data.version)} if data.version else {}
-    return Dataset(data.namespace, data.name, facets)
+    return Dataset(data.namespace, data.name, facets=facets)
