@@ -128,8 +128,7 @@ restore_results() {
 
 [ "$mode" = fetch ] || each_input verify "$@"
 [ -z "$results" ] || verify_results
-[ "$status" = 0 ] && each_input place "$@"
+[ "$status" = 0 ] && each_input place "$@" || exit "$status"
 cat "$reports" # Last, since only the end of the log is read.
-[ "$status" = 0 ] || exit "$status"
 [ "$mode" = stage ] || [ -z "$results" ] || restore_results || exit
 exit "$status"

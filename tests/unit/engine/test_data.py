@@ -134,7 +134,8 @@ def test_a_path_that_can_have_no_fingerprint_is_refused(data, said):
 
 @simulated
 async def test_the_trials_of_a_sweep_share_the_first_ones_state_and_its_hold(world):
-    sweep_id = await open_sweep(world, job={"inputs": {"/data/set": SET}}, trials=3, parallel=1, early_stop=False)
+    job = {"inputs": {"/data/set": SET}}
+    sweep_id = await open_sweep(world, lambda _: "sleep 5; echo step=1 loss=1", job, trials=3, parallel=1)
     helpers_say(world, found(OLD, OLD))
     running = asyncio.ensure_future(run_sweep(world, sweep_id))
     await world.until_logged("Trial 2 ")
