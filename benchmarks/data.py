@@ -102,17 +102,12 @@ def _in_a_bucket(pod: Fetcher, minio: Minio, count: int, repeats: int) -> list[F
     ]
 
 
-class _CountingMinio(Minio):
-    def _variables(self) -> dict[str, str]:
-        return {**super()._variables(), "MINIO_PROMETHEUS_AUTH_TYPE": "public"}
-
-
 def _measure(folder: Path, quick: bool) -> list[Figure]:
     pod, repeats = Fetcher(folder), 1 if quick else 3
     (folder / "work").mkdir()
     figures = _on_a_volume(pod, 2000 if quick else 100_000, repeats)
     (folder / "minio").mkdir()
-    minio = _CountingMinio(folder / "minio")
+    minio = Minio(folder / "minio")
     minio.start()
     try:
         return figures + _in_a_bucket(pod, minio, 1000 if quick else 10_000, 3 * repeats)

@@ -41,6 +41,7 @@ class Minio(ServerProcess):
             "MINIO_ROOT_PASSWORD": self.secret_key,
             "MINIO_BROWSER": "off",
             "MINIO_UPDATE": "off",
+            "MINIO_PROMETHEUS_AUTH_TYPE": "public",  # A benchmark counts the bytes that it sends.
             "MINIO_CI_CD": "on",
             "MINIO_KMS_SECRET_KEY": f"{KMS_KEY}:{base64.b64encode(self.secret_key[:32].encode()).decode()}",
         }
