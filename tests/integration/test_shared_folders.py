@@ -40,7 +40,7 @@ def test_a_program_that_looks_for_its_checkpoint_itself_does_not_meet_it_but_a_r
     assert pod.run("cd $TAO_RESULTS_ROOT; cat model.pt >scores.txt", **FIXED, attempt=SECOND) == 0
     assert "saved_any" not in pod.report
     chooses = "mkdir -p /tao/work/hook; echo model.pt >/tao/work/hook/model"  # As a hook does.
-    assert (pod.run(chooses, **FIXED), pod.report["note"]) == (1, "AlreadyTrained")
+    assert (pod.run(chooses, **FIXED, name="new"), pod.report["note"]) == (1, "AlreadyTrained")
     assert pod.run(f"echo 22 >$TAO_RESULTS_ROOT/model.pt; {chooses}", **FIXED, name="other") == 0
 
 
