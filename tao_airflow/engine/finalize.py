@@ -52,6 +52,9 @@ async def check_archive(ctx: Context, attempt: Attempt, drained: set[str]) -> Ar
 async def finalize(ctx: Context, attempt: Attempt, archive: ArchiveState, log: LogFn = no_log) -> Attempt:
     assert attempt.outcome
     await _save_last_lines(ctx, attempt)
+    if attempt.cached_from:
+        points = await ctx.store.progress(attempt.cached_from)
+        await ctx.store.update_progress(attempt.id, lambda own: own or points)
     outcome = await _diagnosed(ctx, attempt, archive.streams, log) if attempt.outcome.provisional else attempt.outcome
     history = await ctx.store.progress(attempt.id) if attempt.role == Role.JOB else []
     ended_at = await _end_of(ctx, attempt, history)
@@ -128,10 +131,10 @@ def _may_have_run_unseen(attempt: Attempt) -> bool:
     return lost or attempt.archive.unseen_pods or attempt.seen.pods_made > len(attempt.pods)
 
 
-async def tail_of(ctx: Context, attempt: Attempt, stream: LogStream) -> list[str]:
-    archive = ctx.store.blocking.archive(attempt.id, stream)
-    text = await ctx.store.call(lambda: archive.tail(archive.end()[0], _TAIL_LINES, _TAIL_BYTES))
-    lines = readable_lines(b"\n".join(text.split(b"\n")[-_TAIL_LINES:]))
+async def tail_of(ctx: Context, attempt: Attempt, stream: LogStream, more_lines: int = 0) -> list[str]:
+    archive, count = ctx.store.blocking.archive(attempt.id, stream), _TAIL_LINES + more_lines
+    text = await ctx.store.call(lambda: archive.tail(archive.end()[0], count, _TAIL_BYTES))
+    lines = readable_lines(b"\n".join(text.split(b"\n")[-count:]))
     return [line for line in lines if not line.startswith(LOG_PREFIX)]
 
 

@@ -17,8 +17,9 @@ import yaml
 from playwright.sync_api import expect, sync_playwright
 
 from tao_airflow.state.attempt import ClusterRef, TaskRef
-from tao_airflow.state.attempt_parts import EarlierAttempts
+from tao_airflow.state.attempt_parts import EarlierAttempts, Preparation
 from tao_airflow.state.blame import Blame
+from tao_airflow.state.data import DataSet
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.store.gpus import add_samples
 from tao_airflow.store.store import Store
@@ -96,6 +97,10 @@ def _add_past_jobs(store):
     steps = [{"line": at, "step": at, "kpi": {"loss": 1}, "at": history.began + 60 * at} for at in (1, 50)]
     store.update_progress("from-terminal", lambda _: steps)
     store.update_attempt("from-terminal", lambda attempt: setattr(attempt, "gpus", summary(history, found)))
+    prepared = Preparation(
+        data=[DataSet("s3://lake/set/", "ab12", 2, 10), DataSet("/data/<b>")], image_digest="sha256:cd"
+    )
+    store.update_attempt("from-terminal", lambda attempt: setattr(attempt, "preparation", prepared))
     add_job(store, "from-elsewhere", origin=TaskRef("http://other.invalid", DAG, "run", "task"), gpus=0)
     long = TaskRef("", "a_dag_with_a_long_name_of_its_own", "manual__2026-01-01T00:00:00.000000+00:00", "group." * 8)
     add_job(
@@ -254,6 +259,8 @@ def test_usage_is_charted_downloaded_and_leads_to_an_owners_jobs(page):
     expect(page.get_by_role("table", name="Jobs").locator("tbody th")).to_have_text(["from-terminal"])
     page.get_by_role("link", name="from-terminal").click()
     expect(page.locator(".details")).to_contain_text("Teamvision")
+    shown = "Image digestsha256:cdDatas3://lake/set/: ab12, 2 files, 10 bytes/data/<b>: no fingerprint"
+    expect(page.locator(".details")).to_contain_text(shown)
 
 
 def test_the_list_is_filtered_searched_and_paged_by_keyboard(page):

@@ -20,6 +20,7 @@ from tao_airflow.job.credential_lint import scrub
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.teams import load_teams
 from tao_airflow.operators.steps.execution import Execution
+from tao_airflow.operators.steps.registries import check_later_registries
 from tao_airflow.pod.manifests import lint_manifest
 from tao_airflow.pod.templates import as_yaml
 from tao_airflow.scheduling.capacity import verdicts
@@ -62,6 +63,7 @@ class CheckSteps:
 
     async def preflight(self, plan: Plan) -> Plan:
         async with self.recording_refusal(plan, Reason.PREFLIGHT_FAILED):
+            await check_later_registries(self._run)
             return await self._check(plan)
 
     async def _check(self, plan: Plan) -> Plan:
@@ -128,6 +130,8 @@ class CheckSteps:
                 return capacity
             if plan.job.queue:
                 return left_to_queue(plan.job, capacity)
+            if plan.job.cache:
+                return CapacityVerdict("unknown", "The job waits at the gate only if it has changed.")
             if plan.job.needs_staging:
                 return CapacityVerdict("unknown", "The job stages its data first, and then waits at the gate.")
             return verdicts.refuse_never(await verdicts.current_verdict(ctx, plan.cluster, plan.demand(ctx.settings)))

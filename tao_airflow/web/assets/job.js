@@ -98,6 +98,11 @@ function NoLogs({ job, ours }) {
     : html`<${Empty} title="Submitted by another tool">Only its record is here. Its platform is ${job.platform}.<//>`;
 }
 
+function describeData({ source, fingerprint, files, size }) {
+  const counts = [files != null && `${files.toLocaleString()} ${files === 1 ? "file" : "files"}`, size != null && `${size.toLocaleString()} bytes`];
+  return `${source}: ${[fingerprint ?? "no fingerprint", ...counts.filter(Boolean)].join(", ")}`;
+}
+
 function Details({ job }) {
   const terms = {
     Name: job.name,
@@ -111,10 +116,15 @@ function Details({ job }) {
     "On the volume": /^(pvc|nfs):/.test(job.results_location) && job.results_location,
     Checkpoint: job.checkpoint,
     Image: job.image,
+    "Image digest": job.image_digest,
+    Data: job.data.length > 0 && job.data.map((set) => html`<div>${describeData(set)}</div>`),
     Command: Array.isArray(job.command) ? JSON.stringify(job.command) : job.command,
     "Kubernetes Job": job.backend_ref,
     Nodes: job.pods.filter((pod) => pod.node).map((pod) => `rank ${pod.rank} on ${pod.node}`).join(", "),
     "DAG run": job.task?.run_id,
+    "Resumed from": job.resumed_from && html`<${JobLink} id=${job.resumed_from} />`,
+    "Cached from": job.cached_from && html`<${JobLink} id=${job.cached_from} />`,
+    "Not cached": job.cache_miss,
     "Parent job": job.parent_job && html`<${Parent} name=${job.parent_job} task=${job.task} />`,
   };
   return html`<${Terms} kind="details" terms=${terms} />`;
