@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable
 
 from tao_airflow.context import Context
-from tao_airflow.engine import admitting
+from tao_airflow.engine import admitting, queue_entries
 from tao_airflow.engine.diagnosis.assessment import gang_release_time
 from tao_airflow.engine.submission import demand_of_attempt
 from tao_airflow.job.model import TaoJob
@@ -48,7 +48,7 @@ class GangPlacement:
     async def _resume(self, attempt: Attempt) -> None:
         ctx = self._ctx
         size = 0
-        if admitting.uses_gate(attempt):
+        if queue_entries.uses_gate(attempt):
             standing = await admitting.wait_to_resume(ctx, attempt, self._log)
             size = len(standing.entry.nodes) * job_of(attempt).is_elastic
             if standing.verdict.verdict != "now" or ctx.settings.autoscaled:
@@ -56,7 +56,7 @@ class GangPlacement:
         else:
             await self._wait_for_room(attempt)
         await self._set_suspended(attempt, since=None, size=size)
-        await admitting.mark_submitted(ctx, attempt)
+        await queue_entries.mark_submitted(ctx, attempt)
 
     async def _wait_for_room(self, attempt: Attempt) -> None:
         """For a probe, which runs in its job's reservation, and for a Volcano that forms no gang."""

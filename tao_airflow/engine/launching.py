@@ -8,7 +8,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
-from tao_airflow.engine import admitting
+from tao_airflow.engine import queue_entries
 from tao_airflow.engine.admitting import Passage
 from tao_airflow.engine.cache.deciding import consult_cache, is_undecided
 from tao_airflow.engine.clusters import choosing
@@ -117,12 +117,12 @@ async def run_prerequisites(ctx: Context, job_id: str, log: LogFn) -> Attempt:
     # The GPUs that decided on its cluster are kept through a mere check of its data, but not through a download.
     is_brief = attempt.sites and not any(map(job_of(attempt).mount_of, attempt.job.get("inputs", ())))
     if attempt.sites and not is_brief and is_unstaged(attempt):
-        await admitting.leave_gate(ctx, attempt)
-    async with admitting.keeping_reservation(ctx, attempt) if is_brief else nullcontext():
+        await queue_entries.leave_gate(ctx, attempt)
+    async with queue_entries.keeping_reservation(ctx, attempt) if is_brief else nullcontext():
         await stage(ctx, attempt, log)
     if not is_unprobed(attempt := await wait_at_gate(ctx, job_id, log)):
         return attempt
-    async with abort_on_refusal(partial(stop_job, ctx, job_id)), admitting.keeping_reservation(ctx, attempt):
+    async with abort_on_refusal(partial(stop_job, ctx, job_id)), queue_entries.keeping_reservation(ctx, attempt):
         result = await probe_nccl(ctx, attempt, job_of(attempt), log)
     await _save_result(ctx, attempt, result, Attempt.mark_probed)
     return await wait_at_gate(ctx, job_id, log)
@@ -144,7 +144,7 @@ async def submit(ctx: Context, job_id: str, log: LogFn) -> Attempt:
     if submitted.submitted_at and not attempt.submitted_at:
         if queue := job_of(submitted).queue:
             log(f"{queue.title} decides when the job starts.")
-        await admitting.mark_submitted(ctx, submitted)
+        await queue_entries.mark_submitted(ctx, submitted)
         log(f"Submitted Job {attempt.backend_ref}; its results go to {attempt.results_dir}.")
     return submitted
 

@@ -7,7 +7,7 @@ import asyncio
 from collections.abc import Callable
 
 from tao_airflow.context import Context
-from tao_airflow.engine import admitting
+from tao_airflow.engine import admitting, queue_entries
 from tao_airflow.engine.diagnosis.elastic import is_running
 from tao_airflow.engine.records import record_transition
 from tao_airflow.job.model import TaoJob
@@ -52,10 +52,10 @@ class Resizer:
             if now < expected_until:
                 return expected_until - now
             await self._resize(attempt, snapshot, len(nodes), None)
-            await admitting.end_growth(self._ctx, attempt)
+            await queue_entries.end_growth(self._ctx, attempt)
         elif labels.GROWING_UNTIL in annotations:
             await self._resize(attempt, snapshot, size, None)
-            await admitting.end_growth(self._ctx, attempt)
+            await queue_entries.end_growth(self._ctx, attempt)
         elif self._growing and self._growing.done():
             more, self._growing = min(self._growing.result(), job.num_nodes - size), None
             await self._resize(attempt, snapshot, size + more, now + self._seconds_to_appear(attempt))
@@ -77,7 +77,7 @@ class Resizer:
         await api.patch("Job", attempt.namespace, attempt.id, changes, uid=attempt.job_uid)
         if size != (before := snapshot.job["spec"]["parallelism"]):
             self._patched_generation = snapshot.job["metadata"].get("generation", 0)
-            await admitting.note_size(self._ctx, attempt, size)
+            await queue_entries.note_size(self._ctx, attempt, size)
             await self._tell(attempt, f"{'Growing' if size > before else 'Shrinking'} from {before} to {size} nodes.")
 
     async def _tell_departures(self, attempt: Attempt) -> None:

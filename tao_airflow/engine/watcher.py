@@ -8,7 +8,7 @@ import dataclasses
 from contextlib import closing, suppress
 
 from tao_airflow.context import Context
-from tao_airflow.engine import admitting
+from tao_airflow.engine import queue_entries
 from tao_airflow.engine.deadline import STORE_PATIENCE_SECONDS
 from tao_airflow.engine.diagnosis.assessment import expiry, failure_of
 from tao_airflow.engine.diverging import diverged
@@ -116,7 +116,7 @@ class _Watcher:
                         while not (outcome := self._attempt.outcome):
                             await self._observe(subscription, gang, resizer)
                     if self._job.is_elastic:
-                        await admitting.end_growth(self._ctx, self._attempt)
+                        await queue_entries.end_growth(self._ctx, self._attempt)
                     await self._terminate(subscription, outcome)
             drained = await self._logs.drain(self._attempt.pods)
             await self._gpus.finish()
@@ -169,14 +169,14 @@ class _Watcher:
 
     async def _keep_place(self, snapshot: JobSnapshot, finding: Outcome | Wait | None) -> None:
         """Also for a job that is never retried: the next in line must not get its node before that can be blamed."""
-        if self._has_kept_place or not admitting.uses_gate(self._attempt):
+        if self._has_kept_place or not queue_entries.uses_gate(self._attempt):
             return
         is_disrupted = not self._job.is_elastic and any(condition(pod, "DisruptionTarget") for pod in snapshot.pods)
         if (is_disrupted and not self._attempt.runs_once) or (
             isinstance(finding, Outcome) and finding.state == "ERROR"
         ):
             self._has_kept_place = True
-            await admitting.keep_place_for_retry(self._ctx, self._attempt)
+            await queue_entries.keep_place_for_retry(self._ctx, self._attempt)
 
     async def _terminate(self, subscription: Subscription, outcome: Outcome) -> None:
         """Ends when none of the job's work runs and no pod holds a GPU."""

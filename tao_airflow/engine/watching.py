@@ -6,12 +6,12 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
-from tao_airflow.engine.admitting import leave_gate, release_gpus
 from tao_airflow.engine.cleanup import clean_up, close_record
 from tao_airflow.engine.finalize import check_archive, finalize
 from tao_airflow.engine.helper_jobs.log_recovery import fill_gaps, has_gaps, remove_readers
 from tao_airflow.engine.helper_jobs.runner import stop_helper
 from tao_airflow.engine.observer import observe_once
+from tao_airflow.engine.queue_entries import leave_gate, release_gpus
 from tao_airflow.engine.retries import open_retry
 from tao_airflow.engine.stacks import keep_stacks
 from tao_airflow.engine.stopping import request_stop, save_stop

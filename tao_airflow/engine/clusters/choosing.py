@@ -11,7 +11,7 @@ from functools import partial
 from typing import Literal
 
 from tao_airflow.context import Context
-from tao_airflow.engine import admitting
+from tao_airflow.engine import admitting, queue_entries
 from tao_airflow.engine.admitting import Passage
 from tao_airflow.engine.bad_nodes import with_blamed_nodes
 from tao_airflow.engine.clusters.checking import why_refused
@@ -59,7 +59,7 @@ async def passages(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncGenerator
                 yield passage
         attempt = await ctx.store.attempt(attempt.id)
     if attempt.sites and not attempt.job_uid:  # Also after a process that died as it had just decided.
-        await admitting.keep_only_own_place(ctx, attempt)
+        await queue_entries.keep_only_own_place(ctx, attempt)
     async with aclosing(admitting.passages(ctx, attempt, log)) as rest:
         async for passage in rest:
             yield passage
@@ -163,7 +163,7 @@ class _Choice:
                     await pulse.until_up()
                 if why := await self._queue_while_up(pulse, name):
                     self._hear(name, "down", why)
-                    await admitting.leave_place(ctx, attempt, attempt.key_at(name))
+                    await queue_entries.leave_place(ctx, attempt, attempt.key_at(name))
                     await asyncio.sleep(_PAUSE_SECONDS)
         self._hear(name, "refused", site.note)
 
@@ -191,7 +191,7 @@ class _Choice:
                 await asyncio.Event().wait()  # Until it is cancelled.
             there = await with_blamed_nodes(ctx, attempt.at(site), await ctx.store.blames(ctx.now()))
             answer.avoidance, key = there.avoidance, attempt.key_at(name)
-            async with aclosing(standings(ctx, site.cluster, key, await admitting.join(ctx, there, key))) as news:
+            async with aclosing(standings(ctx, site.cluster, key, await queue_entries.join(ctx, there, key))) as news:
                 async for standing in news:
                     if standing.avoided != there.avoidance.blamed_nodes:
                         break

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from tao_airflow.engine import admitting, launching
+from tao_airflow.engine import admitting, launching, queue_entries
 from tao_airflow.engine.admitting import Passage
 from tao_airflow.engine.helper_jobs.log_recovery import fill_gaps_again
 from tao_airflow.engine.opening import open_attempt
@@ -66,7 +66,7 @@ class JobSteps:
 
     async def pass_gate(self, attempt: Attempt) -> str:
         """Returns the verdict. A job that stages data or has a queue waits in a later step."""
-        if not attempt.outcome and (launching.is_unstaged(attempt) or not admitting.uses_gate(attempt)):
+        if not attempt.outcome and (launching.is_unstaged(attempt) or not queue_entries.uses_gate(attempt)):
             return "unknown"
         while not (passage := await self._try_gate(await self._run.ctx.store.latest_attempt(attempt.id))):
             await self._run.wait(WaitFor("gate", attempt.id))
@@ -84,7 +84,7 @@ class JobSteps:
 
     async def create_secret(self, job_id: str) -> Attempt:
         attempt = await launching.ensure_secret(self._run.ctx, job_id)
-        await admitting.renew_reservation(self._run.ctx, attempt)
+        await queue_entries.renew_reservation(self._run.ctx, attempt)
         secret = next((site.secret for site in attempt.sites if site.secret.name), attempt.secret)
         name, masked = secret.name, ", ".join(secret.masked)
         self._run.log(f"Secret {name} holds {masked}." if name else "The job needs no Secret.")
