@@ -236,6 +236,7 @@ class Attempt(JobState, kw_only=True):
     rates_are_final: bool = False
 
     outcome: Outcome | None = None
+    late_stop: Outcome | None = None  # One that came after the outcome, and so only ruled out a retry.
     finalized: bool = field(default=False, name="sealed")
     progressed: bool = False  # It got further than any attempt before it.
     loss_told_by: list[str] = []  # The tasks that have run their callback for its loss.
@@ -503,6 +504,8 @@ class Attempt(JobState, kw_only=True):
         self.outcome = self.outcome or outcome
 
     def stop(self, outcome: Outcome) -> None:
+        if self.outcome and not self.retries_blocked:
+            self.late_stop = outcome
         self.end(outcome)
         self.retries_blocked = True
 

@@ -35,7 +35,10 @@ def _job_of(store: Store, trial: Trial, now: float) -> tuple[dict[str, Any], lis
     attempt = store.latest_attempt(str(trial.job_id))
     history = store.progress(attempt.id)
     holders = None if attempt.finalized else store.leases.holders(now)
-    return summarise(store.record(attempt.id), attempt, history, now, holders), history
+    status = summarise(store.record(attempt.id), attempt, history, now, holders)
+    if (stop := attempt.late_stop) and attempt.outcome and attempt.outcome.retriable:  # It would have gone on.
+        status |= {"state": stop.state, "reason": str(stop.reason), "message": stop.message}
+    return status, history
 
 
 def most_gpu_hours(store: Store, sweep: Sweep, now: float) -> float:

@@ -205,8 +205,9 @@ def command_jobs_under_way(tao):
 
 
 def unfinished(tao):
+    """The janitor gets only the clean-ups that were refused, and the log readers whose process was killed."""
     attempts = filter(None, map(tao.store.find_attempt, tao.store.active_ids()))
-    return [(each.id, each.role, each.phase, each.outcome) for each in attempts if not each.cleanup.error]
+    return [each.id for each in attempts if not each.cleanup.error and each.role != "log-reader"]
 
 
 def waits_at_gate(tao):
@@ -365,9 +366,6 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
 
     injector.suspended.close()
     proxy.decide = lambda request: None
-    # The janitor gets only the clean-ups that were refused.
-    with suppress(AssertionError):  # The last job's watcher may still be at its own.
-        eventually(lambda: not unfinished(tao), 120)
     left_to_janitor = unfinished(tao)
     tao.cli("gc")
     with suppress(AssertionError):  # Deleted objects take a moment to go. What stays is counted below.
@@ -381,7 +379,7 @@ def test_no_duplicate_leak_wrong_outcome_or_unmarked_lost_line(tao, proxy, store
             {"seed": SEED, "jobs": JOBS, "trials": TRIALS, **totals, **injector.counts, **injected, **counts}, indent=2
         )
     )
-    assert {kind: found for kind, found in faults.items() if found} == {}
+    assert not any(faults.values()), "\n".join(f"{kind}: {found}" for kind, found in faults.items())
     assert most_gpus <= 16, "Two jobs were admitted for the same GPUs."
     assert totals["waits at the gate"]
     assert injector.counts["kill triggerer"]

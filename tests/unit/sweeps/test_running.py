@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tao_airflow.engine.observer import observe_once
+from tao_airflow.engine.watching import stop_job
 from tao_airflow.errors import NeedsCredentials
 from tao_airflow.reporting.differences import compare
 from tao_airflow.state.attempt import TaskRef
@@ -256,6 +258,21 @@ async def test_with_the_workers_secret_a_trigger_submits_every_trial_and_puts_a_
     await world.evict(next(iter(world.api.objects["pods"].values())))
     assert (states(await running), len(world.jobs_created())) == ({"COMPLETE": 5}, 6)
     assert [name for plural, name in world.api.created if plural == "secrets"] == [f"tao-creds-{sweep_id}"]
+
+
+@simulated
+async def test_a_trial_that_is_pruned_just_after_its_eviction_has_not_failed(world):
+    sweep_id = await open_sweep(world, trials=1, early_stop=False)
+    await start_and_leave(world, sweep_id, 1)
+    (trial,) = (await world.admin.store.sweep(sweep_id)).trials
+    await world.evict(next(iter(world.api.objects["pods"].values())))
+    while not (await world.admin.store.attempt(trial.job_id)).outcome:
+        await world.run(lambda ctx: observe_once(ctx, ctx.store.blocking.attempt(trial.job_id)))
+        await asyncio.sleep(1)
+    stopped = await world.run(lambda ctx: stop_job(ctx, trial.job_id, canceled(Reason.PRUNED, "It is behind.")))
+
+    (trial,) = (await run_sweep(world, sweep_id)).trials
+    assert (stopped.outcome.reason, trial.state, trial.reason) == ("Evicted", "PRUNED", "Pruned")
 
 
 @simulated
