@@ -1,5 +1,5 @@
 # Airflow, a store and a small Kubernetes on one machine: `python3 deploy/make_env.py && docker compose up --build --wait`,
-# then http://localhost:8080 as admin, with the AIRFLOW_PASSWORD in .env. docs/production.md says more.
+# then http://localhost:8080 as admin, with the AIRFLOW_PASSWORD in .env. docs/compose.md says more.
 name: tao-airflow
 
 x-settings: &settings
