@@ -34,7 +34,7 @@ demo: can-run-sandbox system ## Train, evaluate and export a model with NVIDIA's
 demo-quick: can-run-sandbox system ## Run one training with the stand-in for TAO, which needs no download of TAO
 	@$(DEMO) run --stand-in
 
-up: can-run-sandbox system ## Leave the sandbox and Airflow running, with the UI on loopback
+up: can-run-sandbox system ## Leave the sandbox, Airflow, MLflow and MinIO running, on loopback
 	@$(DEMO) up
 
 down: can-run-sandbox $(INSTALLED) ## Stop what `make up` started

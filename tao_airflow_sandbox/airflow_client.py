@@ -31,6 +31,15 @@ class AirflowClient:
     def unpause(self, dag_id: str) -> None:
         self.call("PATCH", f"/dags/{dag_id}", {"is_paused": False})
 
+    def offer_connection(self, conn_id: str, fields: dict[str, Any], description: str) -> bool:
+        """Adds or renews it, unless there is one with another description. Returns whether it did."""
+        path, body = f"/connections/{conn_id}", {"connection_id": conn_id, "description": description, **fields}
+        if not (found := self.call("GET", path)):
+            self.call("POST", "/connections", body)
+        elif found["description"] == description:
+            self.call("PATCH", path, body)
+        return not found or bool(found["description"] == description)
+
     def trigger(self, dag_id: str, conf: dict[str, Any] | None = None) -> "DagRun":
         run = self.call("POST", f"/dags/{dag_id}/dagRuns", {"logical_date": None, "conf": conf or {}})
         return DagRun(self, dag_id, run["dag_run_id"])

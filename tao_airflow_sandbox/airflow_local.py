@@ -155,10 +155,7 @@ class LocalAirflow:
     def detach(self) -> None:
         """Leave it running, until `component_supervisor.kill_all_of(home)`."""
         while self._supervisors:
-            _, supervisor = self._supervisors.popitem()
-            assert supervisor.stdin
-            with supervisor.stdin:
-                supervisor.stdin.write(component_supervisor.DETACH)
+            component_supervisor.detach(self._supervisors.popitem()[1])
 
     def log(self, name: str) -> Path:
         return self.home / f"{name}.log"
@@ -189,16 +186,7 @@ class LocalAirflow:
         before = self._starts(kind)
         port = self._ports.get(kind)
         command = [*_COMMANDS[kind], *(["--port", str(port)] if port else [])]
-        with self.log(name).open("ab") as log:
-            self._supervisors[name] = subprocess.Popen(
-                [sys.executable, "-m", component_supervisor.MODULE, self.home, *command],
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                cwd=self.home,
-                env=self.environment,
-                start_new_session=True,
-            )
+        self._supervisors[name] = component_supervisor.start(self.home, command, self.environment, self.log(name))
         works = (lambda: answers(port)) if port else lambda: self._starts(kind) > before
         return lambda: self.wait_until(works, f"Airflow's {name} to start")
 

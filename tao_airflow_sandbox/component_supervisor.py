@@ -1,6 +1,6 @@
-"""Runs one Airflow component, and ends all that it started when it ends: `python -m ... HOME COMMAND...`.
+"""Runs one of Airflow's components or a server, and ends all that it started with it: `python -m ... HOME COMMAND...`.
 
-SIGTERM is passed on. SIGHUP kills, and so does standard input closing without the word DETACH.
+SIGTERM is passed on. SIGHUP kills, and so does standard input closing without the word `detach`.
 """
 
 import contextlib
@@ -9,18 +9,39 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
 
 from tao_airflow_sandbox import linux
 
-DETACH = b"detach"
+_DETACH = b"detach"
 MODULE = "tao_airflow_sandbox.component_supervisor"
 
 
+def start(home: Path, command: list[str], environment: Mapping[str, str], log: Path) -> subprocess.Popen[bytes]:
+    with log.open("ab") as output:
+        return subprocess.Popen(
+            [sys.executable, "-m", MODULE, home, *command],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            cwd=home,
+            env=environment,
+            start_new_session=True,
+        )
+
+
+def detach(supervisor: subprocess.Popen[bytes]) -> None:
+    """Leave it running, until `kill_all_of` its home."""
+    assert supervisor.stdin
+    with supervisor.stdin:
+        supervisor.stdin.write(_DETACH)
+
+
 def kill_all_of(home: Path) -> bool:
-    """End the components that an earlier process left running in an Airflow home. Returns whether there were any."""
+    """End the components that an earlier process left running in a home. Returns whether there were any."""
     supervisors = [
         process
         for process in psutil.process_iter(["cmdline"])
@@ -40,7 +61,7 @@ def _guard(command: list[str]) -> int:
     signal.signal(signal.SIGHUP, lambda *_: os.kill(component.pid, signal.SIGKILL))
 
     def follow_starter() -> None:
-        if os.read(0, 64) != DETACH:
+        if os.read(0, 64) != _DETACH:
             os.kill(os.getpid(), signal.SIGHUP)
 
     threading.Thread(target=follow_starter, daemon=True).start()

@@ -15,7 +15,7 @@ import click
 from tao_airflow.errors import Refused, TaoError
 from tao_airflow.store.store import Store
 from tao_airflow.training.progress import describe_progress, latest_values
-from tao_airflow_sandbox import airflow_history, component_supervisor, launch
+from tao_airflow_sandbox import airflow_history, component_supervisor, digits, launch, servers
 from tao_airflow_sandbox.airflow_client import FINAL_RUN_STATES, DagRun
 from tao_airflow_sandbox.airflow_local import LocalAirflow
 from tao_airflow_sandbox.cluster import Sandbox
@@ -35,6 +35,8 @@ _WITH_SIMULATED_GPUS = {
     "env_vars": {"PATH": "/opt/simulated-gpus:/usr/local/bin:/usr/bin:/bin", "SIMULATED_GPUS": _GPU_STATE},
     "tags": {"gpus": "simulated"},
 }
+_UNPAUSED = [_STAND_IN_DAG, _TAO_DAG, "tao_manual", "tao_sweep", "tao_janitor"]
+_OUR_CONNECTION = "Set by each `make up`, for as long as it has this description."
 _RUN_TIMEOUT = 1800
 _QUIET_AT_MOST = 15
 _STARTED = time.monotonic()
@@ -57,7 +59,7 @@ def run(directory: Path, stand_in: bool) -> None:
         _say(f"{reason} The demo goes on with the stand-in.")
         stand_in = True
     dag_id, trainer = (_STAND_IN_DAG, "a small stand-in for TAO") if stand_in else (_TAO_DAG, "NVIDIA's TAO")
-    with _stack(directory, [dag_id], stay=False) as (sandbox, airflow):
+    with launch.running(directory, progress=_say) as sandbox, _airflow(sandbox, [dag_id], stay=False) as airflow:
         _say(f"Triggering the DAG {dag_id}. It runs {trainer}, on the CPU. The GPUs are simulated")
         dag_run = airflow.client.trigger(dag_id)
         _follow(airflow, dag_run)
@@ -71,28 +73,51 @@ def run(directory: Path, stand_in: bool) -> None:
 @demo.command()
 @click.pass_obj
 def up(directory: Path) -> None:
-    """Start the sandbox and Airflow, and leave them running."""
+    """Start the sandbox, Airflow, MLflow and MinIO, and leave them running."""
     _refuse_a_second(directory)
-    with _stack(directory, [_STAND_IN_DAG, _TAO_DAG, "tao_manual", "tao_sweep", "tao_janitor"], stay=True) as (
-        sandbox,
-        airflow,
+    with (
+        launch.running(directory, progress=_say, detach=True) as sandbox,
+        servers.left_running(_servers_home(directory), sandbox) as (started, wait_for_servers),
+        _airflow(sandbox, _UNPAUSED, stay=True) as airflow,
     ):
-        exports = " ".join(f"{name}={shlex.quote(value)}" for name, value in _settings(sandbox).items())
+        _say("Setting up MLflow and MinIO")
+        wait_for_servers()
+        # Later starts leave the bucket as the user has changed it.
+        if not (uploaded := _servers_home(directory) / "has-digits").exists():
+            digits.upload(started)
+            uploaded.touch()
+        for conn_id, fields in started.connections.items():
+            if not airflow.client.offer_connection(conn_id, fields, _OUR_CONNECTION):
+                _say(f"The Connection {conn_id} is your own, and stays as it is")
         click.echo(f"\nAirflow UI:  {airflow.url}\nLogin:       {airflow.user} / {airflow.password}")
+        click.echo(f"MLflow:      {started.mlflow_url}\nMinIO:       {started.minio_url}")
         click.echo(f"Results:     {sandbox.volume}\nkubectl:     {sandbox.kubectl_path}\nStop with:   make down")
         click.echo(f"Your DAGs:   {airflow.environment['AIRFLOW__CORE__DAGS_FOLDER']}\nAIRFLOW_HOME={airflow.home}")
         click.echo(f"The GPUs are simulated. {_on_host(sandbox, _GPU_STATE)} sets what they show.")
         if not tao.is_installed():
-            click.echo(f"\nThe DAG {_TAO_DAG} needs NVIDIA's TAO. Install it with: {_PROGRAM} sandbox install-tao")
-        click.echo(f"\nFor tao-airflow and kubectl in your shell:\nexport {exports}")
+            click.echo(f"\nThe DAGs that train on digits need NVIDIA's TAO: {_PROGRAM} sandbox install-tao")
+        script = shlex.quote(str(_write_exports(sandbox, started)))
+        click.echo(f"\nFor tao-airflow, kubectl and MLflow's client in your shell:\n. {script}")
+
+
+@demo.command("digits")
+@click.option("--inverted", is_flag=True, help="Dark on light, on which a model of the usual ones does badly.")
+@click.pass_obj
+def put_digits(directory: Path, inverted: bool) -> None:
+    """Replace the nightly example's data in the bucket."""
+    if not Folder(directory).in_use():
+        raise Refused(f"Nothing is running in {directory}. Run `make up` first.")
+    digits.upload(servers.Servers.last_in(_servers_home(directory)), inverted=inverted)
+    click.echo(f"s3://{digits.PLACE} now has the {'inverted' if inverted else 'usual'} digits.")
 
 
 @demo.command()
 @click.pass_obj
 def down(directory: Path) -> None:
     """Stop what `up` started."""
-    stopped = [component_supervisor.kill_all_of(_home(directory)), launch.down(directory)]
-    click.echo("Stopped Airflow and the sandbox." if any(stopped) else "Nothing was running.")
+    stopped = [*map(component_supervisor.kill_all_of, (_home(directory), _servers_home(directory)))]
+    stopped.append(launch.down(directory))
+    click.echo("Stopped all that `make up` started." if any(stopped) else "Nothing was running.")
 
 
 def _refuse_a_second(directory: Path) -> None:
@@ -101,29 +126,41 @@ def _refuse_a_second(directory: Path) -> None:
 
 
 @contextlib.contextmanager
-def _stack(directory: Path, dag_ids: list[str], stay: bool) -> Iterator[tuple[Sandbox, LocalAirflow]]:
-    with launch.running(directory, progress=_say, detach=stay) as sandbox:
-        _on_host(sandbox, _GPU_STATE).write_text("name=Simulated H100\n")
-        _say("Starting Airflow")
-        component_supervisor.kill_all_of(_home(directory))
-        identity = airflow_history.take_up(_home(directory))
-        environment = {
-            **_settings(sandbox),
-            "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "True",
-            "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": str(stay),
-        }
-        with LocalAirflow(_home(directory), Path("dags"), environment, identity) as airflow:
-            airflow_history.keep(airflow.home, airflow.identity)
-            for dag_id in dag_ids:
-                airflow.wait_for_dag(dag_id, f"{dag_id}.py")
-                airflow.client.unpause(dag_id)
-            yield sandbox, airflow
-            if stay:
-                airflow.detach()
+def _airflow(sandbox: Sandbox, dag_ids: list[str], stay: bool) -> Iterator[LocalAirflow]:
+    _on_host(sandbox, _GPU_STATE).write_text("name=Simulated H100\n")
+    _say("Starting Airflow")
+    component_supervisor.kill_all_of(home := _home(sandbox.dir))
+    identity = airflow_history.take_up(home)
+    environment = {
+        **_settings(sandbox),
+        "AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION": "True",
+        "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": str(stay),
+    }
+    with LocalAirflow(home, Path("dags"), environment, identity) as airflow:
+        airflow_history.keep(airflow.home, airflow.identity)
+        for dag_id in dag_ids:
+            airflow.wait_for_dag(dag_id, f"{dag_id}.py")
+            airflow.client.unpause(dag_id)
+        yield airflow
+        if stay:
+            airflow.detach()
 
 
 def _home(directory: Path) -> Path:
     return directory / "airflow"
+
+
+def _servers_home(directory: Path) -> Path:
+    return directory / "servers"
+
+
+def _write_exports(sandbox: Sandbox, started: servers.Servers) -> Path:
+    """In a folder that only its owner can enter, since they hold MinIO's keys."""
+    variables = {**_settings(sandbox), "MLFLOW_TRACKING_URI": started.mlflow_url}
+    variables |= {f"AIRFLOW_CONN_{name.upper()}": json.dumps(each) for name, each in started.connections.items()}
+    path = _servers_home(sandbox.dir) / "exports.sh"
+    path.write_text("".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items()))
+    return path
 
 
 def _settings(sandbox: Sandbox) -> dict[str, str]:

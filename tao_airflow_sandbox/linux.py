@@ -41,13 +41,13 @@ def adopt_orphans() -> None:
     _call("prctl", _SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
-def listen_in_network_of(pid: int, address: str) -> socket.socket:
-    """A listener on a free port in another process's network."""
+def listen_in_network_of(pid: int, address: str, port: int = 0) -> socket.socket:
+    """A listener in another process's network, by default on a free port."""
 
     def listen() -> socket.socket:
         with Path(f"/proc/{pid}/ns/net").open() as network:
             _call("setns", network.fileno(), NEW_NETWORK)
-        return socket.create_server((address, 0))
+        return socket.create_server((address, port))
 
     # setns moves only the calling thread, and this one ends here.
     with ThreadPoolExecutor(1) as thread:

@@ -2,8 +2,11 @@
 
 import contextlib
 import socket
+import sys
 import threading
 from collections.abc import Callable
+
+from tao_airflow_sandbox import linux
 
 
 def relay(listener: socket.socket, port: int) -> None:
@@ -41,3 +44,8 @@ def _copy(source: socket.socket, sink: socket.socket) -> None:
         for side in (source, sink):
             with contextlib.suppress(OSError):
                 side.shutdown(socket.SHUT_RDWR)
+
+
+if __name__ == "__main__":
+    _pid, _address, _port, _host_port = sys.argv[1:]
+    _accept(linux.listen_in_network_of(int(_pid), _address, int(_port)), int(_host_port))

@@ -1,16 +1,21 @@
 """What `make demo`, `make up` and `make down` run, on a sandbox and an Airflow of its own."""
 
+import json
+import os
 import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import psutil
 import pytest
 
+from tao_airflow_sandbox.airflow_client import AirflowClient
+from tests.support.airflow_api import Run, query
 from tests.support.sandbox import skip_unless_privileged
 from tests.support.waiting import eventually
 
@@ -20,8 +25,8 @@ pytestmark = pytest.mark.xdist_group("own_airflow")
 
 @pytest.fixture
 def demo(tmp_path):
-    def call(command):
-        arguments = [sys.executable, "-m", "tao_airflow_sandbox.demo", "--dir", tmp_path / "demo", command]
+    def call(*command):
+        arguments = [sys.executable, "-m", "tao_airflow_sandbox.demo", "--dir", tmp_path / "demo", *command]
         return subprocess.run(arguments, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
     skip_unless_privileged()
@@ -85,9 +90,110 @@ def test_up_runs_the_example_sweep_on_loopback_until_down_and_keeps_its_task(dem
         best = airflow.get(f"{run}/taskInstances/sweep/xcomEntries/job_id").json()["value"]
         assert (sweep["trials"], sweep["best"]["job_id"]) == (6, best)
 
-    assert demo("down").stdout == "Stopped Airflow and the sandbox.\n"
+    assert demo("down").stdout == "Stopped all that `make up` started.\n"
     eventually(lambda: not processes_in(tmp_path), what="the demo's processes to end")
     assert demo("down").stdout == "Nothing was running.\n"
     with logged_in(told(demo("up"))) as airflow:
         assert airflow.get(f"/tao/api/jobs/{best}").json()["task"]["local"]
         assert airflow.get(f"{run}/taskInstances/sweep").json()["state"] == "success"
+
+
+STAGES = ("model.train", "model.evaluate", "model.export")
+SERVE = """
+import json, pathlib, sys, mlflow, numpy, PIL.Image
+model = mlflow.pyfunc.load_model("models:/nightly-digits@champion")
+paths, right = sorted(pathlib.Path(sys.argv[1]).glob("*/*.png")), 0
+for path in paths:
+    image = PIL.Image.open(path).convert("RGB").resize((32, 32), PIL.Image.Resampling.BILINEAR)
+    pixels = (numpy.asarray(image) / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    [scores] = model.predict(numpy.float32([pixels.transpose(2, 0, 1)])).values()
+    right += int(scores.argmax()) == int(path.parent.name)
+print(right / len(paths))
+"""
+
+
+class Nights:
+    """The DAG tao_nightly after `up`, and what its user sees."""
+
+    def __init__(self, facts, folder):
+        self.facts, self.folder = facts, folder
+        client = AirflowClient(facts["Airflow UI"], *facts["Login"].split(" / "))
+        self.airflow = SimpleNamespace(client=client, home=folder / "airflow")
+
+    def first(self):
+        eventually(lambda: self.airflow.client.dag("tao_nightly"), 600, interval=2)
+        self.airflow.client.unpause("tao_nightly")
+        runs = "select run_id from dag_run where dag_id = 'tao_nightly'"
+        return self._ended(eventually(lambda: query(self.airflow, runs), 600, interval=1)[0][0])
+
+    def next(self):
+        return self._ended(self.airflow.client.trigger("tao_nightly").run_id)
+
+    def _ended(self, run_id):
+        run = Run(self.airflow, "tao_nightly", run_id)
+        assert run.wait(1500) == "success", run.log()[-5000:]
+        return run
+
+    def in_shell(self, program, *arguments):
+        command = ["sh", "-c", '. "$0" && exec "$@"', self.folder / "servers/exports.sh"]
+        command += [Path(sys.executable).with_name(program), *arguments]
+        own = {"MLFLOW_DISABLE_TELEMETRY": "true", "TMPDIR": str(self.folder.parent)}
+        done = subprocess.run(command, env=os.environ | own, cwd=self.folder.parent, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def served_accuracy(self):
+        return float(self.in_shell("python", "-c", SERVE, self.folder / "volume/nightly-digits/held_out").split()[-1])
+
+    def registry(self):
+        """The newest version, and the champion."""
+        url = f"{self.facts['MLflow']}/api/2.0/mlflow/registered-models/get?name=nightly-digits"
+        model = httpx.get(url, timeout=180, trust_env=False).json()["registered_model"]
+        return model["latest_versions"][0]["version"], model["aliases"][0]["version"]
+
+    def gpu_jobs(self):
+        """All that the cluster was ever asked to create, by the API server's own log."""
+        events = map(json.loads, (self.folder / "log/audit").read_text().split("\n")[:-1])
+        created = [each["objectRef"] for each in events if each["verb"] == "create" and "objectRef" in each]
+        names = {each.get("name") for each in created if each["resource"] == "jobs"}
+        records = [json.loads(path.read_text()) for path in self.folder.glob("store/jobs/*.json")]
+        return {each["id"] for each in records} & names
+
+
+@pytest.mark.extended
+@pytest.mark.timeout(4800)
+def test_three_nights_make_a_champion_leave_it_alone_and_replace_it(demo, real_tao, tmp_path):
+    nights = Nights(told(demo("up")), tmp_path / "demo")
+    programs = {each for parent in processes_in(tmp_path) for each in (parent, *parent.children())}
+    here = Path("/proc/self/ns/net").readlink()
+    on_host = [each for each in programs if Path(f"/proc/{each.pid}/ns/net").readlink() == here]
+    listening = {each.laddr for one in on_host for each in one.net_connections() if each.status == "LISTEN"}
+    assert {each.ip for each in listening} == {"127.0.0.1"}
+    assert {httpx.URL(nights.facts[name]).port for name in ("MLflow", "MinIO")} <= {each.port for each in listening}
+    assert httpx.get(f"{nights.facts['MinIO']}/datasets", trust_env=False).status_code == 403
+
+    first = nights.first()
+    verdict = first.xcom("promote")
+    assert (verdict["promoted"], verdict["holder_value"], nights.registry()) == (True, None, ("1", "1"))
+    assert nights.served_accuracy() == pytest.approx(verdict["value"], abs=0.02)
+    worked = [first.xcom(stage, "job_id") for stage in STAGES]
+    assert nights.gpu_jobs() == set(worked)
+
+    second = nights.next()
+    assert [second.xcom(stage, "status")["cached_from"] for stage in STAGES] == worked, second.log()[-5000:]
+    assert (nights.gpu_jobs(), nights.registry()) == (set(worked), ("1", "1"))
+
+    told(demo("digits", "--inverted"))
+    third = nights.next()
+    drifted = third.xcom("promote")
+    assert "the data s3://datasets/digits/" in third.log("model.train")
+    assert (drifted["promoted"], nights.registry()) == (True, ("2", "2"))
+    assert drifted["holder_value"] < 0.6 < 0.8 < drifted["value"]
+    assert nights.served_accuracy() == pytest.approx(drifted["value"], abs=0.02)
+    [rematch] = nights.gpu_jobs() - {*worked, *(third.xcom(stage, "job_id") for stage in STAGES)}
+    status = json.loads(nights.in_shell("tao-airflow", "status", rematch, "--json"))
+    assert (status["tags"]["model_version"], status["metrics"]["val_acc_1"]) == ("1", drifted["holder_value"])
+    assert "Pausing task as DEFERRED" in third.log("promote")
+
+    told(demo("down"))
+    eventually(lambda: not any(map(psutil.Process.is_running, programs)), what="the demo's processes to end")

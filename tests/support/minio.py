@@ -8,10 +8,10 @@ import uuid
 import boto3
 from botocore.config import Config
 
-from tao_airflow_sandbox import binaries
+from tao_airflow_sandbox import servers
 from tests.support.server_process import ServerProcess
 
-REGION = "us-east-1"
+REGION = servers.REGION
 KMS_KEY = "company-key"
 
 
@@ -32,17 +32,13 @@ class Minio(ServerProcess):
         )
 
     def _command(self):
-        return [binaries.prefix("minio") / "bin/minio", "server", "--address", f"127.0.0.1:{self.port}", "data"]
+        return servers.minio_command(self.port)
 
     def _variables(self):
         return {
             "HOME": str(self._folder),
-            "MINIO_ROOT_USER": self.access_key,
-            "MINIO_ROOT_PASSWORD": self.secret_key,
-            "MINIO_BROWSER": "off",
-            "MINIO_UPDATE": "off",
+            **servers.minio_variables(self.access_key, self.secret_key),
             "MINIO_PROMETHEUS_AUTH_TYPE": "public",  # A benchmark counts the bytes that it sends.
-            "MINIO_CI_CD": "on",
             "MINIO_KMS_SECRET_KEY": f"{KMS_KEY}:{base64.b64encode(self.secret_key[:32].encode()).decode()}",
         }
 

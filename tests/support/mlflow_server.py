@@ -7,6 +7,7 @@ import sys
 
 import httpx
 
+from tao_airflow_sandbox import servers
 from tests.support.server_process import ServerProcess
 
 _LOAD = """
@@ -24,15 +25,10 @@ print(json.dumps(found))
 
 class MlflowServer(ServerProcess):
     def _command(self):
-        """What `mlflow server` starts, without the two processes above it."""
-        app = ["mlflow.server.fastapi_app:app", "--host", "127.0.0.1", "--port", str(self.port)]
-        return [sys.executable, "-m", "uvicorn", *app]
+        return servers.mlflow_command(self.port)
 
     def _variables(self):
-        stores = dict.fromkeys(("_MLFLOW_SERVER_FILE_STORE", "_MLFLOW_SERVER_REGISTRY_STORE"), "sqlite:///mlflow.db")
-        places = {"HOME": str(self._folder), "_MLFLOW_SERVER_ARTIFACT_ROOT": "mlflow-artifacts:/"}
-        places |= {"_MLFLOW_SERVER_SERVE_ARTIFACTS": "true", "_MLFLOW_SERVER_ARTIFACT_DESTINATION": "artifacts"}
-        return stores | places | {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
+        return servers.MLFLOW_VARIABLES | {"HOME": str(self._folder)}
 
     @property
     def connection(self):

@@ -154,6 +154,15 @@ def test_the_best_trial_is_evaluated_exported_and_promoted(monkeypatch):
     assert run.jobs["winner.evaluate"][0].tracking.experiment == "digits"  # From the sweep's own overrides.
 
 
+@pytest.mark.parametrize(("accuracy", "promoted"), [(0.9, True), (0.5, False)])
+def test_the_nightly_example_scores_on_held_out_data_from_the_bucket(monkeypatch, accuracy, promoted):
+    run = run_dag(example("tao_nightly", monkeypatch), {"model.evaluate": Completes(metrics={"val_acc_1": accuracy})})
+    assert (run.errors, run.xcom("promote")["promoted"]) == ({}, promoted)
+    jobs = [run.jobs[f"model.{stage}"][0] for stage in ("train", "evaluate", "export")]
+    assert all(job.cache and job.inputs == {"/data/nightly-digits": "s3://datasets/digits/"} for job in jobs)
+    assert jobs[1].spec["dataset"]["val_dataset"]["images_dir"] == "/data/nightly-digits/held_out"
+
+
 def test_data_that_arrives_during_a_sweep_starts_only_one_more(monkeypatch):
     """Before Airflow 3.4 there is no such choice, and events are always batched."""
     assert getattr(example("tao_best_model", monkeypatch).timetable, "batch_asset_events", True)
