@@ -168,7 +168,7 @@ def test_three_nights_make_a_champion_leave_it_alone_and_replace_it(demo, real_t
     here = Path("/proc/self/ns/net").readlink()
     on_host = [each for each in programs if Path(f"/proc/{each.pid}/ns/net").readlink() == here]
     listening = {each.laddr for one in on_host for each in one.net_connections() if each.status == "LISTEN"}
-    assert {each.ip for each in listening} == {"127.0.0.1"}
+    assert {each.ip for each in listening} <= {"127.0.0.1", "::1"}
     assert {httpx.URL(nights.facts[name]).port for name in ("MLflow", "MinIO")} <= {each.port for each in listening}
     assert httpx.get(f"{nights.facts['MinIO']}/datasets", trust_env=False).status_code == 403
 
