@@ -99,6 +99,8 @@ def access_key_digest(values: dict[str, str], cloud: Cloud | None = None) -> str
 
 def values_for_reading(job: TaoJob, owner: Attempt, store: Store) -> dict[str, str]:
     """For a helper that any reader of `owner` may start. It gets their credentials only if they are the job's."""
+    if not job.clouds:  # It reads a volume. Any keys that the job had were for its inputs.
+        return {}
     cloud = job.results_cloud or S3
     others = tuple(each.variable_prefix for each in CLOUDS if each is not cloud)
     secrets = {name: reference for name, reference in job.secrets.items() if not name.startswith(others)}

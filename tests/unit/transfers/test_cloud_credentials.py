@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from tao_airflow.engine.helper_jobs.jobs import without_gpus
 from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.secret_values import access_key_digest, masked_variables, secret_values, values_for_reading
 from tao_airflow.errors import InvalidInput, Refused
@@ -154,6 +155,23 @@ def test_a_log_reader_gets_the_readers_key_only_if_it_is_the_jobs(lake, store, g
             values_for_reading(reader, owner, store)
     else:
         assert values_for_reading(reader, owner, store) == values
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"inputs": {"/data/set": "s3://bucket/set/"}, "s3_conn_id": "lake"},
+        {"inputs": {"/data/set": "az://bucket/set/"}, "wasb_conn_id": "lake"},
+        {"secrets": dict.fromkeys(("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"), "env:OWN")},
+    ],
+)
+def test_results_on_a_volume_are_read_without_the_keys_that_the_job_had(lake, store, monkeypatch, fields):
+    lake(login="acme", password="secret")
+    monkeypatch.setenv("OWN", "acme")
+    ran = job(volumes=[{"claim": "data", "mount_path": "/data"}], results_root="/data/runs", **fields)
+    owner, values = Plan(ran, ClusterRef(), "tao").first_attempt("key"), secret_values(ran, store)
+    owner.set_secret(SecretFacts("secret", masked_variables(ran, values), 1, True, access_key_digest(values)))
+    assert values_for_reading(without_gpus(ran, ["true"]), owner, store) == {}
 
 
 @pytest.mark.parametrize("key", [{}, {"AZURE_STORAGE_ACCOUNT_KEY": "env:OWN"}])
