@@ -152,12 +152,11 @@ class Nights:
         return model["latest_versions"][0]["version"], model["aliases"][0]["version"]
 
     def gpu_jobs(self):
-        """All that the cluster was ever asked to create, by the API server's own log."""
+        """The classifier's that reached the cluster, by the API server's own log. Helpers have no record."""
         events = map(json.loads, (self.folder / "log/audit").read_text().split("\n")[:-1])
         created = [each["objectRef"] for each in events if each["verb"] == "create" and "objectRef" in each]
         names = {each.get("name") for each in created if each["resource"] == "jobs"}
-        records = [json.loads(path.read_text()) for path in self.folder.glob("store/jobs/*.json")]
-        return {each["id"] for each in records} & names
+        return {path.stem for path in self.folder.glob("store/jobs/classification-*.json")} & names
 
 
 @pytest.mark.extended
