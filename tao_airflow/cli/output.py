@@ -154,7 +154,7 @@ def status_rows(status: dict[str, Any]) -> list[list[str]]:
     rows = [
         [name, str(value)]
         for name, value in (status | derived).items()
-        if name not in hidden and value not in (None, "")
+        if name not in hidden and value not in (None, "", [])
     ]
     rows += [["data", f"{each['source']}: {DataSet(**each)}"] for each in status["data"]]
     rows += [["passed over", f"{name}: {why}"] for name, why in status["passed_over"].items() if status["cluster"]]
