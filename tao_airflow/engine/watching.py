@@ -9,6 +9,7 @@ from tao_airflow.context import Context
 from tao_airflow.engine.admitting import leave_gate, release_gpus
 from tao_airflow.engine.cleanup import clean_up, close_record
 from tao_airflow.engine.finalize import check_archive, finalize
+from tao_airflow.engine.helper_jobs.data_paths import list_paths_at_end
 from tao_airflow.engine.helper_jobs.log_recovery import fill_gaps, has_gaps, remove_readers
 from tao_airflow.engine.helper_jobs.runner import stop_helper
 from tao_airflow.engine.observer import observe_once
@@ -50,6 +51,8 @@ async def watch_attempt(ctx: Context, attempt: Attempt, log: LogFn = no_log, out
     retry = plan_retry(attempt)
     if not retry or retry.backoff_seconds or attempt.is_given_up:
         await leave_gate(ctx, attempt)
+    if attempt.phase < Phase.CLEANED_UP and not attempt.is_given_up:
+        attempt = await list_paths_at_end(ctx, attempt, log)
     # Before the clean-up, so that the job is never without an attempt that others would find and take over.
     if retry and not attempt.retried_by:
         attempt = await _follow_with(ctx, attempt, await open_retry(ctx, attempt, retry), log)

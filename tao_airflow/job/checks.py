@@ -89,8 +89,10 @@ def _data(job: JobFields, *, draft: bool) -> Iterator[str]:
     results = job.results_root or job.results_dir
     for path in job.data:
         mount = job.mount_of(path)
+        if any(is_within(path, each) for each in job.inputs):
+            continue  # It says that the job reads no more than that.
         if fetched := [each for each in job.inputs if overlap(path, each)]:
-            yield f"data {path} overlaps the input {fetched[0]}, which has a fingerprint of its own. Name other paths."
+            yield f"data {path} holds the input {fetched[0]}, which has a fingerprint of its own. Name paths beside it."
         elif results and (is_within(results, path) or (job.results_dir and is_within(path, results))):
             yield f"data {path} overlaps the results in {results}, which the job changes. Name only what it reads."
         elif not (mount and mount.durable) and (job.volumes or not draft):

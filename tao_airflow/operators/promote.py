@@ -1,6 +1,7 @@
 """From a trained model to a version in MLflow's registry."""
 
 import math
+import re
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,8 @@ from tao_airflow.training.directions import direction_of
 
 if TYPE_CHECKING:
     from tao_airflow.operators.steps.steps import Steps
+
+_ALIAS = re.compile(r"(?!(?i:latest|v\d+)$)[\w-]{1,255}")  # MLflow's rule.
 
 
 class TaoPromoteOperator(JobIdOperator):
@@ -74,6 +77,18 @@ class TaoPromoteOperator(JobIdOperator):
         self._given = [key for key in ("source", "metrics", "evaluation", "minimum") if getattr(self, key) is not None]
         if metric and isinstance(metric, str) and not any(map(is_unresolved, (metric, direction))):
             self._maximizes()
+        self._check_names()
+
+    def _check_names(self) -> None:
+        """MLflow would refuse them only after the training."""
+        name, alias = (None if is_unresolved(each) else str(each) for each in (self.name, self.alias))
+        if name and re.search("[/:]", name):
+            raise InvalidInput(f"Task {self.task_id}: name is {name!r}, but MLflow allows no / or : in it. Use a dash.")
+        if alias and not _ALIAS.fullmatch(alias):
+            raise InvalidInput(
+                f"Task {self.task_id}: alias is {alias!r}. MLflow allows letters, digits, _ and -, and keeps `latest` "
+                "and names like `v1` for itself. Use one such as champion."
+            )
 
     def _maximizes(self) -> bool:
         direction = str(self.direction or "").strip().lower() or direction_of(str(self.metric))
@@ -96,6 +111,7 @@ class TaoPromoteOperator(JobIdOperator):
             key for key in ("name", "metric", "alias", *self._given) if getattr(self, key) in (None, "", "None")
         ]:
             raise InvalidInput(f"{absent[0]} has no value. Check the task or the template that gives it.")
+        self._check_names()
         await steps.push(job_id=check_id(self.job_id))
         metrics = {key: _mapping(getattr(self, key), key) for key in ("metrics", "holder_metrics")}
         named = self.mlflow_conn_id, str(self.name), str(self.alias), self.metric
@@ -106,7 +122,12 @@ class TaoPromoteOperator(JobIdOperator):
 
 def _job_behind(metrics: Any) -> XComArg | None:
     is_ours = isinstance(getattr(metrics, "operator", None), TaoTask) and getattr(metrics, "key", None) == "metrics"
-    return XComArg(metrics.operator, "job_id") if is_ours else None
+    if not is_ours:
+        return None
+    # A pipeline's threshold hands on the metrics too, and its `job_id` is the training.
+    return XComArg(
+        metrics.operator, "evaluation" if "evaluation" in getattr(metrics.operator, "handed_on", ()) else "job_id"
+    )
 
 
 def _mapping(value: Any, name: str) -> Any:

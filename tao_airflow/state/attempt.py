@@ -22,7 +22,7 @@ from tao_airflow.state.attempt_parts import (
     Preparation,
     SecretFacts,
 )
-from tao_airflow.state.data import Listing, seen_again
+from tao_airflow.state.data import DataSet, Listing, seen_again, seen_at_end
 from tao_airflow.state.gpus import GpuUse
 from tao_airflow.state.migrations import FORMAT_1_DEFAULTS, with_retry_rules
 from tao_airflow.state.outcome import Outcome, Wait
@@ -417,6 +417,12 @@ class Attempt(JobState, kw_only=True):
         warnings = list(dict.fromkeys((*known.data_warnings, *found.warnings)))
         self.preparation = replace(known, data=data, data_warnings=warnings, paths_listed=True)
         self.waiting_since = max(now, self.admission.not_before)
+
+    def mark_paths_listed_at_end(self, now: list[DataSet]) -> None:
+        if not (known := self.preparation).paths_listed_at_end:
+            found = seen_at_end(known.data, now)
+            warnings = [*known.data_warnings, *found.warnings]
+            self.preparation = replace(known, data=found.data, data_warnings=warnings, paths_listed_at_end=True)
 
     def note_makers(self, makers: dict[str, str]) -> None:
         if self.preparation.cache_note is None:

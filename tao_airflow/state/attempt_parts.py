@@ -12,6 +12,7 @@ class Preparation(Struct, frozen=True):
     data: list[DataSet] = field(default_factory=list, name="data_sets")
     input_states: dict[str, InputState] = {}  # By the input's path.
     paths_listed: bool = False  # For this attempt.
+    paths_listed_at_end: bool = False
     data_warnings: list[str] = []
     image_digest: str | None = None
     has_mixed_images: bool = False

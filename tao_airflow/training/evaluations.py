@@ -20,6 +20,7 @@ from tao_airflow.job.values import NOT_PLAIN_IN_SHELL, is_within
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.data import DataSet
 from tao_airflow.state.stored_job import job_of
+from tao_airflow.training.reads import unlisted_reads
 from tao_airflow.training.tao.pipeline.order import TRAINING_STAGES
 
 _SCRIPTS = ("command", "pre_commands", "post_commands")
@@ -65,10 +66,18 @@ def data_of(attempt: Attempt, model: Model) -> list[DataSet]:
     return sorted(own, key=lambda each: each.source)
 
 
+def doubt_about_data(attempt: Attempt, model: Model) -> str:
+    """A sentence, unless all that the job reads beside the model has a fingerprint."""
+    data = data_of(attempt, model)
+    doubts = [f"{each.source} has no fingerprint." for each in data if not each.fingerprint]
+    doubts += unlisted_reads(job_of(attempt), [*(each.source for each in data), *model.paths.values()])
+    return next(iter(doubts), "" if data else "It has neither `inputs` nor `data`.")
+
+
 def basis_of(attempt: Attempt, model: Model, metric: str, *, is_training: bool) -> str:
     """Where the data has no fingerprint, no other job's score has the same."""
     job, data = job_of(attempt), data_of(attempt, model)
-    if not data or not all(each.fingerprint for each in data):
+    if doubt_about_data(attempt, model):
         return digest_of(metric, attempt.id)
     fingerprints = [[each.source, each.fingerprint] for each in data]
     if is_training:  # How it validates cannot be told from how it trains, but for TAO's choice of the data.

@@ -16,6 +16,11 @@ def metric_matches(metric: str, pattern: str) -> bool:
     return re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), metric) is not None
 
 
+def told(metrics: Mapping[str, float]) -> str:
+    """What there is in place of a missing metric."""
+    return f"only {', '.join(metrics)}" if metrics else "nor any other metric (a job reports them in $TAO_METRICS_FILE)"
+
+
 class Threshold(NamedTuple):
     metric: str
     comparison: str
@@ -35,8 +40,8 @@ class Threshold(NamedTuple):
     def is_met(self, metrics: Mapping[str, float]) -> bool:
         if self.metric not in metrics:
             raise Refused(
-                f"The threshold {self} cannot be judged: the model has no finite {self.metric}, only "
-                f"{', '.join(metrics) or 'no metrics'}. Correct the threshold and clear this task; training is kept."
+                f"The threshold {self} cannot be judged: the model has no finite {self.metric}, {told(metrics)}. "
+                "Correct the threshold and clear this task; training is kept."
             )
         return bool(_COMPARISONS[self.comparison](metrics[self.metric], self.limit))
 
@@ -46,6 +51,6 @@ def read_threshold(text: Any) -> Threshold:
     if not found or not found[1].strip():
         raise InvalidInput(
             "threshold must be a metric, one of >=, >, <= and <, and a number with a decimal point, not a comma. "
-            "Write it like 'test_mAP >= 0.4'."
+            f"Write it like 'test_mAP >= 0.4', not {repr(text)[:80]}."
         )
     return Threshold(found[1].strip(), found[2], float(found[3]))

@@ -1,5 +1,7 @@
 """Ends a job with an earlier one's results, or notes why it must run. It comes after staging, and before the gate."""
 
+import posixpath
+
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
@@ -10,6 +12,7 @@ from tao_airflow.engine.watching import watch_attempt
 from tao_airflow.errors import Refused
 from tao_airflow.job.credential_lint import scrub
 from tao_airflow.state.attempt import Attempt, Role
+from tao_airflow.state.ids import is_id
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.stored_job import job_of
@@ -106,10 +109,13 @@ def _reserve(store: Store, original: Attempt, job_id: str) -> bool:
 
 
 def _makers(store: Store, attempt: Attempt) -> dict[str, str]:
-    """The last job to run in each `results_dir` that it names. Such a path stays the same when the files do not."""
+    """The last job to run in each results folder that it names. A fixed path stays the same when the files do not."""
     places = {Footprint(replace(attempt, results_dir=path)).place: path for path in named_folders(job_of(attempt))}
     jobs = [each for each in recall(store, *map(folder_subject, places)) if not has_never_run(each)]
     makers = {places[place]: each.id for each in reversed(jobs) if (place := Footprint(each).place) in places}
+    for place, path in places.items():  # Under a `results_root`, a folder has the name of its job.
+        if is_id(name := posixpath.basename(path)) and (maker := store.find_attempt(name)):
+            makers |= {path: maker.id} if Footprint(maker).place == place and path not in makers else {}
     # It may read what another kind of job has saved in its own folder.
     sharers = recall(store, folder_subject(Footprint(attempt).place)) if attempt.job.get("results_dir") else []
     others = [each for each in sharers if may_have_saved(each) and definition_of(each) != definition_of(attempt)]

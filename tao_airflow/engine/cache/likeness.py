@@ -11,15 +11,11 @@ from typing import Any
 from tao_airflow.job.documents.nested import pointer_of, to_plain, walk
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.requirements import asks_for_packages
-from tao_airflow.job.values import is_within, normal_path
 from tao_airflow.loading.shipping.function import CALL_FILE
 from tao_airflow.pod.facts import digest_in
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.stored_job import job_of
-from tao_airflow.training.tao.invocation import invocation_of
-from tao_airflow.training.tao.spec.interpolation import resolved_text
-from tao_airflow.training.tao.spec.prepare import call_with_spec
-from tao_airflow.training.tao.spec.usage import used_locations
+from tao_airflow.training.reads import paths_in, unlisted_reads
 
 # Any other key counts, so that a new one is safe.
 _LABELS = ("name", "tags", "parent_job", "tracking", "cache", "allow_literals", "spec_file", "team")
@@ -34,7 +30,6 @@ _COMPARED_OTHERWISE = ("image", "code", "secrets", "results_root", "results_dir"
 _MOMENT = re.compile(
     r"(?<!\d)20\d\d[-/]?\d\d[-/]?\d\d(?:[T_ -]?\d\d[:-]?\d\d[:-]?\d\d(?:\.\d+)?(?:\+00:?00|Z)?)?(?!\d)"
 )
-_PATH = re.compile(r"(?<![\w.:/}])/[^\s'\"`,;:=|&<>()\[\]{}\\]+")
 _MAX_NAMED = 6
 
 
@@ -79,7 +74,8 @@ def changes(old: Attempt, new: Attempt) -> list[str]:
     def state(attempt: Attempt) -> dict[str, Any]:
         known = attempt.preparation
         found: dict[str, Any] = {f"the data {each.source}": each.fingerprint or object() for each in known.data}
-        found |= {f"the files in {folder}": job_id for folder, job_id in known.makers.items()}
+        # A folder with its job's name changes with the text that names it.
+        found |= {f"the files in {path}": maker for path, maker in known.makers.items() if not path.endswith(maker)}
         if asks_for_packages(job_of(attempt).requirements):
             found["the versions of the requirements"] = known.pins_digest or object()
         return {"the image": image_of(attempt) or object(), **found, **definition_of(attempt)}
@@ -103,7 +99,7 @@ def doubts(attempt: Attempt) -> Iterator[str]:
             yield f"{each.source} has no fingerprint."
     if job.inputs and not data:
         yield "Its inputs have no fingerprints."
-    yield from () if job.data else _unlisted_reads(job, [each.source for each in data])
+    yield from unlisted_reads(job, [*(each.source for each in data), *attempt.preparation.makers])
     for at, value in walk(job.pod_overlay, ("pod_overlay",)):
         if at[-1] in ("configMap", "configMapRef", "configMapKeyRef"):
             yield "Its pod_overlay names a ConfigMap, whose content is not compared."
@@ -111,31 +107,11 @@ def doubts(attempt: Attempt) -> Iterator[str]:
             yield f"Its pod_overlay has the image {value}, whose digest is not known. Add the digest."
 
 
-def _unlisted_reads(job: TaoJob, listed: list[str]) -> Iterator[str]:
-    """Only TAO is known to read no more than its spec names."""
-    own = [job.results_dir or job.results_root or "", *job.inputs]
-    call = call_with_spec(job) if invocation_of(job) else None
-    if not call or not call.runs_first or job.pre_commands or job.post_commands:
-        for mount in job.mounts:
-            if mount.durable and not any(is_within(mount.path, path) for path in own):
-                yield f"It may read anything on the volume at {mount.path}. List what it reads under `data`."
-        return
-    spec = job.spec or {}
-    used = [at for at in used_locations(job, spec) if at[-1] != "results_dir"]
-    for path in sorted(_paths_in([job.command, *(resolved_text(spec, at, job.env_vars) for at in used)])):
-        if (holder := job.mount_of(path)) and holder.durable and not any(is_within(path, top) for top in own + listed):
-            yield f"It names {path}, which has no fingerprint. List what it reads under `data`."
-
-
-def _paths_in(texts: object) -> set[str]:
-    return {normal_path(path) for _, text in walk(texts) if isinstance(text, str) for path in _PATH.findall(text)}
-
-
 def named_folders(job: TaoJob) -> list[str]:
     """The paths on volumes that its texts name, and those around them, but for its own results."""
     texts = [job.command, job.pre_commands, job.post_commands, job.env_vars, job.spec, _supporting_files(job)]
     found = set()
-    for path in _paths_in(texts):
+    for path in paths_in(texts):
         while job.volume_of(path) and path not in found:
             found.add(path)
             path = posixpath.dirname(path)

@@ -74,6 +74,7 @@ async def temporary_helper(
     """Submitted for the block, and then removed. The same `key` takes up one that a dead process has left."""
     inherited: dict[Role, dict[str, Any]] = {
         Role.CODE_WRITER: {"secret": parent.secret},
+        Role.DATA_LISTER: {"secret": parent.secret},
         Role.SHELL: {"code": parent.code, "resumes": parent.resumes},
     }
     helper = await _open(ctx, parent, role, key or uuid.uuid4().hex, lambda _: job, **inherited.get(role, {}))

@@ -17,6 +17,7 @@ from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.ids import check_id, is_sweep_id
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.training.evaluations import Model, basis_of, data_of, digest_of, trains
+from tao_airflow.training.threshold import told
 
 _MAX_DATA_SETS = 8  # Of a score's, so that it fits in a tag.
 
@@ -143,5 +144,5 @@ def finite_metrics(metric: str, metrics: Any, whose: str) -> dict[str, float]:
         raise InvalidInput(f"Metrics are a mapping, such as a job's XCom `metrics`, not a {type(metrics).__name__}.")
     finite = {name: value for name, value in metrics.items() if isinstance(value, int | float) and math.isfinite(value)}
     if metric not in finite:
-        raise Refused(f"{whose} has no finite {metric}, only {', '.join(finite) or 'no metrics'}. Correct `metric`.")
+        raise Refused(f"{whose} has no finite {metric}, {told(finite)}. Correct `metric`.")
     return finite

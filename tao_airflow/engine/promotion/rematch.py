@@ -1,17 +1,23 @@
 """Evaluates the holder as the candidate was evaluated."""
 
+import posixpath
+
 from tao_airflow.context import Context
+from tao_airflow.engine.cache.likeness import named_folders
 from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.promotion.candidates import Candidate, complete_job, finite_metrics
 from tao_airflow.engine.rerunning import plan_rerun
 from tao_airflow.errors import Refused
+from tao_airflow.job.model import TaoJob
 from tao_airflow.job.requester import Requester
+from tao_airflow.job.values import is_within
 from tao_airflow.reporting.mlflow.api import Mlflow
 from tao_airflow.reporting.mlflow.registry import Version, get_version, save_score
 from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.ids import is_id
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn
-from tao_airflow.training.evaluations import Model, changes_for, data_of
+from tao_airflow.training.evaluations import Model, changes_for, data_of, doubt_about_data
 
 _VERSION_TAG, _EVALUATION_TAG = "model_version", "compared_with"
 _OTHER_WAYS = "Or evaluate the holder yourself and give this task `holder_metrics`, or move the alias in MLflow."
@@ -26,6 +32,8 @@ async def plan_rematch(ctx: Context, candidate: Candidate, holder: Version, requ
     if candidate.holder_metrics:
         problem += " It took the alias during this DAG run, so `holder_metrics` may be another version's."
     if not (evaluation := candidate.evaluation):
+        if candidate.scorer and (doubt := doubt_about_data(candidate.scorer, candidate.model)):
+            problem += f" What job {candidate.scorer.id} has read is not known. {doubt}"
         raise Refused(
             f"{problem} Give this task `evaluation`, the id of the job that measured {goal.metric}, and it runs that "
             f"job for the holder too. Scores from training count if both jobs list the same `data`. {_OTHER_WAYS}"
@@ -33,10 +41,32 @@ async def plan_rematch(ctx: Context, candidate: Candidate, holder: Version, requ
     job = job_of(evaluation)
     try:
         changes = changes_for(job, candidate.model, await _model_of(ctx, holder))
+        await _refuse_leftovers(ctx, job.model_copy(update=changes), candidate.model)
     except Refused as error:
         raise Refused(f"{problem} Job {evaluation.id} cannot be run for it, since {error}. {_OTHER_WAYS}") from None
     changes["tags"] = job.tags | {_VERSION_TAG: holder.number, _EVALUATION_TAG: evaluation.id}
     return await plan_rerun(ctx, evaluation.id, changes, resume=False, requester=requester)
+
+
+async def _refuse_leftovers(ctx: Context, job: TaoJob, new: Model) -> None:
+    """The holder's score must owe nothing to what other jobs have made of the new model, such as an export."""
+    for first in await _jobs_read_by(ctx, job):
+        waiting, seen = [first], {first.id}
+        while waiting:
+            maker = job_of(waiting.pop())
+            if any(is_within(path, new.paths["results"]) for path in (*named_folders(maker), *maker.inputs.values())):
+                raise Refused(
+                    f"it reads {first.results_dir}, which was made from the new model. Give the file that it evaluates "
+                    "as `source`, or let it read only the checkpoint"
+                )
+            waiting += (more := [each for each in await _jobs_read_by(ctx, maker) if each.id not in seen])
+            seen |= {each.id for each in more}
+
+
+async def _jobs_read_by(ctx: Context, job: TaoJob) -> list[Attempt]:
+    """Under a `results_root`, a folder has the name of its job."""
+    names = {*map(posixpath.basename, named_folders(job)), *"/".join(job.inputs.values()).split("/")}
+    return [found for name in sorted(names) if is_id(name) and (found := await ctx.store.find_attempt(name))]
 
 
 async def _model_of(ctx: Context, version: Version) -> Model:
@@ -73,8 +103,8 @@ def _require_same_conditions(first: Attempt, its_model: Model, second: Attempt, 
             f"{', '.join(changed)} changed between the new model's evaluation {first.id} and the holder's {second.id}, "
             "so the alias stays. Clear the task of the first with its downstream tasks."
         )
-    if not before or not all(before.values()):
+    if doubt := doubt_about_data(first, its_model):
         log(
-            f"Warning: the data of job {first.id} has no fingerprint, and is taken to be unchanged since then. List it "
-            "under `data`, and the holder is also evaluated only when it has changed."
+            f"Warning: the data of job {first.id} is taken to be unchanged since then. {doubt} Once all of it has a "
+            "fingerprint, the holder is also evaluated only when it has changed."
         )

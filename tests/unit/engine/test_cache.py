@@ -262,6 +262,34 @@ def test_what_cannot_be_compared_is_a_doubt(fields, why):
     assert not list(doubts(attempt_of(results_root="/results/runs", data=["/results/coco"])))
 
 
+@pytest.mark.parametrize(
+    ("fields", "unlisted"),
+    [
+        ({"command": "train --init=/results/base.pt"}, "/results/base.pt"),
+        ({"command": ["python", "/results/src/train.py"]}, "/results/src/train.py"),
+        ({"pre_commands": ["cp /results/more/*.csv ."]}, "/results/more"),
+        ({"env_vars": {"LABELS": "/results/runs/labels"}}, "/results/runs/labels"),
+        ({"spec": {"test": ["/results/sets/coco-2"]}}, "/results/sets/coco-2"),
+        ({"command": "train /results/sets /results/sets/coco/$PART/a {results_dir}/a /usr/share/a"}, None),
+        ({"env_vars": {"HF_HOME": "/results/hf", "TRITON_CACHE_DIR": "/results/triton"}}, None),
+        ({"command": "train /results/in/a", "inputs": {"/results/in": "s3://lake/a/"}, "data": ["/results/in"]}, None),
+    ],
+)
+def test_listing_one_path_does_not_vouch_for_another_that_the_job_names(fields, unlisted):
+    attempt = attempt_of(**{"results_root": "/results/runs", "data": ["/results/sets/coco"]} | fields)
+    attempt.preparation = Preparation(data=[DataSet("/results/sets/coco", "f")])
+    assert [doubt.split()[2] for doubt in doubts(attempt)] == ([f"{unlisted},"] if unlisted else [])
+
+
+@simulated
+async def test_the_results_of_another_job_need_no_listing(world):
+    answering(world)
+    model = (await run(world, "train"))["checkpoint"]
+    first, second = [await run(world, key, f"echo {model}") for key in "ab"]
+    assert second["cached_from"] == first["id"]
+    assert "It names /results/coco-202401," in (await run(world, "c", "echo /results/coco-202401"))["cache_miss"]
+
+
 def test_tao_needs_no_data_key_where_its_specs_paths_have_fingerprints():
     spec = {"dataset": {"train_data_sources": [{"image_dir": "/results/coco"}]}, "export": {"onnx_file": "/results/a"}}
     attempt = attempt_of(command="dino train -e {config_path}", spec=spec, results_root="/results/runs")

@@ -47,9 +47,10 @@ def status_of(world, job_id):
 
 @simulated
 async def test_fingerprints_are_shown_and_compared(world):
-    helpers_say(world, found(OLD), found(OLD), found(OLD), found(NEW))
-    ids = [await world.submit("echo", key=key, inputs={"/in": SET}, data=["/data/coco"]) for key in "ab"]
-    first, _ = [await world.watch(each) for each in ids]
+    helpers_say(world, *[found(OLD)] * 4, found(NEW), found(NEW))
+    job = {"inputs": {"/in": SET}, "data": ["/data/coco"]}
+    first, second = [await world.watch(await world.submit("echo", key=key, **job)) for key in "ab"]
+    ids = first.id, second.id
 
     assert first.preparation.data == [DataSet(SET, OLD, 2, 1500), DataSet("/data/coco", OLD, 2, 1500)]
     assert ["data", f"{SET}: {OLD}, 2 files, 1,500 bytes"] in status_rows(status_of(world, first.id))
@@ -71,6 +72,22 @@ async def test_a_path_that_changes_between_attempts_is_said_and_loses_its_finger
     (warning,) = status_of(world, last.id)["warnings"]
     assert warning.startswith(f"/data/coco changed before attempt 2, from {OLD}")
     assert f"Warning: {warning}" in world.lines
+
+
+@simulated
+async def test_a_path_that_has_changed_by_the_end_loses_its_fingerprint(world):
+    helpers_say(world, found(OLD), found(NEW), found(OLD), "echo tao: NoPath: 0", found(OLD), "exit 1")
+    changed, *others = [await world.watch(await world.submit("echo", key=key, data=["/data/coco"])) for key in "abc"]
+
+    assert (changed.outcome.state, changed.preparation.data) == ("COMPLETE", [DataSet("/data/coco")])
+    (warning,) = status_of(world, changed.id)["warnings"]
+    assert warning.startswith(f"/data/coco changed while the job waited or ran, from {OLD}")
+    assert [each.preparation.data for each in others] == [[DataSet("/data/coco", OLD, 2, 1500)]] * 2
+
+
+def test_data_may_name_an_input_which_is_not_listed_twice():
+    job = {"command": "train", "data": ["/data/set", "/data/set/a", "/data/b"], "inputs": {"/data/set": SET}, **PLACE}
+    assert data_paths(parse_job(job)) == ["/data/b"]
 
 
 @simulated
@@ -123,13 +140,13 @@ def test_a_tao_job_needs_no_key():
     [
         (["/elsewhere"], "on no mounted volume"),
         (["/data/out"], "overlaps the results"),
-        (["/data/set/train"], "overlaps the input"),
+        (["/data/sets"], "holds the input"),
         (["coco"], "absolute path"),
     ],
 )
 def test_a_path_that_can_have_no_fingerprint_is_refused(data, said):
     with pytest.raises(InvalidInput, match=said):
-        parse_job({"command": "train", "data": data, "inputs": {"/data/set": SET}, **PLACE})
+        parse_job({"command": "train", "data": data, "inputs": {"/data/sets/a": SET}, **PLACE})
 
 
 @simulated

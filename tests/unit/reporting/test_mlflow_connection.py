@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 from airflow.sdk import DAG
 
-from tao_airflow import TaoJobOperator, TaoPromoteOperator
+from tao_airflow import TaoJobOperator, TaoPipelineTaskGroup, TaoPromoteOperator
 from tao_airflow.errors import InvalidInput, Refused, Unavailable
 from tao_airflow.reporting.mlflow.api import connect
 from tao_airflow.testing import run_dag
@@ -86,3 +86,21 @@ def test_the_job_whose_metrics_are_given_is_the_evaluation():
         with pytest.raises(InvalidInput, match="minimum is 'high', and must be a number"):
             TaoPromoteOperator(task_id="other", job_id="a", name="a", metric="acc", minimum="high")
     assert (task.evaluation.operator.task_id, task.evaluation.key) == ("evaluate", "job_id")
+
+
+def test_metrics_that_have_passed_a_threshold_lead_to_the_evaluation_too():
+    stages = {"train": {"command": "a"}, "evaluate": {"command": "b {checkpoint}", "threshold": "acc > 0.5"}}
+    with DAG("nightly"):
+        model = TaoPipelineTaskGroup("model", job={"image": "a:1", "results_root": "s3://bucket/r"}, stages=stages)
+        task = TaoPromoteOperator(task_id="promote", job_id=model.job_id, name="a", metric="acc", metrics=model.metrics)
+    assert task.evaluation == model.evaluation
+
+
+@pytest.mark.parametrize(
+    "named", [{"name": "team/a"}, {"name": "a:1"}, {"alias": "Latest"}, {"alias": "v12"}, {"alias": "in use"}]
+)
+def test_a_name_that_mlflow_would_refuse_is_refused_when_the_dag_is_parsed(named):
+    usual = {"task_id": "promote", "job_id": "a", "metric": "acc"}
+    with pytest.raises(InvalidInput, match="MLflow allows"):
+        TaoPromoteOperator(**usual, **{"name": "a"} | named)
+    assert TaoPromoteOperator(**usual, name="{{ params.name[:3] }}", alias="v1-live").alias == "v1-live"

@@ -41,6 +41,26 @@ def test_only_the_model_may_differ_between_scores_that_are_compared(root):
     assert basis(old, "a", None) == basis(old, "a", None) != basis(old, "b", None)
 
 
+@pytest.mark.parametrize("is_training", [False, True])
+@pytest.mark.parametrize(
+    ("command", "data", "is_known"),
+    [
+        ("test /data/r/a/a.pth", [], False),
+        ("test /data/r/a/a.pth /data/test", ["/data/vocabulary"], False),
+        ("test /data/r/a/a.pth /data/r/prepared/test", ["/data/vocabulary"], False),
+        ("test /data/r/a/a.pth /data/vocabulary", ["/data/vocabulary"], True),
+    ],
+)
+def test_one_fingerprint_does_not_stand_for_the_rest_of_a_volume(command, data, is_known, is_training):
+    job = parse_job(PLACE | {"command": command, "data": data, "inputs": {"/data/vocabulary": "s3://lake/words/"}})
+    bases = set()
+    for key in ("monday", "tuesday"):
+        attempt = Plan(job, ClusterRef(), "tao").first_attempt(key)
+        attempt.preparation = replace(attempt.preparation, data=[DataSet("s3://lake/words/", "same")])
+        bases.add(basis_of(attempt, model("/data/r/a"), "acc", is_training=is_training))
+    assert (len(bases) == 1) == is_known
+
+
 def test_the_holder_is_evaluated_with_its_own_files_and_settings():
     old = model("/data/r/old", "b.pth")
     old = Model(old.paths, {}, evaluation(old, backbone="tiny", lr=0.7))
