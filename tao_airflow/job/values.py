@@ -154,8 +154,10 @@ def _read_checkpoint_choice(value: Any) -> int | str:
         return value.strip().lower()
     elif isinstance(value, str) and re.search(r"[./*?\[]", value) and "://" not in value:
         with suppress(ValueError):
-            return read_relative_path(value)
-    raise ValueError(f"must be {choices}.")
+            path = read_relative_path(value)
+            # Without its slash, `best/` would be the word best, and `1000/` an epoch. A bracket keeps it a pattern.
+            return path if re.search(r"[./*?\[]", path) else re.sub(r"([A-Za-z0-9])", r"[\1]", path, count=1)
+    raise ValueError(f"must be {choices}. End a folder's name with a slash, as in model/.")
 
 
 def _read_script(value: Any) -> str:

@@ -165,6 +165,6 @@ def _checkpoint(job: TaoJob, ending: Completes) -> str:
     if ending.checkpoint != "":
         return ending.checkpoint or ""
     if is_pattern(job.checkpoint):
-        return re.sub(r"\*+|\?|\[[^\]]*\]", "1", str(job.checkpoint))
+        return re.sub(r"\*+|\?|\[[^\]]*\]", "1", re.sub(r"\[(\w)\]", r"\1", str(job.checkpoint)))
     makes_model = find_tao_call(job.command) and job.action in (*TRAINING_ACTIONS, "prune", "quantize")
     return f"{job.action}/model.pth" if makes_model else ""

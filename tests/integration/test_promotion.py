@@ -66,7 +66,12 @@ def job(store, tmp_path, readers, mlflow):
         (results := tmp_path / "volume" / key).mkdir(parents=True)
         (results / "model.pt").write_text(key)
         volumes = [{"claim": "data", "mount_path": str(results.parent)}]
-        stored = {"image": "trainer:1", "command": "train", "volumes": volumes, "results_root": str(results.parent)} | fields
+        stored = {
+            "image": "trainer:1",
+            "command": "train",
+            "volumes": volumes,
+            "results_root": str(results.parent),
+        } | fields
         job_id = opened(store, key, job=stored, results_dir=str(results)).id
         store.update_progress(job_id, lambda _: [{"line": 1, "own": True, "kpi": {"acc": acc, "loss": 1 - acc}}])
 

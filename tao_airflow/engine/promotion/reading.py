@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
 
 from tao_airflow.context import Context
@@ -106,5 +106,12 @@ async def reader_of(ctx: Context, attempt: Attempt, path: str, log: LogFn) -> As
             "copied to MLflow. Correct `source`, or register only its address with upload=False."
         )
     await require_same_cluster(ctx, attempt)
-    async with idle_pod(ctx, attempt, Role.RESULTS_READER, await beside_results(ctx, attempt, IDLE), log) as pod:
+    async with AsyncExitStack() as stack:
+        helper = await beside_results(ctx, attempt, IDLE)
+        try:
+            pod = await stack.enter_async_context(idle_pod(ctx, attempt, Role.RESULTS_READER, helper, log))
+        except Refused as error:
+            raise Refused(
+                f"{path} cannot be copied to MLflow. {error} Or register only its address with upload=False."
+            ) from None
         yield Reader(pod)

@@ -7,10 +7,10 @@ import pytest
 from tao_airflow.engine.cache.likeness import changes, doubts
 from tao_airflow.engine.inspection.log_reading import read_logs
 from tao_airflow.engine.planning import Plan
+from tao_airflow.engine.promotion.candidates import Goal, candidate_of
 from tao_airflow.engine.rerunning import plan_rerun
 from tao_airflow.job.model import parse_job
 from tao_airflow.reporting.mlflow.promoted import Registries
-from tao_airflow.reporting.mlflow.registry import candidate_of
 from tao_airflow.reporting.status import job_status
 from tao_airflow.state.attempt import ClusterRef, TaskRef
 from tao_airflow.state.attempt_parts import Preparation
@@ -76,8 +76,8 @@ async def test_an_unchanged_job_hands_on_the_earlier_results_while_all_gpus_are_
     ctx, text = world.admin, bytearray()
     await read_logs(ctx, await ctx.store.attempt(cached["id"]), text.extend, world.log, rank=0, tail=None, follow=False)
     assert text == b"trained\n"
-    goal = {"name": "model", "alias": "champion", "metric": "accuracy", "maximizes": True}
-    assert (await candidate_of(ctx, cached["id"], "mlflow", None, None, None, **goal)).job_id == first["id"]
+    goal = Goal("mlflow", "model", "champion", "accuracy", maximizes=True)
+    assert (await candidate_of(ctx, cached["id"], goal)).training.id == first["id"]
     assert (await plan_rerun(ctx, cached["id"], {}, resume=True)).resumes == first["id"]
     assert not (await plan_rerun(ctx, cached["id"], {}, resume=False)).job.cache
     await asyncio.gather(*map(world.cancel, others))

@@ -1,5 +1,6 @@
 import base64
 import json
+import re
 import subprocess
 import sys
 from datetime import timedelta
@@ -13,6 +14,7 @@ from tao_airflow.errors import InvalidInput
 from tao_airflow.job.clouds import S3
 from tao_airflow.job.model import TaoJob, parse_draft, parse_job
 from tao_airflow.job.parts import SecretRef, Volume, parse_secret_ref
+from tao_airflow.training.checkpoint_patterns import as_regex, is_pattern
 
 CANARY = "canary-7f3a9c"
 BASE = {
@@ -298,3 +300,12 @@ def test_importing_the_job_loads_neither_airflow_nor_a_client():
 def test_an_unresolved_value_does_not_excuse_a_missing_key_beside_it():
     with pytest.raises(InvalidInput, match=r"volumes\[0\]\.mount_path is missing"):
         TaoJob(volumes=[{"claim": "{{ params.claim }}"}])
+
+
+@pytest.mark.parametrize("folder", ["model/", "./model", "best/", "latest/", "1000/"])
+def test_a_folder_as_the_checkpoint_stays_that_folder_when_the_job_is_read_again(folder):
+    fields = {"image": "a:1", "command": "train", "results_root": "s3://bucket/r"}
+    pattern = parse_job(fields | {"checkpoint": folder}).checkpoint
+    assert parse_job(fields | {"checkpoint": pattern}).checkpoint == pattern
+    assert is_pattern(pattern)
+    assert re.fullmatch(as_regex(pattern), folder.strip("./"))

@@ -1,8 +1,11 @@
-"""The holder's evaluation, planned from jobs on the fake cluster."""
+"""A promotion's work with jobs on the fake cluster."""
+
+from unittest.mock import patch
 
 import pytest
 
 from tao_airflow.engine.promotion.candidates import Goal, candidate_of
+from tao_airflow.engine.promotion.reading import reader_of
 from tao_airflow.engine.promotion.rematch import plan_rematch
 from tao_airflow.errors import Refused
 from tao_airflow.reporting.mlflow.registry import Version
@@ -33,3 +36,12 @@ async def test_the_holder_is_not_scored_by_files_that_were_made_from_the_new_mod
     for derived in (exported, predicted):
         with pytest.raises(Refused, match=f"it reads {derived.results_dir}, which was made from the new model"):
             await plan(derived.id, f"{derived.results_dir}/file")
+
+
+@simulated
+async def test_a_model_that_no_pod_may_read_can_be_registered_by_its_address(world):
+    job = await world.watch(await world.submit("echo"))
+    refusal = patch("tao_airflow.engine.promotion.reading.idle_pod", side_effect=Refused("No pods/exec."))
+    with refusal, pytest.raises(Refused, match=r"cannot be copied to MLflow\. No pods/exec\. .* upload=False"):
+        async with reader_of(world.admin, job, f"{job.results_dir}/model.pt", world.log):
+            pass
