@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from tao_airflow.job.documents.nested import walk
+from tao_airflow.job.documents.pointers import steps
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.values import is_within, normal_path
 from tao_airflow.training.tao.invocation import invocation_of
@@ -24,7 +25,7 @@ def paths_in(texts: object) -> set[str]:
 def unlisted_reads(job: TaoJob, listed: Iterable[str]) -> Iterator[str]:
     """Sentences. `listed` are the paths whose state is known. Only TAO is known to read no more than it names."""
     results = job.results_dir or job.results_root or ""
-    call, spec = call_with_spec(job) if invocation_of(job) else None, job.spec or {}
+    call, spec = call_with_spec(job) if (invocation := invocation_of(job)) else None, job.spec or {}
     is_plain_tao = call and call.runs_first and not job.pre_commands and not job.post_commands
     if not is_plain_tao and not job.data:
         for mount in job.mounts:
@@ -36,7 +37,10 @@ def unlisted_reads(job: TaoJob, listed: Iterable[str]) -> Iterator[str]:
                 return
     texts: list[object] = [job.command, job.pre_commands, job.post_commands]
     if call:
-        texts += [resolved_text(spec, at, job.env_vars) for at in used_locations(job, spec) if at[-1] != "results_dir"]
+        # The folder in which a network keeps a file of its own making holds no data but what other keys name.
+        own = tuple(steps(kept[0])) if invocation and (kept := invocation.network.keeps_file) else ()
+        used = [at for at in used_locations(job, spec) if at[-1] != "results_dir" and tuple(at) != own]
+        texts += [resolved_text(spec, at, job.env_vars) for at in used]
     else:
         texts += [spec, *(value for name, value in job.env_vars.items() if not _SCRATCH_VARIABLE.search(name))]
     known = [*listed, *job.inputs, *([job.results_dir] if job.results_dir else [])]

@@ -298,3 +298,10 @@ def test_tao_needs_no_data_key_where_its_specs_paths_have_fingerprints():
     ]
     attempt.preparation = Preparation(data=[DataSet("/results/coco", "f")])
     assert not list(doubts(attempt))
+
+
+def test_the_folder_in_which_tao_keeps_its_classes_needs_no_fingerprint():
+    spec = {"dataset": {"root_dir": "/results/digits", "train_dataset": {"images_dir": "/results/digits/train"}}}
+    attempt = attempt_of(command="classification_pyt train -e {config_path}", spec=spec, results_root="/results/runs")
+    attempt.preparation = Preparation(data=[DataSet("/results/digits/train", "f")])
+    assert not list(doubts(attempt))
