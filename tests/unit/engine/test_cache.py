@@ -7,10 +7,10 @@ import pytest
 from tao_airflow.engine.cache.likeness import changes, doubts
 from tao_airflow.engine.inspection.log_reading import read_logs
 from tao_airflow.engine.planning import Plan
+from tao_airflow.engine.promotion.candidates import Goal, candidate_of
 from tao_airflow.engine.rerunning import plan_rerun
 from tao_airflow.job.model import parse_job
 from tao_airflow.reporting.mlflow.promoted import Registries
-from tao_airflow.reporting.mlflow.registry import candidate_of
 from tao_airflow.reporting.status import job_status
 from tao_airflow.state.attempt import ClusterRef, TaskRef
 from tao_airflow.state.attempt_parts import Preparation
@@ -76,8 +76,8 @@ async def test_an_unchanged_job_hands_on_the_earlier_results_while_all_gpus_are_
     ctx, text = world.admin, bytearray()
     await read_logs(ctx, await ctx.store.attempt(cached["id"]), text.extend, world.log, rank=0, tail=None, follow=False)
     assert text == b"trained\n"
-    goal = {"name": "model", "alias": "champion", "metric": "accuracy", "maximizes": True}
-    assert (await candidate_of(ctx, cached["id"], "mlflow", None, None, None, **goal)).job_id == first["id"]
+    goal = Goal("mlflow", "model", "champion", "accuracy", maximizes=True)
+    assert (await candidate_of(ctx, cached["id"], goal)).training.id == first["id"]
     assert (await plan_rerun(ctx, cached["id"], {}, resume=True)).resumes == first["id"]
     assert not (await plan_rerun(ctx, cached["id"], {}, resume=False)).job.cache
     await asyncio.gather(*map(world.cancel, others))
@@ -262,6 +262,34 @@ def test_what_cannot_be_compared_is_a_doubt(fields, why):
     assert not list(doubts(attempt_of(results_root="/results/runs", data=["/results/coco"])))
 
 
+@pytest.mark.parametrize(
+    ("fields", "unlisted"),
+    [
+        ({"command": "train --init=/results/base.pt"}, "/results/base.pt"),
+        ({"command": ["python", "/results/src/train.py"]}, "/results/src/train.py"),
+        ({"pre_commands": ["cp /results/more/*.csv ."]}, "/results/more"),
+        ({"env_vars": {"LABELS": "/results/runs/labels"}}, "/results/runs/labels"),
+        ({"spec": {"test": ["/results/sets/coco-2"]}}, "/results/sets/coco-2"),
+        ({"command": "train /results/sets /results/sets/coco/$PART/a {results_dir}/a /usr/share/a"}, None),
+        ({"env_vars": {"HF_HOME": "/results/hf", "TRITON_CACHE_DIR": "/results/triton"}}, None),
+        ({"command": "train /results/in/a", "inputs": {"/results/in": "s3://lake/a/"}, "data": ["/results/in"]}, None),
+    ],
+)
+def test_listing_one_path_does_not_vouch_for_another_that_the_job_names(fields, unlisted):
+    attempt = attempt_of(**{"results_root": "/results/runs", "data": ["/results/sets/coco"]} | fields)
+    attempt.preparation = Preparation(data=[DataSet("/results/sets/coco", "f")])
+    assert [doubt.split()[2] for doubt in doubts(attempt)] == ([f"{unlisted},"] if unlisted else [])
+
+
+@simulated
+async def test_the_results_of_another_job_need_no_listing(world):
+    answering(world)
+    model = (await run(world, "train"))["checkpoint"]
+    first, second = [await run(world, key, f"echo {model}") for key in "ab"]
+    assert second["cached_from"] == first["id"]
+    assert "It names /results/coco-202401," in (await run(world, "c", "echo /results/coco-202401"))["cache_miss"]
+
+
 def test_tao_needs_no_data_key_where_its_specs_paths_have_fingerprints():
     spec = {"dataset": {"train_data_sources": [{"image_dir": "/results/coco"}]}, "export": {"onnx_file": "/results/a"}}
     attempt = attempt_of(command="dino train -e {config_path}", spec=spec, results_root="/results/runs")
@@ -269,4 +297,11 @@ def test_tao_needs_no_data_key_where_its_specs_paths_have_fingerprints():
         "It names /results/coco, which has no fingerprint. List what it reads under `data`."
     ]
     attempt.preparation = Preparation(data=[DataSet("/results/coco", "f")])
+    assert not list(doubts(attempt))
+
+
+def test_the_folder_in_which_tao_keeps_its_classes_needs_no_fingerprint():
+    spec = {"dataset": {"root_dir": "/results/digits", "train_dataset": {"images_dir": "/results/digits/train"}}}
+    attempt = attempt_of(command="classification_pyt train -e {config_path}", spec=spec, results_root="/results/runs")
+    attempt.preparation = Preparation(data=[DataSet("/results/digits/train", "f")])
     assert not list(doubts(attempt))
