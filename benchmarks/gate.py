@@ -17,8 +17,8 @@ from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.model import parse_job
 from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow.scheduling.capacity.demand import Demand
-from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.lease import Host
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow_sandbox import objects
 from tao_airflow_sandbox.objects import GPUS_PER_NODE, NAMESPACE
 

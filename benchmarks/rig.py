@@ -21,8 +21,9 @@ from tao_airflow.engine.planning import Plan
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.model import parse_job
 from tao_airflow.kube.informer import Informer
-from tao_airflow.state.attempt import Attempt, ClusterRef
+from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.lease import Host
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow_sandbox import images, launch
 from tao_airflow_sandbox.cluster import Sandbox
 from tao_airflow_sandbox.objects import CLAIM, NAMESPACE

@@ -18,8 +18,8 @@ from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.connection_defaults import clusters_in_force
 from tao_airflow.loading.jobs import convert_manifest, load_job
 from tao_airflow.pod.templates import as_yaml
-from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.checks import Check
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.supervisor import submitting
 from tao_airflow.training.tao.spec.check import spec_warnings
 

@@ -11,8 +11,8 @@ from tao_airflow.cli.sweeps import show_sweep
 from tao_airflow.context import Context
 from tao_airflow.engine.inspection.log_reading import read_logs
 from tao_airflow.errors import InvalidInput, TaoError
-from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.ids import is_sweep_id
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.supervisor.housekeeping import results
 from tao_airflow.supervisor.housekeeping.results import Folder
 from tao_airflow.supervisor.selecting import cancel_each, select

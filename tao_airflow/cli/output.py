@@ -13,7 +13,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from tao_airflow.errors import InvalidInput, MissingConnection, TaoError
-from tao_airflow.state.attempt import Code
+from tao_airflow.state.code import Code
 from tao_airflow.state.data import DataSet
 from tao_airflow.state.gpus import Finding
 from tao_airflow.state.updates import LogFn, StatusUpdate

@@ -10,9 +10,10 @@ from tao_airflow.cli.running import exact_option, job_id_argument, looking_after
 from tao_airflow.reporting import bad_nodes
 from tao_airflow.reporting.listing import has_tag, list_statuses
 from tao_airflow.reporting.status import job_status, latest_status
-from tao_airflow.state.attempt import ClusterRef, Phase
+from tao_airflow.state.attempt import Phase
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.record import State
+from tao_airflow.state.sites import ClusterRef
 
 
 @click.command(epilog="Example: tao-airflow status dino-train-3fa9c2 --json")

@@ -52,10 +52,10 @@ from tao_airflow.reporting.usage import Moment, UsageQuery, report_usage
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.settings import INTERACTIVE_OUTAGE_SECONDS
-from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.checks import Check
 from tao_airflow.state.lease import Host
 from tao_airflow.state.record import State
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.updates import StatusUpdate
 from tao_airflow.supervisor import handover, submitting
 from tao_airflow.supervisor.gc_actions import GcAction, GcOptions

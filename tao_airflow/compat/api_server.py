@@ -13,7 +13,7 @@ from airflow.models.taskinstance import TaskInstance
 from airflow.serialization.definitions.operatorlink import XComOperatorLink
 from airflow.utils.session import create_session
 
-from tao_airflow.state.attempt import TaskRef
+from tao_airflow.state.task_ref import TaskRef
 
 __all__ = ["AccessView", "DagAccessEntity", "GetUserDep", "get_auth_manager"]
 

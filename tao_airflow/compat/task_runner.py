@@ -12,7 +12,7 @@ from airflow.sdk.execution_time import context as task_context
 from airflow.sdk.listener import get_listener_manager
 from packaging.version import Version
 
-from tao_airflow.state.attempt import TaskRef
+from tao_airflow.state.task_ref import TaskRef
 
 _TASK_STATE_KEY = "tao_job"
 

@@ -26,12 +26,13 @@ from tao_airflow.engine.submission import demand_of_attempt
 from tao_airflow.scheduling.admission.gate import Standing, forecast, standings
 from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
-from tao_airflow.state.attempt import Attempt, Site
+from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.line import Claim
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.queue import QueueEntry
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.record import timestamp
+from tao_airflow.state.sites import Site
 from tao_airflow.state.updates import LogFn, StatusUpdate
 
 _LONG_QUEUE = 200

@@ -8,7 +8,8 @@ from tao_airflow.engine.opening import force_hint, require_same_cluster
 from tao_airflow.errors import RetryableError, TaoError, Unavailable, WrongCluster
 from tao_airflow.kube.client import ApiError, TransientApiError
 from tao_airflow.retrying import monotonic
-from tao_airflow.state.attempt import Attempt, ClusterRef
+from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.sites import ClusterRef
 
 
 class Contact:

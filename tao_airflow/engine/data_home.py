@@ -10,8 +10,9 @@ from tao_airflow.job.clouds import in_bucket
 from tao_airflow.job.documents.nested import walk
 from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.client import ApiError
-from tao_airflow.state.attempt import Attempt, ClusterRef
+from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.ids import is_id, is_sweep_id
+from tao_airflow.state.sites import ClusterRef
 
 _FOLDER = re.compile(r"(?<=/)[a-z0-9-]+-[0-9a-f]{6}(?![-\w.])")
 _MAX_NAMED = 20

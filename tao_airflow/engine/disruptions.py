@@ -9,7 +9,8 @@ from tao_airflow.context import Context
 from tao_airflow.engine.diagnosis.failure import with_named
 from tao_airflow.engine.diagnosis.pod_rules import UNSEEN_DISRUPTION
 from tao_airflow.errors import TaoError
-from tao_airflow.state.attempt import Attempt, PodFacts
+from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.pod_facts import PodFacts
 
 _PATIENCE_SECONDS = 5.0
 _DISRUPTIONS = {"Preempted": "PreemptionByScheduler", "Evict": "PreemptionByScheduler"}  # The second is Volcano's.

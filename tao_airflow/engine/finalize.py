@@ -22,9 +22,10 @@ from tao_airflow.engine.logs.follower import pod_copy_path
 from tao_airflow.errors import InvalidInput, PermanentError, StoreUnavailable
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.pod.facts import current_ranks
-from tao_airflow.state.attempt import Attempt, PodFacts, Role
+from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.attempt_parts import ArchiveState, LogStream
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, no_log

@@ -30,10 +30,11 @@ from tao_airflow.kube.client import ApiError, TransientApiError
 from tao_airflow.pod.manifests import labels_of
 from tao_airflow.retrying import retry_for
 from tao_airflow.state import labels
-from tao_airflow.state.attempt import Attempt, Role, Site
+from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.attempt_parts import SecretFacts
 from tao_airflow.state.ids import is_secret_of_sweep, secret_name
 from tao_airflow.state.lease import Host
+from tao_airflow.state.sites import Site
 from tao_airflow.state.stored_job import job_of, read_stored_job
 from tao_airflow.state.sweep import Sweep
 

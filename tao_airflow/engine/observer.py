@@ -22,9 +22,10 @@ from tao_airflow.errors import PermanentError, StoreUnavailable, TaoError
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.parts import Queue
 from tao_airflow.pod.facts import current_ranks, kueue_queue_of, merge_pod_facts, update_pod_facts
-from tao_airflow.state.attempt import Attempt, Phase, Role, ended_ranks
+from tao_airflow.state.attempt import Attempt, Phase, Role
 from tao_airflow.state.gpus import GpuUse
 from tao_airflow.state.outcome import Outcome, Wait
+from tao_airflow.state.pod_facts import ended_ranks
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.snapshot import JobSnapshot
 from tao_airflow.state.stored_job import job_of

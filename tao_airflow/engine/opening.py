@@ -18,11 +18,13 @@ from tao_airflow.kube.client import ApiError
 from tao_airflow.loading.shipping.archive import pack
 from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
-from tao_airflow.state.attempt import Attempt, ClusterRef, Role, TaskRef, describe_sites
+from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.attempt_parts import SecretFacts
 from tao_airflow.state.fingerprints import fingerprint_of, marks_of
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.sites import ClusterRef, describe_sites
 from tao_airflow.state.sweep import Sweep
+from tao_airflow.state.task_ref import TaskRef
 
 
 async def refuse_never(ctx: Context, plan: Plan) -> CapacityVerdict:

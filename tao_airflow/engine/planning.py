@@ -25,9 +25,11 @@ from tao_airflow.pod.manifests import Manifests, render_manifests
 from tao_airflow.scheduling.capacity.demand import Demand, demand_of
 from tao_airflow.scheduling.capacity.node_versions import MinimumVersions, minimums_for
 from tao_airflow.settings import Settings
-from tao_airflow.state.attempt import Attempt, ClusterRef, Code, Site
+from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.attempt_parts import EarlierAttempts, SecretFacts
+from tao_airflow.state.code import Code
 from tao_airflow.state.ids import derive_id, secret_name
+from tao_airflow.state.sites import ClusterRef, Site
 from tao_airflow.state.stored_job import read_stored_job, resolved_fields
 
 # The record, the queue and the results' folder have these before the job has a cluster.

@@ -9,7 +9,8 @@ from tao_airflow.loading.connection_defaults import with_connection_prices
 from tao_airflow.loading.prices import load_prices
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.feed import capacity_feed
-from tao_airflow.state.attempt import Attempt, ClusterRef
+from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.updates import LogFn, no_log
 from tao_airflow.state.usage import Rate
 from tao_airflow.training.usage import nodes_of, rates_of, tells_products_apart

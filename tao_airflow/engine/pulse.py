@@ -11,7 +11,7 @@ from tao_airflow.errors import TaoError
 from tao_airflow.kube.api import Api
 from tao_airflow.kube.client import CredentialsFailed, TransientApiError
 from tao_airflow.retrying import monotonic
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.sites import ClusterRef
 
 _PATIENCE_SECONDS, _BEAT_SECONDS = 3.0, 3.0
 _LINGER_SECONDS = 60.0  # A watcher that starts again after an outage must not count the silence anew.

@@ -15,7 +15,8 @@ from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.kube.exec import Streams, run_in_pod
 from tao_airflow.pod.facts import current_ranks
 from tao_airflow.pod.templates import script
-from tao_airflow.state.attempt import Attempt, PodFacts
+from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.record import timestamp
 from tao_airflow.state.updates import LogFn
 from tao_airflow.transfers.instructions import WORK

@@ -19,9 +19,10 @@ from tao_airflow.errors import (
     StoreUnavailable,
     TaoError,
 )
-from tao_airflow.state.attempt import Attempt, ClusterRef
+from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
+from tao_airflow.state.sites import ClusterRef
 
 _STORE_FAULTS = (StoreUnavailable, DamagedFile, NewerFormat, MissingConnection)
 Place = tuple[ClusterRef, str]

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.kube.client import ApiError, Client, Query
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.sites import ClusterRef
 
 Where = tuple[str, str | None, str | None]  # The kind, the namespace and the name.
 _RESOURCES = {

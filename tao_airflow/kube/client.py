@@ -20,7 +20,7 @@ from tao_airflow.kube.credentials import Credentials
 from tao_airflow.kube.exec_plugin import PluginFailed
 from tao_airflow.kube.proxy import HOW_TO_BYPASS, without_password
 from tao_airflow.retrying import monotonic, retry_for
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.sites import ClusterRef
 
 T = TypeVar("T")
 Query = Mapping[str, str] | list[tuple[str, str]]

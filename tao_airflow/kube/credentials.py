@@ -21,7 +21,7 @@ from tao_airflow.errors import InvalidInput, MissingConnection, Unavailable
 from tao_airflow.kube.exec_plugin import ExecPlugin, PluginFailed
 from tao_airflow.kube.kubeconfig import KubeContext, choose_context, existing_files
 from tao_airflow.kube.proxy import proxy_for
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.sites import ClusterRef
 
 _SOURCES = ("in_cluster", "kube_config", "kube_config_path")
 _loading = threading.Lock()

@@ -11,8 +11,8 @@ from tao_airflow.kube.api import Api
 from tao_airflow.kube.client import ApiError, Client
 from tao_airflow.loading.connection_defaults import clusters_in_force
 from tao_airflow.settings import INTERACTIVE_OUTAGE_SECONDS, Settings
-from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.lease import Host
+from tao_airflow.state.sites import ClusterRef
 
 
 def runtimes_at(conn_id: str, settings: Settings, host: Host) -> FindRuntime:

@@ -10,7 +10,7 @@ from tao_airflow.job.documents.validation import raise_if_errors, validate_into
 from tao_airflow.job.model import TaoJob, parse_draft
 from tao_airflow.job.teams import Teams
 from tao_airflow.loading.jobs import load_job
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.sites import ClusterRef
 
 # They say what the job is, or were read from files before any cluster was asked.
 _NOT_FOR_A_CLUSTER = ("clusters", "code", "command", "inputs", "name", "parent_job", "requirements", "spec_file")

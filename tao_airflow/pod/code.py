@@ -4,7 +4,8 @@ import base64
 import math
 
 from tao_airflow.job.documents.nested import Json
-from tao_airflow.state.attempt import Attempt, Code
+from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.code import Code
 
 PARTS_FOLDER = "/tao/code"
 _PART_BYTES = 1_000_000  # A ConfigMap holds 1 MiB.

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.state import labels
-from tao_airflow.state.attempt import PodFacts
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.snapshot import JobSnapshot
 
 _VOLCANO_EVICTION = "Evict"

@@ -15,9 +15,11 @@ from tao_airflow.context import Context
 from tao_airflow.errors import DamagedFile, InvalidInput, MissingConnection, NewerFormat, TaoError
 from tao_airflow.reporting.status import summarise
 from tao_airflow.retrying import monotonic
-from tao_airflow.state.attempt import ClusterRef, Phase, Role, TaskRef
+from tao_airflow.state.attempt import Phase, Role
 from tao_airflow.state.lease import Holders, is_unwatched
 from tao_airflow.state.record import State
+from tao_airflow.state.sites import ClusterRef
+from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.store.store import Store, is_outage
 from tao_airflow.training.curves import main_metric
 from tao_airflow.training.tao.invocation import ranked_by

@@ -7,10 +7,11 @@ from msgspec.structs import asdict
 
 from tao_airflow.pod.facts import current_ranks
 from tao_airflow.reporting.gpus import gpu_status, idle_timeout_warning
-from tao_airflow.state.attempt import Attempt, Phase, ended_ranks
+from tao_airflow.state.attempt import Attempt, Phase
 from tao_airflow.state.lease import Holders, is_unwatched, lease_id
 from tao_airflow.state.line import Waiting, waiting_jobs
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.pod_facts import ended_ranks
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.record import TERMINAL, Record, timestamp
 from tao_airflow.state.retry import why_no_retry

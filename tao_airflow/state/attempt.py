@@ -1,7 +1,6 @@
 """What is known about one attempt of a job beyond NVIDIA's record. Times are seconds since the epoch."""
 
-import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any, Self
 
@@ -10,7 +9,6 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from tao_airflow.job.clouds import in_bucket
-from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.job.requester import DEFAULT_TEAM
 from tao_airflow.state.attempt_parts import (
     Admission,
@@ -22,11 +20,15 @@ from tao_airflow.state.attempt_parts import (
     Preparation,
     SecretFacts,
 )
+from tao_airflow.state.code import Code
 from tao_airflow.state.data import DataSet, Listing, seen_again, seen_at_end
 from tao_airflow.state.gpus import GpuUse
 from tao_airflow.state.migrations import FORMAT_1_DEFAULTS, with_retry_rules
 from tao_airflow.state.outcome import Outcome, Wait
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.reasons import OpenEnum, Reason
+from tao_airflow.state.sites import ClusterRef, Site, describe_sites
+from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.state.usage import Rate
 
 FORMAT_VERSION = 1
@@ -58,124 +60,6 @@ class Phase(IntEnum):
     ENDING = 2  # Its outcome is decided, and its pods may still run.
     FINALIZED = 3  # Its logs and the cause are saved.
     CLEANED_UP = 4  # Nothing is left to do in the cluster.
-
-
-class ClusterRef(Struct, frozen=True, omit_defaults=True):
-    """How to reach a cluster. Names only: the credentials stay in the Connection or the kubeconfig."""
-
-    conn_id: str = "kubernetes_default"
-    context: str = ""
-
-
-class Site(Struct, frozen=True, omit_defaults=True):
-    """One of the clusters of a job that has several, with what differs there."""
-
-    cluster: ClusterRef
-    namespace: str
-    job: dict[str, Any] = {}  # The fields that differ between the job's clusters. None stands for one that is not set.
-    fingerprint: list[str] = []
-    secret: SecretFacts = SecretFacts()
-    has_unsure_secret: bool = False  # The request that was to make it got no answer.
-    is_checked: bool = False  # Preflight has passed there.
-    is_refused: bool = False  # The job is never to run there.
-    note: str = ""  # Why it was last passed over.
-
-    @property
-    def name(self) -> str:
-        return self.cluster.conn_id
-
-    def fields_of(self, job: Mapping[str, Any]) -> dict[str, Any]:
-        """A stored job as it is there."""
-        return {name: value for name, value in {**job, **self.job}.items() if value is not None}
-
-    def with_job(self, job: Mapping[str, Any]) -> "Site":
-        return replace(self, job={name: job.get(name) for name in self.job})
-
-
-def describe_sites(sites: Iterable[Site]) -> str:
-    notes = [f"{site.name}: {site.note}" for site in sites]
-    return ("\n" if any("\n" in note for note in notes) else " ").join(notes)
-
-
-class TaskRef(Struct, frozen=True):
-    airflow: str  # The deployment's base URL, since two of them can have the same DAG and run ids.
-    dag_id: str
-    run_id: str
-    task_id: str
-    map_index: int = -1
-    iteration: int = -1  # Of the looped task group that it is in.
-    region: str = ""  # In a loop, Airflow's id for the task instances that it made together.
-
-    @property
-    def digest(self) -> str:
-        """Names the task instance's file in the store."""
-        names = [self.dag_id, self.run_id, self.task_id, self.map_index]
-        names += [self.iteration] if self.iteration >= 0 else []
-        return hashlib.sha256(msgspec.json.encode(names)).hexdigest()[:32]
-
-
-class Code(Struct, frozen=True, omit_defaults=True):
-    """A job's code as it was at submission. The hash and the size are those of its archive in the store."""
-
-    sha256: str
-    size: int
-    git_commit: str | None = None
-    git_dirty: bool = False  # The files differed from that commit.
-    left_out: dict[str, str] = {}  # Why each path was not shipped. See `left_out`.
-
-    def matches(self, archive: bytes) -> bool:
-        return hashlib.sha256(archive).hexdigest() == self.sha256
-
-    def __str__(self) -> str:
-        commit = f", git commit {self.git_commit}{' with changes' * self.git_dirty}" if self.git_commit else ""
-        return f"sha256 {self.sha256}{commit}"
-
-
-class PodFacts(Struct, frozen=True, omit_defaults=True):
-    """What was last seen of a pod. It is saved because Kubernetes deletes the pods of a failed Job."""
-
-    name: str
-    rank: int
-    node: str | None = None
-    created_at: float = 0.0
-    placed_at: float | None = None
-    started_at: float | None = None
-    ended_at: float | None = None
-    deleted_at: float | None = None
-    container: str = MAIN_CONTAINER  # An init container, if one failed.
-    exit_code: int | None = None
-    reason: str = ""
-    message: str = ""
-    disruption: str = ""
-    image_digest: str = ""
-    gpu_fault: str = ""  # By Kubernetes, or by nvidia-smi in the pod.
-    left: bool = False  # An elastic job went on without it.
-    # The rest is what the wrapper in the pod reported as it exited.
-    stopped: bool = False
-    lines: int | None = None
-    note: str = ""
-    detail: str = ""  # Of a failure that the job's script passed over.
-    checkpoint: str = ""  # Relative to the results folder.
-    saved: bool = False  # That checkpoint is newer than the command's start.
-    saved_any: bool = False  # It wrote a file that is named like a checkpoint. Told only in a shared folder.
-    saved_on_stop: bool | None = None  # None for a pod whose wrapper did not tell.
-    resumed: str = ""  # The checkpoint that it began from, as STAMP|PATH. The stamp tells it from a later one there.
-    has_spare: bool = False  # Another attempt could do without that checkpoint.
-    pins_digest: str = ""  # Of the versions that pip chose for the `requirements`.
-    last_status: str = ""
-    relayed: int = 0  # The number of the last status line that it sent, where that is not `last_status`.
-    sent_metrics: bool = False  # Its log ends with a mark that follows its own metrics and its return value.
-
-
-def ended_ranks(ranks: list[PodFacts]) -> str:
-    """A sentence, if some ranks have finished while others run on."""
-    done, running = ([pod.rank for pod in ranks if pod.exit_code == code] for code in (0, None))
-    if not done or not running:
-        return ""
-    first, second = (", ".join(map(str, group[:8])) + ", …" * (len(group) > 8) for group in (done, running))
-    ended = f"Ranks {first} have" if len(done) > 1 else f"Rank {first} has"
-    others = f"ranks {second} still run" if len(running) > 1 else f"rank {second} still runs"
-    return f"{ended} ended with exit code 0, and {others}."
 
 
 class JobState(Struct, kw_only=True):

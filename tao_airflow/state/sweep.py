@@ -5,10 +5,13 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from tao_airflow.job.requester import DEFAULT_TEAM
-from tao_airflow.state.attempt import FORMAT_VERSION, ClusterRef, Code, Site, TaskRef
+from tao_airflow.state.attempt import FORMAT_VERSION
 from tao_airflow.state.attempt_parts import SecretFacts
+from tao_airflow.state.code import Code
 from tao_airflow.state.data import Listing
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.sites import ClusterRef, Site
+from tao_airflow.state.task_ref import TaskRef
 
 Direction = Literal["maximize", "minimize"]
 # PENDING and UNKNOWN are only seen in a look at a trial that is stored as RUNNING.

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from tao_airflow.errors import Refused
-from tao_airflow.state.attempt import Code
+from tao_airflow.state.code import Code
 from tao_airflow.store.backend import Backend
 
 _SUFFIX, _ASIDE = ".tar.gz", ".aside"

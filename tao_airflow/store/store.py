@@ -13,12 +13,13 @@ import msgspec
 from tao_airflow.errors import DamagedFile, InvalidInput, NewerFormat, StoreUnavailable
 from tao_airflow.job.clouds import S3, cloud_of
 from tao_airflow.job.documents.nested import Json
-from tao_airflow.state.attempt import FORMAT_VERSION, Attempt, ClusterRef, Phase
+from tao_airflow.state.attempt import FORMAT_VERSION, Attempt, Phase
 from tao_airflow.state.attempt_parts import LogStream
 from tao_airflow.state.blame import Blames
 from tao_airflow.state.ids import check_id, is_id, is_sweep_id
 from tao_airflow.state.queue import GateQueue
 from tao_airflow.state.record import Record
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.state.usage import TeamHours
 from tao_airflow.store.archive import Archive

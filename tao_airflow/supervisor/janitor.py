@@ -21,12 +21,14 @@ from tao_airflow.engine.pricing import current_prices
 from tao_airflow.engine.records import record_lost_contact
 from tao_airflow.engine.watching import CANCELED_BETWEEN_ATTEMPTS, refresh_job, stop_job, watch_attempt
 from tao_airflow.errors import MissingConnection, StoreUnavailable, Unavailable, WrongCluster
-from tao_airflow.state.attempt import Attempt, ClusterRef, Phase, Role, TaskRef
+from tao_airflow.state.attempt import Attempt, Phase, Role
 from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.queue import GateQueue
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.retry import plan_retry
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.sweep import Sweep
+from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.state.updates import LogFn, no_log
 from tao_airflow.store.store import Store
 from tao_airflow.store.usage import catch_up

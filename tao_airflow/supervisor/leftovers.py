@@ -12,8 +12,9 @@ from tao_airflow.kube.client import ApiError
 from tao_airflow.reporting.mlflow.contents import contents_of
 from tao_airflow.reporting.mlflow.runs import track
 from tao_airflow.state import labels
-from tao_airflow.state.attempt import ClusterRef, Phase
+from tao_airflow.state.attempt import Phase
 from tao_airflow.state.ids import is_id
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.supervisor.gc_actions import GcAction, guarded
 from tao_airflow.supervisor.housekeeping.old_jobs import OldJobs
 from tao_airflow.supervisor.late_notices import send_late_notices

@@ -23,11 +23,12 @@ from tao_airflow.loading.sweeps import LoadedSweep
 from tao_airflow.reporting.mlflow.runs import track_briefly
 from tao_airflow.reporting.notices.contents import refusal_notice
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
-from tao_airflow.state.attempt import Attempt, ClusterRef, Phase
+from tao_airflow.state.attempt import Attempt, Phase
 from tao_airflow.state.checks import Check
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.state.updates import LogFn
 from tao_airflow.supervisor.leases import holding_lease

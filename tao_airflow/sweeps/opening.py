@@ -8,11 +8,11 @@ from tao_airflow.context import Context
 from tao_airflow.engine.opening import cluster_fingerprint
 from tao_airflow.engine.planning import Plan
 from tao_airflow.loading.shipping.archive import pack
-from tao_airflow.state.attempt import TaskRef
 from tao_airflow.state.attempt_parts import SecretFacts
 from tao_airflow.state.ids import derive_sweep_id
 from tao_airflow.state.stored_job import resolved_fields
 from tao_airflow.state.sweep import Search, Sweep, Trial
+from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.sweeps.trials import trial_job
 
 

@@ -28,9 +28,11 @@ from tao_airflow.operators.steps.steps import Steps
 from tao_airflow.operators.steps.sweep import SweepSteps
 from tao_airflow.pod.manifests import lint_manifest
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
-from tao_airflow.state.attempt import Attempt, ClusterRef, PodFacts
+from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.outcome import Outcome, canceled
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.reasons import Reason
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.sweep import Sweep, Trial
 from tao_airflow.supervisor.gc_actions import GcAction, GcOptions

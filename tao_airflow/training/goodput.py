@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from tao_airflow.state.attempt import Attempt, PodFacts
+from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.reasons import HANGS, STILL_SECONDS, Reason
 from tao_airflow.training.points import Point
 from tao_airflow.training.positions import Position, Reached, advances, furthest, has_begun_anew

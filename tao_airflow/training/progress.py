@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from datetime import datetime
 
-from tao_airflow.state.attempt import Attempt, PodFacts
+from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.lease import Holders, is_unwatched
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.record import Record
 from tao_airflow.training.points import AXES, is_from_hook, metric_names
 from tao_airflow.training.points import Point as Point

@@ -5,9 +5,9 @@ from typing import Any
 
 from tao_airflow.compat.task_runner import place_in_loop, task_instance_states
 from tao_airflow.configuration import airflow_option
-from tao_airflow.state.attempt import TaskRef
 from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.reasons import Reason
+from tao_airflow.state.task_ref import TaskRef
 
 ENDED = ("failed", "success", "skipped", "upstream_failed", "removed")
 _ABSENT = "deleted"

@@ -13,9 +13,10 @@ from tao_airflow.engine.clusters.moving import unless_cluster_is_lost
 from tao_airflow.errors import NeedsCredentials, NewerFormat
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.verdicts import wait_for_room
-from tao_airflow.state.attempt import ClusterRef, Phase
+from tao_airflow.state.attempt import Phase
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.updates import LogFn
 from tao_airflow.supervisor.jobs import attempts_of
 from tao_airflow.supervisor.notices import notifying_meanwhile

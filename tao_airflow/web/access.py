@@ -15,7 +15,7 @@ from tao_airflow.compat.api_server import (
     get_auth_manager,
     is_admin,
 )
-from tao_airflow.state.attempt import TaskRef
+from tao_airflow.state.task_ref import TaskRef
 
 
 class Visitor:

@@ -14,10 +14,10 @@ from tao_airflow.reporting.cluster_usage import gpus_by_node
 from tao_airflow.reporting.index import IndexEntry
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.feed import capacity_feed
-from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.lease import Holders
 from tao_airflow.state.line import Waiting
 from tao_airflow.state.reasons import Reason
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.web.access import Visitor, VisitorDep
 from tao_airflow.web.job_list import task_of
 from tao_airflow.web.service import ServiceDep

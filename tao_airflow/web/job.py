@@ -18,12 +18,13 @@ from tao_airflow.pod.facts import current_ranks
 from tao_airflow.pod.templates import as_yaml
 from tao_airflow.reporting.status import place_in_queue, summarise, with_watcher
 from tao_airflow.reporting.timeline import timeline
-from tao_airflow.state.attempt import Attempt, Phase, TaskRef
+from tao_airflow.state.attempt import Attempt, Phase
 from tao_airflow.state.ids import is_id
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.record import TERMINAL, Record
 from tao_airflow.state.stored_job import job_of
+from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.store.gpus import gpu_history
 from tao_airflow.store.store import Store
 from tao_airflow.training.gpus import views

@@ -8,10 +8,10 @@ from fastapi import APIRouter, Query
 
 from tao_airflow.reporting.index import IndexEntry
 from tao_airflow.reporting.listing import has_tag
-from tao_airflow.state.attempt import TaskRef
 from tao_airflow.state.lease import Holders
 from tao_airflow.state.line import Waiting
 from tao_airflow.state.record import TERMINAL, State
+from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.web.access import Visitor, VisitorDep
 from tao_airflow.web.service import ServiceDep
 

@@ -13,9 +13,9 @@ from tao_airflow.engine.contact import Contact, is_silence
 from tao_airflow.errors import TaoError
 from tao_airflow.kube.client import CredentialsFailed
 from tao_airflow.reporting.index import JobIndex
-from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.lease import Holders, Host
 from tao_airflow.state.line import Waiting, waiting_jobs
+from tao_airflow.state.sites import ClusterRef
 
 log = logging.getLogger(__name__)
 _WARM_UP_SECONDS = 10.0

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Response
 from tao_airflow.engine.pricing import current_prices
 from tao_airflow.reporting.spreadsheet import to_csv
 from tao_airflow.reporting.usage import FIGURES, UsageQuery, usage_chart, usage_rows
-from tao_airflow.state.attempt import TaskRef
+from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.state.usage import Use
 from tao_airflow.store.usage import read_uses
 from tao_airflow.web.access import VisitorDep

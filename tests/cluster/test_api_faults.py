@@ -10,7 +10,7 @@ from tao_airflow.engine import launching
 from tao_airflow.engine.watching import watch_attempt
 from tao_airflow.errors import Unavailable
 from tao_airflow.kube.client import ApiError
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.sites import ClusterRef
 from tests.support.fault_proxy import Fault
 from tests.support.scenarios import run_to_end
 from tests.support.tao import HELD

@@ -12,7 +12,7 @@ from kubernetes.config import kube_config
 from tao_airflow.errors import Unavailable
 from tao_airflow.kube import client
 from tao_airflow.kube.credentials import Credentials
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.triggers.runner import shared_context, wait_deferred
 from tao_airflow.triggers.wait_for import WaitFor
 from tests.support.fault_proxy import Fault

@@ -13,7 +13,7 @@ import pytest
 
 from tao_airflow.errors import Unavailable
 from tao_airflow.kube.client import Client
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.sites import ClusterRef
 
 REVIEW = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
 

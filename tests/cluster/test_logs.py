@@ -2,7 +2,7 @@ import tracemalloc
 
 import pytest
 
-from tao_airflow.state.attempt import PodFacts
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow_sandbox import images
 from tests.support.fault_proxy import Fault
 from tests.support.tao import HELD

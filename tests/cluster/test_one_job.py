@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import pytest
 
-from tao_airflow.state.attempt import TaskRef
+from tao_airflow.state.task_ref import TaskRef
 from tao_airflow_sandbox import images
 from tests.support.tao import HELD
 from tests.support.tiers import extended

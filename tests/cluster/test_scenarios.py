@@ -8,8 +8,8 @@ from tao_airflow.configuration import read_settings
 from tao_airflow.context import open_context
 from tao_airflow.kube.api import ClusterPool
 from tao_airflow.kube.client import Client
-from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.lease import Host
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow_sandbox import images
 from tests.support.scenarios import SCENARIOS, World
 

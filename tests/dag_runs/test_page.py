@@ -16,11 +16,12 @@ import pytest
 import yaml
 from playwright.sync_api import expect, sync_playwright
 
-from tao_airflow.state.attempt import ClusterRef, TaskRef
 from tao_airflow.state.attempt_parts import EarlierAttempts, Preparation
 from tao_airflow.state.blame import Blame
 from tao_airflow.state.data import DataSet
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.sites import ClusterRef
+from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.store.gpus import add_samples
 from tao_airflow.store.store import Store
 from tao_airflow.store.usage import past_uses

@@ -12,9 +12,10 @@ from tao_airflow.context import open_context
 from tao_airflow.errors import InvalidInput, Unavailable
 from tao_airflow.reporting.mlflow import runs
 from tao_airflow.reporting.mlflow.api import address_of
-from tao_airflow.state.attempt import Code, PodFacts
+from tao_airflow.state.code import Code
 from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.store.store import Store
 from tests.support.stored_jobs import mark, opened
 

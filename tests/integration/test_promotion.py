@@ -16,9 +16,9 @@ from tao_airflow.engine.helper_jobs.idle_pod import Pod
 from tao_airflow.engine.promotion import reading, registering
 from tao_airflow.errors import Refused, Unavailable
 from tao_airflow.reporting.mlflow.api import Mlflow, connect
-from tao_airflow.state.attempt import PodFacts
 from tao_airflow.state.data import DataSet
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.store.promoted import read_promoted
 from tao_airflow.store.store import Store
 from tests.support.promotion import promote, scaling_model, task_context

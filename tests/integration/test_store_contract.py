@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tao_airflow import TaoClient
-from tao_airflow.state.attempt import Code
 from tao_airflow.state.attempt_parts import LogStream
+from tao_airflow.state.code import Code
 from tao_airflow.state.log_cursor import Cursor
 from tao_airflow.state.record import TERMINAL
 from tao_airflow.store.store import Store

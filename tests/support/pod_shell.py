@@ -15,9 +15,9 @@ from tao_airflow.job.model import parse_job
 from tao_airflow.pod.setup import set_up_pod
 from tao_airflow.pod.templates import script
 from tao_airflow.settings import Settings
-from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.attempt_parts import SecretFacts
 from tao_airflow.state.log_cursor import Cursor
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.training.tao.status_lines import points_of
 from tests.support.waiting import eventually
 

@@ -11,7 +11,7 @@ from tao_airflow.kube.client import Client
 from tao_airflow.scheduling.capacity.demand import demand_of
 from tao_airflow.scheduling.capacity.feed import CapacityFeed
 from tao_airflow.scheduling.capacity.fit import check_fit
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.sites import ClusterRef
 from tests.support import builders as build
 from tests.support import devices
 from tests.support.devices import A100, H100

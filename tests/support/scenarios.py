@@ -9,11 +9,12 @@ from tao_airflow.engine.planning import plan_job
 from tao_airflow.engine.watching import stop_job
 from tao_airflow.job.model import parse_job
 from tao_airflow.state import labels
-from tao_airflow.state.attempt import ClusterRef, Phase
+from tao_airflow.state.attempt import Phase
 from tao_airflow.state.lease import Host
 from tao_airflow.state.line import waiting_jobs
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.supervisor.gc_actions import GcOptions
 from tao_airflow.supervisor.janitor import Janitor
 from tao_airflow.supervisor.supervising import supervise

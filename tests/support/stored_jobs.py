@@ -7,11 +7,14 @@ from msgspec.structs import replace
 
 from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.records import new_record
-from tao_airflow.state.attempt import Attempt, ClusterRef, PodFacts, TaskRef
+from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.attempt_parts import ArchiveState, Cleanup, LogStream
 from tao_airflow.state.log_cursor import Cursor
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.record import TERMINAL, Record, Transition, timestamp
+from tao_airflow.state.sites import ClusterRef
+from tao_airflow.state.task_ref import TaskRef
 from tests.support.snapshots import tao_job
 
 IMAGE = "nvcr.io/nvidia/tao/tao-toolkit:7.1.0-pyt"

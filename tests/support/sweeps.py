@@ -4,10 +4,11 @@ import math
 
 from tao_airflow.engine.planning import plan_job
 from tao_airflow.loading.sweeps import check_fields, load_sweep
-from tao_airflow.state.attempt import ClusterRef, TaskRef
 from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.sweep import Dimension, Search, Sweep, Trial
+from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.supervisor.sweeps import look_after_sweep
 from tao_airflow.sweeps.opening import open_sweep as open_stored_sweep
 

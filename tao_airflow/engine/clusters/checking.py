@@ -11,8 +11,9 @@ from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.preflight.checks import preflight
 from tao_airflow.engine.pulse import why_down
 from tao_airflow.errors import StoreUnavailable, Unavailable
-from tao_airflow.state.attempt import Attempt, Site, describe_sites
+from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.checks import Check, TransientCheck
+from tao_airflow.state.sites import Site, describe_sites
 from tao_airflow.state.stored_job import job_of
 
 # These depend on the process that asks, and the one that opened the job has answered them.

@@ -28,10 +28,11 @@ from tao_airflow.retrying import monotonic
 from tao_airflow.scheduling.admission.gate import standings
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
-from tao_airflow.state.attempt import Attempt, describe_sites
+from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.attempt_parts import Avoidance
 from tao_airflow.state.line import Claim
 from tao_airflow.state.reasons import Reason
+from tao_airflow.state.sites import describe_sites
 from tao_airflow.state.updates import LogFn, StatusUpdate
 
 _FIRST_ANSWER_SECONDS = 30.0  # For so long a cluster that is slow to answer holds up those after it.

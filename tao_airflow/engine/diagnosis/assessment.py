@@ -17,8 +17,9 @@ from tao_airflow.job.model import TaoJob
 from tao_airflow.pod.facts import condition, current_ranks, facts_of, is_on_lost_node, resumed_at, update_pod_facts
 from tao_airflow.settings import Settings
 from tao_airflow.state import labels
-from tao_airflow.state.attempt import Attempt, PodFacts, Role
+from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.outcome import Outcome, Wait, canceled
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.snapshot import JobSnapshot
 from tao_airflow.training.progress import seconds_running

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from tao_airflow.job.model import TaoJob
 from tao_airflow.pod.facts import condition, current_ranks, is_on_lost_node, resumed_at
-from tao_airflow.state.attempt import PodFacts
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.snapshot import JobSnapshot
 
 

@@ -24,8 +24,8 @@ from tao_airflow.engine.diagnosis.stacks import Stacks
 from tao_airflow.job.containers import FETCH_CONTAINER, MAIN_CONTAINER
 from tao_airflow.job.model import TaoJob
 from tao_airflow.pod.launchers import has_mpi_peers
-from tao_airflow.state.attempt import PodFacts, ended_ranks
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.pod_facts import PodFacts, ended_ranks
 from tao_airflow.state.reasons import Reason
 
 _SHOWN_LINES = 8

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from tao_airflow.engine.diagnosis.log_rules import Rule
 from tao_airflow.job.containers import FETCH_CONTAINER
-from tao_airflow.state.attempt import PodFacts
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.reasons import Reason
 
 _NVIDIA_RUNTIME = re.compile(r"nvidia-(?:container-(?:cli|runtime|toolkit)|ctk|cdi-hook)[: ]|CDI device")

@@ -4,8 +4,9 @@ import dataclasses
 
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.pod.facts import facts_of, resumed_at
-from tao_airflow.state.attempt import Attempt, PodFacts
+from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.snapshot import PAST_SECONDS, JobSnapshot
 from tao_airflow.training.progress import seconds_running

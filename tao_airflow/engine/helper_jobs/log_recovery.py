@@ -26,9 +26,10 @@ from tao_airflow.job.clouds import in_bucket
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.pod.facts import with_report
 from tao_airflow.pod.setup import logs_folder
-from tao_airflow.state.attempt import Attempt, PodFacts, Role
+from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.attempt_parts import ArchiveState, LogStream
 from tao_airflow.state.log_cursor import Cursor
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.updates import LogFn, no_log
 from tao_airflow.training.history import merge_history, with_output_of_copy
 from tao_airflow.transfers.instructions import RCLONE, rclone_remote

@@ -11,8 +11,9 @@ from tao_airflow.engine.logs.follower import LogFollower
 from tao_airflow.errors import TaoError
 from tao_airflow.pod.facts import facts_of, own_containers
 from tao_airflow.retrying import monotonic
-from tao_airflow.state.attempt import Attempt, PodFacts
+from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.attempt_parts import LogStream
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.snapshot import JobSnapshot
 from tao_airflow.state.updates import LogFn, StatusUpdate
 from tao_airflow.training.history import merge_history

@@ -17,9 +17,10 @@ from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.kube.client import ApiError, StreamIdle
 from tao_airflow.pod.setup import logs_folder
 from tao_airflow.retrying import log_retry, monotonic
-from tao_airflow.state.attempt import Attempt, PodFacts, Role
+from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.attempt_parts import LogStream
 from tao_airflow.state.log_cursor import Cursor
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.updates import LogFn
 from tao_airflow.training.points import Point, is_from_hook, metric_names
 from tao_airflow.training.tao.status_lines import point_of

@@ -28,8 +28,8 @@ from tao_airflow.scheduling.capacity.fit import eligible_nodes
 from tao_airflow.scheduling.capacity.node_versions import check_nodes, minimums_for
 from tao_airflow.scheduling.capacity.report import count
 from tao_airflow.scheduling.capacity.view import ClusterView
-from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.checks import Check, TransientCheck
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.training.tao.spec.check import spec_warnings
 
 _NOT_ELASTIC = Check(

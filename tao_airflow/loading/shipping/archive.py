@@ -15,7 +15,7 @@ from tao_airflow.loading.shipping.folders import CodeFile
 from tao_airflow.loading.shipping.git import ask_git
 from tao_airflow.loading.shipping.private import has_private_name, is_credential_file, text_of
 from tao_airflow.loading.shipping.selection import Selection, select_files
-from tao_airflow.state.attempt import Code
+from tao_airflow.state.code import Code
 from tao_airflow.state.left_out import summarised
 
 _FIXED_TIME = 946_684_800  # The zip format, and with it pip, refuses times before 1980.

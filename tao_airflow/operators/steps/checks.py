@@ -26,9 +26,9 @@ from tao_airflow.pod.templates import as_yaml
 from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
-from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.supervisor.notices import notify_of_end
 from tao_airflow.triggers.task_state import task_ref
 from tao_airflow.triggers.wait_for import WaitFor

@@ -22,10 +22,11 @@ from tao_airflow.context import Context, open_context
 from tao_airflow.errors import PermanentError, Refused, RetryableError, TaoError, Unavailable
 from tao_airflow.job.requester import Requester
 from tao_airflow.operators.steps.hand_off import stop_in_subprocess, wait_for_trigger_start
-from tao_airflow.state.attempt import Attempt, TaskRef
+from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.state.updates import StatusUpdate
 from tao_airflow.supervisor.notices import notify_of_end
 from tao_airflow.supervisor.supervising import stop_job_or_sweep

@@ -13,11 +13,13 @@ from tao_airflow.context import Context, open_context
 from tao_airflow.engine.stopping import request_stop
 from tao_airflow.errors import StopNotRecorded
 from tao_airflow.retrying import monotonic
-from tao_airflow.state.attempt import ClusterRef, Phase, TaskRef
+from tao_airflow.state.attempt import Phase
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.sweep import Sweep
+from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.state.updates import LogFn
 from tao_airflow.store.store import Store
 from tao_airflow.supervisor.supervising import stop_job_or_sweep

@@ -13,8 +13,8 @@ from tao_airflow.operators.steps.execution import Execution, WaitPolicy
 from tao_airflow.operators.steps.job import JobSteps
 from tao_airflow.operators.steps.promotion import PromotionSteps
 from tao_airflow.operators.steps.sweep import SweepSteps
-from tao_airflow.state.attempt import TaskRef
 from tao_airflow.state.lease import Host
+from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.supervisor.gc_actions import GcAction, GcOptions
 from tao_airflow.supervisor.janitor import Janitor
 from tao_airflow.triggers.task_state import ENDED, state_of

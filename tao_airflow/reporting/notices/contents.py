@@ -1,7 +1,7 @@
 """Which notices the state of a job, a sweep or a budget calls for, and what they say."""
 
 from tao_airflow.job.credential_lint import scrub
-from tao_airflow.state.attempt import Attempt, Role, TaskRef
+from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.notice import Notice
 from tao_airflow.state.outcome import Outcome
@@ -11,6 +11,7 @@ from tao_airflow.state.record import timestamp
 from tao_airflow.state.retry import plan_retry, why_no_retry
 from tao_airflow.state.shares import Budget
 from tao_airflow.state.sweep import Sweep
+from tao_airflow.state.task_ref import TaskRef
 
 _REFUSALS = (Reason.PREFLIGHT_FAILED, Reason.NOT_SUBMITTED)
 _SEE_THE_QUEUE = "`tao-airflow queue` shows its place."

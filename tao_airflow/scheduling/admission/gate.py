@@ -22,10 +22,10 @@ from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.feed import CapacityFeed, capacity_feed
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.scheduling.capacity.view import ClusterView
-from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.fingerprints import is_same_cluster
 from tao_airflow.state.line import Claim, line_of
 from tao_airflow.state.queue import GateQueue, QueueEntry
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.training.outlook import likely_end
 
 _POLL_SECONDS = 1.0  # The store has no watch.

@@ -16,7 +16,7 @@ from tao_airflow.retrying import monotonic
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.device_feed import DeviceFeed
 from tao_airflow.scheduling.capacity.view import ClusterView, slim_node, slim_pod
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.sites import ClusterRef
 
 T = TypeVar("T")
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"

@@ -8,7 +8,7 @@ from tao_airflow.retrying import monotonic
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict, check_fit
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.updates import LogFn, StatusUpdate
 
 _POLL_SECONDS = 2.0

@@ -9,8 +9,9 @@ from tao_airflow.engine.usage import record_usage
 from tao_airflow.errors import TaoError
 from tao_airflow.job.ages import parse_age
 from tao_airflow.reporting.mlflow.promoted import ask_registries
-from tao_airflow.state.attempt import Attempt, Phase, TaskRef
+from tao_airflow.state.attempt import Attempt, Phase
 from tao_airflow.state.record import timestamp
+from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.store.removals import Removal
 from tao_airflow.store.store import Store
 from tao_airflow.supervisor.gc_actions import GcAction, GcOptions, guarded

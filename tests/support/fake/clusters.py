@@ -14,7 +14,7 @@ from tao_airflow.kube.client import Client
 from tao_airflow.reporting.status import latest_status
 from tao_airflow.settings import Settings
 from tao_airflow.state import labels
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.store.async_store import AsyncStore
 from tao_airflow.store.store import Store
 from tao_airflow.supervisor import submitting

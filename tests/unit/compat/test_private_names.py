@@ -38,7 +38,7 @@ from tao_airflow.compat.task_runner import (
 )
 from tao_airflow.compat.users import triggering_user
 from tao_airflow.kube.client import _STREAM_BUFFER_BYTES, _shrink_buffer
-from tao_airflow.state.attempt import TaskRef
+from tao_airflow.state.task_ref import TaskRef
 
 TASK = TaskRef("", "dag", "run", "train", 2)
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.sites import ClusterRef
 from tests.support.fake.api_server import Reply, failure
 from tests.support.fake.world import simulate, simulated
 

@@ -12,9 +12,10 @@ from tao_airflow.engine.rerunning import plan_rerun
 from tao_airflow.job.model import parse_job
 from tao_airflow.reporting.mlflow.promoted import Registries
 from tao_airflow.reporting.status import job_status
-from tao_airflow.state.attempt import ClusterRef, TaskRef
 from tao_airflow.state.attempt_parts import Preparation
 from tao_airflow.state.data import DataSet
+from tao_airflow.state.sites import ClusterRef
+from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.supervisor.gc_actions import GcOptions
 from tao_airflow.supervisor.housekeeping.results import delete_results
 from tao_airflow.supervisor.janitor import Janitor

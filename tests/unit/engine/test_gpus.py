@@ -16,7 +16,7 @@ from tao_airflow.engine.diagnosis.failure import Output, diagnose
 from tao_airflow.kube.job_feed import _slim_pod
 from tao_airflow.pod.facts import facts_of
 from tao_airflow.reporting.status import job_status
-from tao_airflow.state.attempt import PodFacts
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.store.gpus import add_samples
 from tao_airflow.store.store import Store
 from tao_airflow.training.gpus.views import summary

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from tao_airflow.engine.helper_jobs import nccl_probe
-from tao_airflow.state.attempt import PodFacts
 from tao_airflow.state.attempt_parts import ArchiveState
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.pod_facts import PodFacts
 from tests.support.fake.world import simulate
 
 WORKAROUND = {"NCCL_SOCKET_IFNAME": "eth0"}

@@ -12,9 +12,9 @@ from tao_airflow.engine.stopping import request_stop
 from tao_airflow.engine.watching import close_by_force
 from tao_airflow.errors import InvalidInput, StopNotRecorded, Unavailable, WrongCluster
 from tao_airflow.reporting.status import job_status
-from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
+from tao_airflow.state.sites import ClusterRef
 from tests.support.fake.api_server import failure
 from tests.support.fake.world import simulate, simulated
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tao_airflow.engine.diagnosis.failure import Output, diagnose
-from tao_airflow.state.attempt import PodFacts
+from tao_airflow.state.pod_facts import PodFacts
 from tests.support.snapshots import tao_job
 
 

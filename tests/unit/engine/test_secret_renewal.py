@@ -4,7 +4,7 @@ import base64
 import pytest
 
 from tao_airflow.engine import launching
-from tao_airflow.state.attempt import TaskRef
+from tao_airflow.state.task_ref import TaskRef
 from tests.support.fake.api_server import failure
 from tests.support.fake.world import simulate
 

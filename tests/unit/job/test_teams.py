@@ -8,7 +8,7 @@ from tao_airflow.job.model import parse_job
 from tao_airflow.job.requester import Requester
 from tao_airflow.loading.teams import load_teams
 from tao_airflow.settings import Settings
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.sites import ClusterRef
 
 TEAMS = """
 teams:

@@ -9,7 +9,7 @@ from tao_airflow.errors import InvalidInput, Unavailable
 from tao_airflow.kube import client, exec_plugin
 from tao_airflow.kube.credentials import Credentials
 from tao_airflow.kube.proxy import proxy_for
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.sites import ClusterRef
 from tests.support.waiting import eventually
 
 PROXY = "http://proxy.invalid:3128"

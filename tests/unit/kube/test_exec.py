@@ -11,7 +11,7 @@ from tao_airflow.engine.helper_jobs.idle_pod import Pod
 from tao_airflow.errors import Refused
 from tao_airflow.kube.api import Api
 from tao_airflow.kube.client import Client, TransientApiError
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.sites import ClusterRef
 
 SUCCESS = b'\x03{"status":"Success"}'
 FAILURE = b'\x03{"status":"Failure","details":{"causes":[{"reason":"ExitCode","message":"1"}]}}'

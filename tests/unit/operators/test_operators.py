@@ -9,7 +9,7 @@ from airflow.sdk import DAG, TaskGroup, task
 import tao_airflow
 from tao_airflow import TaoCapacitySensor, TaoJob, TaoJobOperator, TaoJobSensor, TaoJobTaskGroup
 from tao_airflow.errors import InvalidInput
-from tao_airflow.state.attempt import TaskRef
+from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.testing import run_dag
 from tao_airflow.triggers.task_state import stop_for
 from tao_airflow.triggers.trigger import TaoTrigger

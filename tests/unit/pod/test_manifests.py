@@ -16,9 +16,9 @@ from tao_airflow.errors import InvalidInput
 from tao_airflow.pod.manifests import render_manifests
 from tao_airflow.pod.templates import as_yaml
 from tao_airflow.settings import Settings
-from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.attempt_parts import Avoidance
 from tao_airflow.state.ids import derive_id
+from tao_airflow.state.sites import ClusterRef
 from tests.support.snapshots import tao_job
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)

@@ -5,9 +5,9 @@ from tao_airflow.engine.planning import Plan
 from tao_airflow.pod.affinity import REQUIRED, requiring
 from tao_airflow.pod.platforms import off_gpu_nodes
 from tao_airflow.settings import Settings
-from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.outcome import Wait
 from tao_airflow.state.reasons import Reason
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.snapshot import JobSnapshot
 from tests.support import snapshots
 

@@ -2,9 +2,10 @@ import pytest
 
 from tao_airflow.engine.planning import Plan
 from tao_airflow.reporting.status import checkpoint_of
-from tao_airflow.state.attempt import ClusterRef, PodFacts
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.reasons import Reason
+from tao_airflow.state.sites import ClusterRef
 from tests.support.snapshots import tao_job
 
 

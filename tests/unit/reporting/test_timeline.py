@@ -1,8 +1,8 @@
 import pytest
 
 from tao_airflow.reporting.timeline import timeline
-from tao_airflow.state.attempt import PodFacts
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.record import Transition, timestamp
 from tao_airflow.store.store import Store
 from tests.support.stored_jobs import add_job, record_of

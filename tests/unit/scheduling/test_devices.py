@@ -14,7 +14,7 @@ from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.device_selectors import selector_input, selects
 from tao_airflow.scheduling.capacity.devices import quota_key
 from tao_airflow.scheduling.capacity.feed import capacity_feed
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.sites import ClusterRef
 from tests.support import builders as build
 from tests.support.builders import GPU
 from tests.support.devices import (

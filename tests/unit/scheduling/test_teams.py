@@ -11,7 +11,7 @@ from tao_airflow.engine.planning import plan_job
 from tao_airflow.engine.preflight.teams import check_team
 from tao_airflow.engine.prioritizing import prioritize
 from tao_airflow.errors import InvalidInput, Refused
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.sites import ClusterRef
 from tests.support.fake.world import simulate, simulated
 from tests.support.scenarios import SAVES_ON_STOP
 from tests.unit.scheduling.test_gate import WHOLE_CLUSTER, join, status

@@ -1,8 +1,9 @@
 from tao_airflow.engine.planning import Plan
-from tao_airflow.state.attempt import Attempt, ClusterRef, Phase
+from tao_airflow.state.attempt import Attempt, Phase
 from tao_airflow.state.attempt_parts import ArchiveState
 from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.reasons import Reason
+from tao_airflow.state.sites import ClusterRef
 from tests.support.snapshots import tao_job
 
 DONE, CANCELED = Outcome("COMPLETE", Reason.COMPLETED, "Done."), canceled(Reason.CANCELED, "By the test.")

@@ -12,7 +12,7 @@ from tao_airflow.errors import InvalidInput
 from tao_airflow.job.ages import parse_age
 from tao_airflow.reporting.index import INDEX_FILE, JobIndex
 from tao_airflow.reporting.mlflow.promoted import Registries
-from tao_airflow.state.attempt import TaskRef
+from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.store.promoted import PromotedModel, update_promoted
 from tao_airflow.store.store import Store
 from tao_airflow.supervisor.gc_actions import GcOptions

@@ -5,8 +5,9 @@ import asyncio
 import pytest
 
 from tao_airflow.reporting.status import job_status
-from tao_airflow.state.attempt import Attempt, TaskRef
+from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.lease import LEASE_SECONDS, Host
+from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.supervisor import background, handover, supervising
 from tao_airflow.supervisor.gc_actions import GcOptions
 from tao_airflow.supervisor.janitor import Janitor

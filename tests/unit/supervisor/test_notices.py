@@ -13,11 +13,11 @@ from tao_airflow.errors import InvalidInput, Refused, Unavailable
 from tao_airflow.job.requester import Requester
 from tao_airflow.operators.steps import checks
 from tao_airflow.reporting.notices import slack
-from tao_airflow.state.attempt import TaskRef
 from tao_airflow.state.checks import Check
 from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
+from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.supervisor import submitting
 from tao_airflow.supervisor.supervising import supervise
 from tao_airflow.triggers.wait_for import WaitFor

@@ -13,11 +13,11 @@ from tao_airflow.engine.observer import observe_once
 from tao_airflow.engine.watching import stop_job
 from tao_airflow.errors import NeedsCredentials
 from tao_airflow.reporting.differences import compare
-from tao_airflow.state.attempt import TaskRef
 from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.sweep import Dimension, Search
+from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.supervisor.gc_actions import GcOptions
 from tao_airflow.supervisor.janitor import Janitor
 from tao_airflow.supervisor.sweeps import ensure_sweeps_secret, stop_sweep

@@ -3,10 +3,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tao_airflow.engine.diagnosis.failure import after_progress
-from tao_airflow.state.attempt import Attempt, ClusterRef, PodFacts
+from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.attempt_parts import EarlierAttempts
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.reasons import Reason
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.training.goodput import goodput_seconds, has_progressed
 from tests.support.snapshots import tao_job
 

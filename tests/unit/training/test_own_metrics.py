@@ -5,9 +5,9 @@ import pytest
 from tao_airflow.engine.finalize import finalize
 from tao_airflow.engine.logs.collector import save_progress
 from tao_airflow.reporting.status import job_status
-from tao_airflow.state.attempt import PodFacts
 from tao_airflow.state.attempt_parts import ArchiveState
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.reasons import Reason
 from tao_airflow.training.history import MAX_POINTS, carried_over, curves, merge_history
 from tao_airflow.training.own_metrics import OutputMetrics

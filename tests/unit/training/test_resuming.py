@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from tao_airflow.engine.planning import Plan
 from tao_airflow.job.model import parse_job
 from tao_airflow.pod.launchers import torchrun_variables
-from tao_airflow.state.attempt import ClusterRef, PodFacts
 from tao_airflow.state.attempt_parts import EarlierAttempts
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.retry import plan_retry
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.training.checkpoint_patterns import as_regex
 from tao_airflow.training.resuming import with_fallback
 

@@ -5,7 +5,9 @@ import pytest
 
 from tao_airflow.engine.diverging import diverged, spoiled_checkpoints
 from tao_airflow.errors import Refused
-from tao_airflow.state.attempt import Attempt, ClusterRef, PodFacts
+from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.pod_facts import PodFacts
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.training.divergence import divergence_in
 from tao_airflow.training.own_metrics import own_point
 from tao_airflow.training.pairing import metrics_of

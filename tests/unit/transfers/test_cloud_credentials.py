@@ -11,8 +11,8 @@ from tao_airflow.engine.secret_values import access_key_digest, masked_variables
 from tao_airflow.errors import InvalidInput, Refused
 from tao_airflow.job.model import parse_job
 from tao_airflow.pod.templates import script
-from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.attempt_parts import SecretFacts
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.store.store import Store
 
 KEY = {"type": "service_account", "client_email": "a@b.iam.gserviceaccount.com", "private_key": "first\nsecond\n"}

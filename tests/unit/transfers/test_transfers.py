@@ -10,11 +10,11 @@ from tao_airflow.engine.secret_values import access_key_digest, secret_values, v
 from tao_airflow.errors import InvalidInput, Refused
 from tao_airflow.job.model import parse_job
 from tao_airflow.settings import Settings
-from tao_airflow.state.attempt import ClusterRef
 from tao_airflow.state.attempt_parts import Cleanup, SecretFacts
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.record import Record
 from tao_airflow.state.retry import needs_no_more_care
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.stored_job import read_stored_job, resolved_fields
 from tao_airflow.store.store import Store
 from tao_airflow.transfers.instructions import exclusions, source_of, staged_fields

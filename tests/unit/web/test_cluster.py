@@ -2,7 +2,7 @@ import asyncio
 from collections import Counter
 from unittest.mock import AsyncMock, Mock
 
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.web import cluster
 
 

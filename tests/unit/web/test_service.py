@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from tao_airflow.kube import client
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.web.service import Service
 
 

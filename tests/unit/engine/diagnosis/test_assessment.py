@@ -9,11 +9,12 @@ from tao_airflow.engine.diagnosis.failure import Output, diagnose, diagnose_hang
 from tao_airflow.engine.planning import Plan
 from tao_airflow.kube.job_feed import _slim_pod
 from tao_airflow.pod.facts import facts_of
-from tao_airflow.state.attempt import ClusterRef, PodFacts
 from tao_airflow.state.attempt_parts import EarlierAttempts
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.retry import plan_retry
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.training.history import merge_history
 from tao_airflow.training.progress import describe_progress, gpu_seconds, latest_values, time_spent
 from tao_airflow.training.tao.status_lines import point_of

@@ -9,7 +9,7 @@ from tao_airflow.engine.planning import Plan
 from tao_airflow.errors import InvalidInput
 from tao_airflow.pod.facts import facts_of, update_pod_facts
 from tao_airflow.scheduling.admission.schedule import Need, Pool, Shape, Waiter, schedule
-from tao_airflow.state.attempt import ClusterRef
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.snapshot import JobSnapshot
 from tao_airflow.state.stored_job import job_of
 from tests.support.snapshots import NOW, ended, job, judged, pod, running, tao_job

@@ -2,8 +2,8 @@ import pytest
 
 from tao_airflow.engine.diagnosis.failure import Output, diagnose
 from tao_airflow.engine.diagnosis.left_out import with_left_out
-from tao_airflow.state.attempt import PodFacts
 from tao_airflow.state.left_out import Why, summarised
+from tao_airflow.state.pod_facts import PodFacts
 from tests.support.fake.world import simulate
 from tests.support.snapshots import tao_job
 

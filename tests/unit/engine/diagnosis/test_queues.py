@@ -9,10 +9,11 @@ from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.preflight.queues import quota_checks
 from tao_airflow.scheduling.capacity.demand import demand_of
 from tao_airflow.settings import Settings
-from tao_airflow.state.attempt import ClusterRef, PodFacts
 from tao_airflow.state.attempt_parts import JobFacts
 from tao_airflow.state.outcome import Wait
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.record import timestamp
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.snapshot import JobSnapshot
 from tao_airflow.training.progress import time_spent
 from tests.support import builders

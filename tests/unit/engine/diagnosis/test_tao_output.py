@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tao_airflow.engine.diagnosis.failure import Output, diagnose
 from tao_airflow.engine.logs.display import Display, readable_lines
 from tao_airflow.job.model import parse_job
-from tao_airflow.state.attempt import PodFacts
+from tao_airflow.state.pod_facts import PodFacts
 
 BARS = [f"Epoch 0:  {n}0%|##   | {n}/10 [00:0{n}<00:01,  6.13it/s, v_num=1]" for n in range(1, 4)]
 SCORES = [f"Average Precision  (AP) @[ IoU=0.{iou} | area=   all | maxDets=100 ] = 0.{iou}0" for iou in (50, 75)]
