@@ -16,9 +16,9 @@ from tao_airflow.engine.helper_jobs.idle_pod import Pod
 from tao_airflow.engine.promotion import reading, registering
 from tao_airflow.errors import Refused, Unavailable
 from tao_airflow.reporting.mlflow.api import Mlflow, connect
-from tao_airflow.state.attempt import PodFacts
 from tao_airflow.state.data import DataSet
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.store.promoted import read_promoted
 from tao_airflow.store.store import Store
 from tests.support.promotion import promote, scaling_model, task_context
@@ -66,7 +66,12 @@ def job(store, tmp_path, readers, mlflow):
         (results := tmp_path / "volume" / key).mkdir(parents=True)
         (results / "model.pt").write_text(key)
         volumes = [{"claim": "data", "mount_path": str(results.parent)}]
-        stored = {"image": "trainer:1", "command": "train", "volumes": volumes} | fields
+        stored = {
+            "image": "trainer:1",
+            "command": "train",
+            "volumes": volumes,
+            "results_root": str(results.parent),
+        } | fields
         job_id = opened(store, key, job=stored, results_dir=str(results)).id
         store.update_progress(job_id, lambda _: [{"line": 1, "own": True, "kpi": {"acc": acc, "loss": 1 - acc}}])
 
