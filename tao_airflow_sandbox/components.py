@@ -14,7 +14,15 @@ from tao_airflow_sandbox.binaries import KUBERNETES_MINOR
 from tao_airflow_sandbox.cache import cache_root
 from tao_airflow_sandbox.folder import Folder
 from tao_airflow_sandbox.host_supervisor import API_PORT
-from tao_airflow_sandbox.isolation import API_SERVICE, BRIDGE, GATEWAY, INSIDE, POD_NETWORK, SERVICE_NETWORK
+from tao_airflow_sandbox.isolation import (
+    API_SERVICE,
+    BRIDGE,
+    DEVICE_PLUGINS,
+    GATEWAY,
+    INSIDE,
+    POD_NETWORK,
+    SERVICE_NETWORK,
+)
 
 _CONTEXT = "tao-sandbox"
 _SYSTEM_USER = "sandbox-system"
@@ -123,6 +131,12 @@ def _own_pod_logs(node: str) -> list[str]:
     return ["unshare", "--mount", "--propagation=unchanged", "sh", "-ec", script, f"{node}/pod-logs"]
 
 
+def _own_device_plugins() -> list[str]:
+    """Kubelets would race for one socket there. One that finds the folder empty zeroes its node's GPUs."""
+    script = 'mount --make-private "$0"; mount -t tmpfs tmpfs "$0"; touch "$0/sandbox"; exec "$@"'
+    return ["unshare", "--mount", "--propagation=unchanged", "sh", "-ec", script, str(DEVICE_PLUGINS)]
+
+
 def runtime_socket(node: str) -> str:
     return f"/run/{node}.sock"
 
@@ -137,6 +151,7 @@ def import_images(node: str, archives: list[Path]) -> list[str]:
 def kubelet(node: str) -> list[str]:
     return [
         *_own_pod_logs(node),
+        *_own_device_plugins(),
         "kubelet",
         f"--config={node}/kubelet.json",
         "--kubeconfig=system.kubeconfig",

@@ -20,6 +20,7 @@ NODE_MEMORY_GIB = 512
 INSIDE = Folder(Path("/run/sandbox"))
 
 _PRIVATE_FOLDERS = (Path("/run"), Path("/var/lib"), Path("/var/log"))
+DEVICE_PLUGINS = Path("/var/lib/kubelet/device-plugins")
 # The kubelet rewrites these kernel settings; private copies leave the host's alone.
 _KUBELET_SYSCTLS = {
     "vm/overcommit_memory": 1,
@@ -43,7 +44,8 @@ def isolate(folder: Folder, needed_folders: list[Path]) -> None:
     for name, value in _KUBELET_SYSCTLS.items():
         _cover(Path("/proc/sys", name), f"{value}\n")
     _show_large_machine()
-    _keep_gpus_over_kubelet_restarts()
+    DEVICE_PLUGINS.mkdir(parents=True)
+    linux.mount("tmpfs", DEVICE_PLUGINS, "tmpfs")  # A mount, so that each kubelet can cover it for itself alone.
     linux.mount("none", "/", flags=linux.RECURSIVE | linux.SHARED)
     _create_network()
 
@@ -102,13 +104,6 @@ def _show_large_machine() -> None:
         topology.mkdir(parents=True)
         (topology / "core_id").write_text(f"{cpu}\n")
         (topology / "physical_package_id").write_text("0\n")
-
-
-def _keep_gpus_over_kubelet_restarts() -> None:
-    """A kubelet that starts with this folder empty takes the node for a new one, and zeroes its GPUs."""
-    plugins = Path("/var/lib/kubelet/device-plugins")
-    plugins.mkdir(parents=True)
-    (plugins / "sandbox").touch()
 
 
 def _create_network() -> None:
