@@ -53,4 +53,4 @@ def _digest(subject: Any) -> str:
 
 
 def _file(digest: str) -> str:
-    return f"index/recent-{digest[0]}"
+    return f"recent/{digest[0]}"

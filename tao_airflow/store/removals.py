@@ -83,8 +83,9 @@ class RemovalStore:
                 return msgspec.json.encode(index | {"value": [row for row in index["value"] if row[0] in existing]})
             return data or b"{}"
 
-        for name in self._backend.names("index"):
-            self._backend.update(f"index/{name}", pruned)
+        for folder in ("index", "recent"):
+            for name in self._backend.names(folder):
+                self._backend.update(f"{folder}/{name}", pruned)
 
 
 def _record_key(either_id: str) -> str:
