@@ -262,13 +262,7 @@ fill() {
     remove_unread_copies
 }
 
-use_unchecked() {
-  fingerprint='' files='' size='' newest=''
-  printf 'tao: Unchecked: %s %s, so the job reads what was fetched to %s earlier.\n' "$address" "$1" "$path" >>"$reports"
-  is_unlisted || read -r fingerprint files size <"$latest.fingerprint"
-}
-
-# Finds out which state the job is to read. Returns 1 after a fault, and 2 if that is all there is to do.
+# Finds out which state the job is to read. What the volume has never stands in for a source that cannot be listed.
 choose_state() {
   if [ -n "$first_seen" ]; then
     fingerprint=$first_seen files='' size='' newest=''
@@ -276,33 +270,17 @@ choose_state() {
   elif is_fixed && read -r fingerprint files size 2>/dev/null <"$state.fingerprint"; then
     return 0
   fi
-  may_exist=''
-  look
-  case $?:$need$may_exist:$first_seen in
-  0:*) is_listed=1 && is_as_first_seen; return ;;
-  1:optional:) printf 'tao: Absent: %s\n' "$address" >>"$reports" && return 2 ;;
-  1:*:)
-    find_latest
-    is_unlisted || [ -e "$latest.fingerprint" ] || fault MissingInput "$address $why" || return
-    ;;
-  *) is_unlisted || fault FetchFailed "$address $why" || return ;;
-  esac
-  use_unchecked "$why"
+  find_input && is_listed=1 && is_as_first_seen
 }
 
 keep() {
   copy='' is_listed=''
   if is_kept; then
-    choose_state || { [ $? = 2 ]; return; }
-    [ -n "$fingerprint" ] || { report_data "$number" >>"$reports"; return; }
+    choose_state || { is_absent; return; }
     [ -e "$state.copies" ] || is_crowded || ! has_state "$state" || { hold path && has_state "$state"; } || copy=''
   fi
   until [ -n "$copy" ]; do
-    if ! lock; then
-      is_kept && is_unlisted || fault ClaimNotWritable "${state%/*} cannot be written by user $(id -u)" || return
-      use_unchecked "cannot be compared, since user $(id -u) cannot write to ${state%/*}" && report_data "$number" >>"$reports"
-      return
-    fi
+    lock || fault ClaimNotWritable "${state%/*} cannot be written by user $(id -u)" || return
     if ! { if is_kept; then refresh; else fill; fi; }; then
       copy=''
       [ "$status" != 0 ] || is_absent || ! is_owner || fault ClaimNotWritable "$path cannot be written by user $(id -u)"

@@ -295,10 +295,12 @@ def test_a_claim_is_filled_once_and_never_mixed(tao, bucket):
     assert other.reason == "InputConflict"
     assert f"holds {bucket.url}/coco/" in other.message
 
-    bucket.remove()
     status = run(tao, "cat /data/sets/coco/* /whole/alias", s3_conn_id="lake", **fields)
     assert (status["storage_tier"], tao.logs(status["id"])) == ("B", "12\n")
     assert "initContainers" not in tao.space.get("job", status["id"])["spec"]["template"]["spec"]
+    bucket.remove()
+    gone = stage(tao, **fields).result().outcome
+    assert (gone.reason, "list it under `data`" in gone.suggestion) == ("MissingInput", True)
 
 
 @pytest.fixture

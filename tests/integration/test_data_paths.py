@@ -87,7 +87,9 @@ def test_a_pod_starts_only_while_its_job_holds_the_inputs_state(pod, is_held):
     (readers := pod.root / "data/.tao-my set.readers").mkdir()
     (readers / ("job" if is_held else "another")).touch()
     held = {"preparation": Preparation(input_states={"/data/my set": InputState("a" * 32, reader="job")})}
-    code = pod.run("echo trained", inputs={"/data/my set": "s3://lake/set/"}, attempt=held)
+    code = pod.run(
+        "echo trained", inputs={"/data/my set": "s3://lake/set/"}, results_root="/data/results", attempt=held
+    )
     assert (code, pod.report["note"], "trained" in pod.lines) == (
         (0, "", True) if is_held else (1, "DataChanged", False)
     )

@@ -170,20 +170,17 @@ def test_what_an_earlier_release_fetched_is_taken_over_and_left_to_its_jobs(site
     assert (site.stage(ended=["earlier-release"]).copy, read(site.path)) == ("path", files)
 
 
-@pytest.mark.extended
-def test_a_source_that_is_gone_is_said_and_one_that_refuses_is_not_taken_for_unchanged(site):
+@pytest.mark.parametrize("unrecorded", [(), extended(("listing", "files", "fingerprint"))], ids=["now", "0.1.0"])
+def test_a_source_that_is_gone_or_refuses_is_not_taken_for_unchanged(site, unrecorded):
     site.publish({"a": "1"})
-    kept = site.stage()
-    site.publish({})
-    assert site.stage("next").fingerprint == kept.fingerprint
-    assert f"tao: Unchecked: {site.address} does not exist" in site.output
-    site.env["AWS_SECRET_ACCESS_KEY"] = "wrong"
-    assert site.try_staging() == 69
-
-    for name in ("listing", "files", "fingerprint"):  # Earlier releases promised to contact nothing.
+    site.stage()
+    for name in unrecorded:
         Path(f"{site.own}.{name}").unlink()
-    assert site.stage().fingerprint == ""
-    assert "tao: Unchecked: " in site.output
+    site.publish({})
+    assert site.try_staging("next") == 65
+    assert f"tao: MissingInput: {site.address} does not exist" in site.output
+    site.env["AWS_SECRET_ACCESS_KEY"] = "wrong"
+    assert (site.try_staging(), read(site.path)) == (69, {"a": "1"})
 
 
 def test_a_pod_fetches_the_state_that_staging_saw_or_nothing(site):

@@ -23,7 +23,7 @@ from tao_airflow.state.data import Listing
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.updates import LogFn
-from tao_airflow.transfers.fingerprints import Report, readers_in, reports_in, texts_of
+from tao_airflow.transfers.fingerprints import Report, readers_in, reports_in
 from tao_airflow.transfers.instructions import CONFIG, WORK, rclone_remote, staged_fields, staging_command
 
 # By the word with which fetch.sh reports each fault.
@@ -61,6 +61,8 @@ async def stage_inputs(ctx: Context, attempt: Attempt, job: TaoJob, log: LogFn) 
         return replace(helper.outcome, message=f"Staging the job's data failed. {helper.outcome.message}")
     remedies = dict.fromkeys(_REMEDIES[word] for word, _ in errors)
     message = " ".join(f"{text.rstrip('.')}." for _, text in errors)
+    if any(job.volume_of(path) for path in job.inputs):
+        remedies["To read a path as it is on the volume, list it under `data` in place of `inputs`."] = None
     shown = helper.outcome.log_lines if errors[0][0] == "FetchFailed" else ()
     return Outcome("ERROR", Reason(errors[0][0]), message, " ".join(remedies), err_class="ERR_PROGRAM", log_lines=shown)
 
@@ -86,8 +88,7 @@ def _listing(job: TaoJob, reader: str, lines: list[str], absent: set[str]) -> Li
         return Outcome("ERROR", Reason.FETCH_FAILED, message, "Submit the job again.", err_class="ERR_INFRA")
     return Listing(
         list(dict.fromkeys((report or Report()).data_set(job.inputs[path]) for path, report in found.items())),
-        [text.strip() for text in texts_of("Unchecked", lines)],
-        {path: report.state(reader) for path, report in found.items() if report},
+        input_states={path: report.state(reader) for path, report in found.items() if report},
     )
 
 
