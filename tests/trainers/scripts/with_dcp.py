@@ -1,4 +1,4 @@
-"""A training loop of its own, which does what the hooks do: the lines of docs/own-code.md, with DCP."""
+"""A training loop of its own, which does what the hooks do: the lines of docs/checkpoints.md, with DCP."""
 
 import json
 import os
