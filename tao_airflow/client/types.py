@@ -29,6 +29,13 @@ class GpuStatus(TypedDict):
     findings: list[GpuFinding]
 
 
+class DataSet(TypedDict):
+    source: str
+    fingerprint: str | None
+    files: int | None
+    size: int | None
+
+
 class JobStatus(TypedDict):
     id: str
     name: str | None
@@ -52,6 +59,8 @@ class JobStatus(TypedDict):
     results_dir: str
     backend_ref: str | None
     image: str
+    image_digest: str | None
+    data: list[DataSet]
     code: CodeInfo | None
     storage_tier: str
     submitted_at: str

@@ -166,6 +166,7 @@ def test_weights_that_became_nan_after_the_trainers_last_log_fail_the_job(tao):
     assert (status["reason"], status["checkpoint"]) == ("Diverged", f"{status['results_dir']}/out/checkpoint-20")
 
 
+@pytest.mark.extended
 def test_accelerate_launch_trains_as_one_job_and_resumes_through_a_bucket(tao, bucket):
     command = "python -m accelerate.commands.accelerate_cli launch --cpu with_trainer.py"
     watcher = tao.watch(job_id := tao.launch(command, num_nodes=2, **trainers.job(4, **WATCHED), **bucket.results))
