@@ -3,7 +3,6 @@
 import asyncio
 import os
 import re
-import resource
 import time
 import urllib.request
 from collections.abc import Callable
@@ -25,13 +24,6 @@ def _seconds(pod: Fetcher, *words: str) -> float:
     return time.monotonic() - began
 
 
-def _cpu_seconds(pod: Fetcher, *words: str) -> float:
-    """With the folders in the kernel's cache, that is all the time it takes, less the wait for a core."""
-    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    _seconds(pod, *words)
-    return float(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before)
-
-
 def _name(number: int) -> str:
     return f"{number // _FILES_PER_FOLDER:04}/image-{number * 7919 % 1_000_003:07}.jpg"
 
@@ -48,14 +40,14 @@ def _on_a_volume(pod: Fetcher, count: int, repeats: int) -> list[Figure]:
     listing = ("sh", "-c", 'cd "$0/0" && find -L . -type f -exec stat -L -c "%s %y %n" {} + >"$0.list"', str(whole))
     ours, bare, large = [], [], []
     for _ in range(repeats):
-        bare.append(_cpu_seconds(pod, *listing))
-        ours.append(_cpu_seconds(pod, *fingerprint, str(whole / "0")))
-        large.append(_cpu_seconds(pod, *fingerprint, str(whole)) / 10)
+        bare.append(_seconds(pod, *listing))
+        ours.append(_seconds(pod, *fingerprint, str(whole / "0")))
+        large.append(_seconds(pod, *fingerprint, str(whole)) / 10)
         assert f" {10 * count} 0 " in pod.output, pod.output
     _seconds(pod, "rm", "-r", str(whole))
     return [
-        Figure(f"Fingerprint of {count:,} files on a volume", "s of CPU", ours, "listing them", bare, 2),
-        Figure(f"A tenth of that of {10 * count:,} files", "s of CPU", large, f"{count:,} files", ours, 1.5),
+        Figure(f"Fingerprint of {count:,} files on a volume", "s", ours, "listing them", bare, 2),
+        Figure(f"A tenth of that of {10 * count:,} files", "s", large, f"{count:,} files", ours, 1.5),
     ]
 
 
