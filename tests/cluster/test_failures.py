@@ -153,7 +153,7 @@ def test_preemption_is_named(tao):
     name = f"urgent-{tao.space.name}"
     tao.space.sandbox.kubectl("create", "priorityclass", name, "--value=1000")
     on_one_node = {"gpu_count": 8, "node_selector": {"kubernetes.io/hostname": "gpu-1"}}
-    watcher = tao.watch(tao.submit(HELD, **on_one_node))
+    watcher = tao.watch(tao.submit(HELD, infra_retries=0, **on_one_node))
     watcher.wait_for("started")
     tao.submit(**on_one_node, pod_overlay={"spec": {"priorityClassName": name}})
     outcome = watcher.result().outcome
@@ -177,7 +177,7 @@ def test_a_gpu_fault_is_retried_away_from_its_node(tao):
 def test_a_pod_that_the_kubelet_cannot_admit_is_an_infrastructure_failure(tao):
     on_one_node = {"gpu_count": 8, "pod_overlay": {"spec": {"nodeName": "gpu-1"}}}
     tao.wait_for_pods(tao.submit(HELD, **on_one_node), "Running")
-    status = tao.status(tao.watch(tao.submit_past_gate(**on_one_node)).result().id)
+    status = tao.status(tao.watch(tao.submit_past_gate(infra_retries=0, **on_one_node)).result().id)
     assert (status["reason"], status["err_class"], status["node"]) == ("AdmissionError", "ERR_INFRA", "gpu-1")
     assert "nvidia.com/gpu" in status["message"]
 
@@ -226,7 +226,7 @@ def test_run_timeout_holds_with_nobody_watching(tao):
 def test_stall_timeout_ends_a_silent_job_and_spares_a_talking_one_and_a_progress_bar(tao):
     steps = "for i in $(seq 25); do echo step $i; sleep 0.3; done"
     bar = "for i in $(seq 30); do printf '\\r%s/30' $i; sleep 0.3; done"
-    status = tao.run(f"{steps}; {bar}; sleep 600", stall_timeout=5)
+    status = tao.run(f"{steps}; {bar}; sleep 600", stall_timeout=5, infra_retries=0)
     assert (status["state"], status["reason"]) == ("ERROR", "StallTimeout")
     assert "step 25\n" + "".join(f"\r{n}/30" for n in range(1, 31)) in tao.logs(status["id"])
     assert tao.space.get("pods") == []
