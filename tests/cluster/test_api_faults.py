@@ -8,7 +8,6 @@ import pytest
 
 from tao_airflow.engine import launching
 from tao_airflow.engine.watching import watch_attempt
-from tao_airflow.errors import Unavailable
 from tao_airflow.kube.client import ApiError
 from tao_airflow.state.sites import ClusterRef
 from tests.support.fault_proxy import Fault
@@ -150,21 +149,21 @@ def test_tokens_that_expire_every_few_seconds_keep_working(tao, proxy, tmp_path,
 
 
 @pytest.mark.extended
-def test_a_lasting_fault_ends_in_a_clear_error_and_the_record_stays_true(tao, proxy):
+def test_a_lasting_fault_is_said_and_waited_out_and_the_record_stays_true(tao, proxy):
     job_id = tao.submit(HELD)
     tao.configure(outage_timeout=6)
     watcher = tao.watch(job_id)
     watcher.wait_for("started")
     proxy.decide = lambda request: Fault(401, "Unauthorized")
     proxy.drop_connections()
-    with pytest.raises(Unavailable, match=r"left running.*does not accept the credentials"):
-        watcher.result()
+    watcher.wait_for("Still waiting")
+    assert "does not accept the credentials" in watcher.log
     assert (tao.store.record(job_id).state, tao.store.record(job_id).terminal_state) == ("UNKNOWN", None)
 
     proxy.decide = lambda request: None
     assert tao.status(job_id)["state"] == "RUNNING"
     tao.release()
-    assert tao.status(job_id, "--wait")["state"] == "COMPLETE"
+    assert watcher.result().outcome.state == "COMPLETE"
 
 
 @pytest.mark.extended

@@ -128,7 +128,7 @@ def test_a_pod_that_came_and_went_unwatched_is_read_from_its_copy(tao):
 
 @pytest.mark.extended
 def test_a_pod_last_seen_before_its_start_is_read_from_its_copy_and_a_dead_readers_objects_go(tao, proxy):
-    job_id = tao.submit(HELD)
+    job_id = tao.submit(HELD, infra_retries=0)
     [pod] = tao.wait_for_pods(job_id, "Running")
     name = pod["metadata"]["name"]
     tao.store.update_attempt(job_id, lambda run: run.pods.update({name: PodFacts(name, 0)}))

@@ -20,7 +20,7 @@ from tests.support.sandbox import Space, skip_unless_privileged
 from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
-CLI = [sys.executable, "-c", "from tao_airflow.cli.sandbox import sandbox; sandbox()"]
+CLI = [sys.executable, "-m", "tao_airflow.cli", "sandbox"]
 
 
 def start_pod(space, script, image=images.BUSYBOX, name="probe", limits=None, **spec):

@@ -96,7 +96,7 @@ def test_an_injected_sidecar_does_not_keep_a_finished_job_alive(tao, command, st
     sidecar = {"name": "proxy", "image": images.BUSYBOX, "command": ["sh", "-c", "echo proxy; exec sleep 600"]}
     status = tao.run(command, grace_period=1, pod_overlay={"spec": {"containers": [sidecar]}})
     assert (status["state"], tao.logs(status["id"])) == (state, "done\n")
-    assert tao.space.get("pods") == []
+    eventually(lambda: not tao.space.get("pods"), what="the sidecar to be stopped")
 
 
 @pytest.mark.extended
@@ -209,7 +209,7 @@ def test_gc_during_a_failed_attempts_last_grace_period_does_not_prevent_its_retr
     eventually(lambda: tao.store.attempt(job_id).outcome, what="the janitor to find the failure")
     assert tao.store.attempt(job_id).phase == Phase.ENDING
     tao.release()
-    assert [each.action for each in sweep.result()] == ["settle"]
+    assert [each.action for each in sweep.result()] == ["settle", "watch"]
     last = tao.watch(job_id).result()
     assert (last.number, last.outcome.state) == (2, "COMPLETE")
 
