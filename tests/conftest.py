@@ -192,3 +192,15 @@ def mlflow(mlflow_server, monkeypatch):
     """As the Connection mlflow_default."""
     monkeypatch.setenv("AIRFLOW_CONN_MLFLOW_DEFAULT", mlflow_server.connection)
     return mlflow_server
+
+
+@pytest.fixture
+def no_registries(monkeypatch):
+    """Housekeeping asks no MLflow about promoted models."""
+    from tao_airflow.reporting.mlflow.promoted import Registries
+
+    async def nothing(*_, **__):
+        return Registries()
+
+    for module in ("needs", "old_jobs"):
+        monkeypatch.setattr(f"tao_airflow.supervisor.housekeeping.{module}.ask_registries", nothing)

@@ -10,7 +10,6 @@ from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.promotion.candidates import Goal, candidate_of
 from tao_airflow.engine.rerunning import plan_rerun
 from tao_airflow.job.model import parse_job
-from tao_airflow.reporting.mlflow.promoted import Registries
 from tao_airflow.reporting.status import job_status
 from tao_airflow.state.attempt_parts import Preparation
 from tao_airflow.state.data import DataSet
@@ -27,13 +26,7 @@ ONLY_RESULTS = {"volumes": [{"claim": "data", "mount_path": "/results"}], "resul
 SAVED = 'checkpoint=model.pt\nsaved=1\nstatus=m1 {"step": 3, "accuracy": 0.5}\n'
 
 
-@pytest.fixture(autouse=True)
-def _no_mlflow(monkeypatch):
-    async def nothing(*_, **__):
-        return Registries()
-
-    for module in ("needs", "old_jobs"):
-        monkeypatch.setattr(f"tao_airflow.supervisor.housekeeping.{module}.ask_registries", nothing)
+pytestmark = pytest.mark.usefixtures("no_registries")
 
 
 def answering(world, checker="echo tao: Whole", probe="echo", report=SAVED):

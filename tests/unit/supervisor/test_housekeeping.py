@@ -11,7 +11,6 @@ from tao_airflow.engine.rerunning import plan_rerun
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.ages import parse_age
 from tao_airflow.reporting.index import INDEX_FILE, JobIndex
-from tao_airflow.reporting.mlflow.promoted import Registries
 from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.store.promoted import PromotedModel, update_promoted
 from tao_airflow.store.store import Store
@@ -30,13 +29,7 @@ def of_jobs(files):
     return {key: data for key, data in files.items() if not key.startswith(OF_THE_STORE)}
 
 
-@pytest.fixture(autouse=True)
-def _no_mlflow(monkeypatch):
-    async def nothing(*_, **__):
-        return Registries()
-
-    for module in ("needs", "old_jobs"):
-        monkeypatch.setattr(f"tao_airflow.supervisor.housekeeping.{module}.ask_registries", nothing)
+pytestmark = pytest.mark.usefixtures("no_registries")
 
 
 @pytest.fixture
