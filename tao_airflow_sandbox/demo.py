@@ -13,6 +13,7 @@ from pathlib import Path
 import click
 
 from tao_airflow.errors import Refused, TaoError
+from tao_airflow.store.progress import read_progress
 from tao_airflow.store.store import Store
 from tao_airflow.training.progress import describe_progress, latest_values
 from tao_airflow_sandbox import airflow_history, component_supervisor, digits, launch, servers
@@ -182,7 +183,9 @@ def _follow(airflow: LocalAirflow, dag_run: DagRun) -> None:
         states = dag_run.task_states()
         begun = {task: state for task, state in states.items() if state not in {None, "scheduled", "queued"}}
         begun |= {
-            job: text for job in store.active_ids() if (text := describe_progress(latest_values(store.progress(job))))
+            job: text
+            for job in store.active_ids()
+            if (text := describe_progress(latest_values(read_progress(store, job))))
         }
         news = [f"{task}: {state}" for task, state in begun.items() if seen.get(task) != state]
         if not news and time.monotonic() - last_word > _QUIET_AT_MOST:

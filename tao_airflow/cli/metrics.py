@@ -13,6 +13,7 @@ from tao_airflow.errors import InvalidInput
 from tao_airflow.job.documents.nested import pointer_of
 from tao_airflow.reporting.status import latest_status
 from tao_airflow.state.ids import is_sweep_id
+from tao_airflow.store.progress import read_progress
 from tao_airflow.store.store import Store
 from tao_airflow.training.history import curves
 
@@ -45,7 +46,7 @@ def metrics(job_id: str, names: tuple[str, ...]) -> None:
 
 
 def _curves_of(store: Store, job_id: str) -> dict[str, Any]:
-    return curves(store.progress(latest_status(store, job_id, time.time())["id"]))
+    return curves(read_progress(store, latest_status(store, job_id, time.time())["id"]))
 
 
 def _only(found: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.sweep import Search
+from tao_airflow.store.progress import read_progress
 from tao_airflow.store.store import Store
 from tao_airflow.training.curves import main_metric, shortened
 from tao_airflow.training.directions import direction_of
@@ -86,7 +87,7 @@ def _diff(first: tuple[int, bytes] | None, second: tuple[int, bytes] | None) -> 
 
 def compare(store: Store, attempts: list[Attempt], metric: str, now: float) -> dict[str, Any]:
     """Blocks on the store. Each row's `params` are the settings in which some of the jobs differ."""
-    histories = [store.progress(attempt.id) for attempt in attempts]
+    histories = [read_progress(store, attempt.id) for attempt in attempts]
     statuses = [job_status(store, attempt.id, now) for attempt in attempts]
     names = sorted({name for status in statuses for name in status["metrics"]})
     search = _search_of(store, attempts)

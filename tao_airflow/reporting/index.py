@@ -20,6 +20,7 @@ from tao_airflow.state.lease import Holders, is_unwatched
 from tao_airflow.state.record import State
 from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.task_ref import TaskRef
+from tao_airflow.store.progress import read_progress
 from tao_airflow.store.store import Store, is_outage
 from tao_airflow.training.curves import main_metric
 from tao_airflow.training.tao.invocation import ranked_by
@@ -79,7 +80,7 @@ def entry_of(store: Store, job_id: str, now: float, holders: Holders) -> IndexEn
         if attempt and attempt.role != Role.JOB:
             return None
         record = store.record(job_id)
-        summary = summarise(record, attempt, store.progress(job_id) if attempt else [], now, holders)
+        summary = summarise(record, attempt, read_progress(store, job_id) if attempt else [], now, holders)
     except InvalidInput:
         return None
     except Exception as error:

@@ -16,6 +16,8 @@ from tao_airflow.state.reasons import Reason
 from tao_airflow.state.record import TERMINAL, Record, timestamp
 from tao_airflow.state.retry import why_no_retry
 from tao_airflow.state.sweep import Sweep
+from tao_airflow.store.progress import read_progress
+from tao_airflow.store.queue import read_queue
 from tao_airflow.store.store import Store
 from tao_airflow.training.checkpoint_patterns import is_pattern
 from tao_airflow.training.divergence import divergence_in
@@ -44,9 +46,9 @@ def job_status(
     record, attempt = store.record(job_id), store.find_attempt(job_id)
     if holders is None and attempt and not attempt.finalized:
         holders = store.leases.holders(now)
-    status = summarise(record, attempt, store.progress(job_id) if attempt else [], now, holders)
+    status = summarise(record, attempt, read_progress(store, job_id) if attempt else [], now, holders)
     if attempt and record.state == "PENDING":
-        status |= place_in_queue(attempt, waiting_jobs(store.queue(now), now) if waiting is None else waiting)
+        status |= place_in_queue(attempt, waiting_jobs(read_queue(store, now), now) if waiting is None else waiting)
     if attempt and not attempt.outcome:
         status = with_watcher(status, attempt, holders or {}, now)
     return status

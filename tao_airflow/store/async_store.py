@@ -13,9 +13,11 @@ from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.lease import Holders
 from tao_airflow.state.queue import GateQueue
 from tao_airflow.state.sweep import Sweep
-from tao_airflow.state.usage import Use
+from tao_airflow.state.usage import TeamHours, Use
+from tao_airflow.store.blames import read_blames, update_blames
 from tao_airflow.store.ledger import LedgerWriter
-from tao_airflow.store.queue_writer import Change, QueueWriter
+from tao_airflow.store.progress import read_progress, update_progress
+from tao_airflow.store.queue import Change, QueueWriter, read_queue, update_queue
 from tao_airflow.store.store import Store, is_outage
 
 T = TypeVar("T")
@@ -81,7 +83,7 @@ class AsyncStore:
 
     async def update_queue(self, change: Change, clock: Callable[[], float]) -> GateQueue:
         """The queue that it returns is shared, and only to be read."""
-        write = partial(self._once, partial(self.blocking.update_queue, clock=clock))
+        write = partial(self._once, partial(update_queue, self.blocking, clock=clock))
         return await self._through_outage(partial(self._queue_writer.apply, change, write))
 
     async def add_uses(self, uses: list[Use], now: float) -> None:
@@ -110,6 +112,10 @@ class AsyncStore:
     async def lease_holders(self, now: float) -> Holders:
         return await self.call(self.blocking.leases.holders, now)
 
+    async def team_hours(self) -> TeamHours:
+        """The GPU-hours of ended attempts on each of the last 62 days at least. A damaged file reads as empty."""
+        return await self.call(self.blocking.ledger.team_hours)
+
     open_sweep = _in_thread(Store.open_sweep)
     sweep = _in_thread(Store.sweep)
     open = _in_thread(Store.open)
@@ -122,12 +128,11 @@ class AsyncStore:
     delete_helper = _in_thread(Store.delete_helper)
     ids = _in_thread(Store.ids)
     active_ids = _in_thread(Store.active_ids)
-    progress = _in_thread(Store.progress)
-    update_progress = _in_thread(Store.update_progress)
-    queue = _in_thread(Store.queue)
-    team_hours = _in_thread(Store.team_hours)
-    blames = _in_thread(Store.blames)
-    update_blames = _in_thread(Store.update_blames)
+    progress = _in_thread(read_progress)
+    update_progress = _in_thread(update_progress)
+    queue = _in_thread(read_queue)
+    blames = _in_thread(read_blames)
+    update_blames = _in_thread(update_blames)
     known_namespaces = _in_thread(Store.known_namespaces)
     add_known_namespace = _in_thread(Store.add_known_namespace)
     read_json = _in_thread(Store.read_json)

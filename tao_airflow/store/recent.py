@@ -18,34 +18,23 @@ def remember(store: Store, subject: Any, job_id: str) -> None:
     """`subject` is JSON, of which only a digest is stored."""
     digest = _digest(subject)
 
-    def add(stored: Any) -> _Rows:
-        rows = list(dict.fromkeys([*_rows(stored), (job_id, digest)]))
+    def add(stored: _Rows) -> _Rows:
+        rows = list(dict.fromkeys([*stored, (job_id, digest)]))
         outdated = [row for row in rows if row[1] == digest][:-_MAX_JOBS]
         return [row for row in rows if row not in outdated]
 
-    try:
-        store.update_json(_file(digest), add)
-    except DamagedFile:
-        store.replace_json(_file(digest), add(None))
+    store.update_expendable(_file(digest), _Rows, add)
 
 
 def recall(store: Store, *subjects: Any) -> list[Attempt]:
     """The last attempt of each job, subject by subject and the newest first. What cannot be read is left out."""
-    digests, files, found = list(map(_digest, subjects)), dict[str, _Rows](), []
-    for name in set(map(_file, digests)):
-        with suppress(DamagedFile):
-            files[name] = _rows(store.read_json(name))
+    digests, found = list(map(_digest, subjects)), []
+    files = {name: store.read_expendable(name, _Rows) for name in set(map(_file, digests))}
     for digest in digests:
-        for job_id in [job_id for job_id, its in reversed(files.get(_file(digest), [])) if its == digest]:
+        for job_id in [job_id for job_id, its in reversed(files[_file(digest)]) if its == digest]:
             with suppress(DamagedFile, InvalidInput):
                 found.append(store.latest_attempt(job_id))
     return found
-
-
-def _rows(stored: Any) -> _Rows:
-    with suppress(msgspec.ValidationError):
-        return msgspec.convert(stored, _Rows)
-    return []
 
 
 def _digest(subject: Any) -> str:

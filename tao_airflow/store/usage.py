@@ -13,6 +13,7 @@ from tao_airflow.state.lease import Holders
 from tao_airflow.state.updates import LogFn
 from tao_airflow.state.usage import Use, day_of
 from tao_airflow.store.async_store import AsyncStore
+from tao_airflow.store.progress import read_progress
 from tao_airflow.store.store import Store, is_outage
 from tao_airflow.training.progress import known_until
 from tao_airflow.training.usage import gpu_spans, rates_of, use_of
@@ -123,5 +124,5 @@ def _known_until(store: Store, attempt: Attempt, holders: Holders, now: float) -
     """As in the job's status. Its history is large, and tells something only of a job that nobody watches."""
     if attempt.role != Role.JOB:
         return now
-    history = [] if attempt.first_id in holders else store.progress(attempt.id)
+    history = [] if attempt.first_id in holders else read_progress(store, attempt.id)
     return known_until(store.record(attempt.id), attempt, history, holders, now)

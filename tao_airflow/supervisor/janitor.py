@@ -30,6 +30,7 @@ from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.state.updates import LogFn, no_log
+from tao_airflow.store.progress import read_progress
 from tao_airflow.store.store import Store
 from tao_airflow.store.usage import catch_up
 from tao_airflow.supervisor import handover
@@ -237,4 +238,4 @@ def _damage_of(store: Store, attempt: Attempt) -> list[str]:
         for name, each in attempt.archive.streams.items()
     ]
     logs = [f"A segment of its log {name} was damaged." for name, cursor in ends if cursor.gap.startswith("damaged")]
-    return [*logs, *(point["damage"] for point in store.progress(attempt.id) if "damage" in point)]
+    return [*logs, *(point["damage"] for point in read_progress(store, attempt.id) if "damage" in point)]

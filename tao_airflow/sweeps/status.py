@@ -10,6 +10,7 @@ from tao_airflow.errors import PermanentError
 from tao_airflow.reporting.status import summarise, with_watcher
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.sweep import Sweep, Trial
+from tao_airflow.store.progress import read_progress
 from tao_airflow.store.store import Store
 from tao_airflow.sweeps.rules import planned_trials
 from tao_airflow.sweeps.trials import ended, so_far
@@ -33,7 +34,7 @@ def result_of(store: Store, sweep: Sweep, trial: Trial, now: float) -> Trial:
 
 def _job_of(store: Store, trial: Trial, now: float) -> tuple[dict[str, Any], list[Point]]:
     attempt = store.latest_attempt(str(trial.job_id))
-    history = store.progress(attempt.id)
+    history = read_progress(store, attempt.id)
     holders = None if attempt.finalized else store.leases.holders(now)
     status = summarise(store.record(attempt.id), attempt, history, now, holders)
     if (stop := attempt.late_stop) and attempt.outcome and attempt.outcome.retriable:  # It would have gone on.

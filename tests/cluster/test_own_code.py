@@ -12,6 +12,7 @@ import pytest
 
 from tao_airflow import TaoClient
 from tao_airflow.client.types import JobStatus
+from tao_airflow.store.progress import read_progress
 from tao_airflow_sandbox import images
 from tests.support.tao import HELD, least_privileged_kubeconfig
 from tests.support.tiers import extended
@@ -123,7 +124,7 @@ def test_a_million_points_are_thinned_and_a_bad_line_gets_one_warning(tao):
     status = tao.status(job_id := watcher.result().id)
     assert status["metrics"] == {"loss": 0.5, "val": 900_005}
     assert watcher.log.count("Line 1 of TAO_METRICS_FILE is left out") == len(status["warnings"]) == 1
-    assert len(tao.store.progress(job_id)) <= 5001
+    assert len(read_progress(tao.store, job_id)) <= 5001
     assert sum(value is not None for value in TaoClient().curves(job_id)["series"]["val"]) == 10
     assert tao.logs(job_id) == ""
 

@@ -1,6 +1,7 @@
 """Progress as real programs print and report it, on real pods."""
 
 from tao_airflow import TaoClient
+from tao_airflow.store.progress import read_progress
 from tao_airflow_sandbox import images
 from tests.support.waiting import eventually
 
@@ -36,7 +37,7 @@ for at, loss in zip([[stage, epoch] for stage in (1, 2) for epoch in (1, 2, 3, 4
 def test_a_real_bar_counts_as_progress_until_it_only_redraws_its_clock(tao):
     fields = {"log_metrics": {"step": r"(\d+)/40 ", "loss": r"loss=([0-9.]+)"}, "infra_retries": 0}
     watcher = tao.watch(job_id := tao.submit(["python3", "-c", BAR], image=images.TAO, progress_timeout=15, **fields))
-    eventually(lambda: any("held_back" in point for point in tao.store.progress(job_id)), 180, "the bar's state")
+    eventually(lambda: any("held_back" in point for point in read_progress(tao.store, job_id)), 180, "the bar's state")
     assert watcher.result().outcome.reason == "ProgressTimeout"
     status = tao.status(job_id)
     assert (status["progress"], TaoClient().curves(job_id)["x"]) == ({"step": 25}, list(range(26)))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tao_airflow.store.progress import read_progress
 from tao_airflow.training.history import curves
 from tao_airflow_sandbox import images
 from tests.support.tiers import extended
@@ -39,7 +40,7 @@ def trained_epochs(tao, status):
 
 def test_the_metrics_are_the_checkpoints(tao):
     status = train(tao, 3, train={"checkpoint_interval": 2}, results_dir='/data/a "b" [c]')
-    losses = curves(tao.store.progress(status["id"]))["series"]["train_loss"]
+    losses = curves(read_progress(tao.store, status["id"]))["series"]["train_loss"]
     assert (status["checkpoint_epoch"], epoch_in(tao, status["checkpoint"]), len(losses)) == (1, 1, 3)
     assert status["metrics"]["train_loss"] == losses[1] != losses[2]
     assert "trained up to epoch 2" in status["message"]
@@ -48,7 +49,7 @@ def test_the_metrics_are_the_checkpoints(tao):
 @pytest.mark.extended
 def test_the_best_epoch_is_handed_on(tao):
     status = train(tao, 8, train={"optim": {"lr": 5e-3}}, checkpoint="best")
-    accuracies = curves(tao.store.progress(status["id"]))["series"]["val_acc_1"]
+    accuracies = curves(read_progress(tao.store, status["id"]))["series"]["val_acc_1"]
     assert status["metrics"]["val_acc_1"] == max(accuracies) > accuracies[-1]
     assert accuracies[epoch_in(tao, status["checkpoint"])] == max(accuracies)
 
@@ -102,7 +103,7 @@ def test_a_retry_goes_on_from_its_own_checkpoint_and_not_from_the_one_that_is_na
 
     status = tao.status(watcher.result().id)
     assert (status["state"], status["attempt"]) == ("COMPLETE", 2)
-    assert trained_epochs(tao, status) == curves(tao.store.progress(status["id"]))["x"] == list(range(1, 60))
+    assert trained_epochs(tao, status) == curves(read_progress(tao.store, status["id"]))["x"] == list(range(1, 60))
     # The trainer heard the stop before its launcher, and so had its last words.
     assert "Received SIGTERM" in tao.logs(first, "--exact")
 

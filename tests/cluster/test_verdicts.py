@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tao_airflow.store.progress import read_progress
 from tao_airflow_sandbox import images
 from tests.support.tao import HELD
 from tests.support.waiting import eventually
@@ -61,7 +62,11 @@ print("last", line)
     [status] = side_by_side(tao, (["python3", "-c", program], {"status_file": "status.json"}))
     *lines, last = tao.logs(status["id"]).splitlines()
     assert lines == [str(number) for number in range(1, int(last.split()[1]) + 1)]
-    assert (status["state"], status["metrics"], len(tao.store.progress(status["id"]))) == ("COMPLETE", {"loss": 39}, 40)
+    assert (status["state"], status["metrics"], len(read_progress(tao.store, status["id"]))) == (
+        "COMPLETE",
+        {"loss": 39},
+        40,
+    )
 
 
 @pytest.mark.extended

@@ -22,7 +22,9 @@ from tao_airflow.state.data import DataSet
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.task_ref import TaskRef
+from tao_airflow.store.blames import read_blames, update_blames
 from tao_airflow.store.gpus import add_samples
+from tao_airflow.store.progress import update_progress
 from tao_airflow.store.store import Store
 from tao_airflow.store.usage import past_uses
 from tao_airflow.training.gpus.views import summary
@@ -96,7 +98,7 @@ def _add_past_jobs(store):
     history, found, _ = Trace(2, "overheats").run()
     add_samples(store, "from-terminal", Trace(2, "overheats").samples())
     steps = [{"line": at, "step": at, "kpi": {"loss": 1}, "at": history.began + 60 * at} for at in (1, 50)]
-    store.update_progress("from-terminal", lambda _: steps)
+    update_progress(store, "from-terminal", lambda _: steps)
     store.update_attempt("from-terminal", lambda attempt: setattr(attempt, "gpus", summary(history, found)))
     prepared = Preparation(
         data=[DataSet("s3://lake/set/", "ab12", 2, 10), DataSet("/data/<b>")], image_digest="sha256:cd"
@@ -441,7 +443,7 @@ def test_a_failed_job_is_explained_and_its_hostile_log_stays_text(page):
 def test_a_blamed_node_is_shown_with_its_evidence_and_only_an_admin_forgives_it(airflow, api, page):
     store, now = Store(str(airflow.home / "store")), time.time()
     evidence = {"job_id": "failed", "reason": "GpuFault", "message": HOSTILE, "at": now, "until": now + 3600}
-    store.update_blames(lambda blames: blames.add(Blame(cluster=["other"], node="gpu-7", **evidence), None), now)
+    update_blames(store, lambda blames: blames.add(Blame(cluster=["other"], node="gpu-7", **evidence), None), now)
     [hidden] = api["outsider"].get("cluster").json()["blamed"][0]["evidence"]
     assert (hidden["reason"], hidden["job_id"], hidden["message"]) == ("GpuFault", None, "")
     assert api["operator"].post("nodes/gpu-7/forgive").status_code == 403
@@ -455,7 +457,7 @@ def test_a_blamed_node_is_shown_with_its_evidence_and_only_an_admin_forgives_it(
     expect(page.get_by_label("Period")).to_have_value("7")
     page.get_by_role("button", name="Forgive gpu-7").click()
     expect(page.get_by_role("table", name="Blamed nodes")).to_have_count(0)
-    assert store.blames(now).blames == []
+    assert read_blames(store, now).blames == []
 
 
 def _columns_drawn(figure, colour):

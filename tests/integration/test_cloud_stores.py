@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tao_airflow.errors import InvalidInput, MissingConnection, StoreUnavailable
+from tao_airflow.store.guarantees import missing_guarantee
 from tao_airflow.store.store import Store
 from tests.support.azurite import ACCOUNT
 
@@ -26,7 +27,7 @@ def test_the_keys_are_those_of_a_folder_under_the_prefix(cloud, store_on):
 
 def test_a_missing_bucket_is_not_an_empty_store(cloud, store_on):
     store = store_on(cloud, cloud.connection(), "no-such-bucket")
-    for request in (store.ids, lambda: store.read_json("store"), store.missing_guarantee):
+    for request in (store.ids, lambda: store.read_json("store"), lambda: missing_guarantee(store)):
         with pytest.raises(StoreUnavailable, match=f"{cloud.scheme}://no-such-bucket/tao/ cannot be used"):
             request()
 
@@ -54,19 +55,19 @@ def test_a_refused_key_is_an_error_until_the_connection_is_corrected(gcs, store_
 def test_without_a_key_the_metadata_server_gives_the_token(gcs, store_on, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("GCE_METADATA_HOST", f"127.0.0.1:{gcs.port}")
-    assert store_on(gcs, gcs.connection(keyfile_dict="")).missing_guarantee() == ""
+    assert missing_guarantee(store_on(gcs, gcs.connection(keyfile_dict=""))) == ""
 
 
 def test_the_limit_of_one_write_a_second_is_waited_out(gcs, store_on):
     gcs.limits_writes = True
     store = store_on(gcs, gcs.connection())
     assert [store.update_json("count", lambda count: (count or 0) + 1) for _ in range(3)] == [1, 2, 3]
-    assert store.missing_guarantee() == ""
+    assert missing_guarantee(store) == ""
 
 
 def test_a_service_that_ignores_generations_is_found_out(gcs, store_on):
     gcs.ignores_conditions = True
-    assert "told only to create" in store_on(gcs, gcs.connection()).missing_guarantee()
+    assert "told only to create" in missing_guarantee(store_on(gcs, gcs.connection()))
 
 
 @pytest.mark.parametrize("form", ["token", "shared key", "url", "connection string"])
@@ -80,7 +81,7 @@ def test_each_form_of_an_azure_connection_opens_the_store(azurite, store_on, mon
         "url": {"sas_token": f"{address}/{bucket}?{azurite.sas_token(bucket)}"},
         "connection string": {"connection_string": f"AccountKey={azurite.secret};BlobEndpoint={address};"},
     }[form]
-    assert store_on(azurite, azurite.connection(**extra), bucket).missing_guarantee() == ""
+    assert missing_guarantee(store_on(azurite, azurite.connection(**extra), bucket)) == ""
 
 
 @pytest.mark.parametrize("is_up", [True, False])
@@ -88,7 +89,7 @@ def test_no_error_quotes_a_sas_token(azurite, store_on, refusing_endpoint, is_up
     endpoint = azurite.endpoint if is_up else refusing_endpoint
     store = store_on(azurite, azurite.connection(endpoint, sas_token=azurite.sas_token(permission="r")))
     with pytest.raises(StoreUnavailable, match="403" if is_up else "sending request") as raised:
-        store.missing_guarantee()
+        missing_guarantee(store)
     assert "sig=" not in str(raised.getrepr(style="native"))
 
 

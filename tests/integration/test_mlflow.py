@@ -16,6 +16,7 @@ from tao_airflow.state.code import Code
 from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.pod_facts import PodFacts
+from tao_airflow.store.progress import update_progress
 from tao_airflow.store.store import Store
 from tests.support.stored_jobs import mark, opened
 
@@ -45,7 +46,7 @@ def start(store, key, experiment, **fields):
 
 def report(store, job_id, steps, **values):
     points = [{"line": step, "own": True, "step": step, "kpi": values} for step in steps]
-    store.update_progress(job_id, lambda known: known + points)
+    update_progress(store, job_id, lambda known: known + points)
 
 
 def end(store, job_id, outcome=COMPLETE):

@@ -19,6 +19,7 @@ from tao_airflow.reporting.mlflow.api import Mlflow, connect
 from tao_airflow.state.data import DataSet
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.pod_facts import PodFacts
+from tao_airflow.store.progress import update_progress
 from tao_airflow.store.promoted import read_promoted
 from tao_airflow.store.store import Store
 from tests.support.promotion import promote, scaling_model, task_context
@@ -73,7 +74,7 @@ def job(store, tmp_path, readers, mlflow):
             "results_root": str(results.parent),
         } | fields
         job_id = opened(store, key, job=stored, results_dir=str(results)).id
-        store.update_progress(job_id, lambda _: [{"line": 1, "own": True, "kpi": {"acc": acc, "loss": 1 - acc}}])
+        update_progress(store, job_id, lambda _: [{"line": 1, "own": True, "kpi": {"acc": acc, "loss": 1 - acc}}])
 
         def end(attempt):
             attempt.pods = {"pod": PodFacts("pod", 0, checkpoint="model.pt")}

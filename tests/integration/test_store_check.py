@@ -21,7 +21,7 @@ def bucket(minio, monkeypatch):
 def store_behind(bucket, alter):
     """`alter` gets each request before it is signed."""
     store = Store(f"s3://records@{bucket}/tao")
-    store._backend._connect().meta.events.register("before-sign.s3", lambda request, **_: alter(request))
+    store.backend._connect().meta.events.register("before-sign.s3", lambda request, **_: alter(request))
     return store
 
 

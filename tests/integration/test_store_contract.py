@@ -11,6 +11,7 @@ from tao_airflow.state.attempt_parts import LogStream
 from tao_airflow.state.code import Code
 from tao_airflow.state.log_cursor import Cursor
 from tao_airflow.state.record import TERMINAL
+from tao_airflow.store.guarantees import missing_guarantee
 from tao_airflow.store.store import Store
 from tests.support.stored_jobs import add_job, mark, opened
 
@@ -55,11 +56,11 @@ def test_one_of_the_writers_of_a_segment_wins(store):
 
 
 def test_preflight_finds_no_guarantee_missing(store):
-    assert [store.missing_guarantee(), store.missing_guarantee()] == ["", ""]
+    assert [missing_guarantee(store), missing_guarantee(store)] == ["", ""]
 
 
 def test_a_folder_lists_its_own_files_and_is_deleted_without_its_namesakes(store):
-    backend, names = store._backend, [f"{number}.json" for number in range(7)]
+    backend, names = store.backend, [f"{number}.json" for number in range(7)]
     for key in (*(f"runs/a/{name}" for name in names), "runs/a/.draft", "runs/a/logs/1", "runs/a2/kept"):
         assert backend.create(key, b"")
     assert (backend.names("runs/a"), backend.read("runs/a/logs/1")) == (names, b"")
@@ -80,11 +81,11 @@ def test_an_old_job_is_measured_and_leaves_no_file(store, monkeypatch):
     planned = TaoClient().gc(older_than="1d", dry_run=True)
     assert [(each.subject[:4], each.bytes // 10_000 or each.bytes) for each in planned] == [("old", 10), ("code", 4)]
     assert (TaoClient().gc(older_than="1d"), store.ids()) == (planned, ["new"])
-    left = [f"{top}/{name}" for top in ("jobs", "runs", "code", "deleting") for name in store._backend.sizes(top)]
+    left = [f"{top}/{name}" for top in ("jobs", "runs", "code", "deleting") for name in store.backend.sizes(top)]
     assert [key for key in left if "new" not in key] == []
 
 
 def test_the_stores_clock_can_be_read_and_leaves_nothing_behind(store):
     before = time.time()
-    assert before - 60 < store._backend._stamp() < time.time() + 60
-    assert store._backend.names("probes") == []
+    assert before - 60 < store.backend._stamp() < time.time() + 60
+    assert store.backend.names("probes") == []

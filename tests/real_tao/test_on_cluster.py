@@ -7,6 +7,7 @@ import psutil
 import pytest
 import yaml
 
+from tao_airflow.store.progress import read_progress
 from tao_airflow.training.history import curves
 from tao_airflow_sandbox import images
 from tests.support import tao_data
@@ -66,7 +67,7 @@ def test_a_training_outlives_an_eviction_and_an_interruption(real_tao, tao, in_l
     assert fallbacks or "FAILURE" not in [line["status"] for line in lines()]
     assert [line["epoch"] for line in lines() if "epoch" in line].count(0) == 1
 
-    plotted = curves(tao.store.progress(status["id"]))
+    plotted = curves(read_progress(tao.store, status["id"]))
     assert status["progress"]["step"] == status["progress"]["max_step"] > EPOCHS
     assert plotted["x"] == list(range(EPOCHS))
     assert None not in plotted["series"]["train_loss"]

@@ -15,6 +15,7 @@ from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.record import TERMINAL, Record, Transition, timestamp
 from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.task_ref import TaskRef
+from tao_airflow.store.progress import update_progress
 from tests.support.snapshots import tao_job
 
 IMAGE = "nvcr.io/nvidia/tao/tao-toolkit:7.1.0-pyt"
@@ -84,7 +85,7 @@ def add_job(store, job_id, state="COMPLETE", *, dag_id="nightly", ago=0, hours=1
             | {"at": start + (at + 1) / epochs * (end - start)}
             for at in range(epochs)
         ]
-        store.update_progress(job_id, lambda _: points)
+        update_progress(store, job_id, lambda _: points)
     return run
 
 

@@ -3,19 +3,19 @@
 import hashlib
 import json
 import math
-from contextlib import suppress
 from functools import partial
+from typing import Any
 
 from tao_airflow.context import Context
 from tao_airflow.engine.helper_jobs.jobs import nccl_probe, nccl_trials, probe_word
 from tao_airflow.engine.helper_jobs.runner import output_of, run_prerequisite
-from tao_airflow.errors import DamagedFile
 from tao_airflow.job.model import TaoJob
 from tao_airflow.settings import NCCL_WORKAROUND_SECONDS
 from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.updates import LogFn, StatusUpdate
+from tao_airflow.store.store import Store
 
 _NETWORK_REASONS = (
     Reason.NCCL_TRANSPORT,
@@ -42,9 +42,8 @@ async def probe_nccl(ctx: Context, attempt: Attempt, job: TaoJob, log: LogFn) ->
         if job.is_elastic and attempt.admission.size
         else job
     )
-    cache, known = f"nccl/{_pool(attempt, job)}", None
-    with suppress(DamagedFile):
-        known = await ctx.store.read_json(cache)
+    cache = f"nccl/{_pool(attempt, job)}"
+    known = await ctx.store.query(Store.read_expendable, cache, dict[str, Any])
     if known and ctx.now() - known["at"] < _cache_seconds(ctx, known["env"]):
         report(f"passed earlier on these nodes with this image, with {_words(known['env'])}.{_warning(known['env'])}")
         return dict(known["env"])

@@ -3,14 +3,13 @@
 import asyncio
 import hashlib
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
 
 from tao_airflow.context import Context
-from tao_airflow.errors import DamagedFile
 from tao_airflow.job.documents.nested import Json
+from tao_airflow.store.store import Store
 
 T = TypeVar("T")
 _CLAIM_SECONDS = 150.0  # After this the one who claimed the work is taken for dead.
@@ -21,17 +20,14 @@ async def once_for_all(ctx: Context, name: str, subject: Any, who: str, work: Ca
     """The result of `work`, which is JSON. Those who give the same `subject` share it, through the file `name`."""
     key, delay = hashlib.sha256(msgspec.json.encode(subject, order="sorted")).hexdigest()[:16], 0.25
 
-    def change(own: Json, known: Json | None, *, overwrite: bool) -> Json:
-        live = {each: entry for each, entry in (known or {}).items() if entry["until"] > ctx.now()}
-        return live | {key: own} if overwrite or key not in live else live
+    async def enter(change: Callable[[Json], Json]) -> Json:
+        def among_live(known: Json) -> Json:
+            return change({each: entry for each, entry in known.items() if entry["until"] > ctx.now()})
+
+        return await ctx.store.query(Store.update_expendable, name, dict, among_live)
 
     while True:
-        claim = {"by": who, "until": ctx.now() + _CLAIM_SECONDS}
-        try:
-            entry = (await ctx.store.update_json(name, partial(change, claim, overwrite=False)))[key]
-        except DamagedFile:
-            await ctx.store.replace_json(name, {})
-            continue
+        entry = (await enter(lambda live: {key: {"by": who, "until": ctx.now() + _CLAIM_SECONDS}} | live))[key]
         if "result" in entry:
             shared: T = entry["result"]
             return shared
@@ -44,4 +40,4 @@ async def once_for_all(ctx: Context, name: str, subject: Any, who: str, work: Ca
         done = {"result": result, "until": ctx.now() + _RESULT_SECONDS}
         return result
     finally:
-        await ctx.store.update_json(name, partial(change, done, overwrite=True))
+        await enter(lambda live: live | {key: done})

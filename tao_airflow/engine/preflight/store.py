@@ -9,6 +9,7 @@ from tao_airflow.errors import RetryableError, TaoError
 from tao_airflow.settings import Settings
 from tao_airflow.state.checks import Check, TransientCheck
 from tao_airflow.state.record import timestamp
+from tao_airflow.store.guarantees import missing_guarantee
 from tao_airflow.store.store import Store
 
 _NETWORK_FILE_SYSTEMS = re.compile(r"nfs\d?|cifs|smb\d?|ceph|lustre|gpfs|beegfs|wekafs|glusterfs|fuse\..+")
@@ -25,7 +26,7 @@ def check_store(store: Store, settings: Settings) -> list[Check]:
         message = f"{store.location} is a bucket mounted by {bucket}, where two writers can overwrite each other."
         return [Check("store", "failed", message, _REMEDY)]
     try:
-        if fault := store.missing_guarantee():
+        if fault := missing_guarantee(store):
             remedy = "Use a service that honours If-Match and If-None-Match, or a network volume."
             return [Check("store", "failed", f"{store.location} {fault}, so a job could run twice.", remedy)]
     except TaoError as error:

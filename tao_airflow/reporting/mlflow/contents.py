@@ -13,6 +13,7 @@ from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.retry import plan_retry
 from tao_airflow.state.stored_job import job_of, read_stored_job
 from tao_airflow.store.gpus import gpu_history
+from tao_airflow.store.progress import read_progress
 from tao_airflow.store.store import Store
 from tao_airflow.training.gpus.history import GPU_FIGURES, GpuHistory
 from tao_airflow.training.history import drawings
@@ -53,7 +54,7 @@ def contents_of_job(store: Store, job_id: str, now: float, tracking: Tracking | 
     job = job_of(last)
     if not (tracking := tracking or job.tracking):
         return None
-    first, history = store.attempt(last.first_id), store.progress(last.id)
+    first, history = store.attempt(last.first_id), read_progress(store, last.id)
     status = summarise(store.record(last.id), last, history, now)
     params: dict[str, Any] = {name: getattr(job, name) for name in ("image", "gpu_count", "num_nodes")}
     params["command"] = job.command if isinstance(job.command, str) else json.dumps(job.command)

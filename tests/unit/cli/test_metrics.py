@@ -6,6 +6,7 @@ from click.testing import CliRunner
 from tao_airflow import TaoClient
 from tao_airflow.cli import main
 from tao_airflow.configuration import read_settings
+from tao_airflow.store.progress import update_progress
 from tao_airflow.store.store import Store
 from tests.support.stored_jobs import add_job
 
@@ -20,7 +21,7 @@ def store():
 
 def report(store, values):
     points = [{"line": line, "own": True, "step": step, "kpi": kpi} for line, (step, kpi) in enumerate(values.items())]
-    store.update_progress(JOB, lambda _: points)
+    update_progress(store, JOB, lambda _: points)
 
 
 def metrics(*arguments, charset="utf-8"):

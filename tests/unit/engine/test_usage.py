@@ -160,4 +160,4 @@ def test_racing_processes_lose_no_hour(tmp_path):
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(add, range(40)))
-    assert Store(str(tmp_path)).team_hours() == {"vision": {"1970-01-01": 20}}
+    assert Store(str(tmp_path)).ledger.team_hours() == {"vision": {"1970-01-01": 20}}

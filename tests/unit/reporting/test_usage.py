@@ -93,7 +93,7 @@ def test_a_running_job_counts_up_to_now_and_is_not_entered(store):
     add_job(store, "runs", "RUNNING", hours=5, job_uid="uid")
     store.leases.renew("lease", Host.WORKER, ["runs"], time.time())
     assert usage() == {"default": pytest.approx(10, abs=0.5)}
-    assert store.team_hours() == {}
+    assert store.ledger.team_hours() == {}
 
 
 def test_history_outlives_a_job_and_its_id_can_be_used_again(store):
@@ -133,11 +133,11 @@ def test_a_price_is_fixed_once_there_is_one_and_a_broken_file_hides_no_hours(sto
 def test_a_damaged_file_is_made_again(store, pattern, content):
     add_job(store, "a", hours=30)
     usage()
-    before, [path] = store.team_hours(), (store.folder / "usage").glob(pattern)
+    before, [path] = store.ledger.team_hours(), (store.folder / "usage").glob(pattern)
     assert sum(before["default"].values()) == pytest.approx(60)
     path.write_bytes(content)
-    assert store.team_hours() == ({} if pattern == "teams.json" else before)
-    assert (usage(), store.team_hours()) == ({"default": 60}, before)
+    assert store.ledger.team_hours() == ({} if pattern == "teams.json" else before)
+    assert (usage(), store.ledger.team_hours()) == ({"default": 60}, before)
     assert path.with_suffix(".json.damaged").exists() == pattern.startswith("days")
 
 
@@ -174,7 +174,7 @@ def test_the_teams_hours_are_split_by_day_and_reach_back_62_days(store):
     now = APRIL + 62 * 86400 + 86399
     store.ledger.add([use(APRIL - 40 * 86400, 1, "old")], APRIL)
     store.ledger.add([use(APRIL - 3600, 3), use(APRIL + 60, 1)] * 2, now)
-    assert store.team_hours() == {"vision": {"2026-03-31": 2, "2026-04-01": 6}}
+    assert store.ledger.team_hours() == {"vision": {"2026-03-31": 2, "2026-04-01": 6}}
 
 
 def test_hours_are_split_at_the_edges_of_a_period(store):

@@ -10,6 +10,7 @@ from tao_airflow.cli import main
 from tao_airflow.engine.preflight.store import check_store
 from tao_airflow.errors import InvalidInput, TaoError
 from tao_airflow.settings import Settings
+from tao_airflow.store.blames import read_blames
 from tao_airflow.store.store import Store
 from tests.support.stored_jobs import mark, opened
 
@@ -26,7 +27,7 @@ def test_an_id_cannot_name_another_file(tmp_path, job_id):
 
 def test_stored_blames_open_whole(tmp_path):
     shutil.copy(SAMPLES / "nodes-1.json", tmp_path / "nodes.json")
-    blames = Store(str(tmp_path)).blames(1790000001)
+    blames = read_blames(Store(str(tmp_path)), 1790000001)
     assert msgspec.to_builtins(blames) == json.loads((SAMPLES / "nodes-1.json").read_text())
     assert blames.avoided(["https://other-address.example.org", "6f1c"]) == ["gpu-7"]
 
@@ -85,12 +86,12 @@ def test_preflight_warns_of_a_local_folder_in_a_pod(tmp_path, monkeypatch):
 
 def test_an_id_that_a_racing_opener_takes_between_two_reads_is_still_ours(tmp_path, monkeypatch):
     store = Store(str(tmp_path))
-    read = store._backend.read
+    read = store.backend.read
 
     def overtaken(key):
         data = read(key)
         opened(Store(str(tmp_path)))
         return data
 
-    monkeypatch.setattr(store._backend, "read", overtaken)
+    monkeypatch.setattr(store.backend, "read", overtaken)
     assert opened(store).id == opened(Store(str(tmp_path))).id

@@ -119,7 +119,7 @@ def test_code_survives_a_job_that_comes_at_any_point_of_its_removal(code, dies):
                     raise Died
                 return super()._io(what)
 
-        janitor = Store("/store", Interrupted(world.files, store._backend._process)).code
+        janitor = Store("/store", Interrupted(world.files, store.backend._process)).code
         for comes_at in range(1, 6):
             for dies_at in range(comes_at + 1, 8):  # noqa: B007
                 steps = 0

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from tao_airflow.reporting.status import job_status
+from tao_airflow.store.progress import read_progress
 from tao_airflow.training.history import curves
 from tests.support.fake.world import simulate
 
@@ -33,7 +34,7 @@ def test_a_bar_that_moves_is_progress_and_one_that_only_redraws_its_clock_is_a_h
         assert (status["progress"], status["metrics"]) == ({"step": 10}, {"loss": 10})
         assert (await watching).outcome.reason == reason
         if reason == "Completed":
-            history = store.progress(job_id)
+            history = read_progress(store, job_id)
             assert curves(history)["x"] == list(steps)
             assert [point["at"] - history[0]["at"] for point in history] == list(range(0, 400, 10))
 

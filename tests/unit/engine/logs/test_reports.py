@@ -4,6 +4,7 @@ import asyncio
 import json
 
 from tao_airflow.reporting.status import job_status
+from tao_airflow.store.progress import read_progress
 from tao_airflow.training.history import MAX_WARNINGS, curve_of, curves
 from tao_airflow.training.positions import has_made_step
 from tests.support.fake.world import simulated
@@ -35,7 +36,7 @@ def in_turn(world, *commands):
 
 def seen(world, job_id):
     store = world.admin.store.blocking
-    return job_status(store, job_id, world.now()), store.progress(job_id)
+    return job_status(store, job_id, world.now()), read_progress(store, job_id)
 
 
 @simulated
