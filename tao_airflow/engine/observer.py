@@ -115,7 +115,7 @@ class Observer:
             if saved.phase >= Phase.FINALIZED:
                 return
             saved.pods |= {name: merge_pod_facts(saved.pods.get(name), facts) for name, facts in own.pods.items()}
-            saved.note_digests()
+            saved.preparation = saved.preparation.with_digests_of(saved.pods.values())
             saved.merge_seen(own.seen, own.archive)
             saved.mark_pods_seen(own.pods_seen_at)
             if queue and not saved.job.get("queue"):

@@ -1,6 +1,5 @@
 """What is known about one attempt of a job beyond NVIDIA's record. Times are seconds since the epoch."""
 
-from collections.abc import Mapping
 from enum import IntEnum
 from typing import Any, Self
 
@@ -17,17 +16,17 @@ from tao_airflow.state.attempt_parts import (
     Cleanup,
     EarlierAttempts,
     JobFacts,
-    Preparation,
     SecretFacts,
 )
 from tao_airflow.state.code import Code
-from tao_airflow.state.data import DataSet, Listing, seen_again, seen_at_end
+from tao_airflow.state.data import DataSet, Listing
 from tao_airflow.state.gpus import GpuUse
 from tao_airflow.state.migrations import FORMAT_1_DEFAULTS, with_retry_rules
 from tao_airflow.state.outcome import Outcome, Wait
 from tao_airflow.state.pod_facts import PodFacts
+from tao_airflow.state.preparation import Preparation
 from tao_airflow.state.reasons import OpenEnum, Reason
-from tao_airflow.state.sites import ClusterRef, Site, describe_sites
+from tao_airflow.state.sites import ClusterRef, Site
 from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.state.usage import Rate
 
@@ -88,7 +87,7 @@ class JobState(Struct, kw_only=True):
 
 
 class Attempt(JobState, kw_only=True):
-    """Change it only through its methods, in `update_attempt`. They are safe to repeat, and in a race."""
+    """Change it only in `update_attempt`, in ways that are safe to repeat and in a race, as its methods are."""
 
     id: str
     key: str  # The request that the id was derived from.
@@ -199,31 +198,16 @@ class Attempt(JobState, kw_only=True):
     def at(self, site: Site) -> Self:
         """A copy, as it would be if it were placed there."""
         there = replace(self)
-        there._go_to(site)
+        there.go_to(site)
         return there
 
-    def _go_to(self, site: Site) -> None:
+    def go_to(self, site: Site) -> None:
         job = site.fields_of(self.job)
         if site.cluster != self.cluster or self.number == 1:
-            may_fetch_to_volume = job.get("inputs") and (job.get("volumes") or job.get("pod_overlay"))
-            is_ready = self.preparation.inputs_ready and not may_fetch_to_volume
-            self.preparation = replace(self.preparation, inputs_ready=is_ready, nccl_env=None, probed_at=None)
+            self.preparation = self.preparation.on_another_cluster(job)
             self.avoidance = Avoidance()
         self.cluster, self.namespace, self.cluster_fingerprint = site.cluster, site.namespace, site.fingerprint
         self.job, self.secret, self.is_unplaced = job, site.secret, False
-
-    def place(self, name: str, avoidance: Avoidance, notes: Mapping[str, str]) -> None:
-        """The first choice stands, so no attempt can have a Job on two clusters."""
-        if self.is_unplaced and not self.outcome:
-            self.note_sites({site.name: "" for site in self.sites if not site.is_refused} | dict(notes))
-            self._go_to(self.site(name))
-            self.avoidance, self.wait = avoidance, None
-
-    def note_sites(self, notes: Mapping[str, str]) -> None:
-        if self.is_unplaced:
-            self.sites = [replace(site, note=notes.get(site.name, site.note)) for site in self.sites]
-            if self.wait and self.is_at_gate:
-                self.wait = replace(self.wait, message=describe_sites(self.sites))
 
     def change_site(self, name: str, /, **changes: Any) -> None:
         self.sites = [replace(site, **changes) if site.name == name else site for site in self.sites]
@@ -286,57 +270,19 @@ class Attempt(JobState, kw_only=True):
         self.preparation = replace(self.preparation, inputs_ready=True)
 
     def set_input_data(self, found: Listing) -> None:
-        """The first fingerprints stand, since staging on another cluster only looks for the same states."""
-        known = self.preparation
-        inputs = [each for each in known.data if not each.is_path] or found.data
-        data = [*inputs, *(each for each in known.data if each.is_path)]
-        warnings = list(dict.fromkeys((*known.data_warnings, *found.warnings)))
-        self.preparation = replace(known, data=data, input_states=found.input_states, data_warnings=warnings)
+        self.preparation = self.preparation.with_inputs(found)
 
     def mark_paths_listed(self, found: Listing, now: float) -> None:
-        known = self.preparation
-        if known.paths_listed:
-            return
-        if before := [each for each in known.data if each.is_path]:
-            found = seen_again(before, found, self.number)
-        data = [*(each for each in known.data if not each.is_path), *found.data]
-        warnings = list(dict.fromkeys((*known.data_warnings, *found.warnings)))
-        self.preparation = replace(known, data=data, data_warnings=warnings, paths_listed=True)
-        self.waiting_since = max(now, self.admission.not_before)
+        if not self.preparation.paths_listed:
+            self.preparation = self.preparation.with_paths(found, self.number)
+            self.waiting_since = max(now, self.admission.not_before)
 
     def mark_paths_listed_at_end(self, now: list[DataSet]) -> None:
-        if not (known := self.preparation).paths_listed_at_end:
-            found = seen_at_end(known.data, now)
-            warnings = [*known.data_warnings, *found.warnings]
-            self.preparation = replace(known, data=found.data, data_warnings=warnings, paths_listed_at_end=True)
-
-    def note_makers(self, makers: dict[str, str]) -> None:
-        if self.preparation.cache_note is None:
-            self.preparation = replace(self.preparation, makers=makers)
-
-    def miss_cache(self, why: str, now: float) -> None:
-        if self.preparation.cache_note is None and not self.outcome:
-            self.preparation, self.waiting_since = replace(self.preparation, cache_note=why), now
-
-    def hand_on(self, original: "Attempt", checkpoint: str, outcome: Outcome) -> None:
-        """`checkpoint` is the one that the original's pod reported. The first decision stands."""
-        if self.preparation.cache_note is None and not self.outcome and not self.job_uid:
-            self.cached_from, self.results_dir, self.outcome = original.id, original.results_dir, outcome
-            self.earlier = replace(self.earlier, checkpoint=checkpoint)
-            found = {name: getattr(original.preparation, name) for name in ("image_digest", "pins_digest")}
-            self.preparation = replace(self.preparation, cache_note="", **found)
+        if not self.preparation.paths_listed_at_end:
+            self.preparation = self.preparation.with_paths_at_end(now)
 
     def mark_wanted(self, by: str) -> None:
         self.wanted_by = list(dict.fromkeys([*self.wanted_by, by]))[-20:]
-
-    def note_digests(self) -> None:
-        """From its pods. A tag can move between two of them, and the job then has no one image."""
-        known, pods = self.preparation, self.pods.values()
-        images = set(filter(None, (known.image_digest, *(pod.image_digest for pod in pods))))
-        is_mixed = known.has_mixed_images or len(images) > 1
-        pins = next((pod.pins_digest for pod in pods if pod.pins_digest), known.pins_digest)
-        image = None if is_mixed else next(iter(images), None)
-        self.preparation = replace(known, image_digest=image, has_mixed_images=is_mixed, pins_digest=pins)
 
     def mark_code_in_results(self, _: None, now: float) -> None:
         self.preparation, self.waiting_since = replace(self.preparation, code_in_results=True), now

@@ -2,27 +2,6 @@
 
 from msgspec import Struct, field
 
-from tao_airflow.state.data import DataSet, InputState
-
-
-class Preparation(Struct, frozen=True):
-    """What the helpers have done for the job."""
-
-    inputs_ready: bool = False
-    data: list[DataSet] = field(default_factory=list, name="data_sets")
-    input_states: dict[str, InputState] = {}  # By the input's path.
-    paths_listed: bool = False  # For this attempt.
-    paths_listed_at_end: bool = False
-    data_warnings: list[str] = []
-    image_digest: str | None = None
-    has_mixed_images: bool = False
-    pins_digest: str | None = None  # Of the versions that pip chose.
-    makers: dict[str, str] = {}  # For `cache`: the last job in each shared folder that it names.
-    cache_note: str | None = None  # Why it runs in spite of `cache`. None until that is decided.
-    code_in_results: bool = False  # Code too large for ConfigMaps has been put there.
-    nccl_env: dict[str, str] | None = None  # None until the probe has passed.
-    probed_at: float | None = None
-
 
 class SecretFacts(Struct, frozen=True):
     """A retry takes over the Secret of the attempt before it. A trial may borrow its sweep's, a helper its job's."""

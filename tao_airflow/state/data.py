@@ -36,28 +36,3 @@ class Listing(Struct, frozen=True):
     data: list[DataSet] = []
     warnings: list[str] = []
     input_states: dict[str, InputState] = {}  # By the input's path.
-
-
-def seen_again(before: list[DataSet], now: Listing, attempt: int) -> Listing:
-    """A path that the attempts did not all see alike has no one fingerprint."""
-    latest, data, warnings = {each.source: each for each in now.data}, [], list(now.warnings)
-    for old in before:
-        new = latest.get(old.source, DataSet(old.source))
-        data.append(old if old.fingerprint == new.fingerprint else DataSet(old.source))
-        if old.fingerprint and old.fingerprint != new.fingerprint and (new.fingerprint or old.source not in latest):
-            warnings.append(
-                f"{old.source} changed before attempt {attempt}, from {old} to {new}. The job has read both states."
-            )
-    return Listing(data, warnings)
-
-
-def seen_at_end(before: list[DataSet], now: list[DataSet]) -> Listing:
-    """A path that is gone, or could not be listed, tells nothing of what the job has read."""
-    latest = {each.source: each for each in now if each.fingerprint}
-    changed = [old for old in before if latest.get(old.source, old).fingerprint != old.fingerprint]
-    warnings = [
-        f"{old.source} changed while the job waited or ran, from {old} to {latest[old.source]}. It is not known which "
-        "state the job has read. Data that changes belongs in `inputs`."
-        for old in changed
-    ]
-    return Listing([DataSet(old.source) if old in changed else old for old in before], warnings)

@@ -6,9 +6,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tao_airflow.state.attempt_parts import (
-    SecretFacts,
-)
+from tao_airflow.state.attempt_parts import SecretFacts
 
 
 class ClusterRef(Struct, frozen=True, omit_defaults=True):

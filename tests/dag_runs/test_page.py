@@ -16,10 +16,11 @@ import pytest
 import yaml
 from playwright.sync_api import expect, sync_playwright
 
-from tao_airflow.state.attempt_parts import EarlierAttempts, Preparation
+from tao_airflow.state.attempt_parts import EarlierAttempts
 from tao_airflow.state.blame import Blame
 from tao_airflow.state.data import DataSet
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.preparation import Preparation
 from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.store.blames import read_blames, update_blames

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from tao_airflow.state.attempt_parts import Preparation
 from tao_airflow.state.data import InputState
+from tao_airflow.state.preparation import Preparation
 from tao_airflow.transfers.fingerprints import reports_in
 from tests.support.fetcher import ODD, Fetcher
 

@@ -31,21 +31,38 @@ def is_undecided(attempt: Attempt) -> bool:
 
 async def consult_cache(ctx: Context, attempt: Attempt, log: LogFn) -> Attempt:
     if makers := await ctx.store.query(_makers, attempt):
-        attempt = await ctx.store.update_attempt(attempt.id, Attempt.note_makers, makers)
+        attempt = await ctx.store.update_attempt(attempt.id, _note_makers, makers)
     found = await _original_of(ctx, attempt, log)
     await ctx.store.query(remember, _by_task(attempt), attempt.id)
     if isinstance(found, str):
         await ctx.store.query(remember, _by_work(attempt), attempt.id)
-        attempt = await ctx.store.update_attempt(attempt.id, Attempt.miss_cache, scrub(found), ctx.now())
+        attempt = await ctx.store.update_attempt(attempt.id, _note_miss, scrub(found), ctx.now())
     else:
-        message = f"Nothing has changed since job {found.id}, so its results are handed on, and no GPU was used."
-        outcome = Outcome("COMPLETE", Reason.CACHED, message)
-        attempt = await ctx.store.update_attempt(
-            attempt.id, Attempt.hand_on, found, reported_checkpoint(found), outcome
-        )
+        attempt = await ctx.store.update_attempt(attempt.id, _hand_on, found)
     if attempt.preparation.cache_note:
         log(f"Job {attempt.id} is not cached. {attempt.preparation.cache_note}")
     return await watch_attempt(ctx, attempt, log) if attempt.outcome else attempt
+
+
+def _note_makers(attempt: Attempt, makers: dict[str, str]) -> None:
+    if is_undecided(attempt):
+        attempt.preparation = replace(attempt.preparation, makers=makers)
+
+
+def _note_miss(attempt: Attempt, why: str, now: float) -> None:
+    if is_undecided(attempt) and not attempt.outcome:
+        attempt.preparation, attempt.waiting_since = replace(attempt.preparation, cache_note=why), now
+
+
+def _hand_on(attempt: Attempt, original: Attempt) -> None:
+    """The first decision stands."""
+    if is_undecided(attempt) and not attempt.outcome and not attempt.job_uid:
+        attempt.cached_from, attempt.results_dir = original.id, original.results_dir
+        attempt.earlier = replace(attempt.earlier, checkpoint=reported_checkpoint(original))
+        digests = {name: getattr(original.preparation, name) for name in ("image_digest", "pins_digest")}
+        attempt.preparation = replace(attempt.preparation, cache_note="", **digests)
+        message = f"Nothing has changed since job {original.id}, so its results are handed on, and no GPU was used."
+        attempt.end(Outcome("COMPLETE", Reason.CACHED, message))
 
 
 async def _original_of(ctx: Context, attempt: Attempt, log: LogFn) -> Attempt | str:

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
+from msgspec.structs import replace
+
 from tao_airflow.context import Context
 from tao_airflow.engine import admitting, queue_entries
 from tao_airflow.engine.admitting import Passage
@@ -66,6 +68,21 @@ async def passages(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncGenerator
             yield passage
 
 
+def _bind(attempt: Attempt, name: str, avoidance: Avoidance, notes: dict[str, str]) -> None:
+    """The first choice stands, so no attempt can have a Job on two clusters."""
+    if attempt.is_unplaced and not attempt.outcome:
+        _note_sites(attempt, {site.name: "" for site in attempt.sites if not site.is_refused} | notes)
+        attempt.go_to(attempt.site(name))
+        attempt.avoidance, attempt.wait = avoidance, None
+
+
+def _note_sites(attempt: Attempt, notes: dict[str, str]) -> None:
+    if attempt.is_unplaced:
+        attempt.sites = [replace(site, note=notes.get(site.name, site.note)) for site in attempt.sites]
+        if attempt.wait and attempt.is_at_gate:
+            attempt.wait = replace(attempt.wait, message=describe_sites(attempt.sites))
+
+
 class _Choice:
     def __init__(self, ctx: Context, attempt: Attempt, log: LogFn) -> None:
         self._ctx, self._id, self._log = ctx, attempt.id, log
@@ -112,7 +129,7 @@ class _Choice:
             await asyncio.sleep(_TIE_SECONDS)
         if set(states) <= {"never", "refused"}:
             if attempt.number == 1:
-                attempt = await self._ctx.store.update_attempt(self._id, Attempt.note_sites, self._notes())
+                attempt = await self._ctx.store.update_attempt(self._id, _note_sites, self._notes())
                 raise Refused(f"The job can never start on any of its clusters. {describe_sites(attempt.sites)}")
             return attempt.cluster.conn_id  # Its nodes may be on their way back, and get start_timeout.
         return next((name for name, answer in self._answers.items() if answer.state == "admitted"), None)
@@ -120,7 +137,7 @@ class _Choice:
     async def _place(self, name: str) -> None:
         ctx, names = self._ctx, list(self._answers)
         notes = {each: note for each, note in self._notes().items() if each in names[: names.index(name)]}
-        placed = await ctx.store.update_attempt(self._id, Attempt.place, name, self._answers[name].avoidance, notes)
+        placed = await ctx.store.update_attempt(self._id, _bind, name, self._answers[name].avoidance, notes)
         if not placed.outcome:
             passed = describe_sites(site for site in placed.sites if site.note)
             message = f"It starts on {placed.cluster.conn_id}.{f' Passed over: {passed}' * bool(passed)}"
@@ -136,7 +153,7 @@ class _Choice:
         if states == self._told[1] and (notes == self._told[2] or at < self._told[0] + _NOTES_SECONDS):
             return attempt
         self._told, had_waited = now, attempt.is_at_gate
-        attempt = await self._ctx.store.update_attempt(self._id, Attempt.note_sites, notes)
+        attempt = await self._ctx.store.update_attempt(self._id, _note_sites, notes)
         why = describe_sites(attempt.sites)
         self._log(StatusUpdate("capacity", f"Capacity: {CapacityVerdict('later', why)}", Reason.CAPACITY_GATE))
         return attempt if had_waited else await admitting.note_wait(self._ctx, attempt, why)

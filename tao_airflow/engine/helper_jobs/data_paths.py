@@ -59,7 +59,7 @@ async def list_paths(ctx: Context, attempt: Attempt, log: LogFn) -> Listing | Ou
 async def list_paths_at_end(ctx: Context, attempt: Attempt, log: LogFn) -> Attempt:
     """The data may have changed while it waited or ran. Only a job with `data` or `cache` is worth another pod."""
     known, is_complete = attempt.preparation, attempt.outcome and attempt.outcome.reason == Reason.COMPLETED
-    paths = [each.source for each in known.data if each.is_path and each.fingerprint]
+    paths = [each.source for each in known.paths if each.fingerprint]
     if not is_complete or known.paths_listed_at_end or not paths or not any(map(attempt.job.get, ("data", "cache"))):
         return attempt
     lines: list[str] = []

@@ -21,9 +21,9 @@ from tao_airflow.engine.watcher import watch_to_end
 from tao_airflow.errors import TaoError
 from tao_airflow.job.model import TaoJob
 from tao_airflow.state.attempt import Attempt, Phase, Role
-from tao_airflow.state.attempt_parts import Preparation
 from tao_airflow.state.ids import derive_id
 from tao_airflow.state.outcome import Outcome, canceled
+from tao_airflow.state.preparation import Preparation
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.stored_job import resolved_fields
 from tao_airflow.state.updates import LogFn, StatusUpdate, no_log

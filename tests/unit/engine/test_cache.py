@@ -11,8 +11,8 @@ from tao_airflow.engine.promotion.candidates import Goal, candidate_of
 from tao_airflow.engine.rerunning import plan_rerun
 from tao_airflow.job.model import parse_job
 from tao_airflow.reporting.status import job_status
-from tao_airflow.state.attempt_parts import Preparation
 from tao_airflow.state.data import DataSet
+from tao_airflow.state.preparation import Preparation
 from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.supervisor.gc_actions import GcOptions
