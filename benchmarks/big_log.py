@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks.figures import Figure
 from benchmarks.rig import HELD, KUBECTL, OURS, Rig, our_job, rig_in, say, timed, until
 from benchmarks.triggerer import Triggerer, logged_at, our_trigger, triggerer_in
+from tests.support.archives import texts_of
 
 _LINE = 1000
 _BESIDE = 3
@@ -88,7 +89,7 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
                 [stream] = store.attempt(job).archive.streams.values()
                 archive = store.archive(job, stream)
                 with copy.open("rb") as file:
-                    if _digest(archive.texts(archive.end()[0])) != _digest(file) or copy.stat().st_size != size:
+                    if _digest(texts_of(archive)) != _digest(file) or copy.stat().st_size != size:
                         raise RuntimeError("The archive differs from what kubectl read.")
                 copy.unlink()
                 shutil.rmtree(stored / f"runs/{job}")

@@ -11,6 +11,7 @@ from benchmarks.figures import Figure
 from benchmarks.hollow import Hollow, placement
 from benchmarks.rig import OURS, STOCK, Rig, many, our_job, plain_job, rig_in, say, until
 from benchmarks.triggerer import Triggerer, our_trigger, stock_trigger, triggerer_in
+from tests.support.archives import texts_of
 
 LINE_EVERY = 10.0
 _REAL = f'n=0; until [ -e /data/end ]; do echo "step $n"; n=$((n + 1)); sleep {LINE_EVERY:g}; done'
@@ -56,7 +57,7 @@ def count_wrong(rig: Rig, hollow: Hollow, codes: dict[str, int]) -> int:
     def is_right(job: str) -> bool:
         store, run = rig.store, rig.store.attempt(job)
         archives = [store.archive(job, stream) for stream in run.archive.streams.values()]
-        text = b"".join(part for archive in archives for part in archive.texts(archive.end()[0])).decode()
+        text = b"".join(part for archive in archives for part in texts_of(archive)).decode()
         verdict = "ERROR" if codes[job] else "COMPLETE"
         return run.cleanup.is_done and store.record(job).state == verdict and text == hollow.output(job)
 

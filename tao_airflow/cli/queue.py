@@ -43,7 +43,7 @@ def queue(team: str | None, owner: str | None) -> None:
 def prioritize(job_id: str, priority: int) -> None:
     """Change the priority of a job that waits at the gate. Higher goes first."""
     from tao_airflow.cli.cluster_access import with_context  # noqa: PLC0415
-    from tao_airflow.engine import prioritizing  # noqa: PLC0415
+    from tao_airflow.engine.queueing import prioritizing  # noqa: PLC0415
 
     attempt = with_context(lambda ctx: prioritizing.prioritize(ctx, job_id, priority))
     status = with_store(lambda store: store.query(job_status, attempt.id, time.time()))

@@ -32,7 +32,7 @@ from tao_airflow.engine.inspection.copying import fetch_results
 from tao_airflow.engine.inspection.log_reading import read_logs
 from tao_airflow.engine.inspection.shell import run_command
 from tao_airflow.engine.planning import Plan, plan_job
-from tao_airflow.engine.prioritizing import prioritize
+from tao_airflow.engine.queueing.prioritizing import prioritize
 from tao_airflow.engine.rerunning import plan_rerun
 from tao_airflow.engine.stacks import stacks_of
 from tao_airflow.errors import TaoError

@@ -14,7 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
-from tao_airflow.engine.opening import require_same_cluster
+from tao_airflow.engine.contact import require_same_cluster
 from tao_airflow.engine.pulse import why_down
 from tao_airflow.engine.secret_values import (
     access_key_digest,

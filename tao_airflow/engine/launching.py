@@ -8,14 +8,14 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
-from tao_airflow.engine import queue_entries
-from tao_airflow.engine.admitting import Passage
 from tao_airflow.engine.cache.deciding import consult_cache, is_undecided
 from tao_airflow.engine.clusters import choosing
 from tao_airflow.engine.helper_jobs.data_paths import data_paths, list_paths
 from tao_airflow.engine.helper_jobs.nccl_probe import probe_nccl
 from tao_airflow.engine.helper_jobs.staging import needs_writing, stage_inputs, write_code
 from tao_airflow.engine.job_secret import create_secret, renew_secret
+from tao_airflow.engine.queueing import queue_entries
+from tao_airflow.engine.queueing.admitting import Passage
 from tao_airflow.engine.stopping import abort_on_refusal
 from tao_airflow.engine.submission import create_job, find_lost_job
 from tao_airflow.engine.watching import stop_job

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from tao_airflow.compat import metrics
 from tao_airflow.context import Context
+from tao_airflow.engine.contact import require_same_cluster
 from tao_airflow.engine.deadline import STORE_PATIENCE_SECONDS, stop_in_cluster
 from tao_airflow.engine.diagnosis.assessment import decide, failure_of
 from tao_airflow.engine.diagnosis.elastic import with_departures
 from tao_airflow.engine.diagnosis.suspension import has_run_unseen, unseen_seconds
 from tao_airflow.engine.logs.collector import streams_in
-from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.pricing import find_rates
 from tao_airflow.engine.records import record_transition
 from tao_airflow.engine.submission import find_lost_job

@@ -3,27 +3,24 @@
 import asyncio
 import dataclasses
 from collections.abc import Callable
-from contextlib import suppress
 
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
+from tao_airflow.engine.contact import cluster_fingerprint
 from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.pulse import why_down
-from tao_airflow.engine.records import mark_for_notice, new_record, record_transition
+from tao_airflow.engine.records import close_record, mark_for_notice, new_record
 from tao_airflow.engine.shared_folders import after_earlier_jobs, remember_folder
-from tao_airflow.errors import Refused, WrongCluster
+from tao_airflow.errors import Refused
 from tao_airflow.job.model import TaoJob
-from tao_airflow.kube.client import ApiError
 from tao_airflow.loading.shipping.archive import pack
 from tao_airflow.scheduling.capacity import verdicts
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
 from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.attempt_parts import SecretFacts
-from tao_airflow.state.fingerprints import fingerprint_of, marks_of
 from tao_airflow.state.outcome import Outcome
-from tao_airflow.state.sites import ClusterRef, describe_sites
-from tao_airflow.state.sweep import Sweep
+from tao_airflow.state.sites import describe_sites
 from tao_airflow.state.task_ref import TaskRef
 
 
@@ -103,7 +100,7 @@ async def record_refusal(ctx: Context, plan: Plan, key: str, origin: TaskRef, ou
         return replace(attempt, outcome=outcome, ended_at=ctx.now(), finalized=True, retries_blocked=True)
 
     attempt = await reserve_id(ctx, draft)
-    await record_transition(ctx, attempt, outcome.state, outcome.headline, outcome.err_class)
+    await close_record(ctx, attempt)
     await mark_for_notice(ctx, attempt)
     return await ctx.store.update_attempt(attempt.id, Attempt.mark_cleaned_up)
 
@@ -116,36 +113,3 @@ async def reserve_id(ctx: Context, draft: Callable[[int], Attempt]) -> Attempt:
         if saved := await ctx.store.open(attempt, new_record(attempt, ctx.now()) if attempt.role == Role.JOB else None):
             return saved
         collisions += 1
-
-
-async def cluster_fingerprint(ctx: Context, cluster: ClusterRef, namespace: str) -> list[str]:
-    return (await _identify(ctx, cluster, namespace))[0]
-
-
-async def _identify(ctx: Context, cluster: ClusterRef, namespace: str) -> tuple[list[str], bool]:
-    """Its fingerprint, and whether the namespace may be read."""
-    api, found, is_readable = ctx.clusters[cluster], None, False
-    credentials = await api.client.credentials()
-    with suppress(ApiError):
-        found, is_readable = await api.get("Namespace", None, namespace), True
-    uid = found["metadata"]["uid"] if found else ""
-    return fingerprint_of(credentials.server, credentials.authority, namespace, uid), is_readable
-
-
-async def require_same_cluster(ctx: Context, attempt: Attempt | Sweep) -> None:
-    """A Job is absent from every other cluster, which must not be taken for its end. Many clusters share an address."""
-    if attempt.is_unplaced:
-        return
-    (here, is_readable), there = await _identify(ctx, attempt.cluster, attempt.namespace), attempt.cluster_fingerprint
-    by_uid = is_readable and bool(marks_of(there).uid)
-    if not there or here[by_uid] == there[by_uid]:
-        return
-    where = here[0] if here[0] != there[0] else f"a cluster at that address without its namespace {attempt.namespace}"
-    raise WrongCluster(
-        f"Job {attempt.id} was submitted to {there[0]}, but the credentials here lead to {where}. Nothing was changed. "
-        f"Point KUBECONFIG, or Connection {attempt.cluster.conn_id!r}, at the job's cluster. {force_hint(attempt)}"
-    )
-
-
-def force_hint(attempt: Attempt | Sweep) -> str:
-    return f"If its cluster or namespace is gone for good, run `tao-airflow cancel {attempt.id} --force`."

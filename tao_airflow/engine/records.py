@@ -52,6 +52,11 @@ async def record_transition(
             await ctx.store.update_record(attempt.id, add)
 
 
+async def close_record(ctx: Context, attempt: Attempt) -> None:
+    assert attempt.outcome
+    await record_transition(ctx, attempt, attempt.outcome.state, attempt.outcome.headline, attempt.outcome.err_class)
+
+
 async def record_lost_contact(ctx: Context, attempt: Attempt, error: TaoError) -> None:
     """Whoever reaches the cluster next records the true state again."""
     with suppress(TaoError, TimeoutError):

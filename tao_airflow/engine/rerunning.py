@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tao_airflow.context import Context
-from tao_airflow.engine.diverging import spoiled_checkpoints
+from tao_airflow.engine.diagnosis.diverging import spoiled_checkpoints
 from tao_airflow.engine.planning import Plan, joined_plan, plans_on
 from tao_airflow.errors import InvalidInput, Refused
 from tao_airflow.job.clouds import in_bucket

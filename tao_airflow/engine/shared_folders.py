@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
-from tao_airflow.engine.diverging import spoiled_checkpoints
+from tao_airflow.engine.diagnosis.diverging import spoiled_checkpoints
 from tao_airflow.errors import Refused
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.retry import needs_no_more_care

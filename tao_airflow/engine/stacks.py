@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from tao_airflow.context import Context
+from tao_airflow.engine.contact import require_same_cluster
 from tao_airflow.engine.diagnosis.stacks import LOG_PREFIX, Process, Stacks, compare, read_processes
 from tao_airflow.engine.observer import observe_once
-from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.errors import Refused, StoreUnavailable, TaoError
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.kube.exec import Streams, run_in_pod

@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
 from tao_airflow.context import Context
+from tao_airflow.engine.contact import require_same_cluster
 from tao_airflow.engine.deadline import STORE_PATIENCE_SECONDS, stop_in_cluster
 from tao_airflow.engine.observer import observe_once
-from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.planning import default_target
 from tao_airflow.errors import (
     DamagedFile,

@@ -35,10 +35,8 @@ async def manifests_of(ctx: Context, attempt: Attempt) -> Manifests:
 
 
 async def demand_of_attempt(ctx: Context, attempt: Attempt) -> Demand:
-    job, manifests = (
-        job_of(attempt),
-        await manifests_of(ctx, replace(attempt, admission=replace(attempt.admission, size=None))),
-    )
+    job, unsized = job_of(attempt), replace(attempt, admission=replace(attempt.admission, size=None))
+    manifests = await manifests_of(ctx, unsized)
     return demand_of(manifests.job, job.gpu_resource, job.gpu_count).at_least(job.least_nodes)
 
 
@@ -114,11 +112,8 @@ async def find_lost_job(ctx: Context, attempt: Attempt) -> Attempt:
     if attempt.job_uid or attempt.is_unplaced:
         return attempt
     found = await ctx.clusters[attempt.cluster].get("Job", attempt.namespace, attempt.id)
-    own_labels = found["metadata"].get("labels", {}) if found else {}
-    if found and (own_labels.get(labels.STORE), own_labels.get(labels.JOB_ID)) == (
-        await ctx.store.identity(),
-        attempt.id,
-    ):
+    marks = found["metadata"].get("labels", {}) if found else {}
+    if found and marks.get(labels.JOB_ID) == attempt.id and marks.get(labels.STORE) == await ctx.store.identity():
         return await _save_uid(ctx, attempt, found)
     return attempt
 

@@ -8,20 +8,20 @@ import dataclasses
 from contextlib import closing, suppress
 
 from tao_airflow.context import Context
-from tao_airflow.engine import queue_entries
+from tao_airflow.engine.contact import require_same_cluster
 from tao_airflow.engine.deadline import STORE_PATIENCE_SECONDS
 from tao_airflow.engine.diagnosis.assessment import expiry, failure_of
-from tao_airflow.engine.diverging import diverged
-from tao_airflow.engine.finalize import output_of_ranks
-from tao_airflow.engine.gang import GangPlacement
-from tao_airflow.engine.gpus import GpuMonitor
-from tao_airflow.engine.hangs import HangDetector
+from tao_airflow.engine.diagnosis.diverging import diverged
+from tao_airflow.engine.ending.finalize import output_of_ranks
 from tao_airflow.engine.job_secret import detach_secret
 from tao_airflow.engine.logs.collector import LogCollector
+from tao_airflow.engine.monitors.gang import GangPlacement
+from tao_airflow.engine.monitors.gpus import GpuMonitor
+from tao_airflow.engine.monitors.hangs import HangDetector
+from tao_airflow.engine.monitors.resizing import Resizer
 from tao_airflow.engine.observer import SteadyObserver, queue_kind
-from tao_airflow.engine.opening import require_same_cluster
+from tao_airflow.engine.queueing import queue_entries
 from tao_airflow.engine.records import record_lost_contact
-from tao_airflow.engine.resizing import Resizer
 from tao_airflow.engine.submission import find_lost_job
 from tao_airflow.errors import Refused, TaoError, Unavailable
 from tao_airflow.job.model import TaoJob

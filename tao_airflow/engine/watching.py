@@ -6,17 +6,18 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
-from tao_airflow.engine.cleanup import clean_up, close_record
-from tao_airflow.engine.finalize import check_archive, finalize
+from tao_airflow.engine.ending.cleanup import clean_up
+from tao_airflow.engine.ending.finalize import check_archive, finalize
+from tao_airflow.engine.ending.retries import open_retry
+from tao_airflow.engine.ending.usage import try_record_usage
 from tao_airflow.engine.helper_jobs.data_paths import list_paths_at_end
 from tao_airflow.engine.helper_jobs.log_recovery import fill_gaps, has_gaps, remove_readers
 from tao_airflow.engine.helper_jobs.runner import stop_helper
 from tao_airflow.engine.observer import observe_once
-from tao_airflow.engine.queue_entries import leave_gate, release_gpus
-from tao_airflow.engine.retries import open_retry
+from tao_airflow.engine.queueing.queue_entries import leave_gate, release_gpus
+from tao_airflow.engine.records import close_record
 from tao_airflow.engine.stacks import keep_stacks
 from tao_airflow.engine.stopping import request_stop, save_stop
-from tao_airflow.engine.usage import try_record_usage
 from tao_airflow.engine.watcher import watch_to_end
 from tao_airflow.errors import StopNotRecorded, StoreUnavailable, TaoError
 from tao_airflow.pod.facts import is_working
@@ -28,6 +29,7 @@ from tao_airflow.state.updates import LogFn, no_log
 from tao_airflow.training.resuming import describe_last_save
 
 _REFRESH_SECONDS, _STACKS_SECONDS = 5.0, 45.0
+_CERTAIN_WITHOUT_LOG = (*HANGS, Reason.EVICTED, Reason.PREEMPTED, Reason.NODE_LOST)
 CANCELED_BETWEEN_ATTEMPTS = canceled(Reason.CANCELED, "The job was cancelled between two attempts.")
 
 
@@ -72,13 +74,7 @@ async def _follow_with(ctx: Context, old: Attempt, new: Attempt, log: LogFn) -> 
 
 
 def _is_retried_whatever_its_log(attempt: Attempt) -> bool:
-    is_certain = attempt.outcome and attempt.outcome.reason in (
-        *HANGS,
-        Reason.EVICTED,
-        Reason.PREEMPTED,
-        Reason.NODE_LOST,
-    )
-    return bool(is_certain and plan_retry(attempt))
+    return bool(attempt.outcome and attempt.outcome.reason in _CERTAIN_WITHOUT_LOG and plan_retry(attempt))
 
 
 async def stop_job(

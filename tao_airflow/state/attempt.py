@@ -166,6 +166,11 @@ class Attempt(JobState, kw_only=True):
         return bool(self.wait and self.wait.reason == Reason.CAPACITY_GATE and not self.outcome)
 
     @property
+    def waited_from(self) -> float:
+        """When its wait for GPUs began."""
+        return self.waiting_since or self.requested_at
+
+    @property
     def first_id(self) -> str:
         """The job's name in the queue and in leases."""
         return self.first_attempt or self.id

@@ -4,7 +4,6 @@ A segment is one line of JSON, the cursor after its last byte, followed by the t
 """
 
 from collections import deque
-from collections.abc import Iterator
 
 import msgspec
 from msgspec.structs import replace
@@ -39,10 +38,6 @@ class Archive:
         except (msgspec.DecodeError, UnicodeDecodeError):
             marker = f"[tao-airflow: {key} is damaged; lines may be missing or repeated here]\n".encode()
             return None, marker + text + b"\n" * (text[-1:] not in b"\n")
-
-    def texts(self, segments: int) -> Iterator[bytes]:
-        for number in range(1, segments + 1):
-            yield self.segment(number)[1]
 
     def tail(self, segments: int, lines: int, max_bytes: int | None = None) -> bytes:
         """Text that ends with at least the last `lines` lines, read from the end."""

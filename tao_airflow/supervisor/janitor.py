@@ -12,10 +12,9 @@ from msgspec.structs import replace
 
 from tao_airflow.compat import metrics
 from tao_airflow.context import Context
-from tao_airflow.engine.contact import Contact, is_silence
+from tao_airflow.engine.contact import Contact, force_hint, is_silence
 from tao_airflow.engine.helper_jobs.runner import remove_helper
 from tao_airflow.engine.observer import Observer, fetch_snapshot
-from tao_airflow.engine.opening import force_hint
 from tao_airflow.engine.preflight.store import JANITOR_FILE
 from tao_airflow.engine.pricing import current_prices
 from tao_airflow.engine.records import record_lost_contact

@@ -9,9 +9,9 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, co
 
 from tao_airflow.context import Context
 from tao_airflow.engine.clusters.moving import unless_cluster_is_lost
+from tao_airflow.engine.contact import require_same_cluster
 from tao_airflow.engine.helper_jobs.log_recovery import fill_gaps_again
 from tao_airflow.engine.launching import launch
-from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.watching import watch_attempt
 from tao_airflow.errors import InvalidInput, Refused, TaoError
 from tao_airflow.reporting.mlflow.runs import tracking_meanwhile

@@ -8,10 +8,10 @@ from functools import partial
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
-from tao_airflow.engine.budgets import budget_of
 from tao_airflow.loading.teams import load_teams
 from tao_airflow.reporting.notices.contents import budget_notices, end_notice, live_notices
 from tao_airflow.reporting.notices.sending import deliver, describe, save
+from tao_airflow.scheduling.admission.accounts import budget_of
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.notice import NOTICE_SECONDS, Letter, Notice

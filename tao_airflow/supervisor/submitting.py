@@ -7,13 +7,13 @@ from contextlib import suppress
 
 from tao_airflow.context import Context
 from tao_airflow.engine import launching
-from tao_airflow.engine.admitting import capacity_of
 from tao_airflow.engine.clusters.checking import check_plan
 from tao_airflow.engine.clusters.moving import given_up_before
-from tao_airflow.engine.contact import is_cluster_gone, is_silence
-from tao_airflow.engine.opening import force_hint, open_attempt, refuse_never
+from tao_airflow.engine.contact import force_hint, is_cluster_gone, is_silence
+from tao_airflow.engine.opening import open_attempt, refuse_never
 from tao_airflow.engine.planning import Plan, TeamsRefusal, default_target, plan_job
 from tao_airflow.engine.preflight.checks import preflight, refuse_failures
+from tao_airflow.engine.queueing.admitting import capacity_of
 from tao_airflow.engine.records import record_lost_contact
 from tao_airflow.engine.stopping import request_stop
 from tao_airflow.engine.watching import close_by_force, refresh_job, stop_job

@@ -6,8 +6,8 @@ from contextlib import suppress
 from functools import partial
 
 from tao_airflow.context import Context
+from tao_airflow.engine.contact import require_same_cluster
 from tao_airflow.engine.job_secret import create_sweeps_secret, delete_secrets_at
-from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.stopping import abort_on_refusal
 from tao_airflow.errors import TaoError
 from tao_airflow.reporting.mlflow.runs import track_briefly

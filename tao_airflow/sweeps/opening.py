@@ -5,7 +5,7 @@ import asyncio
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
-from tao_airflow.engine.opening import cluster_fingerprint
+from tao_airflow.engine.contact import cluster_fingerprint
 from tao_airflow.engine.planning import Plan
 from tao_airflow.loading.shipping.archive import pack
 from tao_airflow.state.attempt_parts import SecretFacts

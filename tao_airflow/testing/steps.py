@@ -9,14 +9,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
-from tao_airflow.engine.cleanup import close_record
-from tao_airflow.engine.diverging import with_divergence
+from tao_airflow.engine.diagnosis.diverging import with_divergence
 from tao_airflow.engine.logs.collector import save_progress
 from tao_airflow.engine.logs.follower import returned_file
 from tao_airflow.engine.opening import reserve_id
 from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.promotion.candidates import Candidate
 from tao_airflow.engine.promotion.contest import verdict_of
+from tao_airflow.engine.records import close_record
 from tao_airflow.job.command import find_tao_call
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.connection_defaults import clusters_in_force

@@ -7,6 +7,7 @@ from pathlib import Path
 from tao_airflow.store.store import Store
 from tao_airflow_sandbox import images
 from tests.support.airflow_api import Run, add_connection, add_variable
+from tests.support.archives import texts_of
 from tests.support.tao import evict
 from tests.support.waiting import eventually
 
@@ -73,7 +74,7 @@ class DagCases:
         """The archived lines of rank 0."""
         streams = self.store.attempt(job_id).archive.streams.values()
         archive = self.store.archive(job_id, next(one for one in streams if (one.rank, one.container) == (0, "tao")))
-        lines = b"".join(archive.texts(archive.end()[0])).decode().splitlines()
+        lines = b"".join(texts_of(archive)).decode().splitlines()
         # The shell says the first of its `sleep`, and the wrapper the second if another rank is slow to start.
         return [line for line in lines if line != "Terminated" and not line.startswith("tao: waiting for")]
 

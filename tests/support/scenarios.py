@@ -18,6 +18,7 @@ from tao_airflow.state.sites import ClusterRef
 from tao_airflow.supervisor.gc_actions import GcOptions
 from tao_airflow.supervisor.janitor import Janitor
 from tao_airflow.supervisor.supervising import supervise
+from tests.support.archives import texts_of
 
 SAVES_ON_STOP = "trap 'echo saving; sleep 1; echo saved; exit 1' TERM; "
 
@@ -123,7 +124,7 @@ class World:
         attempt, lines = await self.admin.store.attempt(job_id), []
         for stream in sorted(attempt.archive.streams.values(), key=lambda stream: stream.rank):
             archive = self.admin.store.blocking.archive(job_id, stream)
-            lines += b"".join(archive.texts(archive.end()[0])).decode().splitlines()
+            lines += b"".join(texts_of(archive)).decode().splitlines()
         return [line for line in lines if line != "Terminated"]
 
     async def assert_ended(self, job_id, state, reason, output):

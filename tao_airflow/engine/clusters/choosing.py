@@ -13,15 +13,15 @@ from typing import Literal
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
-from tao_airflow.engine import admitting, queue_entries
-from tao_airflow.engine.admitting import Passage
-from tao_airflow.engine.bad_nodes import with_blamed_nodes
 from tao_airflow.engine.clusters.checking import why_refused
+from tao_airflow.engine.contact import cluster_fingerprint, require_same_cluster
 from tao_airflow.engine.diagnosis.assessment import queue_timeout
 from tao_airflow.engine.job_secret import create_secret_at
-from tao_airflow.engine.opening import cluster_fingerprint, require_same_cluster
 from tao_airflow.engine.pulse import Pulse, pulse_of
-from tao_airflow.engine.reclaiming import Reclaimer
+from tao_airflow.engine.queueing import admitting, queue_entries
+from tao_airflow.engine.queueing.admitting import Passage
+from tao_airflow.engine.queueing.bad_nodes import with_blamed_nodes
+from tao_airflow.engine.queueing.reclaiming import Reclaimer
 from tao_airflow.engine.records import record_transition
 from tao_airflow.errors import NeedsCredentials, NewerFormat, Refused, RetryableError, StoreUnavailable
 from tao_airflow.job.credential_lint import scrub
@@ -52,11 +52,13 @@ class _Answer:
 
 
 async def passages(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncGenerator[Passage]:
-    """As `admitting.passages`, which goes on once the job has its cluster."""
-    if attempt.is_unplaced:
+    """Through any job's back-off, then the choice of its cluster if it has several, and then `admitting.passages`."""
+    if admitting.backs_off(attempt, ctx.now()):
         async with aclosing(admitting.backing_off(ctx, attempt, log)) as waits:
             async for passage in waits:
                 yield passage
+        attempt = await ctx.store.attempt(attempt.id)
+    if attempt.is_unplaced:
         async with aclosing(_Choice(ctx, attempt, log).passages()) as waits:
             async for passage in waits:
                 yield passage
@@ -111,9 +113,7 @@ class _Choice:
                     attempt = await self._tell(attempt)
                     why, limit = describe_sites(attempt.sites), attempt.job_field("queue_timeout")
                     if limit:
-                        seconds = min(
-                            seconds, (attempt.waiting_since or attempt.requested_at) + limit - self._ctx.now()
-                        )
+                        seconds = min(seconds, attempt.waited_from + limit - self._ctx.now())
                     timed_out = queue_timeout(limit, why) if seconds <= 0 else None
                     yield Passage(attempt, CapacityVerdict("later", why), timed_out)
                 with suppress(TimeoutError):

@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager, suppress
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
-from tao_airflow.engine.cleanup import clean_up
-from tao_airflow.engine.finalize import check_archive, finalize
+from tao_airflow.engine.ending.cleanup import clean_up
+from tao_airflow.engine.ending.finalize import check_archive, finalize
 from tao_airflow.engine.pulse import pulse_of, why_down
 from tao_airflow.engine.watching import watch_attempt
 from tao_airflow.errors import TaoError

@@ -6,6 +6,8 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from tao_airflow.context import Context
+from tao_airflow.engine.contact import require_same_cluster
+from tao_airflow.engine.helper_jobs.placement import beside_results
 from tao_airflow.engine.helper_jobs.runner import describe_state, temporary_helper, watch_until
 from tao_airflow.errors import Refused, TaoError
 from tao_airflow.job.containers import MAIN_CONTAINER
@@ -70,6 +72,13 @@ async def idle_pod(
             yield pod
         finally:
             heartbeat.cancel()
+
+
+@asynccontextmanager
+async def results_reader(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncIterator[Pod]:
+    await require_same_cluster(ctx, attempt)
+    async with idle_pod(ctx, attempt, Role.RESULTS_READER, await beside_results(ctx, attempt, IDLE), log) as pod:
+        yield pod
 
 
 async def _keep_alive(pod: Pod) -> None:

@@ -12,6 +12,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
+from tao_airflow.engine.contact import require_same_cluster
 from tao_airflow.engine.diagnosis.failure import rank_in_name
 from tao_airflow.engine.helper_jobs.idle_pod import IDLE, Pod, idle_pod
 from tao_airflow.engine.helper_jobs.placement import beside_results
@@ -20,7 +21,6 @@ from tao_airflow.engine.logs.collector import save_progress
 from tao_airflow.engine.logs.display import readable_lines
 from tao_airflow.engine.logs.follower import SEGMENT_BYTES, label_of, pod_copy_path
 from tao_airflow.engine.logs.points import output_metrics
-from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.errors import TaoError
 from tao_airflow.job.clouds import in_bucket
 from tao_airflow.job.containers import MAIN_CONTAINER

@@ -13,6 +13,7 @@ from tao_airflow.job.model import TaoJob
 from tao_airflow.settings import NCCL_WORKAROUND_SECONDS
 from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.preparation import Preparation
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.updates import LogFn, StatusUpdate
 from tao_airflow.store.store import Store
@@ -37,11 +38,8 @@ async def probe_nccl(ctx: Context, attempt: Attempt, job: TaoJob, log: LogFn) ->
     def report(text: str) -> None:
         log(StatusUpdate("probe", f"NCCL probe: {text}"))
 
-    job = (
-        job.model_copy(update={"num_nodes": attempt.admission.size})
-        if job.is_elastic and attempt.admission.size
-        else job
-    )
+    if job.is_elastic and attempt.admission.size:
+        job = job.model_copy(update={"num_nodes": attempt.admission.size})
     cache = f"nccl/{_pool(attempt, job)}"
     known = await ctx.store.query(Store.read_expendable, cache, dict[str, Any])
     if known and ctx.now() - known["at"] < _cache_seconds(ctx, known["env"]):
@@ -50,8 +48,8 @@ async def probe_nccl(ctx: Context, attempt: Attempt, job: TaoJob, log: LogFn) ->
 
     async def try_with(env: dict[str, str], key: str) -> tuple[Attempt, list[str]]:
         report(f"trying {_words(env)}.")
-        make = partial(nccl_probe, job, ctx.settings.nccl_probe_timeout)
-        helper = await run_prerequisite(ctx, attempt, Role.NCCL_PROBE, key, make, log, nccl_env=env)
+        make, preparation = partial(nccl_probe, job, ctx.settings.nccl_probe_timeout), Preparation(nccl_env=env)
+        helper = await run_prerequisite(ctx, attempt, Role.NCCL_PROBE, key, make, log, preparation=preparation)
         return helper, await output_of(ctx, helper)
 
     tried, lines = [], list[str]()

@@ -10,20 +10,19 @@ from typing import Any
 from msgspec.structs import replace
 
 from tao_airflow.context import Context
-from tao_airflow.engine.cleanup import clean_up
-from tao_airflow.engine.finalize import check_archive, finalize, tail_of
+from tao_airflow.engine.ending.cleanup import clean_up
+from tao_airflow.engine.ending.finalize import check_archive, finalize, tail_of
+from tao_airflow.engine.ending.usage import try_record_usage
 from tao_airflow.engine.job_secret import create_secret
 from tao_airflow.engine.opening import reserve_id
 from tao_airflow.engine.stopping import abort_on_refusal, save_stop
 from tao_airflow.engine.submission import create_job
-from tao_airflow.engine.usage import try_record_usage
 from tao_airflow.engine.watcher import watch_to_end
 from tao_airflow.errors import TaoError
 from tao_airflow.job.model import TaoJob
 from tao_airflow.state.attempt import Attempt, Phase, Role
 from tao_airflow.state.ids import derive_id
 from tao_airflow.state.outcome import Outcome, canceled
-from tao_airflow.state.preparation import Preparation
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.stored_job import resolved_fields
 from tao_airflow.state.updates import LogFn, StatusUpdate, no_log
@@ -40,14 +39,7 @@ _MAX_TRIES = 3
 
 
 async def run_prerequisite(
-    ctx: Context,
-    parent: Attempt,
-    role: Role,
-    key: str,
-    make: Callable[[str], TaoJob],
-    log: LogFn,
-    nccl_env: dict[str, str] | None = None,
-    **fields: Any,
+    ctx: Context, parent: Attempt, role: Role, key: str, make: Callable[[str], TaoJob], log: LogFn, **fields: Any
 ) -> Attempt:
     """A helper that must succeed before its job may start. It uses its job's Secret, and is stopped with its job."""
 
@@ -55,8 +47,7 @@ async def run_prerequisite(
         log(f"[{role}] {line}")
 
     for number in range(_MAX_TRIES):
-        fields |= {"secret": parent.secret, "preparation": Preparation(nccl_env=nccl_env)}
-        helper = await _open(ctx, parent, role, f"{key}/{number}", make, **fields)
+        helper = await _open(ctx, parent, role, f"{key}/{number}", make, secret=parent.secret, **fields)
         if outcome := (await ctx.store.update_attempt(parent.id, Attempt.add_helper, helper)).outcome:
             return await stop_helper(ctx, helper.id, outcome)
         async with abort_on_refusal(partial(stop_helper, ctx, helper.id)):
@@ -138,6 +129,7 @@ async def _open(
 ) -> Attempt:
     """`make` gives the helper's job from its id. The same `key` opens the same helper."""
     key = f"{parent.key}/{role}/{key}"
+    avoidance = parent.avoidance if role == Role.NCCL_PROBE else replace(parent.avoidance, must_avoid_blamed=False)
 
     def draft(collisions: int) -> Attempt:
         helper_id = derive_id(f"tao-{role}", key, collisions)
@@ -151,9 +143,7 @@ async def _open(
             cluster=parent.cluster,
             cluster_fingerprint=parent.cluster_fingerprint,
             first_attempt=parent.first_id,
-            avoidance=parent.avoidance
-            if role == Role.NCCL_PROBE
-            else replace(parent.avoidance, must_avoid_blamed=False),
+            avoidance=avoidance,
             requested_at=ctx.now(),
             waiting_since=ctx.now(),
             **fields,

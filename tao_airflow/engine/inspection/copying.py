@@ -10,14 +10,12 @@ from pathlib import Path
 from typing import IO
 
 from tao_airflow.context import Context
-from tao_airflow.engine.helper_jobs.idle_pod import IDLE, idle_pod
-from tao_airflow.engine.helper_jobs.placement import beside_results
-from tao_airflow.engine.opening import require_same_cluster
+from tao_airflow.engine.helper_jobs.idle_pod import results_reader
 from tao_airflow.engine.watching import refresh_job
 from tao_airflow.errors import InvalidInput, Refused
 from tao_airflow.job.clouds import in_bucket
 from tao_airflow.reporting.status import job_status
-from tao_airflow.state.attempt import Attempt, Role
+from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.updates import LogFn
 from tao_airflow.transfers.instructions import CONFIG, WORK, rclone_remote
 
@@ -50,7 +48,6 @@ async def fetch_results(ctx: Context, job_id: str, path: str, destination: str, 
     attempt = await refresh_job(ctx, await ctx.store.latest_attempt(job_id), log)
     status = await ctx.store.query(job_status, attempt.id, ctx.now())
     source = source_of(attempt, path, status["checkpoint"])
-    await require_same_cluster(ctx, attempt)
     name = posixpath.basename(source)
     target = _target_of(destination, name)
     script, arguments = _PACK, [source]
@@ -59,9 +56,7 @@ async def fetch_results(ctx: Context, job_id: str, path: str, destination: str, 
     try:
         await asyncio.to_thread(target.parent.mkdir, parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=target.parent) as archive:
-            async with idle_pod(
-                ctx, attempt, Role.RESULTS_READER, await beside_results(ctx, attempt, IDLE), log
-            ) as pod:
+            async with results_reader(ctx, attempt, log) as pod:
                 await pod.check(script, *arguments, stdout=archive.write)
             await asyncio.to_thread(_unpack, archive, name, target)
     except (Refused, OSError, tarfile.TarError) as error:

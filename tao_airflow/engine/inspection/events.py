@@ -7,15 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from tao_airflow.context import Context
-from tao_airflow.engine.helper_jobs.idle_pod import IDLE, idle_pod
-from tao_airflow.engine.helper_jobs.placement import beside_results
+from tao_airflow.engine.helper_jobs.idle_pod import results_reader
 from tao_airflow.engine.inspection.copying import source_of
 from tao_airflow.engine.inspection.event_files import copy_what_is_new
-from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.watching import refresh_job
 from tao_airflow.errors import Refused, TaoError
 from tao_airflow.retrying import monotonic
-from tao_airflow.state.attempt import Role
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.retry import needs_no_more_care
 from tao_airflow.state.updates import LogFn
@@ -103,9 +100,7 @@ class _Mirror:
             async with slots:
                 attempt = await refresh_job(ctx, await ctx.store.latest_attempt(self.job_id))
                 results = source_of(attempt, ".", None)
-                await require_same_cluster(ctx, attempt)
-                reader = await beside_results(ctx, attempt, IDLE)
-                pod = await stack.enter_async_context(idle_pod(ctx, attempt, Role.RESULTS_READER, reader, self._log))
+                pod = await stack.enter_async_context(results_reader(ctx, attempt, self._log))
                 stack.callback(setattr, self, "_is_removing_pod", True)
             while True:
                 # Asked first, so that the last copy has all that the job wrote.

@@ -26,9 +26,8 @@ async def read_logs(
     if attempt.cached_from:
         log(f"This is the output of job {attempt.cached_from}, whose results {attempt.id} hands on.")
         attempt = await ctx.store.attempt(attempt.cached_from)
-    with suppress(
-        Unavailable, Refused, WrongCluster
-    ):  # The archive can be read without the cluster, and the view says so.
+    # The archive can be read without the cluster, and the view says so.
+    with suppress(Unavailable, Refused, WrongCluster):
         attempt = await fill_gaps_again(ctx, await refresh_job(ctx, attempt, log), log)
     while True:
         view = LogView(ctx, attempt, rank)

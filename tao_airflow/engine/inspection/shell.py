@@ -6,13 +6,13 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from tao_airflow.context import Context
+from tao_airflow.engine.contact import require_same_cluster
 from tao_airflow.engine.helper_jobs.idle_pod import IDLE, Pod, idle_pod
 from tao_airflow.engine.helper_jobs.jobs import copy_of_pod
 from tao_airflow.engine.helper_jobs.placement import on_gpu_nodes
 from tao_airflow.engine.job_secret import look_up_values
 from tao_airflow.engine.logs.viewer import check_rank
 from tao_airflow.engine.observer import observe_once
-from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.errors import InvalidInput, MissingConnection, MissingSecretValue, Refused
 from tao_airflow.kube.exec import Streams
 from tao_airflow.kube.permissions import SHELL_PERMISSION

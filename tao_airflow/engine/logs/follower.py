@@ -85,11 +85,8 @@ class LogFollower:
         self.busy_at = 0.0  # When its pod last said that it saves, or does something else than the command.
         self.still_for = 0  # The seconds without a sign of life, once its pod takes them for a hang.
         self.reading_since: float | None = None  # None while the cluster does not answer.
-        self._ctx, self._api, self._archive = (
-            ctx,
-            ctx.clusters[attempt.cluster],
-            ctx.store.blocking.archive(attempt.id, stream),
-        )
+        self._ctx, self._api = ctx, ctx.clusters[attempt.cluster]
+        self._archive = ctx.store.blocking.archive(attempt.id, stream)
         self._namespace, self._job_id, self._copy = attempt.namespace, attempt.id, pod_copy_path(attempt, stream)
         self._show, self._warn, self._on_progress, self._idle_timeout = show, warn, on_progress, idle_timeout
         self._display, self._label = Display(attempt.id, self.heard_at), label_of(attempt, stream)

@@ -3,10 +3,10 @@
 import asyncio
 
 from tao_airflow.context import Context
-from tao_airflow.engine.budgets import budget_of
 from tao_airflow.engine.planning import Plan
 from tao_airflow.errors import InvalidInput
 from tao_airflow.loading.teams import load_teams
+from tao_airflow.scheduling.admission.accounts import budget_of
 from tao_airflow.state.checks import Check
 
 _RAISE_IT = "Raise gpu_hours_per_month in [tao] teams, or wait for the next month."

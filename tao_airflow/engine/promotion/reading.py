@@ -8,12 +8,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
 
 from tao_airflow.context import Context
-from tao_airflow.engine.helper_jobs.idle_pod import IDLE, Pod, idle_pod
-from tao_airflow.engine.helper_jobs.placement import beside_results
-from tao_airflow.engine.opening import require_same_cluster
+from tao_airflow.engine.helper_jobs.idle_pod import Pod, results_reader
 from tao_airflow.errors import Refused, Unavailable
 from tao_airflow.job.clouds import cloud_of, in_bucket
-from tao_airflow.state.attempt import Attempt, Role
+from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn
 from tao_airflow.transfers.instructions import CONFIG, rclone_remote
@@ -105,11 +103,9 @@ async def reader_of(ctx: Context, attempt: Attempt, path: str, log: LogFn) -> As
             f"{path} is neither on a volume of job {attempt.id} nor in the cloud that has its results, so it cannot be "
             "copied to MLflow. Correct `source`, or register only its address with upload=False."
         )
-    await require_same_cluster(ctx, attempt)
     async with AsyncExitStack() as stack:
-        helper = await beside_results(ctx, attempt, IDLE)
         try:
-            pod = await stack.enter_async_context(idle_pod(ctx, attempt, Role.RESULTS_READER, helper, log))
+            pod = await stack.enter_async_context(results_reader(ctx, attempt, log))
         except Refused as error:
             raise Refused(
                 f"{path} cannot be copied to MLflow. {error} Or register only its address with upload=False."

@@ -8,13 +8,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from tao_airflow.engine import admitting
 from tao_airflow.engine.clusters.checking import check_plan
 from tao_airflow.engine.diagnosis.assessment import queue_timeout
 from tao_airflow.engine.helper_jobs.path_probe import ProbeKeys
 from tao_airflow.engine.opening import left_to_queue, record_refusal, refuse_never
 from tao_airflow.engine.planning import Plan, TeamsRefusal, plan_job
 from tao_airflow.engine.preflight.checks import refuse_failures
+from tao_airflow.engine.queueing import admitting
 from tao_airflow.errors import Refused, TaoError, Unavailable
 from tao_airflow.job.credential_lint import scrub
 from tao_airflow.job.model import TaoJob

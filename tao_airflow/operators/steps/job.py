@@ -3,11 +3,12 @@
 from functools import partial
 from typing import Any
 
-from tao_airflow.engine import admitting, launching, queue_entries
-from tao_airflow.engine.admitting import Passage
+from tao_airflow.engine import launching
 from tao_airflow.engine.helper_jobs.log_recovery import fill_gaps_again
 from tao_airflow.engine.opening import open_attempt
 from tao_airflow.engine.planning import Plan
+from tao_airflow.engine.queueing import admitting, queue_entries
+from tao_airflow.engine.queueing.admitting import Passage
 from tao_airflow.engine.watching import refresh_job, stop_job, watch_attempt
 from tao_airflow.operators.steps.checks import CheckSteps
 from tao_airflow.operators.steps.execution import Execution

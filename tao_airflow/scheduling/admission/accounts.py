@@ -8,8 +8,9 @@ from tao_airflow.errors import InvalidInput, PermanentError
 from tao_airflow.job.teams import Teams
 from tao_airflow.loading.teams import load_teams
 from tao_airflow.state.attempt import Attempt, Phase, Role
+from tao_airflow.state.line import use_by_team
 from tao_airflow.state.queue import GateQueue
-from tao_airflow.state.shares import Account, Holding
+from tao_airflow.state.shares import Account, Budget, Holding
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,16 @@ async def read_books(ctx: Context, queue: GateQueue, *, audit: bool) -> Books:
             if (attempt := await ctx.store.find_attempt(job_id)) and (holding := _holding_of(attempt)):
                 missing[job_id] = holding
     return Books(teams, await ctx.store.team_hours(), missing, frozenset(queue.holdings.keys() - active))
+
+
+async def budget_of(ctx: Context, team: str) -> Budget | None:
+    """None for a team without one. The jobs that run count up to now."""
+    if not ctx.settings.teams:
+        return None
+    queue, now = await ctx.store.queue(ctx.now()), ctx.now()
+    books = await read_books(ctx, queue, audit=False)
+    queue.accounts = {team: books.account_of(team, queue, now)}
+    return use_by_team(queue, now)[team].budget(team, now)
 
 
 def _holding_of(attempt: Attempt) -> Holding | None:

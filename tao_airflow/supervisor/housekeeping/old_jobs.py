@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from tao_airflow.context import Context
-from tao_airflow.engine import results
-from tao_airflow.engine.usage import record_usage
+from tao_airflow.engine.ending.usage import record_usage
+from tao_airflow.engine.helper_jobs import results
 from tao_airflow.errors import TaoError
 from tao_airflow.job.ages import parse_age
 from tao_airflow.reporting.mlflow.promoted import ask_registries

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from tao_airflow.context import Context
-from tao_airflow.engine import results
+from tao_airflow.engine.helper_jobs import results
 from tao_airflow.errors import Refused, TaoError
 from tao_airflow.job.values import overlap
 from tao_airflow.state.attempt import Attempt

@@ -11,7 +11,7 @@ import pytest
 from tao_airflow.engine import launching
 from tao_airflow.engine.opening import open_attempt
 from tao_airflow.engine.planning import plan_job
-from tao_airflow.engine.prioritizing import prioritize
+from tao_airflow.engine.queueing.prioritizing import prioritize
 from tao_airflow.engine.rerunning import plan_rerun
 from tao_airflow.errors import InvalidInput, MissingConnection, Refused, Unavailable
 from tao_airflow.reporting.usage import UsageQuery, report_usage

@@ -41,7 +41,7 @@ async def test_the_holder_is_not_scored_by_files_that_were_made_from_the_new_mod
 @simulated
 async def test_a_model_that_no_pod_may_read_can_be_registered_by_its_address(world):
     job = await world.watch(await world.submit("echo"))
-    refusal = patch("tao_airflow.engine.promotion.reading.idle_pod", side_effect=Refused("No pods/exec."))
+    refusal = patch("tao_airflow.engine.helper_jobs.idle_pod.idle_pod", side_effect=Refused("No pods/exec."))
     with refusal, pytest.raises(Refused, match=r"cannot be copied to MLflow\. No pods/exec\. .* upload=False"):
         async with reader_of(world.admin, job, f"{job.results_dir}/model.pt", world.log):
             pass

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tao_airflow.engine import watching
-from tao_airflow.engine.usage import record_usage
+from tao_airflow.engine.ending.usage import record_usage
 from tao_airflow.reporting.listing import list_statuses
 from tao_airflow.reporting.status import latest_status
 from tao_airflow.reporting.usage import UsageQuery, report_usage

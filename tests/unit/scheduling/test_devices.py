@@ -6,9 +6,9 @@ import itertools
 
 import pytest
 
-from tao_airflow.engine.admitting import capacity_of
 from tao_airflow.engine.planning import plan_job
 from tao_airflow.engine.preflight.resource_claims import check_resource_claims
+from tao_airflow.engine.queueing.admitting import capacity_of
 from tao_airflow.reporting.cluster_usage import gpus_by_node
 from tao_airflow.scheduling.capacity.demand import Demand
 from tao_airflow.scheduling.capacity.device_selectors import selector_input, selects

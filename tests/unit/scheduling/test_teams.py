@@ -6,11 +6,11 @@ import functools
 
 import pytest
 
-from tao_airflow.engine.budgets import budget_of
 from tao_airflow.engine.planning import plan_job
 from tao_airflow.engine.preflight.teams import check_team
-from tao_airflow.engine.prioritizing import prioritize
+from tao_airflow.engine.queueing.prioritizing import prioritize
 from tao_airflow.errors import InvalidInput, Refused
+from tao_airflow.scheduling.admission.accounts import budget_of
 from tao_airflow.state.sites import ClusterRef
 from tests.support.fake.world import simulate, simulated
 from tests.support.scenarios import SAVES_ON_STOP

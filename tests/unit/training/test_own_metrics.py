@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tao_airflow.engine.finalize import finalize
+from tao_airflow.engine.ending.finalize import finalize
 from tao_airflow.engine.logs.collector import save_progress
 from tao_airflow.reporting.status import job_status
 from tao_airflow.state.attempt_parts import ArchiveState

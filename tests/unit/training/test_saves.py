@@ -3,7 +3,7 @@ from math import nan
 
 import pytest
 
-from tao_airflow.engine.diverging import diverged, spoiled_checkpoints
+from tao_airflow.engine.diagnosis.diverging import diverged, spoiled_checkpoints
 from tao_airflow.errors import Refused
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.pod_facts import PodFacts

@@ -3,7 +3,7 @@
 import asyncio
 
 from tao_airflow.context import Context
-from tao_airflow.engine.queue_entries import take_priority, uses_gate
+from tao_airflow.engine.queueing.queue_entries import take_priority, uses_gate
 from tao_airflow.errors import InvalidInput, Refused
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.teams import load_teams

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from tao_airflow.compat import metrics
 from tao_airflow.context import Context
-from tao_airflow.engine.bad_nodes import avoid_blamed_nodes, with_blamed_nodes
+from tao_airflow.engine.contact import cluster_fingerprint
 from tao_airflow.engine.diagnosis.assessment import queue_timeout
-from tao_airflow.engine.opening import cluster_fingerprint, left_to_queue
+from tao_airflow.engine.opening import left_to_queue
 from tao_airflow.engine.planning import Plan
-from tao_airflow.engine.queue_entries import (
+from tao_airflow.engine.queueing.bad_nodes import avoid_blamed_nodes, with_blamed_nodes
+from tao_airflow.engine.queueing.queue_entries import (
     entry_of,
     growth_key,
     is_before_gate,
@@ -20,7 +21,7 @@ from tao_airflow.engine.queue_entries import (
     leave_gate,
     take_priority,
 )
-from tao_airflow.engine.reclaiming import Reclaimer
+from tao_airflow.engine.queueing.reclaiming import Reclaimer
 from tao_airflow.engine.records import record_transition
 from tao_airflow.engine.submission import demand_of_attempt
 from tao_airflow.scheduling.admission.gate import Standing, forecast, standings
@@ -80,25 +81,20 @@ async def _best_capacity(ctx: Context, plan: Plan) -> CapacityVerdict:
 
 
 async def backing_off(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncGenerator[Passage]:
-    if attempt.wait and _backs_off(attempt, ctx.now()):
+    if attempt.wait:
         log(StatusUpdate("waiting", f"PENDING {attempt.wait.reason}: {attempt.wait.message}", attempt.wait.reason))
-    while _backs_off(attempt, ctx.now()):
+    while backs_off(attempt, ctx.now()):
         yield Passage(attempt, CapacityVerdict("later", "It is backing off."))
         await asyncio.sleep(min(attempt.admission.not_before - ctx.now(), _BACKOFF_POLL_SECONDS))
         attempt = await ctx.store.attempt(attempt.id)
 
 
 async def passages(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncGenerator[Passage]:
-    """The gate's answers to a job, up to the one after which it waits no longer.
+    """The gate's answers to a job that does not back off, up to the one after which it waits no longer.
 
     Asking lists every pod of the cluster, unless this process watches them already.
     """
     progress, reclaimer = _Progress(log, ctx.now), Reclaimer(ctx, log)
-    if _backs_off(attempt, ctx.now()):
-        async with aclosing(backing_off(ctx, attempt, log)) as waits:
-            async for passage in waits:
-                yield passage
-        attempt = await ctx.store.attempt(attempt.id)
     while is_before_gate(attempt := await avoid_blamed_nodes(ctx, attempt)):
         entry = await join(ctx, attempt)
         # Only now, since whoever stops a job removes the entry afterwards.
@@ -131,7 +127,7 @@ async def passages(ctx: Context, attempt: Attempt, log: LogFn) -> AsyncGenerator
 
 async def queue_behind_others(ctx: Context, attempt: Attempt) -> bool:
     """Takes the job's place without asking the gate. Returns whether that leaves it waiting among others."""
-    if ctx.settings.autoscaled or attempt.sites or _backs_off(attempt, ctx.now()) or not is_before_gate(attempt):
+    if ctx.settings.autoscaled or attempt.sites or backs_off(attempt, ctx.now()) or not is_before_gate(attempt):
         return False
     attempt, queue = await avoid_blamed_nodes(ctx, attempt), await ctx.store.queue(ctx.now())
     others = queue.on_cluster(attempt.cluster_fingerprint).keys() - {attempt.first_id}
@@ -141,7 +137,7 @@ async def queue_behind_others(ctx: Context, attempt: Attempt) -> bool:
     return not (await join(ctx, attempt)).admitted_at and bool(others)
 
 
-def _backs_off(attempt: Attempt, now: float) -> bool:
+def backs_off(attempt: Attempt, now: float) -> bool:
     return now < attempt.admission.not_before and not attempt.job_uid and not attempt.outcome
 
 
@@ -154,7 +150,7 @@ async def _passage_at(ctx: Context, attempt: Attempt, standing: Standing, progre
             verdicts.refuse_never(verdict)
         await leave_gate(ctx, attempt)  # A retry's nodes may be on their way back, and get start_timeout.
         return Passage(attempt)
-    if limit and ctx.now() >= (attempt.waiting_since or attempt.requested_at) + limit:
+    if limit and ctx.now() >= attempt.waited_from + limit:
         return Passage(attempt, verdict, queue_timeout(limit, verdict.reason))
     if not attempt.is_at_gate:
         attempt = await note_wait(ctx, attempt, verdict.reason)
@@ -213,7 +209,7 @@ async def _admit(ctx: Context, attempt: Attempt, entry: QueueEntry, verdict: Cap
     if attempt.admission.at != entry.admitted_at:
         log(StatusUpdate("capacity", f"Capacity: {verdict}"))
         has_waited = attempt.is_at_gate
-        metrics.timing("gate.wait", max(entry.admitted_at - (attempt.waiting_since or attempt.requested_at), 0))
+        metrics.timing("gate.wait", max(entry.admitted_at - attempt.waited_from, 0))
         attempt = await ctx.store.update_attempt(attempt.id, Attempt.admit, entry.nodes, entry.admitted_at)
         if has_waited and not attempt.outcome and not attempt.job_uid:
             await record_transition(ctx, attempt, "PENDING", f"Admitted. {entry.reason}")

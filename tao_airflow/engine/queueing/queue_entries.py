@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict
 
 from tao_airflow.context import Context
-from tao_airflow.engine.opening import cluster_fingerprint
+from tao_airflow.engine.contact import cluster_fingerprint
 from tao_airflow.engine.submission import demand_of_attempt
 from tao_airflow.errors import TaoError
 from tao_airflow.job.documents.nested import Json

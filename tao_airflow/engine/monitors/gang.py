@@ -5,8 +5,8 @@ import random
 from collections.abc import Callable
 
 from tao_airflow.context import Context
-from tao_airflow.engine import admitting, queue_entries
 from tao_airflow.engine.diagnosis.assessment import gang_release_time
+from tao_airflow.engine.queueing import admitting, queue_entries
 from tao_airflow.engine.submission import demand_of_attempt
 from tao_airflow.job.model import TaoJob
 from tao_airflow.pod.facts import is_finished

@@ -3,9 +3,9 @@
 import re
 
 from tao_airflow.context import Context
+from tao_airflow.engine.contact import require_same_cluster
 from tao_airflow.engine.helper_jobs.placement import beside_results
 from tao_airflow.engine.helper_jobs.runner import temporary_helper, watch_helper
-from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.errors import Refused
 from tao_airflow.job.clouds import in_bucket
 from tao_airflow.state.attempt import Attempt, Role

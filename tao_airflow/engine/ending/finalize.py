@@ -8,17 +8,17 @@ from msgspec.structs import replace
 
 from tao_airflow.compat import metrics
 from tao_airflow.context import Context
-from tao_airflow.engine.bad_nodes import record_blame
 from tao_airflow.engine.deadline import STORE_PATIENCE_SECONDS
+from tao_airflow.engine.diagnosis.diverging import with_divergence
 from tao_airflow.engine.diagnosis.failure import Output, after_progress, diagnose
 from tao_airflow.engine.diagnosis.left_out import with_left_out
 from tao_airflow.engine.diagnosis.log_rules import load_rules
 from tao_airflow.engine.diagnosis.stacks import LOG_PREFIX
-from tao_airflow.engine.disruptions import with_unseen_disruption
-from tao_airflow.engine.diverging import with_divergence
+from tao_airflow.engine.ending.disruptions import with_unseen_disruption
 from tao_airflow.engine.logs.collector import save_progress
 from tao_airflow.engine.logs.display import readable_lines
 from tao_airflow.engine.logs.follower import pod_copy_path
+from tao_airflow.engine.queueing.bad_nodes import record_blame
 from tao_airflow.errors import InvalidInput, PermanentError, StoreUnavailable
 from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.pod.facts import current_ranks

@@ -3,10 +3,10 @@
 import asyncio
 
 from tao_airflow.context import Context
+from tao_airflow.engine.contact import require_same_cluster
 from tao_airflow.engine.job_secret import delete_secrets_at
-from tao_airflow.engine.opening import require_same_cluster
 from tao_airflow.engine.pulse import why_down
-from tao_airflow.engine.records import mark_for_notice, record_transition
+from tao_airflow.engine.records import close_record, mark_for_notice
 from tao_airflow.engine.submission import find_lost_job, owned_objects_of
 from tao_airflow.errors import TaoError, Unavailable
 from tao_airflow.pod.code import config_map_names
@@ -41,11 +41,6 @@ async def clean_up(ctx: Context, attempt: Attempt, log: LogFn = no_log, *, check
         log(f"Warning: {why}")
         return await ctx.store.update_attempt(attempt.id, Attempt.postpone_cleanup, why)
     return await ctx.store.update_attempt(attempt.id, Attempt.mark_cleaned_up)
-
-
-async def close_record(ctx: Context, attempt: Attempt) -> None:
-    assert attempt.outcome
-    await record_transition(ctx, attempt, attempt.outcome.state, attempt.outcome.headline, attempt.outcome.err_class)
 
 
 async def _remove_objects(ctx: Context, attempt: Attempt) -> None:

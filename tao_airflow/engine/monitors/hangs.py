@@ -4,7 +4,7 @@ import asyncio
 
 from tao_airflow.context import Context
 from tao_airflow.engine.diagnosis.failure import diagnose_hang
-from tao_airflow.engine.finalize import output_at_hand
+from tao_airflow.engine.ending.finalize import output_at_hand
 from tao_airflow.engine.logs.collector import LogCollector
 from tao_airflow.engine.observer import Observer
 from tao_airflow.engine.stacks import keep_stacks, running_pods

@@ -7,8 +7,8 @@ import asyncio
 from collections.abc import Callable
 
 from tao_airflow.context import Context
-from tao_airflow.engine import admitting, queue_entries
 from tao_airflow.engine.diagnosis.elastic import is_running
+from tao_airflow.engine.queueing import admitting, queue_entries
 from tao_airflow.engine.records import record_transition
 from tao_airflow.job.model import TaoJob
 from tao_airflow.pod.facts import current_ranks

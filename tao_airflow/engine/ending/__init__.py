@@ -1,0 +1,1 @@
+"""What follows an outcome: its cause, the ledger, the retry and the clean-up."""
