@@ -1,4 +1,4 @@
-"""Reads the store's JSON files, each with its format version, and writes them back."""
+"""Reads the store's versioned files, and writes them back with what a newer release or another tool has added."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,9 +8,10 @@ import msgspec
 
 from tao_airflow.errors import DamagedFile, NewerFormat
 from tao_airflow.state.attempt import FORMAT_VERSION, Attempt
-from tao_airflow.store.unknown_fields import with_unknown_fields
 
 T = TypeVar("T")
+# These are replaced as a whole, so the rest of the old value would not be true of the new one.
+_REPLACED = ("wait", "obstacle", "outcome")
 
 
 class Versioned(msgspec.Struct):
@@ -54,3 +55,28 @@ def compact_encoder(data: bytes | None, value: object) -> Callable[[], bytes]:
         return lambda: msgspec.json.encode(value)
     stored, before = msgspec.json.decode(data), msgspec.to_builtins(value)
     return lambda: msgspec.json.encode(with_unknown_fields(stored, before, msgspec.to_builtins(value)))
+
+
+def indented_encoder(data: bytes | None, value: object) -> Callable[[], bytes]:
+    """For a record or an attempt, read from `data` and about to change."""
+    stored, before = msgspec.json.decode(data or b""), _as_stored(value)
+    return lambda: indented(with_unknown_fields(stored, before, _as_stored(value)))
+
+
+def _as_stored(value: object) -> Any:
+    return value.to_stored() if isinstance(value, Attempt) else msgspec.to_builtins(value)
+
+
+def with_unknown_fields(stored: Any, before: Any, after: Any) -> Any:
+    """`before` is what this release could read of `stored`, and `after` is that with its change."""
+    if before == after:
+        return stored
+    if all(isinstance(value, list) for value in (stored, before, after)) and after[: len(before)] == before:
+        return [*stored, *after[len(before) :]]
+    if not all(isinstance(value, dict) for value in (stored, before, after)):
+        return after
+    merged = {key: value for key, value in stored.items() if key in after or key not in before}
+    for key, value in after.items():
+        is_kept = key in stored and key in before and (key not in _REPLACED or before[key] == value)
+        merged[key] = with_unknown_fields(stored[key], before[key], value) if is_kept else value
+    return merged

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from tao_airflow.errors import DamagedFile
+from tao_airflow.store.decoding import with_unknown_fields
 from tao_airflow.store.store import Store
-from tao_airflow.store.unknown_fields import with_unknown_fields
 
 _FILE = "promoted"
 

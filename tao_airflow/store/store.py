@@ -21,7 +21,7 @@ from tao_airflow.state.sweep import Sweep
 from tao_airflow.store.archive import Archive
 from tao_airflow.store.backend import Backend
 from tao_airflow.store.code import CodeStore
-from tao_airflow.store.decoding import JsonFile, Versioned, compact_encoder, decode, indented
+from tao_airflow.store.decoding import JsonFile, Versioned, compact_encoder, decode, indented, indented_encoder
 from tao_airflow.store.folder import FolderBackend
 from tao_airflow.store.leases import LeaseStore
 from tao_airflow.store.ledger import Ledger
@@ -29,7 +29,6 @@ from tao_airflow.store.notices import NoticeStore
 from tao_airflow.store.obstore_backend import ObstoreBackend
 from tao_airflow.store.removals import RemovalStore
 from tao_airflow.store.s3 import S3Backend
-from tao_airflow.store.unknown_fields import with_unknown_fields
 
 T = TypeVar("T")
 QUEUE_KEY = "queue.json"
@@ -155,14 +154,7 @@ class Store:
         return is_id(sweep_id) and self.backend.read(_sweep_key(sweep_id)) is not None
 
     def update_sweep(self, sweep_id: str, change: Callable[[Sweep], object]) -> Sweep:
-        key = _sweep_key(sweep_id)
-
-        def rewrite(data: bytes | None) -> bytes:
-            encode = compact_encoder(data, sweep := self._decode(key, data, Sweep, sweep_id))
-            change(sweep)
-            return encode()
-
-        sweep = self._decode(key, self.backend.update(key, rewrite), Sweep, sweep_id)
+        sweep = self._update(_sweep_key(sweep_id), Sweep, change, sweep_id)
         if sweep.outcome and not sweep.secret.name:
             self.backend.delete(f"active-sweeps/{sweep_id}")
         return sweep
@@ -258,9 +250,9 @@ class Store:
     def _update(self, key: str, kind: type[T], change: Callable[[T], object], job_id: str) -> T:
         def rewrite(data: bytes | None) -> bytes:
             value = self._decode(key, data, kind, job_id)
-            before = _as_stored(value)
+            encode = (compact_encoder if kind is Sweep else indented_encoder)(data, value)
             change(value)
-            return indented(with_unknown_fields(msgspec.json.decode(data or b""), before, _as_stored(value)))
+            return encode()
 
         return self._decode(key, self.backend.update(key, rewrite), kind, job_id)
 
@@ -284,7 +276,3 @@ def _attempt_key(job_id: str) -> str:
 
 def _sweep_key(sweep_id: str) -> str:
     return f"sweeps/{check_id(sweep_id)}.json"
-
-
-def _as_stored(value: object) -> Any:
-    return value.to_stored() if isinstance(value, Attempt) else msgspec.to_builtins(value)

@@ -95,3 +95,12 @@ def test_an_id_that_a_racing_opener_takes_between_two_reads_is_still_ours(tmp_pa
 
     monkeypatch.setattr(store.backend, "read", overtaken)
     assert opened(store).id == opened(Store(str(tmp_path))).id
+
+
+@pytest.mark.parametrize("damage", [b"{", b'{"value": "no list"}'])
+def test_an_expendable_file_that_is_damaged_reads_as_empty_and_starts_again(tmp_path, damage):
+    store = Store(str(tmp_path))
+    (tmp_path / "numbers.json").write_bytes(damage)
+    assert store.read_expendable("numbers", list[int]) == []
+    assert store.update_expendable("numbers", list[int], lambda known: [*known, 1]) == [1]
+    assert store.read_json("numbers") == [1]
