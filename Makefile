@@ -80,7 +80,7 @@ lint: $(INSTALLED) ## Check style, types and layers
 	$(BIN)/shellcheck templates/pod/*.sh tao_airflow_sandbox/*.sh tao_airflow_sandbox/real_tao/*.sh .ci/run
 	cat templates/pod/run.sh templates/pod/records.sh templates/pod/checkpoints.sh templates/pod/owner.sh templates/pod/part-*.sh | $(SHARED_VARIABLES)
 	cat templates/pod/upload.sh templates/pod/upload-*.sh templates/pod/checkpoints.sh templates/pod/owner.sh | $(SHARED_VARIABLES)
-	cat templates/pod/fetch.sh templates/pod/fingerprint.sh templates/pod/copies.sh templates/pod/sources.sh templates/pod/hubs.sh templates/pod/owner.sh | $(SHARED_VARIABLES)
+	cat templates/pod/fetch.sh templates/pod/fingerprint.sh templates/pod/copies.sh templates/pod/edits.sh templates/pod/sources.sh templates/pod/hubs.sh templates/pod/owner.sh | $(SHARED_VARIABLES)
 	cat templates/pod/list-data.sh templates/pod/fingerprint.sh | $(SHARED_VARIABLES)
 
 lock: $(INSTALLED) ## Bring the lock files in line with pyproject.toml

@@ -32,7 +32,7 @@ from tao_airflow.training.tao.in_pod import action_variables, listed_patterns, r
 from tao_airflow.training.tao.spec.prepare import prepare_spec, status_path, substitute
 from tao_airflow.transfers.instructions import CONFIG, WORK, exclusions, scratch_inputs
 
-_FETCH_FILES = ("rclone.sh", "hubs.sh", "fingerprint.sh", "sources.sh", "copies.sh", "fetch.sh")
+_FETCH_FILES = ("rclone.sh", "hubs.sh", "fingerprint.sh", "sources.sh", "copies.sh", "edits.sh", "fetch.sh")
 _HELPER_FILES = {
     Role.NCCL_PROBE: ("nccl_probe.py",),
     Role.PATH_PROBE: ("path_probe.sh",),

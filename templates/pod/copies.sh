@@ -3,8 +3,10 @@
 #   $state.fingerprint  with the number of files and their size; absent while the files are being changed
 #   $state.listing      the source's entries that the copy is known to hold
 #   $state.files        the names of the files that were fetched; no other file is ever deleted
-#   $state.readers/ID   a job's hold: `path`, or the fingerprint of the copy that it reads
-#   $state.copies/FINGERPRINT/data, with its own .fingerprint, .listing and .files
+#   $state.stamps       their sizes and times as they were fetched, which edits.sh compares
+#   $state.edited/      files that were changed on the volume, and have made way for the source's
+#   $state.readers/ID   a job's hold: `path`, or the name of the copy that it reads
+#   $state.copies/NAME/data, with its own .fingerprint, .listing, .files and .stamps
 # $path changes only while no job has a hold. Until then a newer state is one of .copies, which its job mounts at $path.
 
 many_readers=50
@@ -57,10 +59,9 @@ write() { cat >"$held/written" && mv -f "$held/written" "$1"; }
 names() { cut -d ';' -f 3- "$@" | sort; }
 local_names() { unfiltered lsf -R --links --files-only "$1" >"$scratch/here" && sort "$scratch/here"; }
 
-# describe PREFIX: says that the copy holds $entries, in the files that $scratch/files names.
-describe() {
-  write "$1.files" <"$scratch/files" && write "$1.listing" <"$entries" &&
-    echo "$fingerprint $files $size" | write "$1.fingerprint"
+# pass_description FROM TO: the fingerprint goes last, since it says that all else is in place.
+pass_description() {
+  for part in files stamps listing fingerprint; do mv -f "$1.$part" "$2.$part" || return; done
 }
 has_state() { read -r has _ 2>/dev/null <"$1.fingerprint" && [ "$has" = "$fingerprint" ]; }
 
@@ -68,10 +69,14 @@ hold() {
   copy=$1
   (umask 0 && mkdir -p "$state.readers" && echo "$copy" >"$state.readers/$reader") 2>/dev/null
 }
-# shellcheck disable=SC2010,SC2012 # Ids and fingerprints are plain names.
+# shellcheck disable=SC2010,SC2012 # Ids and the names of copies are plain.
 other_readers() { ls -tr "$state.readers" 2>/dev/null | grep -vxF "$reader"; }
 # shellcheck disable=SC2012
-newest_copy() { ls -t "$state.copies" 2>/dev/null | head -n 1; }
+newest_copy() { (cd "$state.copies" && ls -t -- */data.fingerprint) 2>/dev/null | sed 's|/.*||; q'; }
+find_copy() {
+  for found in "$state.copies"/*; do ! has_state "$found/data" || return 0; done
+  return 1
+}
 find_latest() {
   latest=$state.copies/$(newest_copy)/data && latest_data=$latest
   [ -n "$(newest_copy)" ] || latest=$state latest_data=$path
@@ -110,7 +115,7 @@ commit() {
     [ ! -e "$path" ] || mv -T "$path" "$held/unfinished" || return
     mv -T "$held/data" "$path" || return
   fi
-  describe "$state" && mv "$state.pending" "$state.source"
+  pass_description "$held/data" "$state" && mv "$state.pending" "$state.source"
 }
 
 # compare PREFIX LISTING: leaves the names of the files that a copy can keep in $scratch/same, and the others in /new.
@@ -132,17 +137,18 @@ move_files() {
   unfiltered move --links --ignore-times --create-empty-src-dirs --no-update-dir-modtime "$@"
 }
 
-# update_path FROM LISTING FILES: moves what is new from FROM to $path. What is on record is true after every step.
+# update_path FROM: moves what is new from FROM to $path. What is on record is true after every step.
 update_path() {
-  compare "$state" "$2" && lines only "$state.files" "$scratch/same" >"$scratch/stale" &&
-    sort -u "$state.files" "$3" | write "$state.files" && write "$state.listing" <"$scratch/common" || return
+  set_edits_aside && compare "$state" "$1.listing" && lines only "$state.files" "$scratch/same" >"$scratch/stale" &&
+    sort -u "$state.stamps" "$1.stamps" | write "$state.stamps" && sort -u "$state.files" "$1.files" | write "$state.files" &&
+    write "$state.listing" <"$scratch/common" || return
   if [ ! -d "$1" ]; then
     mv -fT "$1" "$path"
   elif [ -s "$scratch/same" ]; then
     remove_files "$path" "$scratch/stale" && { [ ! -s "$scratch/new" ] || move_files --files-from-raw "$scratch/new" "$1" "$path"; }
   else
     remove_files "$path" "$scratch/stale" && move_files --exclude '/.tao-*/**' "$1" "$path"
-  fi && write "$state.files" <"$3" && write "$state.listing" <"$2"
+  fi && pass_description "$1" "$state"
 }
 
 # link_files FROM TO: gives TO the files in $scratch/same, as copies where the volume has no hard links.
@@ -158,14 +164,15 @@ link_files() {
     remove_files "$2" "$scratch/stale"
 }
 
-# add_copy FROM: makes one of .copies out of the draft and what FROM can give.
+# add_copy FROM: makes and holds one of .copies, out of the draft and what FROM can give.
 add_copy() {
-  mkdir "$held/copy" || return
+  mkdir "$held/copy" && added=$(od -An -N16 -tx1 /dev/urandom | tr -d ' ') || return
   if [ -s "$scratch/same" ]; then
     link_files "$1" "$held/copy/data" && move_files "$held/data" "$held/copy/data"
   else
     mv "$held/data" "$held/copy/data"
-  fi && describe "$held/copy/data" && mkdir -p "$state.copies" && mv -T "$held/copy" "$state.copies/$fingerprint"
+  fi && pass_description "$held/data" "$held/copy/data" && mkdir -p "$state.copies" &&
+    mv -T "$held/copy" "$state.copies/$added" && hold "$added"
 }
 
 # Earlier releases kept no listing, but gave a bucket's files their times there, and their jobs take no hold.
@@ -205,9 +212,7 @@ must_ask() {
 # The newest copy saves fetching its files again.
 move_copy_to_path() {
   newer=$(newest_copy) && [ -n "$newer" ] && ! has_state "$state" && take_path || return 0
-  mv -T "$state.copies/$newer" "$held/newer" &&
-    update_path "$held/newer/data" "$held/newer/data.listing" "$held/newer/data.files" &&
-    mv "$held/newer/data.fingerprint" "$state.fingerprint" && remove_unread_copies
+  mv -T "$state.copies/$newer" "$held/newer" && update_path "$held/newer/data" && remove_unread_copies
 }
 
 remove_unread_copies() {
@@ -218,7 +223,7 @@ remove_unread_copies() {
   return 0
 }
 
-# bring_new PREFIX: fetches what that copy lacks as the draft, and names all the files of the new state.
+# bring_new PREFIX: fetches what that copy lacks as the draft, and describes the whole new state beside it.
 bring_new() {
   compare "$1" "$entries" || return
   bring "$held" || { ! is_owner || fault "$problem" "$address $why"; return 1; }
@@ -227,7 +232,8 @@ bring_new() {
     local_names "$held/data"
   else
     [ ! -d "$held/data" ] || names "$entries"
-  fi >"$scratch/files"
+  fi >"$held/data.files" && stamp_draft "$1" && cp "$entries" "$held/data.listing" &&
+    echo "$fingerprint $files $size" >"$held/data.fingerprint"
 }
 
 list_again() { find_input && is_as_first_seen && is_listed=1 said=''; }
@@ -235,23 +241,24 @@ list_again() { find_input && is_as_first_seen && is_listed=1 said=''; }
 refresh() {
   [ -n "$fingerprint" ] || list_again || return
   ! is_unlisted || list_earlier_fetch || return
+  forget_all_edits || return
   ! is_up_to_date || echo "$fingerprint $files $size" | write "$state.fingerprint" || return
   for holder in $ended; do rm -f "$state.readers/$holder"; done
   if ! has_state "$state" || [ -e "$state.copies" ] || is_crowded; then ! must_ask || return 0; fi
   move_copy_to_path || return
   if has_state "$state"; then
     hold path
-  elif has_state "$state.copies/$fingerprint/data"; then
-    hold "$fingerprint"
+  elif find_copy; then
+    hold "${found##*/}"
   elif [ -z "$is_listed" ] || [ -n "$said" ]; then
     # What was listed before a wait for the lock may be older than what the volume has by now.
     list_again && refresh
   else
     find_latest && bring_new "$latest" || return
     if [ "$latest" = "$state" ] && take_path; then
-      update_path "$held/data" "$entries" "$scratch/files" && describe "$state" && hold path
+      update_path "$held/data" && hold path
     else
-      add_copy "$latest_data" && hold "$fingerprint"
+      add_copy "$latest_data"
     fi
   fi && remove_unread_copies
 }
@@ -266,18 +273,18 @@ fill() {
 choose_state() {
   if [ -n "$first_seen" ]; then
     fingerprint=$first_seen files='' size='' newest=''
-    ! has_state "$state" && ! has_state "$state.copies/$fingerprint/data" || return 0
+    ! has_state "$state" && ! find_copy || return 0
   elif is_fixed && read -r fingerprint files size 2>/dev/null <"$state.fingerprint"; then
     return 0
   fi
-  find_input && is_listed=1 && is_as_first_seen
+  list_again
 }
 
 keep() {
-  copy='' is_listed=''
+  copy='' is_listed='' edits=''
   if is_kept; then
     choose_state || { is_absent; return; }
-    [ -e "$state.copies" ] || is_crowded || ! has_state "$state" || { hold path && has_state "$state"; } || copy=''
+    [ -e "$state.copies" ] || is_crowded || ! has_state "$state" || { hold path && has_state "$state" && is_intact; } || copy=''
   fi
   until [ -n "$copy" ]; do
     lock || fault ClaimNotWritable "${state%/*} cannot be written by user $(id -u)" || return
@@ -290,5 +297,6 @@ keep() {
     [ -n "$copy" ] || return "$status"
   done
   printf 'tao: %s holds %s\n' "$path" "$address"
+  [ -z "$edits" ] || printf 'tao: Edited: %s\n' "$edits" >>"$reports"
   report_data "$number" "$copy" >>"$reports"
 }

@@ -23,6 +23,7 @@ mkdir -p "$scratch" && : >"$reports" || exit
 . /tao/config/fingerprint.sh
 . /tao/config/sources.sh
 . /tao/config/copies.sh
+. /tao/config/edits.sh
 
 # 65 and 66 tell the diagnosis that another attempt cannot help.
 fault() {

@@ -1,6 +1,7 @@
 """Inputs on a volume, and inputs that each pod fetches, while their source changes. With real rclone and MinIO."""
 
 import io
+import os
 import tarfile
 from pathlib import Path
 
@@ -106,7 +107,7 @@ def test_each_job_keeps_its_state_and_states_go_with_their_last_reader(tmp_path,
     assert (list(readers_in(site.output.splitlines())), reports_in(site.output.splitlines())) == (["monday"], {})
     tuesday = site.stage("tuesday")
 
-    assert monday.fingerprint != tuesday.fingerprint == tuesday.copy
+    assert monday.fingerprint != tuesday.fingerprint
     assert (read(site.path), read(site.place_of(tuesday))) == (first, second)
     if shape == "folder":
         assert "3 of its 5 files" in site.output
@@ -140,6 +141,45 @@ def test_files_that_no_job_fetched_outlive_an_update(site):
     assert read(site.path) == SECOND | {"old/notes": "mine"}
 
 
+def edit(data):
+    """As a job that prepares its data in place."""
+    if data.is_file():
+        data.write_text("cropped")
+    else:
+        (data / "edited").write_text("cropped")
+        (data / f"odd;/{ODD}").unlink()
+        (data / "odd;").rmdir()
+        os.utime(data / "line\nfeed", (1, 1))
+    return read(data)
+
+
+@pytest.mark.parametrize(
+    ("shape", "place"),
+    [("folder", "root"), extended("folder", "below"), extended("archive", "below"), extended("file", "below")],
+)
+def test_no_job_takes_anothers_edits_for_the_source_and_none_loses_its_own(tmp_path, minio, shape, place):
+    site = Site(tmp_path, minio, shape, place)
+    source = site.publish(FIRST)
+    first = site.stage("first")
+    edited = edit(site.path)
+
+    second = site.stage("second")
+    assert (second.fingerprint, read(site.place_of(second)), read(site.path)) == (first.fingerprint, source, edited)
+    assert "tao: Edited: " in site.output
+    assert shape != "folder" or ("3 of its 6 files" in site.output and "Edited: 3 of the files" in site.output)
+
+    edit(site.place_of(second))
+    third = site.stage("third")
+    assert (read(site.place_of(third)), read(site.place_of(second))) == (source, edited)
+
+    last = site.stage("last", ["first", "second", "third"])
+    assert (last.copy, read(site.path), "fetching" in site.output) == ("path", source, False)
+    kept = {"set": "cropped"} if shape == "file" else {"edited": "cropped", "line\nfeed": "x"}
+    assert read(Path(f"{site.own}.edited")) == kept
+    site.stage("again", None)
+    assert "Edited" not in site.output
+
+
 @pytest.mark.extended
 def test_an_update_that_died_halfway_is_finished(site):
     site.publish(FIRST)
@@ -147,7 +187,7 @@ def test_an_update_that_died_halfway_is_finished(site):
     site.publish(SECOND)
     script = site.root / "config/copies.sh"
     whole = script.read_text()
-    script.write_text(whole.replace('fi && write "$state.files" <"$3"', "fi && unlock && exit 9"))
+    script.write_text(whole.replace('fi && pass_description "$1"', "fi && unlock && exit 9"))
     assert site.try_staging("tuesday", ["monday"]) == 9
     script.write_text(whole)
     site.publish(FIRST)

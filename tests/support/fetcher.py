@@ -11,7 +11,7 @@ from tao_airflow_sandbox import binaries
 ODD = """it's "a" [*].$HOME \\ é😀 #?%20+.txt"""
 SCRIPTS = (
     *("fetch.sh", "sources.sh", "hubs.sh", "rclone.sh", "restore.sh", "remove.sh", "part-mask.sh"),
-    *("fingerprint.sh", "copies.sh", "list-data.sh"),
+    *("fingerprint.sh", "copies.sh", "edits.sh", "list-data.sh"),
     *("upload.sh", "upload-peers.sh", "upload-links.sh", "owner.sh", "checkpoints.sh", "checkpoints.awk"),
 )
 

@@ -23,7 +23,7 @@ from tao_airflow.state.data import Listing
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.updates import LogFn
-from tao_airflow.transfers.fingerprints import Report, readers_in, reports_in
+from tao_airflow.transfers.fingerprints import Report, readers_in, reports_in, texts_of
 from tao_airflow.transfers.instructions import CONFIG, WORK, rclone_remote, staged_fields, staging_command
 
 # By the word with which fetch.sh reports each fault.
@@ -77,7 +77,7 @@ async def _run_stager(
     if await _binds_a_claim(ctx, attempt):
         stager = await on_gpu_nodes(ctx, attempt, stager) or stager
     helper = await run_prerequisite(ctx, attempt, Role.STAGING, "" if ended is None else "told", lambda _: stager, log)
-    return helper, await output_of(ctx, helper, more_lines=3 * len(job.inputs))
+    return helper, await output_of(ctx, helper, more_lines=4 * len(job.inputs))
 
 
 def _listing(job: TaoJob, reader: str, lines: list[str], absent: set[str]) -> Listing | Outcome:
@@ -88,6 +88,7 @@ def _listing(job: TaoJob, reader: str, lines: list[str], absent: set[str]) -> Li
         return Outcome("ERROR", Reason.FETCH_FAILED, message, "Submit the job again.", err_class="ERR_INFRA")
     return Listing(
         list(dict.fromkeys((report or Report()).data_set(job.inputs[path]) for path, report in found.items())),
+        warnings=[text.strip() for text in texts_of("Edited", lines)],
         input_states={path: report.state(reader) for path, report in found.items() if report},
     )
 

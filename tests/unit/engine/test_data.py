@@ -46,6 +46,13 @@ def status_of(world, job_id):
 
 
 @simulated
+async def test_the_status_tells_of_edits_that_staging_undid(world):
+    helpers_say(world, found(OLD, "path") + "; echo tao: Edited: /data/set had been changed.")
+    attempt = await world.watch(await world.submit("echo", inputs={"/data/set": SET}))
+    assert "/data/set had been changed." in status_of(world, attempt.id)["warnings"]
+
+
+@simulated
 async def test_fingerprints_are_shown_and_compared(world):
     helpers_say(world, *[found(OLD)] * 4, found(NEW), found(NEW))
     job = {"inputs": {"/in": SET}, "data": ["/data/coco"]}
