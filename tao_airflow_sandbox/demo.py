@@ -14,7 +14,7 @@ import click
 
 from tao_airflow.errors import Refused, TaoError
 from tao_airflow.store.store import Store
-from tao_airflow.training.progress import describe_progress, latest_values
+from tao_airflow.training.metrics.latest import describe_progress, latest_values
 from tao_airflow_sandbox import airflow_history, component_supervisor, digits, launch, servers
 from tao_airflow_sandbox.airflow_client import FINAL_RUN_STATES, DagRun
 from tao_airflow_sandbox.airflow_local import LocalAirflow

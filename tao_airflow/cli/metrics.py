@@ -14,7 +14,7 @@ from tao_airflow.job.documents.nested import pointer_of
 from tao_airflow.reporting.status import latest_status
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.store.store import Store
-from tao_airflow.training.history import curves
+from tao_airflow.training.metrics.curves import curves
 
 _BLOCKS, _PLAIN_BLOCKS = "▁▂▃▄▅▆▇█", "_.-~=+*#"
 _WIDTH = 24

@@ -9,10 +9,10 @@ from tao_airflow.cli.output import answer, json_option, show, show_table, wants_
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.documents.nested import finite_or_text, pointer_of
 from tao_airflow.job.documents.validation import meant_key
-from tao_airflow.training.directions import direction_of
+from tao_airflow.training.metric_names import direction_of
+from tao_airflow.training.pipeline.order import stages_of
 from tao_airflow.training.tao.networks.catalog import TRAINING_ACTIONS, Network, find_network, network_names
 from tao_airflow.training.tao.networks.versions import VERSIONS, Release, release_of
-from tao_airflow.training.tao.pipeline.order import stages_of
 
 
 @click.command(epilog="Example: tao-airflow networks dino | grep optim")

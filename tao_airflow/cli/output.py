@@ -18,7 +18,7 @@ from tao_airflow.state.data import DataSet
 from tao_airflow.state.gpus import Finding
 from tao_airflow.state.updates import LogFn, StatusUpdate
 from tao_airflow.training.goodput import describe_goodput
-from tao_airflow.training.progress import describe_progress
+from tao_airflow.training.metrics.latest import describe_progress
 
 _COLOURS = {
     **dict.fromkeys(("COMPLETE", "passed", "now"), "green"),

@@ -63,7 +63,7 @@ from tao_airflow.supervisor.housekeeping.results import delete_results
 from tao_airflow.supervisor.janitor import Janitor
 from tao_airflow.supervisor.selecting import cancel_each, select
 from tao_airflow.sweeps.status import sweep_status
-from tao_airflow.training.history import curves
+from tao_airflow.training.metrics.curves import curves
 
 T = TypeVar("T")
 JobSource = TaoJob | Mapping[str, Any] | str | os.PathLike[str]

@@ -7,9 +7,9 @@ from tao_airflow.job.command import find_tao_call
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
-from tao_airflow.training.divergence import Divergence, divergence_in
-from tao_airflow.training.points import Point
-from tao_airflow.training.saves import is_from_before, last_before, saves_in
+from tao_airflow.training.checkpoints.saves import is_from_before, last_before, saves_in
+from tao_airflow.training.metrics.divergence import Divergence, divergence_in
+from tao_airflow.training.metrics.points import Point
 
 _FIX = (
     "Lower the learning rate, clip the gradients, use bf16 in place of fp16, or check the data. "

@@ -29,13 +29,14 @@ from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn, no_log
+from tao_airflow.training.checkpoints.resuming import with_fallback
 from tao_airflow.training.goodput import goodput, has_progressed, reported_goodput
-from tao_airflow.training.points import WARNING_LINES_FROM, metric_names, source_of
-from tao_airflow.training.positions import has_made_step
-from tao_airflow.training.progress import Point, known_until, latest_values, own_gpu_seconds, time_spent
-from tao_airflow.training.resuming import with_fallback
+from tao_airflow.training.metrics.latest import latest_values
+from tao_airflow.training.metrics.points import WARNING_LINES_FROM, Point, metric_names, source_of
+from tao_airflow.training.metrics.positions import has_made_step
+from tao_airflow.training.metrics.tao_lines import points_of
 from tao_airflow.training.tao.invocation import network_of
-from tao_airflow.training.tao.status_lines import points_of
+from tao_airflow.training.usage import known_until, own_gpu_seconds, time_spent
 
 _TAIL_LINES, _TAIL_BYTES = 300, 512 << 10
 _LAST_LINE_BYTES = 2500  # As in run.sh.

@@ -19,7 +19,7 @@ from tao_airflow.loading.jobs import changed, load_job
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.retry import needs_no_more_care
 from tao_airflow.state.stored_job import job_of
-from tao_airflow.training.resuming import has_never_run
+from tao_airflow.training.checkpoints.resuming import has_never_run
 from tao_airflow.transfers.ownership import is_root
 
 _PLACES = ("results_root", "results_dir")

@@ -20,12 +20,12 @@ from tao_airflow.state.reasons import Reason
 from tao_airflow.state.record import timestamp
 from tao_airflow.state.retry import Retry
 from tao_airflow.state.stored_job import job_of
+from tao_airflow.training.checkpoints.resuming import has_lost_work, has_never_run, may_still_run
 from tao_airflow.training.goodput import goodput_seconds
-from tao_airflow.training.history import carried_over
-from tao_airflow.training.positions import furthest
-from tao_airflow.training.progress import Point, gpu_seconds
-from tao_airflow.training.resuming import has_lost_work, has_never_run, may_still_run
-from tao_airflow.training.usage import cost
+from tao_airflow.training.metrics.history import carried_over
+from tao_airflow.training.metrics.points import Point
+from tao_airflow.training.metrics.positions import furthest
+from tao_airflow.training.usage import cost, gpu_seconds
 
 _MAX_REFUSED = 20
 

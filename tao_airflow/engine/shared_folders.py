@@ -11,7 +11,7 @@ from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.retry import needs_no_more_care
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.store.recent import recall, remember
-from tao_airflow.training.resuming import has_saved, may_have_saved
+from tao_airflow.training.checkpoints.resuming import has_saved, may_have_saved
 from tao_airflow.training.tao.in_pod import names_resume_checkpoint, training_folder
 from tao_airflow.transfers.ownership import Footprint
 

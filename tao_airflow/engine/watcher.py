@@ -35,7 +35,7 @@ from tao_airflow.state.outcome import Outcome, Wait
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.snapshot import JobSnapshot
 from tao_airflow.state.updates import LogFn, no_log
-from tao_airflow.training.divergence import divergence_in
+from tao_airflow.training.metrics.divergence import divergence_in
 
 _LOG_CONNECT_SECONDS, _LAST_LINES_SECONDS, _SECOND_LOOK_SECONDS = 10.0, 1.0, 5.0
 # A kubelet that is merely slow gets this long beyond the grace period before its pod is deleted by force.

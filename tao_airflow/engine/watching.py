@@ -25,7 +25,7 @@ from tao_airflow.state.outcome import Outcome, canceled
 from tao_airflow.state.reasons import HANGS, Reason
 from tao_airflow.state.retry import plan_retry
 from tao_airflow.state.updates import LogFn, no_log
-from tao_airflow.training.resuming import describe_last_save
+from tao_airflow.training.checkpoints.resuming import describe_last_save
 
 _REFRESH_SECONDS, _STACKS_SECONDS = 5.0, 45.0
 CANCELED_BETWEEN_ATTEMPTS = canceled(Reason.CANCELED, "The job was cancelled between two attempts.")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from tao_airflow.job.clouds import is_whole_bucket
-from tao_airflow.job.command import find_tao_call, uses_torchrun
+from tao_airflow.job.command import as_line, find_tao_call, uses_torchrun
 from tao_airflow.job.fields import JobFields
 from tao_airflow.job.parts import OWN_FOLDERS
 from tao_airflow.job.quantity import parse_quantity
@@ -120,7 +120,7 @@ def _elastic(job: JobFields) -> Iterator[str]:
         yield f"min_nodes cannot be used with launcher: {job.launcher}, which ends when a rank does. Remove either."
     elif job.command and not uses_torchrun(job.command):
         yield "min_nodes needs torchrun, which restarts the workers when nodes come and go. Name it in the command."
-    elif fixed := _FIXED_RENDEZVOUS.search(job.command if isinstance(job.command, str) else " ".join(job.command)):
+    elif fixed := _FIXED_RENDEZVOUS.search(as_line(job.command)):
         yield f"min_nodes sets torchrun's nodes and rendezvous, which `{fixed[0].strip()}` would undo. Remove it."
     if job.queue:
         yield f"min_nodes cannot be used with {job.queue.title}, which admits all nodes or none. Set `queue: null`."

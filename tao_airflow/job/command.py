@@ -17,6 +17,8 @@ TAO_ACTIONS = (
     "dataset_convert",
 )
 
+TRAINING_STAGES = ("train", "distill", "retrain")
+SCRIPT_KEYS = ("command", "pre_commands", "post_commands")
 SPEC_FLAGS = ("-e", "--experiment_spec", "--experiment_spec_file")
 _NAME = re.compile(r"[A-Za-z][-\w]*", re.ASCII)
 _ASSIGNMENT = re.compile(r"\+{0,2}([A-Za-z_][\w.]*)=(.*)")
@@ -35,10 +37,13 @@ class TaoCall(NamedTuple):
     program: str  # The word before the action, as it was written.
 
 
+def as_line(command: str | list[str]) -> str:
+    return command if isinstance(command, str) else " ".join(command)
+
+
 def _statements(command: str | list[str]) -> list[list[str]]:
     """Roughly split, because a shell's grammar is more than naming a job needs."""
-    text = command if isinstance(command, str) else " ".join(command)
-    text = re.sub(r"(?m)^[ \t]*#.*|[\"']", "", text.replace("\\\n", " "))
+    text = re.sub(r"(?m)^[ \t]*#.*|[\"']", "", as_line(command).replace("\\\n", " "))
     return [words for statement in re.split(r"[;&|\n]+", text) if (words := statement.split())]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tao_airflow.errors import InvalidInput, about
 from tao_airflow.job.documents.formats import parse_literal
-from tao_airflow.job.documents.validation import raise_if_errors, validate_into
+from tao_airflow.job.documents.validation import validated
 from tao_airflow.job.model import TaoJob, parse_draft
 from tao_airflow.job.teams import Teams
 from tao_airflow.loading.jobs import load_job
@@ -46,9 +46,8 @@ def with_connection_prices(general: dict[str, float], conn_id: str, given: objec
     if not given:
         return general
     with about(f"Connection {conn_id!r}"):
-        teams = Teams.__new__(Teams)
-        raise_if_errors("Its extra", list(validate_into(teams, {"prices": _mapping(given, "prices")}).values()))
-    return teams.prices if "default" in teams.prices else general | teams.prices
+        prices = validated(Teams, {"prices": _mapping(given, "prices")}, "Its extra").prices
+    return prices if "default" in prices else general | prices
 
 
 def _mapping(given: object, name: str) -> dict[str, Any]:

@@ -14,25 +14,20 @@ from tao_airflow.job.documents.nested import holds_unresolved, is_unresolved, wa
 from tao_airflow.job.model import TaoJob, parse_draft, parse_job
 from tao_airflow.job.values import read_pod_path, read_uri
 from tao_airflow.loading.jobs import load_draft, load_job
+from tao_airflow.training.pipeline.order import ENGINE_STAGE, USUAL_STAGES, check_stage_overrides, stages_of
 from tao_airflow.training.pipeline.references import References, with_stage
+from tao_airflow.training.pipeline.stage_jobs import inherited, reads_spec, with_outputs, with_own_folder, without_spec
 from tao_airflow.training.pipeline.stages import STAGE_KEYS, Stage, judged_in
-from tao_airflow.training.stage_jobs import inherited, reads_spec, with_outputs, with_own_folder, without_spec
-from tao_airflow.training.tao.invocation import invocation_of
-from tao_airflow.training.tao.pipeline.order import (
-    ENGINE_STAGE,
-    USUAL_STAGES,
-    check_stage_overrides,
-    stages_of,
-)
-from tao_airflow.training.tao.pipeline.stages import (
+from tao_airflow.training.pipeline.tao_jobs import (
     Files,
-    Stages,
+    TaoJobs,
     check_deploy_image,
     check_single_file,
     without_unread_inputs,
 )
-from tao_airflow.training.tao.pipeline.wiring import read_wiring
-from tao_airflow.training.threshold import Threshold, read_threshold
+from tao_airflow.training.pipeline.threshold import Threshold, read_threshold
+from tao_airflow.training.pipeline.wiring import read_wiring
+from tao_airflow.training.tao.invocation import invocation_of
 
 # What a stage's spec does not depend on may be unresolved, and is left out while a DAG is parsed.
 _DECISIVE = ("image", "command", "spec", "spec_file", "tao_version")
@@ -56,20 +51,20 @@ class Pipeline:
     def by_name(self) -> dict[str, Stage]:
         return {stage.name: stage for stage in self.written or map(Stage.named, self.stages)}
 
-    def stages_for(self, training: TaoJob) -> Stages:
-        return Stages.of(training, self.row, trains=any(stage.runs_the_job for stage in self.by_name.values()))
+    def tao_jobs(self, training: TaoJob) -> TaoJobs:
+        return TaoJobs.of(training, self.row, trains=any(stage.runs_the_job for stage in self.by_name.values()))
 
     def job_of(self, stage: str, training: TaoJob, files: Files, parent: str | None = None) -> TaoJob:
         lineage = {"parent_job": parent} if parent else {}
         if not self.by_name[stage].is_derived:
             with about(f"Stage {stage}"):
                 return self._load(stage, self._kept_of(_fields_of(training), stage) | lineage, files)
-        stages, student = self.stages_for(training), None
+        jobs, student = self.tao_jobs(training), None
         if any(each.name == "distill" and each.is_derived for each in self._before(stage)):
             student = (self.job_of("distill", training, self.sample_files("distill")).spec or {}).get("model")
         with about(f"Stage {stage}"):
-            job = self._load(stage, stages.fields(stage, files, student) | lineage, files)
-            stages.check_wiring(job, stage, files)
+            job = self._load(stage, jobs.fields(stage, files, student) | lineage, files)
+            jobs.check_wiring(job, stage, files)
             check_single_file(job.spec, stage)
             return parse_job(without_unread_inputs(job))
 
@@ -134,7 +129,7 @@ class Pipeline:
         draft = None if draft is None or is_bundle(draft) else draft
         training = _decisive_part(draft) if draft else None
         if training and self._is_of_tao():
-            self.stages_for(training)
+            self.tao_jobs(training)
         if is_unresolved(self.stage_overrides):
             return
         if self.written:
@@ -148,7 +143,7 @@ class Pipeline:
         self._check_settings(training, draft=True)
         for name in self._derived():
             with about(f"Stage {name}"):
-                job = self._load_draft(name, self.stages_for(training).fields(name, self.sample_files(name)))
+                job = self._load_draft(name, self.tao_jobs(training).fields(name, self.sample_files(name)))
                 if not holds_unresolved(self._overrides_of(name)):
                     check_single_file(job.get("spec"), name)
 
@@ -222,28 +217,28 @@ class Pipeline:
         thresholds = self._thresholds(draft=draft)
         if not self._is_of_tao():
             return []
-        stages = self.stages_for(training)
-        warnings = self._check_network_has_stages(stages)
+        jobs = self.tao_jobs(training)
+        warnings = self._check_network_has_stages(jobs)
         for threshold, judged in thresholds:
             if not any(stage.is_own for stage in judged):
                 measuring = ["train" if stage.trains else stage.name for stage in judged]
-                reported = [name for stage in measuring for name in stages.wiring.metrics.get(stage, ())]
+                reported = [name for stage in measuring for name in jobs.wiring.metrics.get(stage, ())]
                 threshold.check_known(list(dict.fromkeys(reported)))
         if ENGINE_STAGE in self._derived() and training.image and not self._may_name_image(ENGINE_STAGE):
             check_deploy_image(training.image)
         return warnings
 
-    def _check_network_has_stages(self, stages: Stages) -> list[str]:
-        if not stages.network or not (has := stages_of(stages.network, stages.release)):
+    def _check_network_has_stages(self, jobs: TaoJobs) -> list[str]:
+        if not jobs.network or not (has := stages_of(jobs.network, jobs.release)):
             return []
         lacking = [stage for stage in self._without_command() if stage not in has]
         if not lacking:
             return []
         message = (
-            f"{stages.network.name} has no {' and no '.join(lacking)} in TAO {stages.release.version}. "
+            f"{jobs.network.name} has no {' and no '.join(lacking)} in TAO {jobs.release.version}. "
             f"Choose stages among {', '.join(has)}."
         )
-        if stages.release.certain and not all(map(self._may_name_image, lacking)):
+        if jobs.release.certain and not all(map(self._may_name_image, lacking)):
             raise InvalidInput(message)
         return [message]
 

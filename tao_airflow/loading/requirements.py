@@ -35,7 +35,7 @@ _OTHER_FORMATS = {
 }
 
 
-def read_requirements(given: Any, base: Path, read: Read, *, draft: bool = False) -> Any:
+def read_requirements(given: Any, base: Path, read: Read, *, draft: bool) -> Any:
     """`given` is a list of lines, a file's text or its path. Anything else is left for the job's check to refuse."""
     if draft and holds_unresolved(given):
         return given

@@ -17,14 +17,13 @@ from tao_airflow.job import values as field_types
 from tao_airflow.job.documents.formats import parse_literal
 from tao_airflow.job.documents.nested import Location, is_unresolved, pointer_of, to_plain, walk
 from tao_airflow.job.documents.pointers import get_at, steps
-from tao_airflow.job.documents.validation import StrictModel, nearest_key, raise_if_errors, validate_into
+from tao_airflow.job.documents.validation import StrictModel, nearest_key, raise_if_errors, validated
 from tao_airflow.job.kubeflow import FindRuntime, is_manifest, without_cluster
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.jobs import Files, is_kept_as_typed, is_kept_in_manifest, load_job, typed_like
 from tao_airflow.state.sweep import Dimension, Direction, Search
-from tao_airflow.training.directions import direction_of
+from tao_airflow.training.metric_names import direction_of, metric_matches
 from tao_airflow.training.tao.invocation import invocation_of
-from tao_airflow.training.threshold import metric_matches
 
 MAX_TRIALS, _MAX_DIMENSIONS, _MAX_CHOICES = 5000, 64, 256
 
@@ -119,9 +118,8 @@ def check_fields(given: Mapping[str, Any], *, draft: bool = False) -> SweepField
         plain["space"] = parse_literal(space, "space")
     if isinstance(space := plain.get("space"), dict):
         plain["space"] = {part: keys for part, keys in space.items() if keys not in (None, "")}
-    fields, job = SweepFields.__new__(SweepFields), {"job": given["job"]} if given.get("job") is not None else {}
-    raise_if_errors("The sweep", validate_into(fields, plain | job, draft=draft).values())
-    return fields
+    job = {"job": given["job"]} if given.get("job") is not None else {}
+    return validated(SweepFields, plain | job, "The sweep", draft=draft)
 
 
 def load_sweep_from(

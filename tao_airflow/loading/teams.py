@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.documents.formats import MAX_BYTES, parse_document, without_aids
-from tao_airflow.job.documents.validation import raise_if_errors, validate_into
+from tao_airflow.job.documents.validation import raise_if_errors, validated
 from tao_airflow.job.teams import Teams
 
 
@@ -26,8 +26,8 @@ def load_teams(path: str) -> Teams:
 def _parse(data: bytes, path: str) -> Teams:
     document = parse_document(data, path, keep_text=lambda at: len(at) > 2 and at[2] in ("dags", "users"))
     fields = {key: part for key, part in without_aids(document).items() if part is not None}
-    teams, subject = Teams.__new__(Teams), f"[tao] teams ({path})"
-    raise_if_errors(subject, validate_into(teams, fields).values())
+    subject = f"[tao] teams ({path})"
+    teams = validated(Teams, fields, subject)
     contradictions = (
         f"teams.{name}.guaranteed_gpus is {team.guaranteed_gpus}, above its max_gpus of {team.max_gpus}. Lower it."
         for name, team in teams.teams.items()

@@ -14,12 +14,12 @@ from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.pipelines import Pipeline
 from tao_airflow.operators.base import TaoTask
 from tao_airflow.operators.job import TaoJobOperator
+from tao_airflow.training.pipeline.order import ENGINE_STAGE
 from tao_airflow.training.pipeline.references import for_xcom, with_stage
 from tao_airflow.training.pipeline.stages import Stage
-from tao_airflow.training.tao.pipeline.order import ENGINE_STAGE
-from tao_airflow.training.tao.pipeline.stages import Files, Stages, product
-from tao_airflow.training.tao.pipeline.wiring import read_wiring
-from tao_airflow.training.threshold import read_threshold
+from tao_airflow.training.pipeline.tao_jobs import Files, TaoJobs, product
+from tao_airflow.training.pipeline.threshold import read_threshold
+from tao_airflow.training.pipeline.wiring import read_wiring
 
 if TYPE_CHECKING:
     from tao_airflow.operators.steps.steps import Steps
@@ -99,23 +99,23 @@ class StageOperator(TaoJobOperator):
         self._refuse_unnamed_models()
         files = self._files()
         if self._stages[self._stage].is_derived:
-            self._explain(pipeline.stages_for(training), files)
+            self._explain(pipeline.tao_jobs(training), files)
         elif self._loads_quantized(context):
             files["checkpoint"] = files["quantized"]
         first: dict[str, Any] = next(iter(self._finished.values()), {})
         return pipeline.job_of(self._stage, training, files, parent=first.get("id"))
 
-    def _explain(self, stages: Stages, files: Files) -> None:
-        for target, other in stages.data_moved().items() if self._stage == "evaluate" else ():
+    def _explain(self, jobs: TaoJobs, files: Files) -> None:
+        for target, other in jobs.data_moved().items() if self._stage == "evaluate" else ():
             self.log.info("For evaluate, %s gets the value of %s.", target, other)
-        if "quantized" in files and self._stage != ENGINE_STAGE and not stages.takes_quantized(self._stage, files):
+        if "quantized" in files and self._stage != ENGINE_STAGE and not jobs.takes_quantized(self._stage, files):
             self.log.warning("This network's %s cannot load a quantized model, and gets the original.", self._stage)
 
     def _loads_quantized(self, context: Context) -> bool:
         if "quantized" not in self._files():
             return False
-        stages = self._pipeline_in(context).stages_for(super()._load(context))
-        return stages.takes_quantized("export", self._files())
+        jobs = self._pipeline_in(context).tao_jobs(super()._load(context))
+        return jobs.takes_quantized("export", self._files())
 
     def _require_earlier_jobs(self) -> None:
         for stage, status in self._finished.items():

@@ -13,7 +13,7 @@ from tao_airflow.job.documents.formats import parse_literal
 from tao_airflow.job.documents.nested import is_unresolved
 from tao_airflow.operators.base import JobIdOperator, TaoTask
 from tao_airflow.state.ids import check_id
-from tao_airflow.training.directions import direction_of
+from tao_airflow.training.metric_names import direction_of
 
 if TYPE_CHECKING:
     from tao_airflow.operators.steps.steps import Steps

@@ -2,7 +2,7 @@
 
 import re
 
-from tao_airflow.job.command import find_tao_call
+from tao_airflow.job.command import as_line, find_tao_call
 from tao_airflow.job.model import TaoJob
 from tao_airflow.transfers.instructions import WORK
 
@@ -38,7 +38,7 @@ def torchrun_variables(job: TaoJob, job_id: str) -> dict[str, str]:
         "PET_NPROC_PER_NODE": str(max(job.gpu_count, 1)),
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(job.grace_period),
     }
-    if job.num_nodes == 1 or _ALONE.search(job.command if isinstance(job.command, str) else " ".join(job.command)):
+    if job.num_nodes == 1 or _ALONE.search(as_line(job.command)):
         return shape
     shape |= {"NNODES": nodes, "PET_NNODES": nodes}
     if not job.min_nodes:

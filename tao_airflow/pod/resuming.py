@@ -1,11 +1,11 @@
 """What a pod is told so that it can find, save and resume checkpoints."""
 
+from tao_airflow.job.checkpoint_patterns import as_regex, fixed_start
 from tao_airflow.job.command import find_tao_call
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.values import is_within
 from tao_airflow.state.attempt import Attempt
-from tao_airflow.training.checkpoint_patterns import as_regex, fixed_start
-from tao_airflow.training.resuming import is_first_to_run
+from tao_airflow.training.checkpoints.resuming import is_first_to_run
 from tao_airflow.training.tao.in_pod import names_resume_checkpoint, training_folder
 
 RULE_FILES = ("checkpoints.sh", "checkpoints.awk")

@@ -4,6 +4,7 @@ import posixpath
 import shlex
 from dataclasses import dataclass, field
 
+from tao_airflow.job.checkpoint_patterns import is_pattern
 from tao_airflow.job.clouds import in_bucket
 from tao_airflow.job.documents.formats import dump_document
 from tao_airflow.job.model import TaoJob
@@ -12,7 +13,6 @@ from tao_airflow.pod.code import path_in_results, travels_in_config_maps
 from tao_airflow.pod.command import full_command, may_hide_a_crash, on_term
 from tao_airflow.pod.data import holds
 from tao_airflow.pod.launchers import RENDEZVOUS_CONF, mpi_port, torchrun_variables
-from tao_airflow.pod.life import life_variables
 from tao_airflow.pod.requirements import requirements_variables
 from tao_airflow.pod.resuming import (
     RULE_FILES,
@@ -26,7 +26,7 @@ from tao_airflow.pod.templates import script
 from tao_airflow.scheduling.capacity.node_versions import MinimumVersions
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import Attempt, Role
-from tao_airflow.training.checkpoint_patterns import is_pattern
+from tao_airflow.state.reasons import STILL_SECONDS
 from tao_airflow.training.gpus.samples import SAMPLE_SECONDS
 from tao_airflow.training.tao.in_pod import action_variables, listed_patterns, resuming, superseded_pattern
 from tao_airflow.training.tao.spec.prepare import prepare_spec, status_path, substitute
@@ -49,6 +49,7 @@ _WITH_RESULTS = (Role.JOB, Role.SHELL)
 # Ranks that share no folder cannot leave word of their end, so they stay in DNS until its cache has seen them.
 _LINGER_SECONDS = 35
 _METRICS_FILE = "TAO_METRICS_FILE"
+_TICK_SECONDS = 60
 
 
 @dataclass
@@ -131,6 +132,20 @@ def _add_signs_of_life(setup: PodSetup, job: TaoJob) -> None:
         setup.add_part("heartbeat", TAO_RUN_HEARTBEAT=str(max(int(stall_timeout / 4), 1)))
     if variables := life_variables(job):
         setup.add_part("life", **variables)
+
+
+def life_variables(job: TaoJob) -> dict[str, str]:
+    """For `part-life.sh`. It is empty for a job that no hang ends."""
+    timeouts, is_waived = job.hang_timeouts.values(), "never" in (job.stall_timeout, job.progress_timeout)
+    if is_waived and not timeouts:
+        return {}
+    variables = {
+        "TAO_RUN_TICK": str(max(int(min([_TICK_SECONDS, *(each / 4 for each in timeouts)])), 1)),
+        "TAO_RUN_STILL": "0" if is_waived else str(STILL_SECONDS),
+        "TAO_RUN_HAS_TIMEOUT": "1" * bool(timeouts),
+        "TAO_RUN_HAS_GPUS": "1" * bool(job.gpu_count),
+    }
+    return {name: value for name, value in variables.items() if value}
 
 
 def _add_gpus(setup: PodSetup, job: TaoJob) -> None:

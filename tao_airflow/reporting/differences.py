@@ -16,10 +16,10 @@ from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.sweep import Search
 from tao_airflow.store.store import Store
-from tao_airflow.training.curves import main_metric, shortened
-from tao_airflow.training.directions import direction_of
-from tao_airflow.training.history import curve_of
-from tao_airflow.training.own_metrics import storable
+from tao_airflow.training.metric_names import direction_of, main_metric
+from tao_airflow.training.metrics.curves import curve_of
+from tao_airflow.training.metrics.own_lines import storable
+from tao_airflow.training.metrics.thinning import shortened
 from tao_airflow.training.tao.invocation import ranked_by
 
 _MAX_DIFFED_BYTES = 256 << 10

@@ -9,7 +9,7 @@ from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.store.gpus import gpu_history
 from tao_airflow.store.store import Store
 from tao_airflow.training.gpus.views import rows
-from tao_airflow.training.progress import time_spent
+from tao_airflow.training.usage import time_spent
 
 _FIRST_SAVE_SECONDS = 600  # A process that watches many jobs takes minutes.
 

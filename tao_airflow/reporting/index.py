@@ -21,7 +21,7 @@ from tao_airflow.state.record import State
 from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.store.store import Store, is_outage
-from tao_airflow.training.curves import main_metric
+from tao_airflow.training.metric_names import main_metric
 from tao_airflow.training.tao.invocation import ranked_by
 
 INDEX_FILE = "index/jobs-5"  # Another shape of IndexEntry takes another name, so that two releases can share a store.

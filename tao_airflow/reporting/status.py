@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import to_builtins
 from msgspec.structs import asdict
 
+from tao_airflow.job.checkpoint_patterns import is_pattern
 from tao_airflow.pod.facts import current_ranks
 from tao_airflow.reporting.gpus import gpu_status, idle_timeout_warning
 from tao_airflow.state.attempt import Attempt, Phase
@@ -17,24 +18,17 @@ from tao_airflow.state.record import TERMINAL, Record, timestamp
 from tao_airflow.state.retry import why_no_retry
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.store.store import Store
-from tao_airflow.training.checkpoint_patterns import is_pattern
-from tao_airflow.training.divergence import divergence_in
+from tao_airflow.training.checkpoints.resuming import describe_last_save, reported_checkpoint, saved_on_stop
+from tao_airflow.training.checkpoints.saves import last_before
+from tao_airflow.training.checkpoints.scores import metrics_of
 from tao_airflow.training.goodput import goodput, reported_goodput
-from tao_airflow.training.history import warnings_in
-from tao_airflow.training.pairing import metrics_of
-from tao_airflow.training.progress import (
-    Point,
-    gpu_seconds,
-    known_until,
-    latest_values,
-    own_gpu_seconds,
-    time_spent,
-)
-from tao_airflow.training.resuming import describe_last_save, reported_checkpoint, saved_on_stop
-from tao_airflow.training.saves import last_before
+from tao_airflow.training.metrics.divergence import divergence_in
+from tao_airflow.training.metrics.history import warnings_in
+from tao_airflow.training.metrics.latest import latest_values
+from tao_airflow.training.metrics.points import Point
+from tao_airflow.training.metrics.tao_lines import by_epoch
 from tao_airflow.training.tao.checkpoints import Checkpoint, SavedFiles, choose
-from tao_airflow.training.tao.status_lines import by_epoch
-from tao_airflow.training.usage import cost, own_cost
+from tao_airflow.training.usage import cost, gpu_seconds, known_until, own_cost, own_gpu_seconds, time_spent
 
 
 def job_status(

@@ -14,8 +14,7 @@ from tao_airflow.state.updates import LogFn
 from tao_airflow.state.usage import Use, day_of
 from tao_airflow.store.async_store import AsyncStore
 from tao_airflow.store.store import Store, is_outage
-from tao_airflow.training.progress import known_until
-from tao_airflow.training.usage import gpu_spans, rates_of, use_of
+from tao_airflow.training.usage import gpu_spans, known_until, rates_of, use_of
 
 Prices = Mapping[str, float]
 _JOBS_PER_WRITE, _READERS = 5000, 4

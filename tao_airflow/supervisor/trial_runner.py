@@ -31,7 +31,7 @@ from tao_airflow.sweeps import rules
 from tao_airflow.sweeps.opening import plan_trial
 from tao_airflow.sweeps.status import most_gpu_hours, result_of
 from tao_airflow.sweeps.trials import describe, trial_job
-from tao_airflow.training.history import curve_of
+from tao_airflow.training.metrics.curves import curve_of
 
 _STAGED_FIELDS = ("spec", "inputs", "optional_inputs")
 _MAX_POLL_SECONDS = 15.0

@@ -6,7 +6,7 @@ import re
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.sweep import Dimension, Search, Sweep, Trial
-from tao_airflow.training.directions import words_of
+from tao_airflow.training.metric_names import words_of
 
 # A space may well be half bad, so more failures are borne once a trial has shown that the job can run.
 _ALIKE_FAILURES_AT_FIRST, _ALIKE_FAILURES = 4, 8

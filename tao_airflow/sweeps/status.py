@@ -13,7 +13,8 @@ from tao_airflow.state.sweep import Sweep, Trial
 from tao_airflow.store.store import Store
 from tao_airflow.sweeps.rules import planned_trials
 from tao_airflow.sweeps.trials import ended, so_far
-from tao_airflow.training.progress import Point, gpu_seconds
+from tao_airflow.training.metrics.points import Point
+from tao_airflow.training.usage import gpu_seconds
 
 
 def look_at(store: Store, sweep: Sweep, trial: Trial, now: float) -> Trial:

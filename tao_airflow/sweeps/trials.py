@@ -10,10 +10,11 @@ from tao_airflow.loading.sweeps import overrides_of
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.stored_job import read_stored_job
 from tao_airflow.state.sweep import Sweep, Trial
-from tao_airflow.training.curves import shortened
-from tao_airflow.training.divergence import divergence_in
-from tao_airflow.training.history import curve_of
-from tao_airflow.training.progress import Point, latest_values
+from tao_airflow.training.metrics.curves import curve_of
+from tao_airflow.training.metrics.divergence import divergence_in
+from tao_airflow.training.metrics.latest import latest_values
+from tao_airflow.training.metrics.points import Point
+from tao_airflow.training.metrics.thinning import shortened
 
 
 def trial_job(sweep: Sweep, trial: Trial) -> TaoJob:

@@ -17,6 +17,7 @@ from tao_airflow.engine.opening import reserve_id
 from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.promotion.candidates import Candidate
 from tao_airflow.engine.promotion.contest import verdict_of
+from tao_airflow.job.checkpoint_patterns import is_pattern
 from tao_airflow.job.command import find_tao_call
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.connection_defaults import clusters_in_force
@@ -41,8 +42,7 @@ from tao_airflow.sweeps import rules
 from tao_airflow.sweeps.opening import plan_trial
 from tao_airflow.sweeps.status import result_of
 from tao_airflow.testing.outcomes import Completes, Ending, Fails
-from tao_airflow.training.checkpoint_patterns import is_pattern
-from tao_airflow.training.own_metrics import own_point
+from tao_airflow.training.metrics.own_lines import own_point
 from tao_airflow.training.tao.networks.catalog import TRAINING_ACTIONS
 
 EndingOf = Callable[[TaoJob], Ending]

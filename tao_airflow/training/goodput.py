@@ -14,8 +14,8 @@ from typing import NamedTuple
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.reasons import HANGS, STILL_SECONDS, Reason
-from tao_airflow.training.points import Point
-from tao_airflow.training.positions import Position, Reached, advances, furthest, has_begun_anew
+from tao_airflow.training.metrics.points import Point
+from tao_airflow.training.metrics.positions import Position, Reached, advances, furthest, has_begun_anew
 
 PARTS = ("training", "waiting", "starting", "hanging", "repeated", "unseen")
 _RESTART_FACTOR = 3  # A pause of so many usual ones, in which a pod came or went, is a restart of the workers.

@@ -1,9 +1,8 @@
 """What lies ahead for a running attempt: when it ends, and what a stop would cost it."""
 
-from tao_airflow.job.command import find_tao_call
+from tao_airflow.job.command import TRAINING_STAGES, find_tao_call
 from tao_airflow.state.attempt import Attempt
-from tao_airflow.training.points import Point, by_source, is_from_hook
-from tao_airflow.training.tao.pipeline.order import TRAINING_STAGES
+from tao_airflow.training.metrics.points import Point, by_source, is_from_hook
 
 _RESTART_SECONDS = 120
 _MIN_MEASURED_SECONDS = 30

@@ -1,10 +1,15 @@
-"""When an attempt held GPUs, and what that cost."""
+"""For how long an attempt waited, ran and held GPUs, and what that cost."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from datetime import datetime
 
 from tao_airflow.state.attempt import Attempt
+from tao_airflow.state.lease import Holders, is_unwatched
+from tao_airflow.state.pod_facts import PodFacts
+from tao_airflow.state.record import Record
 from tao_airflow.state.usage import Rate, Span, Use
+from tao_airflow.training.metrics.points import Point
 
 _OTHER_PRODUCTS = "default"
 
@@ -25,6 +30,54 @@ def gpu_spans(attempt: Attempt, now: float) -> list[Span]:
         for (start, stop, rate), count in pods.items()
         if gpus and stop > start
     ]
+
+
+def known_until(record: Record, attempt: Attempt, history: list[Point], holders: Holders | None, now: float) -> float:
+    """Up to when its time counts. Without contact, or without a watcher among `holders`, its pods may be long gone."""
+    if attempt.ended_at or not attempt.job_uid:
+        return now
+    if record.state == "UNKNOWN" and record.transitions:
+        return min(datetime.fromisoformat(record.transitions[-1].ts).timestamp(), now)
+    if holders is None or not is_unwatched(attempt, holders, now):
+        return now
+    signs = [attempt.pods_seen_at, attempt.submitted_at or 0, *(point.get("at", 0) for point in history)]
+    signs += [at or 0 for pod in attempt.pods.values() for at in (pod.placed_at, pod.started_at, pod.ended_at)]
+    return min(max(signs), now)
+
+
+def gpu_seconds(attempt: Attempt, now: float) -> float:
+    """Of this attempt and those before it."""
+    return attempt.earlier.gpu_seconds + own_gpu_seconds(attempt, now)
+
+
+def own_gpu_seconds(attempt: Attempt, now: float) -> float:
+    return sum((span.gpu_seconds for span in gpu_spans(attempt, now)), 0.0)
+
+
+def time_spent(attempt: Attempt, now: float) -> dict[str, float]:
+    """Seconds that this attempt spent waiting for GPUs, starting, and running."""
+    end = attempt.ended_at or now
+    pods = list(attempt.pods.values())
+    first = _earliest(pod for pod in pods if pod.started_at) or _earliest(pods)
+    placed = min((first.placed_at if first else None) or end, end)
+    started = min((first.started_at if first else None) or end, end)
+    was_suspended = attempt.wait or len(pods) > attempt.job_field("num_nodes") or attempt.seen.unseen_seconds
+    running = seconds_running(pods, end) + attempt.seen.unseen_seconds if was_suspended else end - started
+    starting = started - placed
+    spans = {"waiting": end - attempt.requested_at - starting - running, "starting": starting, "running": running}
+    return {phase: round(max(span, 0.0), 1) for phase, span in spans.items()}
+
+
+def seconds_running(pods: Iterable[PodFacts], now: float) -> float:
+    """For how long any of them ran."""
+    total, until = 0.0, 0.0
+    for start, end in sorted((pod.started_at, pod.ended_at or now) for pod in pods if pod.started_at):
+        total, until = total + max(end - max(start, until), 0.0), max(until, end)
+    return total
+
+
+def _earliest(pods: Iterable[PodFacts]) -> PodFacts | None:
+    return min((pod for pod in pods if pod.placed_at), key=lambda pod: pod.placed_at or 0.0, default=None)
 
 
 def nodes_of(attempt: Attempt) -> set[str]:

@@ -42,9 +42,8 @@ class Footprint:
         return self.job.location_of(self.attempt.results_dir)
 
     def places_beside(self, other: "Footprint") -> tuple[str, str]:
-        if self.place.startswith("/") != other.place.startswith(
-            "/"
-        ):  # One is on an overlay's volume, which may be any.
+        # One is on an overlay's volume, which may be any.
+        if self.place.startswith("/") != other.place.startswith("/"):
             return self.attempt.results_dir, other.attempt.results_dir
         return self.place, other.place
 

@@ -29,7 +29,7 @@ from tao_airflow.store.gpus import gpu_history
 from tao_airflow.store.store import Store
 from tao_airflow.training.gpus import views
 from tao_airflow.training.gpus.history import GpuHistory
-from tao_airflow.training.history import curves, on_one_axis
+from tao_airflow.training.metrics.curves import curves, on_one_axis
 from tao_airflow.web.access import VisitorDep
 from tao_airflow.web.job_list import task_of
 from tao_airflow.web.service import ServiceDep

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tao_airflow.training.history import curves
+from tao_airflow.training.metrics.curves import curves
 from tao_airflow_sandbox import images
 from tests.support.tiers import extended
 from tests.support.waiting import eventually

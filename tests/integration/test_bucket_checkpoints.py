@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tao_airflow.training.checkpoint_patterns import as_regex
+from tao_airflow.job.checkpoint_patterns import as_regex
 from tests.support.checkpoint_files import ZIP, dcp, safetensors, trainer, write
 from tests.support.fetcher import Fetcher
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tao_airflow.state.attempt_parts import EarlierAttempts
-from tao_airflow.training.progress import latest_values
-from tao_airflow.training.saves import point_of_saves, saves_in
+from tao_airflow.training.checkpoints.saves import point_of_saves, saves_in
+from tao_airflow.training.metrics.latest import latest_values
 from tests.support.waiting import eventually
 
 REPORTS = "/tao/work/reports"

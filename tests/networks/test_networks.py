@@ -8,7 +8,7 @@ import pytest
 
 from tao_airflow.job.model import parse_job
 from tao_airflow.loading.pipelines import Pipeline
-from tao_airflow.training.tao.pipeline.stages import product
+from tao_airflow.training.pipeline.tao_jobs import product
 from tao_airflow_sandbox import images
 from tests.support import tao_data
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import yaml
 
-from tao_airflow.training.tao.status_lines import by_epoch, point_of
+from tao_airflow.training.metrics.tao_lines import by_epoch, point_of
 from tao_airflow_sandbox.real_tao import environment
 from tests.support import tao_data
 from tests.support.waiting import eventually

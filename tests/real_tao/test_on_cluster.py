@@ -7,7 +7,7 @@ import psutil
 import pytest
 import yaml
 
-from tao_airflow.training.history import curves
+from tao_airflow.training.metrics.curves import curves
 from tao_airflow_sandbox import images
 from tests.support import tao_data
 from tests.support.tiers import extended

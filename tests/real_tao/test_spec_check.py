@@ -13,11 +13,11 @@ from tao_airflow.job.documents.yaml_format import dump_yaml
 from tao_airflow.job.model import parse_job
 from tao_airflow.loading.jobs import load_job
 from tao_airflow.loading.pipelines import Pipeline
+from tao_airflow.training.pipeline.order import ENGINE_STAGE, stages_of
 from tao_airflow.training.tao.in_pod import resuming
 from tao_airflow.training.tao.invocation import invocation_of
 from tao_airflow.training.tao.networks.catalog import find_network, network_names
 from tao_airflow.training.tao.networks.versions import Release
-from tao_airflow.training.tao.pipeline.order import ENGINE_STAGE, stages_of
 from tao_airflow.training.tao.spec.prepare import prepare_spec
 from tao_airflow.training.tao.spec.review import review
 from tao_airflow_sandbox.real_tao import environment
@@ -84,7 +84,7 @@ def test_tao_accepts_every_key_that_we_add(real_tao):
         pipeline = Pipeline(stages, {stage: shape for stage in stages if stage != "train"}, None, None, Path(), None)
         jobs = [job, resuming(parse_job(fields(name, {"train": {"resume_training_checkpoint_path": "/it's.pth"}})))]
         for stage in set(stages) - {"train"}:
-            unfilled = pipeline.stages_for(job).fields(stage, pipeline.sample_files(stage))
+            unfilled = pipeline.tao_jobs(job).fields(stage, pipeline.sample_files(stage))
             jobs.append(parse_job(unfilled | shape))
         cases += [{"network": name, "spec": dump_yaml(prepare_spec(each, VALUES)), "arguments": []} for each in jobs]
 

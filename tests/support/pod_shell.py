@@ -18,7 +18,7 @@ from tao_airflow.settings import Settings
 from tao_airflow.state.attempt_parts import SecretFacts
 from tao_airflow.state.log_cursor import Cursor
 from tao_airflow.state.sites import ClusterRef
-from tao_airflow.training.tao.status_lines import points_of
+from tao_airflow.training.metrics.tao_lines import points_of
 from tests.support.waiting import eventually
 
 SHELLS = ("dash", "busybox")

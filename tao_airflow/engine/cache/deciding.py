@@ -19,7 +19,7 @@ from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn
 from tao_airflow.store.recent import recall, remember
 from tao_airflow.store.store import Store
-from tao_airflow.training.resuming import has_never_run, may_have_saved, reported_checkpoint
+from tao_airflow.training.checkpoints.resuming import has_never_run, may_have_saved, reported_checkpoint
 from tao_airflow.transfers.ownership import Footprint
 
 _MAX_CHECKED = 3

@@ -15,7 +15,7 @@ from tao_airflow.loading.shipping.function import CALL_FILE
 from tao_airflow.pod.facts import digest_in
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.stored_job import job_of
-from tao_airflow.training.reads import paths_in, unlisted_reads
+from tao_airflow.transfers.reads import paths_in, unlisted_reads
 
 # Any other key counts, so that a new one is safe.
 _LABELS = ("name", "tags", "parent_job", "tracking", "cache", "allow_literals", "spec_file", "team")

@@ -22,7 +22,7 @@ from tao_airflow.state.outcome import Outcome, Wait, canceled
 from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.snapshot import JobSnapshot
-from tao_airflow.training.progress import seconds_running
+from tao_airflow.training.usage import seconds_running
 
 _PULL_DENIED_GRACE_SECONDS = 60.0
 # Events of Cluster Autoscaler and Karpenter. They would remove the job's other nodes as soon as it left them.

@@ -9,7 +9,7 @@ from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.snapshot import PAST_SECONDS, JobSnapshot
-from tao_airflow.training.progress import seconds_running
+from tao_airflow.training.usage import seconds_running
 
 
 def without_suspended_pods(snapshot: JobSnapshot) -> JobSnapshot:

@@ -31,7 +31,7 @@ from tao_airflow.state.attempt_parts import ArchiveState, LogStream
 from tao_airflow.state.log_cursor import Cursor
 from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.updates import LogFn, no_log
-from tao_airflow.training.history import merge_history, with_output_of_copy
+from tao_airflow.training.metrics.history import merge_history, with_output_of_copy
 from tao_airflow.transfers.instructions import RCLONE, rclone_remote
 
 _START_TIMEOUT_SECONDS = 90.0

@@ -6,7 +6,7 @@ from tao_airflow.context import Context
 from tao_airflow.errors import PermanentError
 from tao_airflow.state.ids import is_id, is_sweep_id
 from tao_airflow.state.retry import needs_no_more_care
-from tao_airflow.training.resuming import may_still_run
+from tao_airflow.training.checkpoints.resuming import may_still_run
 
 # A running pod renews its hold every hour.
 _HOLD_SECONDS = 7 * 86400

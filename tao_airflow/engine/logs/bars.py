@@ -7,8 +7,8 @@ import re
 from collections import deque
 
 from tao_airflow.state.log_cursor import Cursor
-from tao_airflow.training.own_metrics import OutputMetrics
-from tao_airflow.training.points import Point
+from tao_airflow.training.metrics.own_lines import OutputMetrics
+from tao_airflow.training.metrics.points import Point
 
 _BAR = re.compile(rb"b(\d{1,15}) (.*)")
 _MAX_LENGTHS = 256  # The runtime holds back 16 KiB, and a bar's state is seldom shorter than a 256th of that.

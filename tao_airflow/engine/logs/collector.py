@@ -16,8 +16,9 @@ from tao_airflow.state.attempt_parts import LogStream
 from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.snapshot import JobSnapshot
 from tao_airflow.state.updates import LogFn, StatusUpdate
-from tao_airflow.training.history import merge_history
-from tao_airflow.training.progress import LatestValues, Point, describe_progress
+from tao_airflow.training.metrics.history import merge_history
+from tao_airflow.training.metrics.latest import LatestValues, describe_progress
+from tao_airflow.training.metrics.points import Point
 
 _MAX_IDLE_SECONDS = 900.0
 _MAX_UNSAVED_POINTS = 50_000

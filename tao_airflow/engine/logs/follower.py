@@ -22,8 +22,8 @@ from tao_airflow.state.attempt_parts import LogStream
 from tao_airflow.state.log_cursor import Cursor
 from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.updates import LogFn
-from tao_airflow.training.points import Point, is_from_hook, metric_names
-from tao_airflow.training.tao.status_lines import point_of
+from tao_airflow.training.metrics.points import Point, is_from_hook, metric_names
+from tao_airflow.training.metrics.tao_lines import point_of
 
 SEGMENT_BYTES = 4 << 20
 _IDLE_AFTER_END_SECONDS = 3.0

@@ -8,12 +8,12 @@ from tao_airflow.job.containers import MAIN_CONTAINER
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.attempt_parts import LogStream
 from tao_airflow.state.log_cursor import Cursor
-from tao_airflow.training.own_metrics import OutputMetrics, point_of_report
-from tao_airflow.training.points import Point
-from tao_airflow.training.saves import point_of_saves
-from tao_airflow.training.step_clock import StepClock
+from tao_airflow.training.checkpoints.saves import point_of_saves
+from tao_airflow.training.metrics.own_lines import OutputMetrics, point_of_report
+from tao_airflow.training.metrics.points import Point
+from tao_airflow.training.metrics.positions import StepClock
+from tao_airflow.training.metrics.tao_lines import points_of
 from tao_airflow.training.tao.invocation import network_of
-from tao_airflow.training.tao.status_lines import points_of
 
 _NUMBERED, _RESENT = re.compile(rb"(m?)(\d{1,15}) "), re.compile(rb"resent (m?)(\d{1,15})")
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tao_airflow.context import Context
+from tao_airflow.engine.promotion.evaluations import Model, basis_of, data_of, digest_of, trains
 from tao_airflow.errors import InvalidInput, Refused
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.model import TaoJob
@@ -16,8 +17,7 @@ from tao_airflow.reporting.status import job_status
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.ids import check_id, is_sweep_id
 from tao_airflow.state.stored_job import job_of
-from tao_airflow.training.evaluations import Model, basis_of, data_of, digest_of, trains
-from tao_airflow.training.threshold import told
+from tao_airflow.training.pipeline.threshold import told
 
 _MAX_DATA_SETS = 8  # Of a score's, so that it fits in a tag.
 

@@ -6,6 +6,7 @@ from tao_airflow.context import Context
 from tao_airflow.engine.cache.likeness import named_folders
 from tao_airflow.engine.planning import Plan
 from tao_airflow.engine.promotion.candidates import Candidate, complete_job, finite_metrics
+from tao_airflow.engine.promotion.evaluations import Model, changes_for, data_of, doubt_about_data
 from tao_airflow.engine.rerunning import plan_rerun
 from tao_airflow.errors import Refused
 from tao_airflow.job.model import TaoJob
@@ -17,7 +18,6 @@ from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.ids import is_id
 from tao_airflow.state.stored_job import job_of
 from tao_airflow.state.updates import LogFn
-from tao_airflow.training.evaluations import Model, changes_for, data_of, doubt_about_data
 
 _VERSION_TAG, _EVALUATION_TAG = "model_version", "compared_with"
 _OTHER_WAYS = "Or evaluate the holder yourself and give this task `holder_metrics`, or move the alias in MLflow."

@@ -8,8 +8,8 @@ from tao_airflow.engine.promotion.reading import File, Reader, is_plain_path
 from tao_airflow.errors import Refused, Unavailable
 from tao_airflow.reporting.mlflow.artifacts import Artifacts
 from tao_airflow.reporting.mlflow.flavors import MODEL_FILE, onnx_flavor
+from tao_airflow.reporting.mlflow.onnx_files import OnnxModel, OnnxReader
 from tao_airflow.state.updates import LogFn
-from tao_airflow.training.onnx_files import OnnxModel, OnnxReader
 
 
 async def upload(reader: Reader, path: str, target: Artifacts, log: LogFn) -> None:

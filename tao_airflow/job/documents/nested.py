@@ -42,6 +42,15 @@ def walk(value: Any, at: Location = ()) -> Iterator[tuple[Location, Any]]:
             yield from walk(item, (*at, index))
 
 
+def map_texts(value: Any, change: Callable[[str, Location], str], at: Location = ()) -> Any:
+    """A copy in which each text is what `change` makes of it and its location. Keys stay as they are."""
+    if isinstance(value, dict):
+        return {key: map_texts(item, change, (*at, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_texts(item, change, (*at, index)) for index, item in enumerate(value)]
+    return change(value, at) if isinstance(value, str) else value
+
+
 def pointer_of(at: Sequence[Any]) -> str:
     """A location as people write it: `volumes[0].claim`."""
     text = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in at).removeprefix(".")

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -54,6 +54,9 @@ class StrictModel(BaseModel):
         return {name: getattr(self, name) for name in type(self).model_fields if name in self.model_fields_set}
 
 
+Model = TypeVar("Model", bound=StrictModel)
+
+
 def raise_if_errors(subject: str, errors: Iterable[str]) -> None:
     """Raise InvalidInput if there are any faults."""
     found = list(dict.fromkeys(errors))
@@ -84,6 +87,12 @@ def unknown_key(key: Any, known: Iterable[str]) -> str:
     if nearest := meant_key(key, names):
         return f"is not a known key. Did you mean {nearest}?"
     return f"is not a known key. Use one of: {', '.join(names)}." if names else "is not a known key. Remove it."
+
+
+def validated(model: type[Model], fields: dict[Any, Any], subject: str, *, draft: bool = False) -> Model:
+    part = model.__new__(model)
+    raise_if_errors(subject, validate_into(part, fields, draft=draft).values())
+    return part
 
 
 def validate_into(part: StrictModel, fields: dict[Any, Any], *, draft: bool = False) -> dict[Location, str]:

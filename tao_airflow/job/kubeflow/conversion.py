@@ -7,7 +7,7 @@ from typing import Any
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.credential_lint import scrub
 from tao_airflow.job.documents.nested import Json, deep_merge, pointer_of, walk
-from tao_airflow.job.documents.validation import nearest_key, raise_if_errors
+from tao_airflow.job.documents.validation import nearest_key, raise_if_errors, validated
 from tao_airflow.job.fields import JobFields
 from tao_airflow.job.kubeflow import FindRuntime, replica_jobs, schema, without_cluster
 from tao_airflow.job.kubeflow.draft import Draft
@@ -16,12 +16,12 @@ from tao_airflow.job.kubeflow.train_job import add_train_job, assumed_runtime
 from tao_airflow.job.model import parse_draft
 from tao_airflow.job.overlay_merge import merge_overlay
 
-_KINDS: dict[str, tuple[type[schema.Header], Any, tuple[str, ...]]] = {
-    "PyTorchJob": (schema.PyTorchJob, replica_jobs.add_pytorch_job, ("kubeflow.org/v1",)),
-    "TFJob": (schema.TFJob, replica_jobs.add_tf_job, ("kubeflow.org/v1",)),
-    "JAXJob": (schema.JAXJob, replica_jobs.add_jax_job, ("kubeflow.org/v1",)),
-    "MPIJob": (schema.MPIJob, replica_jobs.add_mpi_job, ("kubeflow.org/v2beta1", "kubeflow.org/v1")),
-    "TrainJob": (schema.TrainJob, add_train_job, ("trainer.kubeflow.org/v1alpha1",)),
+_KINDS: dict[str, tuple[Any, Any, tuple[str, ...]]] = {
+    "PyTorchJob": (schema.PyTorchSpec, replica_jobs.add_pytorch_job, ("kubeflow.org/v1",)),
+    "TFJob": (schema.TensorFlowSpec, replica_jobs.add_tf_job, ("kubeflow.org/v1",)),
+    "JAXJob": (schema.JaxSpec, replica_jobs.add_jax_job, ("kubeflow.org/v1",)),
+    "MPIJob": (schema.MpiSpec, replica_jobs.add_mpi_job, ("kubeflow.org/v2beta1", "kubeflow.org/v1")),
+    "TrainJob": (schema.TrainSpec, add_train_job, ("trainer.kubeflow.org/v1alpha1",)),
 }
 _RUNTIMES = ("ClusterTrainingRuntime", "TrainingRuntime")
 
@@ -34,15 +34,15 @@ def convert(given: Json, defaults: Mapping[str, Any], find_runtime: FindRuntime 
     document, runtimes = _documents(given)
     own = {key: value for key, value in document.items() if key in JobFields.model_fields and key != "spec"}
     document = _without_nulls({key: value for key, value in document.items() if key not in own})
-    model, add, versions = _KINDS[document["kind"]]
+    spec_model, add, versions = _KINDS[document["kind"]]
     subject = f"The {document['kind']}"
-    manifest: Any = schema.read(model, document, subject)
+    manifest: Any = validated(schema.Manifest[spec_model], document, subject)  # type: ignore[valid-type]
     metadata, draft = manifest.metadata or schema.Metadata(), Draft(may_lack_command="command" in own | overrides)
     if manifest.apiVersion not in versions:
         draft.faults.append(f"apiVersion must be {' or '.join(versions)}.")
     draft.set(name=metadata.name or (metadata.generateName or "").rstrip("-"), namespace=metadata.namespace)
     add_metadata(draft, schema.plain(metadata))
-    if isinstance(manifest, schema.TrainJob):
+    if spec_model is schema.TrainSpec:
         keys = {**defaults, **draft.fields, **own, **overrides}
         add(draft, manifest.spec, _runtime(draft, manifest.spec, keys, runtimes, find_runtime))
     else:
@@ -68,7 +68,7 @@ def _documents(given: Json) -> tuple[Json, list[Json]]:
     if not isinstance(items, list) or not all(isinstance(each, dict) for each in items):
         raise InvalidInput("The List's items must be a list of manifests.")
     known = ", ".join(_KINDS)
-    if len(items) > 1 or given.get("kind") == "List":
+    if given.get("kind") == "List":
         fix = "Apply it with kubectl, and remove it from this file."
     else:
         fix = f"Of manifests, these are taken: {known}."
@@ -101,7 +101,7 @@ def _runtime(
         draft.may_lack_command |= find is None
         return runtime
     for document in found if isinstance(found, list) else [found]:
-        read = schema.read(schema.Runtime, _without_nulls(document), "The runtime")
+        read = validated(schema.Manifest[schema.RuntimeSpec], _without_nulls(document), "The runtime")
         if read.kind == kind and read.metadata and read.metadata.name == name:
             return read.spec
     raise InvalidInput(

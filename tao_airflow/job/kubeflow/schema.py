@@ -1,23 +1,17 @@
 """The keys of Kubeflow's kinds. Of a pod only those are named that conversion reads; the API server checks the rest."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from tao_airflow.job.documents.nested import Json
-from tao_airflow.job.documents.validation import StrictModel, raise_if_errors, validate_into
+from tao_airflow.job.documents.validation import StrictModel
 from tao_airflow.job.quantity import parse_quantity
 from tao_airflow.job.values import Flag, Line, Text, read_text, whole
 
-M = TypeVar("M", bound=StrictModel)
+Spec = TypeVar("Spec", bound=StrictModel)
 Count = Annotated[int, whole(0)]
 Positive = Annotated[int, whole(1)]
-
-
-def read(model: type[M], fields: Json, subject: str) -> M:
-    part = model.__new__(model)
-    raise_if_errors(subject, validate_into(part, fields).values())
-    return part
 
 
 def _read_quantity(value: Any) -> str:
@@ -290,32 +284,9 @@ class RuntimeSpec(StrictModel):
     template: JobSet
 
 
-class Header(StrictModel):
+class Manifest(StrictModel, Generic[Spec]):
     apiVersion: Line
     kind: Line
     metadata: Metadata | None = None
     status: Any = None
-
-
-class PyTorchJob(Header):
-    spec: PyTorchSpec
-
-
-class TFJob(Header):
-    spec: TensorFlowSpec
-
-
-class JAXJob(Header):
-    spec: JaxSpec
-
-
-class MPIJob(Header):
-    spec: MpiSpec
-
-
-class TrainJob(Header):
-    spec: TrainSpec
-
-
-class Runtime(Header):
-    spec: RuntimeSpec
+    spec: Spec

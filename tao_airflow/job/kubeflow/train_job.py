@@ -4,6 +4,7 @@ import math
 import re
 
 from tao_airflow.job.documents.nested import Json
+from tao_airflow.job.documents.validation import validated
 from tao_airflow.job.kubeflow import schema
 from tao_airflow.job.kubeflow.draft import Draft
 from tao_airflow.job.kubeflow.mpi import add_mpi, joined_pod
@@ -26,7 +27,7 @@ def assumed_runtime(spec: schema.TrainSpec) -> tuple[str, schema.RuntimeSpec]:
     framework = "mpi" if is_mpi else next((each for each in ("jax", "xgboost", "flux") if each in name), "torch")
     jobs = [{"name": job} for job in (_NODE, _LAUNCHER)[: 2 if is_mpi else 1]]
     fields = {"mlPolicy": {framework: {}}, "template": {"spec": {"replicatedJobs": jobs}}}
-    return framework, schema.read(schema.RuntimeSpec, fields, "The runtime")
+    return framework, validated(schema.RuntimeSpec, fields, "The runtime")
 
 
 def add_train_job(draft: Draft, spec: schema.TrainSpec, runtime: schema.RuntimeSpec) -> None:
@@ -87,7 +88,7 @@ def _pods(draft: Draft, spec: schema.TrainSpec, runtime: schema.RuntimeSpec, nam
         else:
             fix = _USE_INPUTS if "initializer" in name else f"Keep only {' and '.join(names)}."
             draft.faults.append(f"The runtime's job {name} cannot run beside the training's pods. {fix}")
-    return {name: pod_of(schema.read(schema.PodTemplate, pod, "The runtime"), _NODE) for name, pod in pods.items()}
+    return {name: pod_of(validated(schema.PodTemplate, pod, "The runtime"), _NODE) for name, pod in pods.items()}
 
 
 def _layers(draft: Draft, job_set: Json) -> list[tuple[str, Json]]:

@@ -15,8 +15,8 @@ from tao_airflow.state.stored_job import job_of, read_stored_job
 from tao_airflow.store.gpus import gpu_history
 from tao_airflow.store.store import Store
 from tao_airflow.training.gpus.history import GPU_FIGURES, GpuHistory
-from tao_airflow.training.history import drawings
-from tao_airflow.training.points import Point
+from tao_airflow.training.metrics.curves import drawings
+from tao_airflow.training.metrics.points import Point
 
 _STATUSES = {"COMPLETE": "FINISHED", "CANCELED": "KILLED"}
 _MAX_DATASET_NAME, _MAX_DATASET_DIGEST = 500, 36

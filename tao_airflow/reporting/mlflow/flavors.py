@@ -5,7 +5,7 @@ import platform
 
 import yaml
 
-from tao_airflow.training.onnx_files import OnnxModel, Tensor
+from tao_airflow.reporting.mlflow.onnx_files import OnnxModel, Tensor
 
 MODEL_FILE = "MLmodel"
 _REQUIREMENTS = ["mlflow", "onnx", "onnxruntime"]

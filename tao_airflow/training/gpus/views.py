@@ -6,9 +6,9 @@ from itertools import groupby
 from typing import Any
 
 from tao_airflow.state.gpus import Finding, GpuUse
-from tao_airflow.training.curves import Drawn
 from tao_airflow.training.gpus.history import FIGURES, GAP_SECONDS, GPU_FIGURES, Gpu, GpuHistory, merged
 from tao_airflow.training.gpus.samples import SAMPLE_SECONDS
+from tao_airflow.training.metrics.curves import Drawn
 
 
 def _rounded(value: float | None, digits: int = 2) -> float | None:

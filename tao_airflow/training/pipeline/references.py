@@ -8,14 +8,14 @@ from typing import Any
 
 from tao_airflow.errors import InvalidInput, Refused
 from tao_airflow.job.clouds import in_bucket
-from tao_airflow.job.documents.nested import Location, is_unresolved, pointer_of
+from tao_airflow.job.command import SCRIPT_KEYS
+from tao_airflow.job.documents.nested import Location, is_unresolved, map_texts, pointer_of
 from tao_airflow.job.documents.validation import nearest_key
 from tao_airflow.job.values import EARLIER_FILES, NOT_PLAIN_IN_SHELL, is_within
 from tao_airflow.training.pipeline.stages import Stage, how_to_hand_on
 
 _REFERENCE = re.compile(r"(?<![${])\{([A-Za-z]\w{0,39}(?:\.\w{1,40})?)\}", re.ASCII)
-_SCRIPTS = ("command", "pre_commands", "post_commands")
-_PLACES = (*_SCRIPTS, "env_vars", "spec")
+_PLACES = (*SCRIPT_KEYS, "env_vars", "spec")
 _USUAL = ("checkpoint", "onnx_file")
 _OF_EVERY_JOB = ("config_path", "job_id", "results_dir")
 
@@ -44,22 +44,16 @@ class References:
 
     def filled(self, job: dict[str, Any]) -> dict[str, Any]:
         """The job with the paths that its pods see. What lies in a bucket becomes one of its inputs."""
-        job = job | {key: self._walk(job[key], (key,)) for key in _PLACES if key in job}
+        job = job | {key: map_texts(job[key], self._filled_text, (key,)) for key in _PLACES if key in job}
         inputs, data, root = job.get("inputs", {}), job.get("data"), job.get("results_root")
         # Only a list that the user began is added to, since it is taken to name all that the job reads.
         if data and isinstance(data, list) and isinstance(root, str):
             job["data"] = [*data, *(path for path in dict.fromkeys(self._data) if is_within(path, root))]
         return job | {"inputs": inputs | self._inputs} if self._inputs and not is_unresolved(inputs) else job
 
-    def _walk(self, value: Any, at: Location) -> Any:
-        if isinstance(value, dict):
-            return {key: self._walk(item, (*at, key)) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._walk(item, (*at, index)) for index, item in enumerate(value)]
-        if not isinstance(value, str):
-            return value
-        is_shared = at[0] != "command" and value in self.shared
-        return _REFERENCE.sub(lambda found: self._text_for(found[1], at, is_shared=is_shared) or found[0], value)
+    def _filled_text(self, text: str, at: Location) -> str:
+        is_shared = at[0] != "command" and text in self.shared
+        return _REFERENCE.sub(lambda found: self._text_for(found[1], at, is_shared=is_shared) or found[0], text)
 
     def _text_for(self, name: str, at: Location, *, is_shared: bool) -> str | None:
         own = {"results_dir": "{results_dir}"}
@@ -69,7 +63,7 @@ class References:
                 self._refuse_unknown(name, pointer_of(at), is_shared=is_shared)
                 return None
             path = self._in_pod(name)
-        is_script = at[0] in _SCRIPTS and (at[0] != "command" or len(at) == 1)
+        is_script = at[0] in SCRIPT_KEYS and (at[0] != "command" or len(at) == 1)
         # Whether the placeholder stands inside quotes cannot be known, so no quoting of the path would be right.
         if is_script and NOT_PLAIN_IN_SHELL.search(path.removeprefix("{results_dir}")):
             raise InvalidInput(

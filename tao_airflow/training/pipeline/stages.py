@@ -6,18 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tao_airflow.errors import InvalidInput, about
+from tao_airflow.job.command import TRAINING_STAGES
 from tao_airflow.job.documents.nested import is_unresolved, pointer_of
 from tao_airflow.job.documents.validation import nearest_key
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.values import read_relative_path
-from tao_airflow.training.tao.pipeline.order import (
-    ALL_STAGES,
-    ENGINE_STAGE,
-    FILE_OF,
-    TRAINING_STAGES,
-    check_order,
-    check_stages,
-)
+from tao_airflow.training.pipeline.order import ALL_STAGES, ENGINE_STAGE, FILE_OF, check_order, check_stages
 
 STAGE_KEYS = ("outputs", "threshold")  # Its other keys are a job's.
 _NAME = re.compile(r"[A-Za-z]\w{0,39}", re.ASCII)

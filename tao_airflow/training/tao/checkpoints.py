@@ -6,13 +6,12 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
+from tao_airflow.job.checkpoint_patterns import as_regex, is_pattern
 from tao_airflow.job.command import find_tao_call
 from tao_airflow.job.documents.pointers import get_at, steps
 from tao_airflow.job.patterns import BoundedPattern
-from tao_airflow.training.checkpoint_patterns import as_regex, is_pattern
-from tao_airflow.training.directions import direction_of
+from tao_airflow.training.metric_names import direction_of, metric_matches
 from tao_airflow.training.tao.networks.catalog import LATEST, TRAINING_ACTIONS, Network, find_network
-from tao_airflow.training.threshold import metric_matches
 
 # What the actions that make a model without training call it.
 _MADE_BY = {"prune": "pruned_*", "quantize": "quantized_model*"}

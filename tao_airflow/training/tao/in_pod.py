@@ -5,11 +5,11 @@ import posixpath
 import re
 from collections.abc import Mapping
 
+from tao_airflow.job.checkpoint_patterns import at_each_depth, is_pattern
 from tao_airflow.job.command import find_tao_call
 from tao_airflow.job.documents.pointers import MISSING, get_at, steps, with_value
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.values import is_within
-from tao_airflow.training.checkpoint_patterns import at_each_depth, is_pattern
 from tao_airflow.training.tao.checkpoints import listed_names
 from tao_airflow.training.tao.invocation import invocation_of
 from tao_airflow.training.tao.networks.catalog import LATEST, RESUME_KEY
@@ -43,11 +43,15 @@ def training_folder(job: TaoJob, results_dir: str) -> str:
     return likely_action_folder(job, invocation.call, values) if invocation and invocation.trains else ""
 
 
+def _resume_arguments(command: str | list[str]) -> list[str]:
+    words = [command] if isinstance(command, str) else command
+    return [found[3] for word in words for found in _RESUME_ARGUMENT.finditer(word)]
+
+
 def names_resume_checkpoint(job: TaoJob) -> bool:
     """Whether a TAO job asks, in TAO's own way, to go on from a checkpoint."""
-    words = [job.command] if isinstance(job.command, str) else job.command
-    named = [get_at(job.spec, steps(RESUME_KEY)), *(at[3] for word in words for at in _RESUME_ARGUMENT.finditer(word))]
-    return bool(find_tao_call(job.command)) and named[-1] not in (None, MISSING, "", "null", "???")
+    named = [get_at(job.spec, steps(RESUME_KEY)), *_resume_arguments(job.command)]
+    return bool(find_tao_call(job.command)) and named[-1] not in (None, MISSING, "", "null")
 
 
 def listed_patterns(job: TaoJob, values: Mapping[str, str]) -> list[str]:
@@ -76,8 +80,7 @@ def resuming(job: TaoJob) -> TaoJob:
     at, command = steps(RESUME_KEY), job.command
     named = get_at(job.spec, at)
     # An argument would win over the spec, so its value moves there.
-    words = [command] if isinstance(command, str) else command
-    if found := [match[3] for word in words for match in _RESUME_ARGUMENT.finditer(word)]:
+    if found := _resume_arguments(command):
         named = None if found[-1] == "null" else found[-1]
         if isinstance(command, str):
             command = _RESUME_ARGUMENT.sub("", command)

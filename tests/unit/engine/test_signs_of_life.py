@@ -3,7 +3,7 @@
 import pytest
 
 from tao_airflow.job.model import parse_job
-from tao_airflow.pod.life import life_variables
+from tao_airflow.pod.setup import life_variables
 from tests.support.fake.world import simulate
 
 

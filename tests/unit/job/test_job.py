@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tao_airflow.errors import InvalidInput
+from tao_airflow.job.checkpoint_patterns import as_regex, is_pattern
 from tao_airflow.job.clouds import S3
 from tao_airflow.job.model import TaoJob, parse_draft, parse_job
 from tao_airflow.job.parts import SecretRef, Volume, parse_secret_ref
-from tao_airflow.training.checkpoint_patterns import as_regex, is_pattern
 
 CANARY = "canary-7f3a9c"
 BASE = {

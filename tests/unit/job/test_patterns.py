@@ -6,8 +6,8 @@ import pytest
 
 from tao_airflow.engine.diagnosis.log_rules import load_rules
 from tao_airflow.job.patterns import BoundedPattern
-from tao_airflow.training.history import warnings_in
-from tao_airflow.training.own_metrics import OutputMetrics
+from tao_airflow.training.metrics.history import warnings_in
+from tao_airflow.training.metrics.own_lines import OutputMetrics
 
 WORDS = "Downloading pretrained weights from the model hub, " * 3
 

@@ -9,8 +9,8 @@ from tao_airflow import TaoJob, TaoPipelineTaskGroup
 from tao_airflow.errors import InvalidInput
 from tao_airflow.testing import Completes, run_dag
 from tao_airflow.training.pipeline.references import References
+from tao_airflow.training.pipeline.stage_jobs import with_outputs
 from tao_airflow.training.pipeline.stages import Stage
-from tao_airflow.training.stage_jobs import with_outputs
 from tao_airflow.transfers.instructions import source_of
 
 JOB = {

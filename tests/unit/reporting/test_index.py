@@ -19,7 +19,7 @@ from tao_airflow.state.attempt_parts import EarlierAttempts
 from tao_airflow.state.lease import Host
 from tao_airflow.state.record import Transition
 from tao_airflow.store.store import Store
-from tao_airflow.training.history import curves
+from tao_airflow.training.metrics.curves import curves
 from tests.support.stored_jobs import add_job, record_of
 
 

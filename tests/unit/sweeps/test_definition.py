@@ -11,8 +11,8 @@ from tao_airflow.errors import InvalidInput
 from tao_airflow.loading.sweeps import load_sweep_from, overrides_of
 from tao_airflow.state.sweep import Dimension, Search, Trial
 from tao_airflow.sweeps.search import should_prune, suggest
-from tao_airflow.training.curves import main_metric
-from tao_airflow.training.history import curve_of
+from tao_airflow.training.metric_names import main_metric
+from tao_airflow.training.metrics.curves import curve_of
 
 DAGS = Path(__file__).parents[3] / "dags"
 OWN = {"image": "trainer:1", "command": "train {config_path}", "results_root": "s3://bucket/results"}

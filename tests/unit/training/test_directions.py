@@ -1,6 +1,6 @@
 import pytest
 
-from tao_airflow.training.directions import direction_of
+from tao_airflow.training.metric_names import direction_of
 from tao_airflow.training.tao.networks.catalog import find_network, network_names
 
 

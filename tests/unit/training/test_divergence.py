@@ -5,9 +5,9 @@ from math import inf, nan
 import pytest
 
 from tao_airflow.reporting.status import job_status
-from tao_airflow.training.divergence import divergence_in
-from tao_airflow.training.history import merge_history
-from tao_airflow.training.tao.status_lines import points_of
+from tao_airflow.training.metrics.divergence import divergence_in
+from tao_airflow.training.metrics.history import merge_history
+from tao_airflow.training.metrics.tao_lines import points_of
 from tests.support.fake.world import simulate
 
 PATTERNS = {"step": r"step=(\d+)", "loss": r"loss=(\S+)", "acc": r"acc=(\S+)"}

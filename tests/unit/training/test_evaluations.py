@@ -4,11 +4,11 @@ import pytest
 from msgspec.structs import replace
 
 from tao_airflow.engine.planning import Plan
+from tao_airflow.engine.promotion.evaluations import Model, basis_of, changes_for
 from tao_airflow.errors import Refused
 from tao_airflow.job.model import parse_job
 from tao_airflow.state.data import DataSet
 from tao_airflow.state.sites import ClusterRef
-from tao_airflow.training.evaluations import Model, basis_of, changes_for
 
 PLACE = {"image": "tao:1", "volumes": [{"claim": "data", "mount_path": "/data"}], "results_root": "/data/r"}
 

@@ -6,13 +6,12 @@ import pytest
 from tao_airflow.reporting.mlflow.contents import system_metrics
 from tao_airflow.store.gpus import add_samples, gpu_history
 from tao_airflow.store.store import Store
-from tao_airflow.training.curves import Drawn
 from tao_airflow.training.gpus.findings import find
 from tao_airflow.training.gpus.history import GpuHistory
 from tao_airflow.training.gpus.samples import read_sample
 from tao_airflow.training.gpus.views import charts, charts_along, rows, summary
-from tao_airflow.training.history import on_one_axis
-from tao_airflow.training.points import FILE_LINES_FROM, hook_lines
+from tao_airflow.training.metrics.curves import Drawn, on_one_axis
+from tao_airflow.training.metrics.points import FILE_LINES_FROM, hook_lines
 from tests.support.gpu_traces import BEGAN, FAULTS, Trace, line, row
 
 IDLE = line([row(0, use=0)])

@@ -3,7 +3,7 @@
 import pytest
 from onnx import TensorProto, helper
 
-from tao_airflow.training.onnx_files import OnnxModel, OnnxReader, Tensor
+from tao_airflow.reporting.mlflow.onnx_files import OnnxModel, OnnxReader, Tensor
 from tests.support.promotion import scaling_model
 
 

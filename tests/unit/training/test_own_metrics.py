@@ -9,10 +9,11 @@ from tao_airflow.state.attempt_parts import ArchiveState
 from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.reasons import Reason
-from tao_airflow.training.history import MAX_POINTS, carried_over, curves, merge_history
-from tao_airflow.training.own_metrics import OutputMetrics
-from tao_airflow.training.progress import latest_values
-from tao_airflow.training.tao.status_lines import points_of
+from tao_airflow.training.metrics.curves import curves
+from tao_airflow.training.metrics.history import MAX_POINTS, carried_over, merge_history
+from tao_airflow.training.metrics.latest import latest_values
+from tao_airflow.training.metrics.own_lines import OutputMetrics
+from tao_airflow.training.metrics.tao_lines import points_of
 from tests.support.fake.world import simulate, simulated
 
 PATTERNS = {"loss": r"loss=([0-9.eE+-]+)", "step": r"step (\d+)"}

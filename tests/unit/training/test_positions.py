@@ -8,18 +8,11 @@ import pytest
 
 from tao_airflow.reporting.mlflow.contents import measurements_of
 from tao_airflow.reporting.mlflow.runs import new_metrics
-from tao_airflow.training.history import (
-    MAX_POINTS,
-    carried_over,
-    curve_of,
-    curves,
-    merge_history,
-    with_output_of_copy,
-)
-from tao_airflow.training.own_metrics import OutputMetrics, own_point
-from tao_airflow.training.points import FILE_LINES_FROM, hook_lines, output_lines
-from tao_airflow.training.positions import furthest, has_made_step
-from tao_airflow.training.step_clock import StepClock
+from tao_airflow.training.metrics.curves import curve_of, curves
+from tao_airflow.training.metrics.history import MAX_POINTS, carried_over, merge_history, with_output_of_copy
+from tao_airflow.training.metrics.own_lines import OutputMetrics, own_point
+from tao_airflow.training.metrics.points import FILE_LINES_FROM, hook_lines, output_lines
+from tao_airflow.training.metrics.positions import StepClock, furthest, has_made_step
 
 FILE, HOOK, OUTPUT = FILE_LINES_FROM + 1, hook_lines(1).start, output_lines(1).start
 

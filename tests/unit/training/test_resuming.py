@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from tao_airflow.engine.planning import Plan
+from tao_airflow.job.checkpoint_patterns import as_regex
 from tao_airflow.job.model import parse_job
 from tao_airflow.pod.launchers import torchrun_variables
 from tao_airflow.state.attempt_parts import EarlierAttempts
@@ -15,8 +16,7 @@ from tao_airflow.state.outcome import Outcome
 from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.retry import plan_retry
 from tao_airflow.state.sites import ClusterRef
-from tao_airflow.training.checkpoint_patterns import as_regex
-from tao_airflow.training.resuming import with_fallback
+from tao_airflow.training.checkpoints.resuming import with_fallback
 
 FAILURE = Outcome("ERROR", "MissingFile", "A file is missing.", err_class="ERR_PROGRAM")
 POD = PodFacts("pod", 0, started_at=1000, ended_at=1030, resumed="1-2|ck/300", has_spare=True)

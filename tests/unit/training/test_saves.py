@@ -8,11 +8,11 @@ from tao_airflow.errors import Refused
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.sites import ClusterRef
-from tao_airflow.training.divergence import divergence_in
-from tao_airflow.training.own_metrics import own_point
-from tao_airflow.training.pairing import metrics_of
-from tao_airflow.training.points import FILE_LINES_FROM, hook_lines
-from tao_airflow.training.saves import Save, last_before, point_of_saves, saves_in
+from tao_airflow.training.checkpoints.saves import Save, last_before, point_of_saves, saves_in
+from tao_airflow.training.checkpoints.scores import metrics_of
+from tao_airflow.training.metrics.divergence import divergence_in
+from tao_airflow.training.metrics.own_lines import own_point
+from tao_airflow.training.metrics.points import FILE_LINES_FROM, hook_lines
 
 SCORES = [0.5, 0.9, 0.7, 0.6]
 

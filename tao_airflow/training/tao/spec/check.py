@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tao_airflow.job.checks import RANK_VARIABLES
+from tao_airflow.job.command import SCRIPT_KEYS
 from tao_airflow.job.documents.formats import dump_document
 from tao_airflow.job.documents.nested import holds_unresolved, pointer_of, walk
 from tao_airflow.job.documents.pointers import MISSING, get_at
@@ -81,7 +82,7 @@ def dotted_keys(spec: Any) -> Iterator[str]:
 
 
 def _needs_of_a_spec(job: TaoJob) -> Iterator[str]:
-    for at, text in walk({key: getattr(job, key) for key in ("command", "pre_commands", "post_commands", "env_vars")}):
+    for at, text in walk({key: getattr(job, key) for key in (*SCRIPT_KEYS, "env_vars")}):
         if isinstance(text, str) and "config_path" in PLACEHOLDER.findall(text):
             yield f"{pointer_of(at)} uses {{config_path}}, but the job has no spec. Add spec or spec_file."
     if job.gpu_spec_key:

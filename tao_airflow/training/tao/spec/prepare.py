@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from tao_airflow.job.command import TaoCall, find_tao_call
-from tao_airflow.job.documents.nested import Location
+from tao_airflow.job.documents.nested import Location, map_texts
 from tao_airflow.job.documents.pointers import MISSING, POINTER, get_at, steps, with_value
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.values import is_within, normal_path, overlap
@@ -32,15 +32,8 @@ def substitute(text: str, values: Mapping[str, str]) -> str:
 
 def prepare_spec(job: TaoJob, values: Mapping[str, str]) -> dict[Any, Any]:
     """The spec that the pods get. `values` holds `config_path`, `job_id` and `results_dir`."""
-
-    def filled(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: filled(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [filled(item) for item in value]
-        return substitute(value, values) if isinstance(value, str) else value
-
-    return aligned(job, filled(job.spec or {}), values["results_dir"], gpus=job.gpu_count, nodes=job.num_nodes)
+    filled = map_texts(job.spec or {}, lambda text, _: substitute(text, values))
+    return aligned(job, filled, values["results_dir"], gpus=job.gpu_count, nodes=job.num_nodes)
 
 
 def call_with_spec(job: TaoJob) -> TaoCall | None:

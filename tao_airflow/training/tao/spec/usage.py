@@ -3,16 +3,15 @@
 import re
 from typing import Any
 
-from tao_airflow.job.command import TAO_ACTIONS
+from tao_airflow.job.command import TAO_ACTIONS, TRAINING_STAGES
 from tao_airflow.job.documents.nested import Location, walk
 from tao_airflow.job.documents.pointers import MISSING, get_at
 from tao_airflow.job.model import TaoJob
 from tao_airflow.training.tao.networks.versions import is_deploy_image
 
 _SPLIT = re.compile(r"(train|val|test|infer|quant|pred)[a-z]*_")
-_TRAINING = ("train", "distill", "retrain")
 _SPLITS = {"evaluate": ("test",), "inference": ("infer", "pred"), "quantize": ("quant",)} | dict.fromkeys(
-    _TRAINING, ("train", "val")
+    TRAINING_STAGES, ("train", "val")
 )
 
 
@@ -26,11 +25,11 @@ def _is_used(job: TaoJob, spec: dict[Any, Any], at: Location) -> bool:
         return True
     section, key = at[0], str(at[1]) if len(at) > 1 else ""
     if section in TAO_ACTIONS and section != job.action:
-        return section == "train" and job.action in _TRAINING
+        return section == "train" and job.action in TRAINING_STAGES
     if section == "dataset":
         return _is_used_data(job.action, spec, key)
     if section == "model" and "pretrained" in str(at[-1]):
-        return job.action in _TRAINING
+        return job.action in TRAINING_STAGES
     if section in ("evaluate", "inference") and key in ("checkpoint", "trt_engine"):
         return (key == "trt_engine") == is_deploy_image(job.image)
     if section == "gen_trt_engine" and "calibration" in at:

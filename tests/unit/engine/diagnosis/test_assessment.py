@@ -15,9 +15,10 @@ from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.retry import plan_retry
 from tao_airflow.state.sites import ClusterRef
-from tao_airflow.training.history import merge_history
-from tao_airflow.training.progress import describe_progress, gpu_seconds, latest_values, time_spent
-from tao_airflow.training.tao.status_lines import point_of
+from tao_airflow.training.metrics.history import merge_history
+from tao_airflow.training.metrics.latest import describe_progress, latest_values
+from tao_airflow.training.metrics.tao_lines import point_of
+from tao_airflow.training.usage import gpu_seconds, time_spent
 from tests.support.snapshots import NOW, ended, event, job, judged, pod, running, tao_job
 
 NOISE = [{"type": "Failed", "status": "False"}, {"type": "Complete", "status": "False"}, "SomethingNew"]

@@ -15,7 +15,7 @@ from tao_airflow.state.pod_facts import PodFacts
 from tao_airflow.state.record import timestamp
 from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.snapshot import JobSnapshot
-from tao_airflow.training.progress import time_spent
+from tao_airflow.training.usage import time_spent
 from tests.support import builders
 from tests.support.snapshots import NOW, ended, event, job, pod, running, tao_job
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from tao_airflow.reporting.status import job_status
-from tao_airflow.training.history import curves
+from tao_airflow.training.metrics.curves import curves
 from tests.support.fake.world import simulate
 
 PATTERNS = {"step": r"(\d+)/40 ", "loss": r"loss=(\d+)"}

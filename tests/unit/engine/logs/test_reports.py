@@ -4,8 +4,9 @@ import asyncio
 import json
 
 from tao_airflow.reporting.status import job_status
-from tao_airflow.training.history import MAX_WARNINGS, curve_of, curves
-from tao_airflow.training.positions import has_made_step
+from tao_airflow.training.metrics.curves import curve_of, curves
+from tao_airflow.training.metrics.history import MAX_WARNINGS
+from tao_airflow.training.metrics.positions import has_made_step
 from tests.support.fake.world import simulated
 
 ECC = "echo RuntimeError: CUDA error: uncorrectable ECC error encountered; exit 1"

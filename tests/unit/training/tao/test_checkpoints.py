@@ -4,11 +4,12 @@ import json
 
 import pytest
 
-from tao_airflow.training.history import MAX_POINTS, carried_over, curves, merge_history
-from tao_airflow.training.progress import latest_values
+from tao_airflow.training.metrics.curves import curves
+from tao_airflow.training.metrics.history import MAX_POINTS, carried_over, merge_history
+from tao_airflow.training.metrics.latest import latest_values
+from tao_airflow.training.metrics.tao_lines import by_epoch, points_of
 from tao_airflow.training.tao.checkpoints import SavedFiles, choose
 from tao_airflow.training.tao.networks.catalog import find_network
-from tao_airflow.training.tao.status_lines import by_epoch, points_of
 
 LINK = "train/classifier_model_latest.pth"
 

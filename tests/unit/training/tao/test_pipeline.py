@@ -7,10 +7,10 @@ from tao_airflow import TaoPipelineTaskGroup
 from tao_airflow.errors import InvalidInput, Refused
 from tao_airflow.loading.jobs import load_job
 from tao_airflow.loading.pipelines import Pipeline
-from tao_airflow.training.tao.pipeline.order import USUAL_STAGES as STAGES
-from tao_airflow.training.tao.pipeline.stages import product
+from tao_airflow.training.pipeline.order import USUAL_STAGES as STAGES
+from tao_airflow.training.pipeline.tao_jobs import product
+from tao_airflow.training.pipeline.threshold import read_threshold
 from tao_airflow.training.tao.spec.prepare import prepare_spec
-from tao_airflow.training.threshold import read_threshold
 
 IMAGE = "nvcr.io/nvidia/tao/tao-toolkit:7.1.0-pyt"
 FILES = {"checkpoint": "/data/r/t/train/dino_model_latest.pth", "onnx_file": "/data/r/e/export/e.onnx"}

@@ -9,10 +9,10 @@ from tao_airflow import TaoPipelineTaskGroup
 from tao_airflow.errors import InvalidInput
 from tao_airflow.loading.jobs import load_job
 from tao_airflow.loading.pipelines import Pipeline
+from tao_airflow.training.pipeline.order import ALL_STAGES, stages_of
+from tao_airflow.training.pipeline.threshold import read_threshold
 from tao_airflow.training.tao.networks.catalog import find_network, network_names
 from tao_airflow.training.tao.networks.versions import VERSIONS, Release
-from tao_airflow.training.tao.pipeline.order import ALL_STAGES, stages_of
-from tao_airflow.training.threshold import read_threshold
 
 FILES = {"checkpoint": "/data/model.pth"}
 

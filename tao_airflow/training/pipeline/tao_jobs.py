@@ -8,18 +8,18 @@ from typing import Any
 
 from tao_airflow.errors import InvalidInput, Refused
 from tao_airflow.job.clouds import in_bucket
-from tao_airflow.job.command import TAO_ACTIONS, TaoCall, find_tao_call
+from tao_airflow.job.command import TAO_ACTIONS, TRAINING_STAGES, TaoCall, find_tao_call
 from tao_airflow.job.documents.nested import Location, pointer_of, walk
 from tao_airflow.job.documents.pointers import MISSING, get_at, steps, with_value
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.values import EARLIER_FILES, overlap
-from tao_airflow.training.stage_jobs import inherited
+from tao_airflow.training.pipeline.order import ENGINE_STAGE, USUAL_STAGES
+from tao_airflow.training.pipeline.stage_jobs import inherited
+from tao_airflow.training.pipeline.wiring import Wiring, action_of, required_outputs, stage_schema, wiring_for
 from tao_airflow.training.tao.invocation import invocation_of
 from tao_airflow.training.tao.networks.catalog import RESUME_KEY, Network, find_network
 from tao_airflow.training.tao.networks.schema import Type
 from tao_airflow.training.tao.networks.versions import Release, release_of
-from tao_airflow.training.tao.pipeline.order import ENGINE_STAGE, TRAINING_STAGES, USUAL_STAGES
-from tao_airflow.training.tao.pipeline.wiring import Wiring, action_of, required_outputs, stage_schema, wiring_for
 from tao_airflow.training.tao.spec.interpolation import resolved_text
 
 _NEEDS = {"retrain": "pruned", ENGINE_STAGE: "onnx_file"}
@@ -43,7 +43,7 @@ def product(stage: str, job_id: str, results_dir: str) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Stages:
+class TaoJobs:
     job: TaoJob
     call: TaoCall
     network: Network | None
@@ -51,7 +51,7 @@ class Stages:
     wiring: Wiring
 
     @classmethod
-    def of(cls, job: TaoJob, row: Any, *, trains: bool) -> "Stages":
+    def of(cls, job: TaoJob, row: Any, *, trains: bool) -> "TaoJobs":
         call = find_tao_call(job.command)
         if not call or call.spec_path != "{config_path}" or (trains and call.action != "train"):
             raise InvalidInput(

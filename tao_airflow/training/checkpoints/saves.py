@@ -4,13 +4,13 @@ Counts are exact, but a name need not have one. Times always exist, but a report
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from tao_airflow.training.divergence import Divergence
-from tao_airflow.training.points import Point, hook_lines
+from tao_airflow.training.metrics.divergence import Divergence
+from tao_airflow.training.metrics.points import Point, hook_lines
 
 LAG_SECONDS = 3
 _LABELS = {"step": "steps?|iter|iteration|checkpoint(?=-)", "epoch": "epoch|ep"}
@@ -24,9 +24,9 @@ class Save(NamedTuple):
     step: int | None = None  # As a hook counts.
     stamp: str = ""  # See `PodFacts.resumed`.
 
-    def count_for(self, points: Sequence[Point]) -> tuple[str, int] | None:
-        """Its place along an axis that those have."""
-        axes = [axis for axis in _LABELS if any(axis in point for point in points)]
+    def count_for(self, reported: Collection[str]) -> tuple[str, int] | None:
+        """Its place along one of the `reported` axes."""
+        axes = [axis for axis in _LABELS if axis in reported]
         if self.step is not None and "step" in axes:
             return "step", self.step
         named = {axis: re.findall(rf"(?<![a-z])(?:{_LABELS[axis]})[-_=]?(\d{{1,15}})", self.path) for axis in _LABELS}
@@ -65,7 +65,7 @@ def is_from_before(save: Save, divergence: Divergence) -> bool:
         return False
     unsound = divergence.first_unsound
     is_timed = save.at and "at" in sound and "at" in unsound
-    if count := save.count_for([sound]):
+    if count := save.count_for(sound):
         axis, number = count
         # A name may count epochs from another start than the reports do.
         is_time_surer = axis == "epoch" and is_timed and unsound["at"] - sound["at"] > 3 * LAG_SECONDS

@@ -6,14 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tao_airflow.errors import InvalidInput, Refused
+from tao_airflow.training.metric_names import metric_matches
 
 _COMPARISONS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _CONDITION = re.compile(r"([^<>=]{1,200})([<>]=?)\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)\s*", re.ASCII)
-
-
-def metric_matches(metric: str, pattern: str) -> bool:
-    """Only `*` is special: a metric's name can hold brackets, as `[bbox] val_mAP@50` does."""
-    return re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), metric) is not None
 
 
 def told(metrics: Mapping[str, float]) -> str:

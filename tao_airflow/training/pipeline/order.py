@@ -6,14 +6,13 @@ from typing import Any
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job.documents.nested import pointer_of
 from tao_airflow.job.documents.validation import raise_if_errors, unknown_key
+from tao_airflow.training.pipeline.wiring import action_of, release_for
 from tao_airflow.training.tao.networks.catalog import Network
 from tao_airflow.training.tao.networks.versions import Release
-from tao_airflow.training.tao.pipeline.wiring import action_of, release_for
 
 ENGINE_STAGE = "gen_trt_engine"
 ALL_STAGES = ("train", "distill", "prune", "retrain", "quantize", "evaluate", "inference", "export", ENGINE_STAGE)
 USUAL_STAGES = ("train", "evaluate", "export", ENGINE_STAGE)
-TRAINING_STAGES = ("train", "distill", "retrain")
 FILE_OF = {"prune": "pruned", "quantize": "quantized", "export": "onnx_file", ENGINE_STAGE: "engine"}
 
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tao_airflow.job.patterns import BoundedPattern
-from tao_airflow.training.points import (
+from tao_airflow.training.metrics.points import (
     FILE_LINES_FROM,
     WARNING_LINES_FROM,
     Point,

@@ -1,44 +1,11 @@
-"""The curves of any training: what they run along, which points of a long one stay, and which one to show."""
+"""Which points of a long history, or of a long curve, stay."""
 
-import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable
 
 from tao_airflow.state.sweep import Curve
-from tao_airflow.training.points import AXES, Point, Source, is_from_hook, metric_names, source_of
-from tao_airflow.training.positions import along
-from tao_airflow.training.threshold import metric_matches
-
-_TELLING_NAMES = [
-    re.compile(pattern, re.I)
-    for pattern in ("^(val|eval|test)", "acc|map|iou|f1|auc|score|dice|bleu|psnr|reward", "loss|err")
-]
-
-
-class Drawn(NamedTuple):
-    """The metrics at each place of an axis, and when they were printed, where that is known."""
-
-    axis: str
-    values: dict[float, dict[str, float]]
-    times: dict[float, float]
-
-
-def by_axis(points: list[Point], axis: str | None = None) -> Drawn:
-    """By step, or else by epoch or point. Of a repeated one, the later values stand."""
-    points = [point for point in points if "kpi" in point and "held_back" not in point]
-    axis = axis or next((axis for axis in AXES if any(axis in point for point in points)), "line")
-    values: dict[float, dict[str, float]] = {}
-    times: dict[float, float] = {}
-    x: float = 0
-    for number, point in enumerate(points):
-        place = number if axis == "line" else along(point, axis)
-        x = x if place is None else place
-        known = {name: value for name, value in values.get(x, {}).items() if name not in point.get("not_finite", ())}
-        values[x] = known | point["kpi"]
-        if "at" in point:
-            times[x] = point["at"]
-    return Drawn(axis, {x: kpi for x, kpi in values.items() if kpi}, times)
+from tao_airflow.training.metrics.points import Point, Source, is_from_hook, metric_names, source_of
+from tao_airflow.training.metrics.positions import along
 
 
 def thinned(points: list[Point], limit: int) -> list[Point]:
@@ -94,11 +61,3 @@ def _line(point: Point) -> int:
 def shortened(curve: Curve, most: int = 40) -> Curve:
     """Evenly spaced points, with the first and the last."""
     return curve if len(curve) <= most else [curve[at * (len(curve) - 1) // (most - 1)] for at in range(most)]
-
-
-def main_metric(ranked_by: Sequence[str], names: Collection[str]) -> str | None:
-    """The one to show where there is room for one: one of `ranked_by`, or else a score on held-out data, or a loss."""
-    for pattern in ranked_by:
-        if found := next((name for name in names if metric_matches(name, pattern)), None):
-            return found
-    return min(names, key=lambda name: [not pattern.search(name) for pattern in _TELLING_NAMES], default=None)

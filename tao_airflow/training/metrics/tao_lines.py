@@ -4,9 +4,9 @@ import json
 import re
 from collections.abc import Iterable
 
-from tao_airflow.training.curves import thinned
-from tao_airflow.training.own_metrics import measured, own_point, point_of_file_line, storable
-from tao_airflow.training.points import Point
+from tao_airflow.training.metrics.own_lines import measured, own_point, point_of_file_line, storable
+from tao_airflow.training.metrics.points import Point
+from tao_airflow.training.metrics.thinning import thinned
 from tao_airflow.training.tao.networks.catalog import Network
 
 _EPOCH_MESSAGE = "Training loop in progress"

@@ -52,6 +52,11 @@ def by_source(history: Iterable[Point]) -> list[list[Point]]:
     return list(sources.values())
 
 
+def split_own(history: list[Point]) -> tuple[list[Point], list[Point]]:
+    """The points of the job's own code and of hooks, and those in TAO's form."""
+    return [point for point in history if "own" in point], [point for point in history if "own" not in point]
+
+
 def is_from_hook(point: Point) -> bool:
     return "own" in point and source_of(point) == "hook"
 

@@ -7,14 +7,22 @@
 Each source counts by itself. A point is placed once, as it joins the history, since thinning later hides the signs.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from tao_airflow.training.directions import direction_of
-from tao_airflow.training.points import AXES, Point, Source, as_count, metric_names, pod_of, source_of
-from tao_airflow.training.positions import along
+from tao_airflow.training.metric_names import direction_of, sign_of
+from tao_airflow.training.metrics.points import (
+    AXES,
+    Point,
+    as_count,
+    by_source,
+    is_from_hook,
+    metric_names,
+    pod_of,
+    source_of,
+)
+from tao_airflow.training.metrics.positions import along
 
 PLACE_KEYS = ("step_offset", "epoch_offset", "aside")
 _Outer = tuple[float | None, float | None]  # What a count runs within: the stage, and for a step the epoch.
@@ -51,17 +59,13 @@ class _Leg:
         return [point["kpi"][name] for point in self.points if name in point.get("kpi", ())]
 
 
-def place(history: list[Point], new: Collection[int], pod_changes: Sequence[float] = ()) -> None:
+def place(own: list[Point], new: Collection[int], pod_changes: Sequence[float]) -> None:
     """Gives offsets to the points whose lines are `new`. At `pod_changes` an elastic job's pods came or went."""
-    sources: dict[Source, list[Point]] = defaultdict(list)
-    for point in history:
-        if "own" in point:
-            sources[source_of(point)].append(point)
-    for source, points in sources.items():
+    for points in by_source(own):
         if any(point["line"] in new for point in points):
             for axis in reversed(AXES):
                 counted = [point for point in points if axis in point and "aside" not in point]
-                _Track(axis, source == "hook", pod_changes).follow(counted, new)
+                _Track(axis, is_from_hook(points[0]), pod_changes).follow(counted, new)
 
 
 def _order(outer: _Outer, other: _Outer) -> int:
@@ -222,7 +226,7 @@ def _gain(name: str, values: list[float]) -> float:
     """By how much the metric has improved, or 0 if that may be noise."""
     if len(values) < 3:
         return 0
-    gain = (values[-1] - values[0]) * (1 if direction_of(name) == "maximize" else -1)
+    gain = (values[-1] - values[0]) * sign_of(name)
     noise = sum(abs(later - earlier) for earlier, later in pairwise(values)) / (len(values) - 1)
     return gain if gain >= 1.99 * noise else 0
 

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from tao_airflow.job.command import SCRIPT_KEYS
 from tao_airflow.job.documents.nested import holds_unresolved, is_unresolved
 
 _ONLY_FOR_THE_COMMAND = ("post_commands", "exit_code_file", "status_file", "success_states", "resume")
@@ -33,7 +34,7 @@ def without_spec(job: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def reads_spec(job: Mapping[str, Any]) -> bool:
-    places = [job.get(key) for key in ("command", "pre_commands", "post_commands", "env_vars")]
+    places = [job.get(key) for key in (*SCRIPT_KEYS, "env_vars")]
     return "{config_path}" in repr(places)
 
 

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tao_airflow.training.directions import direction_of, is_held_out, words_of
-from tao_airflow.training.points import AXES, Point, by_source, is_from_hook, metric_names
-from tao_airflow.training.progress import latest_values
-from tao_airflow.training.saves import LAG_SECONDS, Save, saves_in
+from tao_airflow.training.checkpoints.saves import LAG_SECONDS, Save, saves_in
+from tao_airflow.training.metric_names import direction_of, is_held_out, sign_of, words_of
+from tao_airflow.training.metrics.latest import latest_values
+from tao_airflow.training.metrics.points import AXES, Point, by_source, is_from_hook, metric_names
 
 _TRAINING_SHARE = 0.25  # Of the time between two reports, training takes more than this before the next save.
 _SLIGHT_GAIN = 0.01  # A script may not save for so little.
@@ -39,7 +39,7 @@ class _Place:
         return float(self.points[-1].get("at", 0))
 
     def goodness(self, name: str) -> float:
-        return (1 if direction_of(name) == "maximize" else -1) * self.kpi[name] if name in self.kpi else -math.inf
+        return sign_of(name) * self.kpi[name] if name in self.kpi else -math.inf
 
 
 def metrics_of(path: str, history: Sequence[Point]) -> dict[str, float] | None:
@@ -91,7 +91,7 @@ class _Training:
 
     def __init__(self, places: list[_Place]) -> None:
         self._places, self._last = places, places[-1]
-        self._axes = [{axis: 0 for place in places for point in place.points for axis in AXES if axis in point}]
+        self._axes = {axis for place in places for point in place.points for axis in AXES if axis in point}
         measures = {name for place in places[:-1] for name in place.kpi if direction_of(name)}
         # Which of these the script goes by is not known.
         self._scores = sorted(filter(is_held_out, measures)) or sorted(measures)

@@ -12,7 +12,7 @@ from typing import Any
 
 from tao_airflow.errors import Refused
 from tao_airflow.job.clouds import in_bucket
-from tao_airflow.job.command import find_tao_call
+from tao_airflow.job.command import SCRIPT_KEYS, TRAINING_STAGES, find_tao_call
 from tao_airflow.job.documents.nested import Location, to_plain, walk
 from tao_airflow.job.documents.pointers import get_at, steps, with_value
 from tao_airflow.job.model import TaoJob
@@ -20,11 +20,9 @@ from tao_airflow.job.values import NOT_PLAIN_IN_SHELL, is_within
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.data import DataSet
 from tao_airflow.state.stored_job import job_of
-from tao_airflow.training.reads import unlisted_reads
-from tao_airflow.training.tao.pipeline.order import TRAINING_STAGES
+from tao_airflow.transfers.reads import unlisted_reads
 
-_SCRIPTS = ("command", "pre_commands", "post_commands")
-_MAY_NAME_MODEL = (*_SCRIPTS, "spec", "env_vars", "inputs", "data")
+_MAY_NAME_MODEL = (*SCRIPT_KEYS, "spec", "env_vars", "inputs", "data")
 _METHOD = (*_MAY_NAME_MODEL, "image", "requirements", "log_metrics")
 
 
@@ -119,7 +117,9 @@ def changes_for(job: TaoJob, own: Model, other: Model) -> dict[str, Any]:
         return theirs
 
     before = _fields(job, _MAY_NAME_MODEL)
-    fields = {key: _replaced(value, roles, in_script if key in _SCRIPTS else others) for key, value in before.items()}
+    fields = {
+        key: _replaced(value, roles, in_script if key in SCRIPT_KEYS else others) for key, value in before.items()
+    }
     if fields == before:
         raise Refused(
             f"the evaluation does not name {next(iter(own.paths.values()))} in its command, spec, env_vars or inputs"

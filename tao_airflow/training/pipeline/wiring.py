@@ -8,7 +8,7 @@ from pydantic import Field
 from tao_airflow.errors import InvalidInput
 from tao_airflow.job import values as field_types
 from tao_airflow.job.documents.nested import pointer_of, to_plain
-from tao_airflow.job.documents.validation import StrictModel, nearest_key, raise_if_errors, validate_into
+from tao_airflow.job.documents.validation import StrictModel, nearest_key, validated
 from tao_airflow.training.tao.networks.catalog import Network, find_network, first_key, network_names
 from tao_airflow.training.tao.networks.schema import Type
 from tao_airflow.training.tao.networks.versions import Release
@@ -59,9 +59,7 @@ def read_wiring(row: Any) -> Wiring:
         raise InvalidInput(
             f"network must be a dict, not a {type(row).__name__}. The network's name comes from the job's command."
         )
-    wiring = Wiring.__new__(Wiring)
-    raise_if_errors("The network", validate_into(wiring, to_plain(row)).values())
-    return wiring
+    return validated(Wiring, to_plain(row), "The network")
 
 
 def action_of(stage: str) -> str:
@@ -78,7 +76,7 @@ def stage_schema(network: Network | None, release: Release, stage: str) -> Type 
     return action.schema if action else None
 
 
-def wiring_for(name: str, release: Release, row: Any = None) -> Wiring:
+def wiring_for(name: str, release: Release, row: Any) -> Wiring:
     """A user's row lies over ours, key by key."""
     network = find_network(name)
     if row is None and network is None:

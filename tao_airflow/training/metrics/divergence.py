@@ -7,15 +7,27 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from tao_airflow.training.directions import direction_of, is_held_out, words_of
-from tao_airflow.training.points import Point, by_source
-from tao_airflow.training.positions import along
+from tao_airflow.training.metric_names import LOSS_WORDS, direction_of, is_held_out, sign_of, words_of
+from tao_airflow.training.metrics.points import Point, by_source
+from tao_airflow.training.metrics.positions import along
 
 # A loss scaler that halves from 65536 gets through its overflows in about twenty steps.
 _REPORTS, _STEPS, _EPOCHS = 3, 50, 3
 _SETBACK = 0.2  # Of its best so far, which a score may lose in a run that is still learning.
-_LOSS = {"loss", "losses"}
-_OF_A_TOTAL = {*_LOSS, "train", "training", "tr", "total", "step", "batch", "epoch", "avg", "mean", "running", "lm"}
+_OF_A_TOTAL = {
+    *LOSS_WORDS,
+    "train",
+    "training",
+    "tr",
+    "total",
+    "step",
+    "batch",
+    "epoch",
+    "avg",
+    "mean",
+    "running",
+    "lm",
+}
 _NO_MEASURE = {"scale", "scaler", "weight", "coef", "best", "min", "test"}
 _GRADIENT = re.compile(r"grad\w*?[_ /-]?norm|gnorm", re.I)
 
@@ -48,7 +60,7 @@ def divergence_in(history: Sequence[Point]) -> Divergence | None:
 
 @lru_cache(maxsize=4096)
 def _is_loss(name: str) -> bool:
-    return bool(_LOSS & words_of(name)) and not _NO_MEASURE & words_of(name)
+    return bool(LOSS_WORDS & words_of(name)) and not _NO_MEASURE & words_of(name)
 
 
 def _series_of(points: list[Point]) -> dict[str, list[_Report]]:
@@ -151,7 +163,7 @@ def _is_learning(name: str, reports: list[_Report], lost: list[_Report]) -> bool
         return False
     if _is_loss(name):
         return values[-1] > 0
-    sign = 1 if direction_of(name) == "maximize" else -1
+    sign = sign_of(name)
     before = [sign * each.value for each in reports[: -len(values)] if not math.isnan(each.value)]
     has_kept_up = not before or sign * values[-1] >= max(before) - _SETBACK * abs(max(before))
     return has_kept_up and sign * values[-1] > sign * values[0]

@@ -1,1 +1,0 @@
-"""The stages of a pipeline, and how a model passes from one to the next."""
