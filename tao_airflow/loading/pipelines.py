@@ -19,7 +19,7 @@ from tao_airflow.training.pipeline.references import References, with_stage
 from tao_airflow.training.pipeline.stage_jobs import inherited, reads_spec, with_outputs, with_own_folder, without_spec
 from tao_airflow.training.pipeline.stages import STAGE_KEYS, Stage, judged_in
 from tao_airflow.training.pipeline.tao_jobs import (
-    Files,
+    StageFiles,
     TaoJobs,
     check_deploy_image,
     check_single_file,
@@ -54,7 +54,7 @@ class Pipeline:
     def tao_jobs(self, training: TaoJob) -> TaoJobs:
         return TaoJobs.of(training, self.row, trains=any(stage.runs_the_job for stage in self.by_name.values()))
 
-    def job_of(self, stage: str, training: TaoJob, files: Files, parent: str | None = None) -> TaoJob:
+    def job_of(self, stage: str, training: TaoJob, files: StageFiles, parent: str | None = None) -> TaoJob:
         lineage = {"parent_job": parent} if parent else {}
         if not self.by_name[stage].is_derived:
             with about(f"Stage {stage}"):
@@ -77,7 +77,7 @@ class Pipeline:
         has_spec = reads_spec(fields | keys) or holds_unresolved(keys["command"]) or "spec_values" in keys
         return fields if has_spec and "spec_file" not in keys else without_spec(fields)
 
-    def _load(self, stage: str, fields: dict[str, Any], files: Files) -> TaoJob:
+    def _load(self, stage: str, fields: dict[str, Any], files: StageFiles) -> TaoJob:
         load = partial(load_job, base=self.base, folders=self.folders)
         job = load(fields, overrides=self._overrides_of(stage), runs=not self.written)
         return load(self._completed(stage, _fields_of(job), fields, files)) if self.written else job
@@ -90,7 +90,7 @@ class Pipeline:
             load(self._completed(stage, job, fields, self.sample_files(stage, job)), runs=runs)
         return job
 
-    def _completed(self, name: str, job: dict[str, Any], kept: dict[str, Any], files: Files) -> dict[str, Any]:
+    def _completed(self, name: str, job: dict[str, Any], kept: dict[str, Any], files: StageFiles) -> dict[str, Any]:
         """With the paths of earlier stages' files, and the checks of its own."""
         stage = self.by_name[name]
         shared = {text for _, text in walk(kept) if isinstance(text, str)} if stage.is_own else set()

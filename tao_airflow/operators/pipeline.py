@@ -17,7 +17,7 @@ from tao_airflow.operators.job import TaoJobOperator
 from tao_airflow.training.pipeline.order import ENGINE_STAGE
 from tao_airflow.training.pipeline.references import for_xcom, with_stage
 from tao_airflow.training.pipeline.stages import Stage
-from tao_airflow.training.pipeline.tao_jobs import Files, TaoJobs, product
+from tao_airflow.training.pipeline.tao_jobs import StageFiles, TaoJobs, product
 from tao_airflow.training.pipeline.threshold import read_threshold
 from tao_airflow.training.pipeline.wiring import read_wiring
 
@@ -105,7 +105,7 @@ class StageOperator(TaoJobOperator):
         first: dict[str, Any] = next(iter(self._finished.values()), {})
         return pipeline.job_of(self._stage, training, files, parent=first.get("id"))
 
-    def _explain(self, jobs: TaoJobs, files: Files) -> None:
+    def _explain(self, jobs: TaoJobs, files: StageFiles) -> None:
         for target, other in jobs.data_moved().items() if self._stage == "evaluate" else ():
             self.log.info("For evaluate, %s gets the value of %s.", target, other)
         if "quantized" in files and self._stage != ENGINE_STAGE and not jobs.takes_quantized(self._stage, files):

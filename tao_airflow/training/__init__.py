@@ -1,1 +1,1 @@
-"""Steps, metrics, checkpoints and goodput of any training. What holds only for NVIDIA's networks is in `tao`. Pure."""
+"""Steps, metrics, checkpoints and goodput of any training. `tao` has the facts of NVIDIA's networks. Pure."""

@@ -8,7 +8,7 @@ from tao_airflow.state.sweep import Direction
 
 _WORD = re.compile(r"f1|abs_rel|knn_top|[23]d|[a-z]+")
 _CONDITION = re.compile(r"@|[_ ]at[_ ]")  # What follows is not what is measured, as in recall_at_fpr.
-LOSS_WORDS = {"loss", "losses"}
+LOSSES = {"loss", "losses"}
 _LOWER = {
     *("err", "error", "errors", "mse", "rmse", "mae", "nll", "wer", "cer", "perplexity", "ppl"),
     *("fid", "fpr", "mpe", "epe", "abs_rel"),
@@ -37,7 +37,7 @@ def is_held_out(metric: str) -> bool:
 def direction_of(metric: str) -> Direction | None:
     name = metric.lower()
     words = set(_WORD.findall(_CONDITION.split(name)[0]))
-    if LOSS_WORDS & set(_WORD.findall(name)) or (words & _LOWER and not words & _HIGHER):
+    if LOSSES & set(_WORD.findall(name)) or (words & _LOWER and not words & _HIGHER):
         return "minimize"
     return "maximize" if words & _HIGHER and not words & _LOWER else None
 

@@ -7,27 +7,14 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from tao_airflow.training.metric_names import LOSS_WORDS, direction_of, is_held_out, sign_of, words_of
+from tao_airflow.training.metric_names import LOSSES, direction_of, is_held_out, sign_of, words_of
 from tao_airflow.training.metrics.points import Point, by_source
 from tao_airflow.training.metrics.positions import along
 
 # A loss scaler that halves from 65536 gets through its overflows in about twenty steps.
 _REPORTS, _STEPS, _EPOCHS = 3, 50, 3
 _SETBACK = 0.2  # Of its best so far, which a score may lose in a run that is still learning.
-_OF_A_TOTAL = {
-    *LOSS_WORDS,
-    "train",
-    "training",
-    "tr",
-    "total",
-    "step",
-    "batch",
-    "epoch",
-    "avg",
-    "mean",
-    "running",
-    "lm",
-}
+_OF_A_TOTAL = {*LOSSES, "train", "training", "tr", "total", "step", "batch", "epoch", "avg", "mean", "running", "lm"}
 _NO_MEASURE = {"scale", "scaler", "weight", "coef", "best", "min", "test"}
 _GRADIENT = re.compile(r"grad\w*?[_ /-]?norm|gnorm", re.I)
 
@@ -60,7 +47,7 @@ def divergence_in(history: Sequence[Point]) -> Divergence | None:
 
 @lru_cache(maxsize=4096)
 def _is_loss(name: str) -> bool:
-    return bool(LOSS_WORDS & words_of(name)) and not _NO_MEASURE & words_of(name)
+    return bool(LOSSES & words_of(name)) and not _NO_MEASURE & words_of(name)
 
 
 def _series_of(points: list[Point]) -> dict[str, list[_Report]]:

@@ -3,11 +3,11 @@
 | Key | Meaning |
 |---|---|
 | `step`, `epoch`, `stage`, `max_step`, `max_epoch` | The counts, as they were reported |
-| `step_offset`, `epoch_offset`, `aside` | Where those lie in the whole training. See `placing` |
+| `step_offset`, `epoch_offset`, `aside` | Where those lie in the whole training. See `offsets` |
 | `kpi`, `not_finite` | The metrics |
 | `unknown` | Names that were reported with no number: null, text or masked digits |
 | `cut` | It stands for a last line that could not be read whole |
-| `saves` | The checkpoints that the pod left. See `saves` |
+| `saves` | The checkpoints that the pod left. See `checkpoints.saves` |
 | `own` | It is not in TAO's form |
 | `at` | When it was printed. A line that is only sent again, or read from a pod's copy, has none |
 | `was` | The `line` that it had in the earlier attempt from which it was carried over |

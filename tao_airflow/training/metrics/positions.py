@@ -1,4 +1,4 @@
-"""How far a training has come at a point, for curves, hangs, retries and goodput alike. `placing` has the rule."""
+"""How far a training has come at a point, for curves, hangs, retries and goodput alike. `offsets` has the rule."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple

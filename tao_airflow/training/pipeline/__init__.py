@@ -1,1 +1,1 @@
-"""Pipelines of any commands: their stages, and the files that those hand on."""
+"""Pipelines of TAO's actions and of any commands: their stages, and the files that those hand on."""

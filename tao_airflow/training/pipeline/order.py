@@ -1,4 +1,4 @@
-"""Which stages a pipeline runs, and in what order."""
+"""Which of TAO's stages a pipeline runs, and in what order."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

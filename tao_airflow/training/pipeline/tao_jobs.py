@@ -1,4 +1,4 @@
-"""The jobs of a pipeline's stages, each made from the training job and the files of the stages before it."""
+"""The jobs of TAO's stages, each made from the training job and the files of the stages before it."""
 
 import posixpath
 import re
@@ -31,7 +31,7 @@ _PYTORCH_TAG = re.compile(r"(:[^:/@]+)-pyt[\d.]*$")
 _FILE = re.compile(r"(?<!\$)\{(checkpoint|pruned|onnx_file|engine)\}")
 
 # By name: `checkpoint`, `pruned`, `quantized`, `onnx_file` and `engine`. None where a stage should have left one.
-Files = Mapping[str, str | None]
+StageFiles = Mapping[str, str | None]
 
 
 def product(stage: str, job_id: str, results_dir: str) -> dict[str, str]:
@@ -62,7 +62,7 @@ class TaoJobs:
         release = release_of(job.image, job.tao_version, "train")
         return cls(job, call, find_network(call.network), release, wiring_for(call.network, release, row))
 
-    def fields(self, stage: str, files: Files, student: Any = None) -> dict[str, Any]:
+    def fields(self, stage: str, files: StageFiles, student: Any = None) -> dict[str, Any]:
         """A stage's job. `student` is the spec's `model` after an earlier stage has distilled it."""
         job, trains = self.job, stage in TRAINING_STAGES
         dropped = _ONLY_TRAINING_IMAGE * (stage == ENGINE_STAGE)
@@ -74,7 +74,7 @@ class TaoJobs:
             fields["image"] = _PYTORCH_TAG.sub(r"\1-deploy", job.image)
         return fields | self._fetched(stage, files) | {"spec": self._spec(stage, files, student)}
 
-    def _spec(self, stage: str, files: Files, student: Any) -> dict[Any, Any]:
+    def _spec(self, stage: str, files: StageFiles, student: Any) -> dict[Any, Any]:
         spec, schema = self.job.spec or {}, self._schema(stage)
         values: dict[str, Any] = {} if student is None else {"model": student}
         if stage == "evaluate":
@@ -103,7 +103,7 @@ class TaoJobs:
                 moved[target] = other
         return moved
 
-    def wired(self, stage: str, files: Files) -> dict[str, Any]:
+    def wired(self, stage: str, files: StageFiles) -> dict[str, Any]:
         """The values in the spec that the pipeline must be the one to set."""
         paths = {name: _in_pod(path) for name, path in self._sources(stage, files).items()}
         paths |= product(stage, "{job_id}", "{results_dir}")
@@ -126,10 +126,10 @@ class TaoJobs:
             key: _FILE.sub(filled, each) if isinstance(each, str) else each for key, each in row.items()
         }
 
-    def takes_quantized(self, stage: str, files: Files) -> bool:
+    def takes_quantized(self, stage: str, files: StageFiles) -> bool:
         return "quantized" in files and self._action_has(stage, "loads_quantized")
 
-    def _sources(self, stage: str, files: Files) -> dict[str, str]:
+    def _sources(self, stage: str, files: StageFiles) -> dict[str, str]:
         needed = _NEEDS.get(stage, "checkpoint")
         if stage == "distill" and needed not in files:
             return {}  # As the first stage, it has its teacher from the spec.
@@ -144,7 +144,7 @@ class TaoJobs:
             )
         return {name: str(path) for name, path in sources.items()}
 
-    def _fetched(self, stage: str, files: Files) -> dict[str, Any]:
+    def _fetched(self, stage: str, files: StageFiles) -> dict[str, Any]:
         remote = {name: path for name, path in self._sources(stage, files).items() if in_bucket(path)}
         inputs = {_in_pod(path): path for path in remote.values()}
         optional = {}
@@ -157,7 +157,7 @@ class TaoJobs:
         }
         return fields if inputs else {}
 
-    def check_wiring(self, job: TaoJob, stage: str, files: Files) -> None:
+    def check_wiring(self, job: TaoJob, stage: str, files: StageFiles) -> None:
         """For a stage's job after the user's overrides, which must leave its files where the next stage looks."""
         call = find_tao_call(job.command)
         changed = [

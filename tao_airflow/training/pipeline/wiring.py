@@ -1,4 +1,4 @@
-"""Which spec keys carry a model from one stage of a pipeline to the next. Users can pass a row of their own."""
+"""Which keys of TAO's spec carry a model from one stage to the next. Users can pass a row of their own."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,1 +1,1 @@
-"""What is known about NVIDIA TAO: its networks, specs, checkpoints, progress and pipelines. Pure."""
+"""What is known about NVIDIA TAO: its networks, specs, checkpoints and actions. Pure."""
