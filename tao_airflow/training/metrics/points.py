@@ -3,11 +3,11 @@
 | Key | Meaning |
 |---|---|
 | `step`, `epoch`, `stage`, `max_step`, `max_epoch` | The counts, as they were reported |
-| `step_offset`, `epoch_offset`, `aside` | Where those lie in the whole training. See `placing` |
+| `step_offset`, `epoch_offset`, `aside` | Where those lie in the whole training. See `offsets` |
 | `kpi`, `not_finite` | The metrics |
 | `unknown` | Names that were reported with no number: null, text or masked digits |
 | `cut` | It stands for a last line that could not be read whole |
-| `saves` | The checkpoints that the pod left. See `saves` |
+| `saves` | The checkpoints that the pod left. See `checkpoints.saves` |
 | `own` | It is not in TAO's form |
 | `at` | When it was printed. A line that is only sent again, or read from a pod's copy, has none |
 | `was` | The `line` that it had in the earlier attempt from which it was carried over |
@@ -50,6 +50,11 @@ def by_source(history: Iterable[Point]) -> list[list[Point]]:
         if not point.keys() & {"warning", "saves", "unusable"}:
             sources.setdefault(source_of(point), []).append(point)
     return list(sources.values())
+
+
+def split_own(history: list[Point]) -> tuple[list[Point], list[Point]]:
+    """The points of the job's own code and of hooks, and those in TAO's form."""
+    return [point for point in history if "own" in point], [point for point in history if "own" not in point]
 
 
 def is_from_hook(point: Point) -> bool:
