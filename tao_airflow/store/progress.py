@@ -7,7 +7,7 @@ import msgspec
 from tao_airflow.errors import DamagedFile
 from tao_airflow.store.decoding import JsonFile, Versioned, decode
 from tao_airflow.store.store import Store
-from tao_airflow.training.points import Point
+from tao_airflow.training.metrics.points import Point
 
 
 class _Point(msgspec.Struct):
