@@ -18,8 +18,8 @@ WORKAROUND = {"NCCL_SOCKET_IFNAME": "eth0"}
 def test_a_workaround_needs_a_second_hang_and_is_remembered_briefly(monkeypatch, plain_hangs, settings, trials_later):
     trials = []
 
-    async def run(*_, nccl_env):
-        trials.append(nccl_env)
+    async def run(*_, preparation):
+        trials.append(nccl_env := preparation.nccl_env)
         hangs = not nccl_env and trials.count({}) <= plain_hangs
         outcome = Outcome("ERROR", "NcclTransport", "") if hangs else Outcome("COMPLETE", "Completed", "")
         return SimpleNamespace(
