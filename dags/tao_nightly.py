@@ -3,6 +3,8 @@
 It runs as it is after `make up`. See docs/nightly.md.
 """
 
+from datetime import datetime
+
 from airflow.sdk import DAG
 
 from tao_airflow import TaoPipelineTaskGroup, TaoPromoteOperator
@@ -22,7 +24,14 @@ NIGHTLY = {
 }
 
 with DAG(
-    "tao_nightly", schedule="@daily", max_active_runs=1, is_paused_upon_creation=True, tags=["tao"], doc_md=__doc__
+    "tao_nightly",
+    schedule="@daily",
+    start_date=datetime(2026, 1, 1),  # Without one, the first run would wait for midnight.
+    catchup=False,
+    max_active_runs=1,
+    is_paused_upon_creation=True,
+    tags=["tao"],
+    doc_md=__doc__,
 ):
     model = TaoPipelineTaskGroup(
         "model", job="jobs/digits.yaml", overrides=NIGHTLY, stages=["train", "evaluate", "export"]
