@@ -3,7 +3,7 @@
 It runs as it is after `make up`. See docs/nightly.md.
 """
 
-from datetime import datetime
+from datetime import UTC, datetime
 
 from airflow.sdk import DAG
 
@@ -26,7 +26,7 @@ NIGHTLY = {
 with DAG(
     "tao_nightly",
     schedule="@daily",
-    start_date=datetime(2026, 1, 1),  # Without one, the first run would wait for midnight.
+    start_date=datetime(2026, 1, 1, tzinfo=UTC),  # Without one, the first run would wait for midnight.
     catchup=False,
     max_active_runs=1,
     is_paused_upon_creation=True,

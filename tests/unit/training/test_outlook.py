@@ -1,6 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 
-from tao_airflow.training.outlook import likely_end
+from tao_airflow.pod.templates import script
+from tao_airflow.training.metrics.own_lines import point_of_report
+from tao_airflow.training.outlook import likely_end, seconds_lost_by_stop
 
 
 def own(step, at, **more):
@@ -21,3 +25,13 @@ def own(step, at, **more):
 )
 def test_an_end_is_foreseen_only_from_a_measured_pace_and_a_stated_length(history, end):
     assert likely_end(history, since=100) == end
+
+
+def test_a_hook_that_stepped_aside_is_not_counted_on_to_save(tmp_path):
+    hook = {}
+    exec(script("hook_reports.py").replace("/tao/work", str(tmp_path)), hook)
+    hook["step_aside"]("Lightning", "an unknown strategy")
+    step, warning = (point_of_report(line, 0) for line in ('h1 {"step": 3}', (tmp_path / "reports").read_text()))
+    attempt = SimpleNamespace(pods={}, runs_once=False, job={"command": "python train.py"})
+    assert seconds_lost_by_stop(attempt, [step], now=0) == 120
+    assert seconds_lost_by_stop(attempt, [step, warning], now=0) is None
