@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
 
+from tao_airflow.concurrency import start_in
 from tao_airflow.configuration import read_settings
 from tao_airflow.kube.api import ClusterPool
 from tao_airflow.kube.client import Client
@@ -46,8 +47,7 @@ class Context:
 
     def start_errand(self, work: Coroutine[Any, Any, None]) -> None:
         """For work that no job is to wait for. Only `close` does, for a while."""
-        self.errands.add(task := asyncio.create_task(work))
-        task.add_done_callback(self.errands.discard)
+        start_in(self.errands, work)
 
     async def close(self) -> None:
         try:

@@ -1,22 +1,18 @@
 """For commands that reach the cluster. Importing this loads the Kubernetes client and the job's class."""
 
-import asyncio
-import math
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from tao_airflow.cli.output import live_progress, log, show_end, show_id
-from tao_airflow.cli.running import looking_after, run_async, with_store
+from tao_airflow.cli.running import airflow_quieted, looking_after, run_async, with_store
 from tao_airflow.configuration import read_settings
-from tao_airflow.context import Context, open_context
+from tao_airflow.context import Context
 from tao_airflow.engine.planning import Plan
-from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.kubeflow import FindRuntime
 from tao_airflow.kube.training_runtimes import runtimes_at
 from tao_airflow.reporting.status import latest_status
 from tao_airflow.scheduling.capacity.feed import capacity_feed
-from tao_airflow.settings import INTERACTIVE_OUTAGE_SECONDS
 from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.lease import Host
 from tao_airflow.supervisor import submitting
@@ -25,21 +21,11 @@ T = TypeVar("T")
 
 
 def with_context(work: Callable[[Context], Awaitable[T]], *, patient: bool = False) -> T:
-    async def run() -> T:
-        async with open_context(
-            Host.COMMAND, outage_timeout=math.inf if patient else INTERACTIVE_OUTAGE_SECONDS
-        ) as ctx:
-            return await work(ctx)
-
-    return run_async(run())
+    return run_async(submitting.with_context(Host.COMMAND, work, patient=patient))
 
 
 def cluster_runtimes(conn_id: str) -> FindRuntime:
-    def find(kind: str, namespace: str | None, name: str, clusters: list[str]) -> Json | str:
-        runtimes = runtimes_at(conn_id, read_settings(), Host.COMMAND)
-        return run_async(asyncio.to_thread(runtimes, kind, namespace, name, clusters))
-
-    return find
+    return airflow_quieted()(runtimes_at(conn_id, read_settings(), Host.COMMAND))
 
 
 def submit_plan(make_plan: Callable[[Context], Awaitable[Plan]], *, wait: bool) -> None:

@@ -1,6 +1,5 @@
 """The commands that take a job file."""
 
-import os
 from dataclasses import asdict
 from pathlib import Path
 
@@ -10,13 +9,12 @@ from tao_airflow.cli.cluster_access import cluster_runtimes, submit_plan, with_c
 from tao_airflow.cli.output import answer, exit_with, json_option, log
 from tao_airflow.cli.running import changes_of, set_option, takes_over_unwatched
 from tao_airflow.configuration import read_settings
-from tao_airflow.engine.planning import Plan, plan_job
+from tao_airflow.engine.planning import plan_job
 from tao_airflow.errors import InvalidInput, TaoError, Unavailable
 from tao_airflow.job.documents.nested import Json
-from tao_airflow.job.kubeflow import without_cluster
 from tao_airflow.job.model import TaoJob
 from tao_airflow.loading.connection_defaults import clusters_in_force
-from tao_airflow.loading.jobs import convert_manifest, load_job
+from tao_airflow.loading.jobs import convert_manifest
 from tao_airflow.pod.templates import as_yaml
 from tao_airflow.state.checks import Check
 from tao_airflow.state.sites import ClusterRef
@@ -29,22 +27,10 @@ connection_option = click.option(
 )
 
 
-def _load(job_file: str, conn_id: str | None, settings: tuple[str, ...] = ()) -> TaoJob:
+def _load(job_file: str, conn_id: str, settings: tuple[str, ...] = ()) -> TaoJob:
     defaults, changes = read_settings().job_defaults, changes_of(settings)
-    job = load_job(
-        Path(job_file),
-        base=Path.cwd(),
-        defaults=defaults,
-        changes=changes,
-        environ=os.environ,
-        find_runtime=cluster_runtimes(conn_id) if conn_id else without_cluster,
-        note=_note,
-    )
-    if (
-        conn_id
-        and conn_id != ClusterRef().conn_id
-        and set(clusters_in_force(job.clusters, conn_id, defaults)) - {conn_id}
-    ):
+    job = submitting.load(Path(job_file), changes=changes, find_runtime=cluster_runtimes(conn_id), note=_note)
+    if conn_id != ClusterRef().conn_id and set(clusters_in_force(job.clusters, conn_id, defaults)) - {conn_id}:
         raise InvalidInput(
             f"--kubernetes-conn-id names {conn_id}, but the job has `clusters: [{', '.join(job.clusters)}]`. "
             f"Leave the option out. To run it on {conn_id} alone, submit it with `--set clusters={conn_id}`."
@@ -84,10 +70,10 @@ def convert(manifest_file: str, conn_id: str) -> None:
 @json_option
 def render(job_file: str) -> None:
     """Print a job's manifests, without a cluster. The id in them is a sample, and the Secret is left out."""
-    job, settings = _load(job_file, None), read_settings()
+    job = submitting.load(Path(job_file), note=_note)
     for warning in spec_warnings(job):
         log(f"Warning: {warning}")
-    manifests = Plan(job, ClusterRef(), job.namespace or settings.namespace).preview(settings).all
+    manifests = submitting.render(job)
     answer({"apiVersion": "v1", "kind": "List", "items": manifests}, as_yaml(manifests))
 
 

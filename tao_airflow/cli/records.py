@@ -68,24 +68,23 @@ def list_jobs(
     for job in jobs:
         for warning in job["warnings"]:
             log(f"Warning: {warning}" if job["id"] in warning else f"Warning: {job['id']}: {warning}")
-    shown = 10 if any(job["name"] or job["tags"] for job in jobs) else 8
-    header = ["ID", "STATE", "REASON", "GPUS", "SUBMITTED", "RESULTS", "OWNER", "TEAM", "NAME", "TAGS"][:shown]
+    header = ["ID", "STATE", "REASON", "GPUS", "SUBMITTED", "RESULTS", "OWNER", "TEAM"]
+    if any(job["name"] or job["tags"] for job in jobs):
+        header += ["NAME", "TAGS"]
+    if any(job["cluster"] not in (None, ClusterRef().conn_id) for job in jobs):
+        header += ["CLUSTER"]
     is_filtered = state or name or tags or any(whose.values())
     none = "No job matches." if is_filtered else "There are no jobs. `tao-airflow submit JOB_FILE` starts one."
-    rows = [_row(job)[:shown] for job in jobs]
-    if any(job["cluster"] not in (None, ClusterRef().conn_id) for job in jobs):
-        header, rows = (
-            [*header, "CLUSTER"],
-            [[*row, job["cluster"] or "-"] for row, job in zip(rows, jobs, strict=True)],
-        )
-    answer(jobs, rows, header, if_none=none)
+    answer(jobs, [_row(job, header) for job in jobs], header, if_none=none)
 
 
-def _row(job: dict[str, Any]) -> list[str]:
+def _row(job: dict[str, Any], header: list[str]) -> list[str]:
     shape = f"{job['num_nodes']}x{job['gpu_count']}" if job["num_nodes"] else "-"
     reason = f"{job['reason']}#{job['position']}" if job["position"] else job["reason"] or "-"
-    labels = [job["owner"] or "-", job["team"] or "-", job["name"] or "-", describe_tags(job["tags"]) or "-"]
-    return [job["id"], job["state"], reason, shape, job["submitted_at"][:16], job["results_dir"], *labels]
+    cells = {name: job[name] or "-" for name in ("id", "state", "owner", "team", "name", "cluster")}
+    cells |= {"reason": reason, "gpus": shape, "tags": describe_tags(job["tags"]) or "-"}
+    cells |= {"submitted": job["submitted_at"][:16], "results": job["results_dir"]}
+    return [cells[title.lower()] for title in header]
 
 
 @click.command(epilog="Example: tao-airflow nodes --forgive gpu-7")

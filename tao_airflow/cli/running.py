@@ -25,10 +25,16 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 
-def run_async(work: Coroutine[Any, Any, T]) -> T:
-    # Airflow, once imported, logs to stdout.
+@contextmanager
+def airflow_quieted() -> Iterator[None]:
+    """Airflow, once imported, logs to stdout."""
     os.environ.setdefault("AIRFLOW__LOGGING__LOGGING_LEVEL", "CRITICAL")
     with redirect_stdout(sys.stderr):
+        yield
+
+
+def run_async(work: Coroutine[Any, Any, T]) -> T:
+    with airflow_quieted():
         return asyncio.run(work)
 
 

@@ -1,15 +1,10 @@
 """The client for notebooks and tasks."""
 
-import asyncio
 import builtins
-import contextvars
-import math
 import os
 import sys
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -26,8 +21,9 @@ from tao_airflow.client.types import (
     QueuePlace,
     SweepResult,
 )
+from tao_airflow.concurrency import run_blocking
 from tao_airflow.configuration import read_settings
-from tao_airflow.context import Context, open_context
+from tao_airflow.context import Context
 from tao_airflow.engine.inspection.copying import fetch_results
 from tao_airflow.engine.inspection.log_reading import read_logs
 from tao_airflow.engine.inspection.shell import run_command
@@ -37,10 +33,9 @@ from tao_airflow.engine.rerunning import plan_rerun
 from tao_airflow.engine.stacks import stacks_of
 from tao_airflow.errors import TaoError
 from tao_airflow.job.ages import parse_age
-from tao_airflow.job.kubeflow import FindRuntime, without_cluster
+from tao_airflow.job.kubeflow import FindRuntime
 from tao_airflow.job.model import TaoJob
 from tao_airflow.kube.training_runtimes import runtimes_at
-from tao_airflow.loading.jobs import load_job
 from tao_airflow.loading.prices import load_prices
 from tao_airflow.loading.sweeps import load_sweep_from
 from tao_airflow.reporting import bad_nodes
@@ -51,7 +46,6 @@ from tao_airflow.reporting.status import latest_status
 from tao_airflow.reporting.usage import Moment, UsageQuery, report_usage
 from tao_airflow.scheduling.capacity.feed import capacity_feed
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
-from tao_airflow.settings import INTERACTIVE_OUTAGE_SECONDS
 from tao_airflow.state.checks import Check
 from tao_airflow.state.lease import Host
 from tao_airflow.state.record import State
@@ -89,14 +83,13 @@ class TaoClient:
 
     def render(self, job: JobSource) -> builtins.list[dict[str, Any]]:
         """The manifests under a sample id, without a cluster."""
-        loaded, settings = _load(job, without_cluster), read_settings()
-        return Plan(loaded, ClusterRef(), loaded.namespace or settings.namespace).preview(settings).all
+        return submitting.render(submitting.load(job))
 
     def preflight(self, job: JobSource | None = None) -> builtins.list[Check]:
-        return _call(lambda ctx: submitting.check(ctx, _load(job, self._runtimes) if job else None, self._conn_id))
+        return _call(lambda ctx: submitting.check(ctx, self._load(job) if job else None, self._conn_id))
 
     def capacity(self, job: JobSource) -> CapacityVerdict:
-        return _call(lambda ctx: submitting.forecast(ctx, _load(job, self._runtimes), self._conn_id))
+        return _call(lambda ctx: submitting.forecast(ctx, self._load(job), self._conn_id))
 
     def submit(
         self,
@@ -107,7 +100,7 @@ class TaoClient:
         wait: bool = False,
     ) -> JobStatus:
         """`overrides` are merged into the job's keys. `changes` are by path, as `rerun` takes them."""
-        loaded = _load(job, self._runtimes, overrides, changes)
+        loaded = self._load(job, overrides=overrides or {}, changes=changes or {})
         return self._submit(lambda ctx: plan_job(ctx, loaded, self._conn_id), wait)
 
     def rerun(
@@ -282,6 +275,9 @@ class TaoClient:
     def _runtimes(self) -> FindRuntime:
         return runtimes_at(self._conn_id, read_settings(), Host.CLIENT)
 
+    def _load(self, job: JobSource, **options: Any) -> TaoJob:
+        return submitting.load(job, find_runtime=self._runtimes, **options)
+
     def _submit(self, make_plan: Callable[[Context], Awaitable[Plan]], wait: bool) -> JobStatus:
         opened: builtins.list[str] = []
 
@@ -299,24 +295,6 @@ class TaoClient:
         return self._status(opened[0])
 
 
-def _load(
-    job: JobSource,
-    runtimes: FindRuntime,
-    overrides: Mapping[str, Any] | None = None,
-    changes: Mapping[str, Any] | None = None,
-) -> TaoJob:
-    defaults = read_settings().job_defaults
-    return load_job(
-        job,
-        base=Path.cwd(),
-        defaults=defaults,
-        overrides=overrides or {},
-        changes=changes or {},
-        environ=os.environ,
-        find_runtime=runtimes,
-    )
-
-
 def _as_list(ids: str | Sequence[str]) -> list[str]:
     return [ids] if isinstance(ids, str) else list(ids)
 
@@ -331,24 +309,4 @@ def _raise_any(ends: Sequence[object]) -> None:
 
 
 def _call(work: Callable[[Context], Awaitable[T]], *, patient: bool = False) -> T:
-    """In a thread, since a notebook's own event loop is running."""
-    loop = asyncio.new_event_loop()
-
-    async def run() -> T:
-        async with open_context(Host.CLIENT, outage_timeout=math.inf if patient else INTERACTIVE_OUTAGE_SECONDS) as ctx:
-            return await work(ctx)
-
-    task = loop.create_task(run(), context=contextvars.copy_context())
-
-    def serve() -> None:
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            runner.run(asyncio.wait([task]))
-
-    with ThreadPoolExecutor(1) as thread:
-        try:
-            thread.submit(serve).result()
-        except BaseException:
-            with suppress(RuntimeError):  # It has ended already.
-                loop.call_soon_threadsafe(task.cancel)
-            raise
-    return task.result()
+    return run_blocking(submitting.with_context(Host.CLIENT, work, patient=patient))

@@ -110,6 +110,7 @@ class Curves(TypedDict):
 class Differences(TypedDict):
     ids: list[str]
     job: dict[str, list[Any]]
+    data: dict[str, list[str | None]]
     spec: dict[str, list[Any]]
     code: dict[str, str]
     metrics: dict[str, list[float | None]]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import aiohttp
 import msgspec
 
+from tao_airflow.concurrency import meanwhile
 from tao_airflow.kube.api import Api
 from tao_airflow.kube.client import TransientApiError
 
@@ -38,16 +39,11 @@ async def run_in_pod(api: Api, namespace: str, pod: str, container: str, command
     path, report = f"{await api.path('Pod', namespace, pod)}/exec", bytearray()
     sinks = {_STDOUT: streams.stdout, _STDERR: streams.stderr, _STATUS: report.extend}
     async with api.client.websocket(path, query, [_CAN_CLOSE] * bool(streams.stdin) + ["v4.channel.k8s.io"]) as socket:
-        senders = [asyncio.create_task(send(socket, streams)) for send in (_send_input, _send_sizes)]
-        try:
-            with suppress(TimeoutError):
-                while (frame := await socket.receive(streams.idle_timeout)).type == aiohttp.WSMsgType.BINARY:
-                    sink = sinks.get(frame.data[0]) if len(frame.data) > 1 else None
-                    if sink and asyncio.iscoroutine(taking := sink(frame.data[1:])):
-                        await taking
-        finally:
-            for sender in senders:
-                sender.cancel()
+        with meanwhile(_send_input(socket, streams)), meanwhile(_send_sizes(socket, streams)), suppress(TimeoutError):
+            while (frame := await socket.receive(streams.idle_timeout)).type == aiohttp.WSMsgType.BINARY:
+                sink = sinks.get(frame.data[0]) if len(frame.data) > 1 else None
+                if sink and asyncio.iscoroutine(taking := sink(frame.data[1:])):
+                    await taking
     return _exit_code(bytes(report), command)
 
 

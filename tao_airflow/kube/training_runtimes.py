@@ -1,9 +1,6 @@
 """Reads the runtime that a TrainJob refers to."""
 
-import asyncio
-import contextvars
-from concurrent.futures import ThreadPoolExecutor
-
+from tao_airflow.concurrency import run_blocking
 from tao_airflow.errors import Unavailable
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.kubeflow import FindRuntime
@@ -44,10 +41,4 @@ def runtimes_at(conn_id: str, settings: Settings, host: Host) -> FindRuntime:
             raise outage
         return found
 
-    def find(kind: str, namespace: str | None, name: str, clusters: list[str]) -> Json | str:
-        # Loading is synchronous, and may be called while an event loop runs.
-        with ThreadPoolExecutor(1) as thread:
-            reading = read_first(kind, namespace, name, clusters)
-            return thread.submit(contextvars.copy_context().run, asyncio.run, reading).result()
-
-    return find
+    return lambda *wanted: run_blocking(read_first(*wanted))

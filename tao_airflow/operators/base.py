@@ -161,8 +161,8 @@ class JobSpecOperator(TaoTask):
                 return scrub(rendered)
         return rendered
 
-    async def _plan(self, steps: "Steps", *, is_dry_run: bool = False) -> "Plan":
-        return await steps.checks.plan(self._load(steps.context), self._conn_id, is_dry_run=is_dry_run)
+    async def _plan(self, steps: "Steps") -> "Plan":
+        return await steps.checks.plan(self._load(steps.context), self._conn_id)
 
     @property
     def _conn_id(self) -> str:

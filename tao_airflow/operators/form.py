@@ -167,7 +167,7 @@ class _ChooseJobOperator(JobSpecOperator, SkipMixin):
 
     async def _run(self, steps: Steps) -> None:
         if self._refusal is None:
-            await steps.checks.dry_run(await self._plan(steps, is_dry_run=True))
+            await steps.checks.dry_run(self._load(steps.context), self._conn_id)
             return
         try:
             job = self._load(steps.context)

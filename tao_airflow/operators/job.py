@@ -39,9 +39,6 @@ class TaoJobOperator(JobSpecOperator):
             return await steps.job.watch(job_id)
         plan = await self._plan(steps)
         with steps.checks.sharing_view(plan):
-            plan = await steps.checks.preflight(plan)
-            job_id = await steps.job.open_record(
-                plan, self.task_id if self.cancel_on_kill else None, after_preflight=True
-            )
+            job_id = await steps.job.open_checked(plan)
             await steps.job.start(job_id)
         return await steps.job.watch(job_id)

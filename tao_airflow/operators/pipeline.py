@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import Asset, Context
+from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowSkipException
 
 from tao_airflow.compat.operators import bundle_path
@@ -77,10 +77,7 @@ class StageOperator(TaoJobOperator):
         trained = [_maker(status) for stage, status in self._finished.items() if self._stages[stage].trains]
         model["train_job_id"] = trained[-1] if trained else None
         await steps.push(**model)
-        for outlet in self.outlets:
-            if isinstance(outlet, Asset):
-                event = steps.context["outlet_events"][outlet]
-                event.extra = {**event.extra, **model}
+        steps.describe_asset_events(model)
         return job_id
 
     def _changes(self) -> dict[str, Any]:
@@ -95,7 +92,7 @@ class StageOperator(TaoJobOperator):
                 self.log.warning("%s", warning)
         self._require_earlier_jobs()
         if self._stage == "export" and self.threshold is not None:
-            self._pass_threshold()
+            _judge(self, self.threshold, self._metrics(), "The model is not exported")
         self._refuse_unnamed_models()
         files = self._files()
         if self._stages[self._stage].is_derived:
@@ -130,9 +127,6 @@ class StageOperator(TaoJobOperator):
                     "'checkpoint': 'latest', and clear this task; its results are kept. If that is no model for later "
                     "stages, give it 'framework_hooks': False, and clear that stage."
                 )
-
-    def _pass_threshold(self) -> None:
-        _judge(self, self.threshold, self._metrics(), "The model is not exported")
 
     def _pipeline_in(self, context: Context) -> Pipeline:
         return self._pipeline(self._folders(bundle_path(context) or self._folder))
@@ -188,10 +182,8 @@ class ThresholdOperator(TaoTask):
         _require_complete(self.stage, status)
         _judge(self, self.threshold, status["metrics"], f"The pipeline stops after {self.stage}")
         await steps.push(**{name: await steps.pull(*source) for name, source in self.handed_on.items()})
-        for outlet in self.outlets:
-            if isinstance(outlet, Asset):
-                extra = {name: await steps.pull(*source) for name, source in self.announced.items()}
-                steps.context["outlet_events"][outlet].extra = extra
+        if self.outlets:
+            steps.describe_asset_events({name: await steps.pull(*source) for name, source in self.announced.items()})
 
 
 def _maker(status: Mapping[str, Any]) -> str:

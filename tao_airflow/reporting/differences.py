@@ -94,10 +94,10 @@ def compare(store: Store, attempts: list[Attempt], metric: str, now: float) -> d
     settings = [_settings_of(job_of(each)) | {"code": each.code and each.code.sha256[:12]} for each in attempts]
     keys = [key for key in sorted(set().union(*settings)) if len({repr(each.get(key)) for each in settings}) > 1]
     rows: list[dict[str, Any]] = []
-    for attempt, history, status, own in zip(attempts, histories, statuses, settings, strict=True):
+    for history, status, own in zip(histories, statuses, settings, strict=True):
         axis, curve = curve_of(history, metric)
         row = {name: status[name] for name in ("state", "reason")} | {"job_id": status["id"]}
-        row["gpu_hours"] = round(max(status["gpu_hours"] - attempt.earlier.gpu_seconds / 3600, 0), 6)
+        row["gpu_hours"] = status["attempt_gpu_hours"]
         row |= {"params": {key: finite_or_text(own.get(key)) for key in keys}, "value": status["metrics"].get(metric)}
         rows.append(row | {"axis": axis, "curve": shortened(curve, _CURVE_POINTS)})
     direction = search.direction if search and search.metric == metric else direction_of(metric)

@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
+from tao_airflow.concurrency import for_each
 from tao_airflow.context import Context
 from tao_airflow.errors import DamagedFile, InvalidInput, MissingConnection, NewerFormat, TaoError
 from tao_airflow.reporting.status import summarise
@@ -212,22 +213,19 @@ class JobIndex:
         await self._save()
 
     async def _read(self, ids: Iterable[str]) -> None:
-        remaining, holders = iter(ids), await self._ctx.store.lease_holders(self._ctx.now())
+        holders = await self._ctx.store.lease_holders(self._ctx.now())
 
-        async def reader() -> None:
-            for job_id in remaining:
-                if (old := self._entries.get(job_id)) and old.final:
-                    continue
-                entry = await self._ctx.store.query(entry_of, job_id, self._ctx.now(), holders)
-                if entry is None:
-                    self._entries.pop(job_id, None)
-                elif not ((old := self._entries.get(job_id)) and old.final):  # The other task may have been faster.
-                    self._entries[job_id] = entry
-                    self._unsaved |= entry.final
+        async def read(job_id: str) -> None:
+            if (old := self._entries.get(job_id)) and old.final:
+                return
+            entry = await self._ctx.store.query(entry_of, job_id, self._ctx.now(), holders)
+            if entry is None:
+                self._entries.pop(job_id, None)
+            elif not ((old := self._entries.get(job_id)) and old.final):  # The other task may have been faster.
+                self._entries[job_id] = entry
+                self._unsaved |= entry.final
 
-        for result in await asyncio.gather(*(reader() for _ in range(_READERS)), return_exceptions=True):
-            if result:
-                raise result
+        await for_each(ids, read, _READERS)
 
     async def _save(self) -> None:
         if self._unsaved and monotonic() - self._saved_at >= _SAVE_INTERVAL_SECONDS:

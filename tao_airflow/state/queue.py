@@ -173,9 +173,8 @@ class GateQueue(Struct, kw_only=True):
             self.holdings = {}
 
     def on_cluster(self, fingerprint: Iterable[str]) -> dict[str, QueueEntry]:
-        """In their order. An entry can tie two fingerprints together that have nothing in common themselves."""
+        """An entry can tie two fingerprints together that have nothing in common themselves."""
         same, others = {tuple(fingerprint)}, {tuple(entry.cluster) for entry in self.entries.values()}
         while same := {other for other in others if any(is_same_cluster(other, known) for known in same)}:
             others -= same
-        entries = sorted(self.entries.items(), key=lambda item: item[1].order)
-        return {key: entry for key, entry in entries if tuple(entry.cluster) not in others}
+        return {key: entry for key, entry in self.entries.items() if tuple(entry.cluster) not in others}

@@ -32,9 +32,9 @@ class GcAction:
         return f"{self.subject}: {self.action}{size} ({self.why})"
 
 
-async def guarded(subject: str, work: Callable[[], Awaitable[list[GcAction]]]) -> list[GcAction]:
+async def guarded(subject: str, work: Callable[[], Awaitable[list[GcAction] | None]]) -> list[GcAction]:
     """Whatever is wrong with one job or cluster, the others are cared for."""
     try:
-        return await work()
+        return await work() or []
     except Exception as error:
         return [GcAction(subject, "skip", str(error) if isinstance(error, TaoError) else repr(error), failed=True)]

@@ -79,20 +79,16 @@ class Janitor:
                 metrics.gauge("jobs", self._states[state], state=state)
             reported = {each.subject for group in actions for each in group if self._dry_run or each.failed}
             actions.append(await guarded("leases", partial(self._take_over_unwatched, reported)))
-            actions.append(await guarded("usage", self._record_usage))
+            if not self._dry_run:
+                actions.append(await guarded("usage", self._record_usage))
             actions.append(await Leftovers(self._ctx, self._contact, self._old_jobs, dry_run=self._dry_run).collect())
-            actions.append(await guarded(f"{JANITOR_FILE}.json", self._note_run))
+            if not self._dry_run:
+                note_run = partial(store.replace_json, JANITOR_FILE, {"ran_at": self._ctx.now()})
+                actions.append(await guarded(f"{JANITOR_FILE}.json", note_run))
         return [action for group in actions for action in group]
 
-    async def _record_usage(self) -> list[GcAction]:
-        if not self._dry_run:
-            await catch_up(self._ctx.store, await current_prices(self._ctx, self._log), self._ctx.now(), self._log)
-        return []
-
-    async def _note_run(self) -> list[GcAction]:
-        if not self._dry_run:
-            await self._ctx.store.replace_json(JANITOR_FILE, {"ran_at": self._ctx.now()})
-        return []
+    async def _record_usage(self) -> None:
+        await catch_up(self._ctx.store, await current_prices(self._ctx, self._log), self._ctx.now(), self._log)
 
     async def _take_over_unwatched(self, reported: set[str]) -> list[GcAction]:
         """Outside Airflow it has no DAG's settings, and leaves their jobs alone."""

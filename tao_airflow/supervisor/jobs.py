@@ -3,10 +3,10 @@
 All that it knows is in the store. So any process can take over at any point, and several can run it at once.
 """
 
-import asyncio
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, contextmanager, nullcontext, suppress
 
+from tao_airflow.concurrency import meanwhile
 from tao_airflow.context import Context
 from tao_airflow.engine.clusters.moving import unless_cluster_is_lost
 from tao_airflow.engine.helper_jobs.log_recovery import fill_gaps_again
@@ -82,13 +82,10 @@ def _notifying(ctx: Context, attempt: Attempt, log: LogFn) -> Iterator[None]:
 
 
 async def _watch(ctx: Context, attempt: Attempt, log: LogFn, output: LogFn | None) -> None:
-    finishing = asyncio.create_task(_finish_attempt_before(ctx, attempt, log))
-    try:
+    with meanwhile(_finish_attempt_before(ctx, attempt, log)) as finishing:
         with tracking_meanwhile(ctx, attempt, log):
             await watch_attempt(ctx, attempt, log, output)
         await finishing
-    finally:
-        finishing.cancel()
 
 
 async def _finish_attempt_before(ctx: Context, attempt: Attempt, log: LogFn) -> None:

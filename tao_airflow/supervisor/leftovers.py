@@ -34,10 +34,9 @@ class Leftovers:
             *await guarded("code", partial(self._ctx.store.call, self._delete_unused_code)),
         ]
 
-    async def _delete_lapsed_leases(self) -> list[GcAction]:
+    async def _delete_lapsed_leases(self) -> None:
         if not self._dry_run:
             await self._ctx.store.call(self._ctx.store.blocking.leases.delete_lapsed, self._ctx.now())
-        return []
 
     async def _catch_up_mlflow(self) -> list[GcAction]:
         """An MLflow that is down is no failure, and is asked only once."""

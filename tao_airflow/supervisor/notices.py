@@ -1,12 +1,13 @@
 """The notices of `[tao] notify`. They go out beside the care of jobs, which never waits for them."""
 
 import asyncio
-import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from msgspec.structs import replace
 
+from tao_airflow.concurrency import meanwhile
 from tao_airflow.context import Context
 from tao_airflow.engine.budgets import budget_of
 from tao_airflow.loading.teams import load_teams
@@ -36,8 +37,7 @@ def notify_of_budget(ctx: Context, team: str, log: LogFn) -> None:
     _send_later(ctx, partial(save_budgets, ctx, team), log)
 
 
-@contextlib.contextmanager
-def notifying_meanwhile(ctx: Context, job_id: str, log: LogFn) -> Iterator[None]:
+def notifying_meanwhile(ctx: Context, job_id: str, log: LogFn) -> AbstractContextManager[object]:
     """Of a long wait and of idle GPUs. Each is tried once."""
     tried: set[str] = set()
 
@@ -55,12 +55,7 @@ def notifying_meanwhile(ctx: Context, job_id: str, log: LogFn) -> Iterator[None]
             await asyncio.sleep(min(_EVERY_SECONDS, max(ctx.settings.notify_after_waiting, 1)))
             await _send(ctx, save_news, log)
 
-    task = asyncio.create_task(keep_looking()) if ctx.settings.notify else None
-    try:
-        yield
-    finally:
-        if task:
-            task.cancel()
+    return meanwhile(keep_looking()) if ctx.settings.notify else nullcontext()
 
 
 def notices_of(ctx: Context, attempt: Attempt, queue: GateQueue | None = None) -> list[Notice]:

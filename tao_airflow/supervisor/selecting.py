@@ -38,28 +38,24 @@ async def select(ctx: Context, ids: Sequence[str], tags: Sequence[str], *, live:
     return [*sweeps, *(each.id for each in latest if not needs_no_more_care(each) and each.first_id not in trials)]
 
 
-async def cancel_one(
-    ctx: Context, either_id: str, who: str, log: LogFn, *, force: bool, **place: Any
-) -> dict[str, Any]:
-    """The status of the job or sweep. `place` is where to look for a job if the store cannot be read."""
-    if is_sweep_id(either_id):
-        await submitting.cancel_sweep(ctx, either_id, who, log, force=force)
-        return await ctx.store.query(sweep_status, either_id, ctx.now())
-    try:
-        attempt = await submitting.cancel(ctx, either_id, who, log, force=force, **place)
-    except StopNotRecorded as error:
-        return {"id": either_id, "state": "UNKNOWN", "message": str(error)}
-    return await ctx.store.query(job_status, attempt.id, ctx.now())
-
-
 async def cancel_each(
     ctx: Context, ids: Sequence[str], who: str, log: LogFn, *, force: bool, **place: Any
 ) -> dict[str, dict[str, Any] | TaoError]:
-    """All at once, so that no waiting job takes another's GPUs for long. One's error does not keep the others going."""
+    """All at once, so that no waiting job takes another's GPUs for long. One's error does not keep the others going.
+
+    Gives the status of each. `place` is where to look for a job if the store cannot be read.
+    """
 
     async def one(either_id: str) -> dict[str, Any] | TaoError:
         try:
-            return await cancel_one(ctx, either_id, who, log, force=force, **place)
+            if is_sweep_id(either_id):
+                await submitting.cancel_sweep(ctx, either_id, who, log, force=force)
+                return await ctx.store.query(sweep_status, either_id, ctx.now())
+            try:
+                attempt = await submitting.cancel(ctx, either_id, who, log, force=force, **place)
+            except StopNotRecorded as error:
+                return {"id": either_id, "state": "UNKNOWN", "message": str(error)}
+            return await ctx.store.query(job_status, attempt.id, ctx.now())
         except TaoError as error:
             return error
 

@@ -1,11 +1,16 @@
 """Starting, following and cancelling a job or a sweep outside a DAG, for the command line and for `TaoClient`."""
 
 import asyncio
+import math
+import os
 import uuid
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
 
-from tao_airflow.context import Context
+from tao_airflow.configuration import read_settings
+from tao_airflow.context import Context, open_context
 from tao_airflow.engine import launching
 from tao_airflow.engine.admitting import capacity_of
 from tao_airflow.engine.clusters.checking import check_plan
@@ -18,14 +23,18 @@ from tao_airflow.engine.records import record_lost_contact
 from tao_airflow.engine.stopping import request_stop
 from tao_airflow.engine.watching import close_by_force, refresh_job, stop_job
 from tao_airflow.errors import DamagedFile, Refused, RetryableError, Unavailable, WrongCluster
+from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.model import TaoJob
+from tao_airflow.loading.jobs import load_job
 from tao_airflow.loading.sweeps import LoadedSweep
 from tao_airflow.reporting.mlflow.runs import track_briefly
 from tao_airflow.reporting.notices.contents import refusal_notice
 from tao_airflow.scheduling.capacity.fit import CapacityVerdict
+from tao_airflow.settings import INTERACTIVE_OUTAGE_SECONDS
 from tao_airflow.state.attempt import Attempt, Phase
 from tao_airflow.state.checks import Check
 from tao_airflow.state.ids import is_sweep_id
+from tao_airflow.state.lease import Host
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.sites import ClusterRef
@@ -37,6 +46,24 @@ from tao_airflow.supervisor.supervising import supervise
 from tao_airflow.supervisor.sweeps import ensure_sweeps_secret, look_after_sweep
 from tao_airflow.supervisor.trial_runner import optuna_search
 from tao_airflow.sweeps.opening import open_sweep
+
+T = TypeVar("T")
+
+
+async def with_context(host: Host, work: Callable[[Context], Awaitable[T]], *, patient: bool) -> T:
+    """Somebody waits for the answer, so only a `patient` call sits out a long outage."""
+    async with open_context(host, outage_timeout=math.inf if patient else INTERACTIVE_OUTAGE_SECONDS) as ctx:
+        return await work(ctx)
+
+
+def load(source: Any, **options: Any) -> TaoJob:
+    """As `load_job`, from this process's folder, settings and variables."""
+    return load_job(source, base=Path.cwd(), defaults=read_settings().job_defaults, environ=os.environ, **options)
+
+
+def render(job: TaoJob) -> list[Json]:
+    settings = read_settings()
+    return Plan(job, ClusterRef(), job.namespace or settings.namespace).preview(settings).all
 
 
 async def check(ctx: Context, job: TaoJob | None, conn_id: str) -> list[Check]:

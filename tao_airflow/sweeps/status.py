@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from tao_airflow.errors import PermanentError
 from tao_airflow.reporting.status import summarise, with_watcher
+from tao_airflow.state.lease import Holders
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.sweep import Sweep, Trial
 from tao_airflow.store.store import Store
@@ -16,7 +17,7 @@ from tao_airflow.sweeps.trials import ended, so_far
 from tao_airflow.training.progress import Point, gpu_seconds
 
 
-def look_at(store: Store, sweep: Sweep, trial: Trial, now: float) -> Trial:
+def _look_at(store: Store, sweep: Sweep, trial: Trial, now: float) -> Trial:
     """Blocks on the store. The trial as its job now stands."""
     if trial.state == "RUNNING" and not trial.job_id:
         return replace(trial, state="PENDING")
@@ -52,9 +53,12 @@ def most_gpu_hours(store: Store, sweep: Sweep, now: float) -> float:
 
 def sweep_status(store: Store, sweep_id: str, now: float) -> dict[str, Any]:
     """Blocks on the store."""
-    sweep = store.sweep(sweep_id)
-    summary = summarise_sweep(sweep, [look_at(store, sweep, trial, now) for trial in sweep.trials])
-    return with_watcher(summary, sweep, store.leases.holders(now), now)
+    return status_and_trials(store, store.sweep(sweep_id), store.leases.holders(now), now)[0]
+
+
+def status_and_trials(store: Store, sweep: Sweep, holders: Holders, now: float) -> tuple[dict[str, Any], list[Trial]]:
+    trials = [_look_at(store, sweep, trial, now) for trial in sweep.trials]
+    return with_watcher(summarise_sweep(sweep, trials), sweep, holders, now), trials
 
 
 def summarise_sweep(sweep: Sweep, trials: list[Trial]) -> dict[str, Any]:

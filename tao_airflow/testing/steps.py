@@ -66,7 +66,7 @@ class StepsWithoutCluster(Steps):
 
 
 class _Checks(CheckSteps):
-    async def plan(self, job: TaoJob, conn_id: str, *, is_dry_run: bool = False) -> Plan:
+    async def plan(self, job: TaoJob, conn_id: str) -> Plan:
         clusters = clusters_in_force(job.clusters, conn_id, self._run.ctx.settings.job_defaults)
         plan = Plan(job, ClusterRef(next(iter(clusters), conn_id)), job.namespace or self._run.ctx.settings.namespace)
         lint_manifest(plan.preview(self._run.ctx.settings).job, job)
@@ -76,10 +76,9 @@ class _Checks(CheckSteps):
         await check_later_registries(self._run)
         return plan
 
-    async def dry_run(self, plan: Plan) -> None:
-        await self._run.push(
-            verdict="now", reason="A test has no cluster.", manifests=plan.preview(self._run.ctx.settings).all
-        )
+    async def dry_run(self, job: TaoJob, conn_id: str) -> None:
+        manifests = (await self.plan(job, conn_id)).preview(self._run.ctx.settings)
+        await self._run.push(verdict="now", reason="A test has no cluster.", manifests=manifests.all)
 
     async def look_for_room(self, plan: Plan) -> CapacityVerdict:
         return CapacityVerdict("now", "A test has no cluster.")

@@ -25,7 +25,7 @@ async def state_of(task: TaskRef) -> str | None:
     return next(iter(await asyncio.to_thread(task_instance_states, task)), _ABSENT)
 
 
-async def why_stopped(task: TaskRef, *, success_stops: bool = True) -> Outcome | None:
+async def why_stopped(task: TaskRef, *, success_stops: bool) -> Outcome | None:
     return stop_for(task, await state_of(task), success_stops=success_stops)
 
 

@@ -1,20 +1,20 @@
 """The trigger on which every waiting step defers. The triggerer imports this on its event loop, so it stays light."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from dataclasses import asdict, fields
 from importlib import import_module
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
+from tao_airflow.concurrency import start_in
 from tao_airflow.triggers.wait_for import TRIGGER_CLASSPATH, WaitFor
 
-T = TypeVar("T")
 # Airflow gives on_kill 30 s, and a trainer's grace period is longer.
 _ON_KILL_WAIT_SECONDS = 20.0
-_running: set[asyncio.Task[Any]] = set()
+_running: set[asyncio.Task[Any]] = set()  # These may outlive their triggers.
 
 
 class TaoTrigger(BaseTrigger):
@@ -31,7 +31,7 @@ class TaoTrigger(BaseTrigger):
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         # Airflow calls on_kill only if its cancellation comes back with its message, which a gather would drop.
-        waiting = _start(self._wait())
+        waiting = start_in(_running, self._wait())
         try:
             await asyncio.wait([waiting])
         finally:
@@ -40,7 +40,7 @@ class TaoTrigger(BaseTrigger):
 
     async def on_kill(self) -> None:
         if self.wait_for.owns_job and self.task_instance:
-            await asyncio.wait([_start(self._stop())], timeout=_ON_KILL_WAIT_SECONDS)
+            await asyncio.wait([start_in(_running, self._stop())], timeout=_ON_KILL_WAIT_SECONDS)
 
     async def cleanup(self) -> None:
         """Airflow 3.2 has no on_kill, and only cancels the trigger. Its task's state tells whether that was a stop."""
@@ -62,11 +62,3 @@ class TaoTrigger(BaseTrigger):
 async def _runner() -> ModuleType:
     """Imported in a thread, since that would block the other triggers for a second."""
     return await asyncio.to_thread(import_module, "tao_airflow.triggers.runner")
-
-
-def _start(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """The loop keeps only a weak reference to a task, and this one may outlive its trigger."""
-    task = asyncio.create_task(work)
-    _running.add(task)
-    task.add_done_callback(_running.discard)
-    return task

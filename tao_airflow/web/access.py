@@ -1,5 +1,6 @@
 """Who may see and do what. Airflow's auth manager decides; a job has the rights of the DAG that started it."""
 
+import asyncio
 from functools import cached_property
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
@@ -11,6 +12,7 @@ from tao_airflow.compat.api_server import (
     AccessView,
     DagAccessEntity,
     GetUserDep,
+    add_audit_event,
     dag_details,
     get_auth_manager,
     is_admin,
@@ -46,6 +48,10 @@ class Visitor:
 
     def may_see_nodes(self) -> bool:
         return self._manager.is_authorized_view(access_view=AccessView.CLUSTER_ACTIVITY, user=self._user)
+
+    async def audit(self, event: str, task: TaskRef | None, **details: str) -> None:
+        local_task = task if task and self.is_local(task) else None
+        await asyncio.to_thread(add_audit_event, event, self.name, local_task, details)
 
     def _may(self, method: Literal["GET", "PUT"], entity: DagAccessEntity, task: TaskRef | None) -> bool:
         if self.is_admin or task is None or not self.sees(task):

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException, Query
 
-from tao_airflow.compat.api_server import add_audit_event
 from tao_airflow.context import Context
 from tao_airflow.errors import TaoError
 from tao_airflow.reporting import bad_nodes
@@ -62,7 +61,7 @@ async def forgive_node(node: str, service: ServiceDep, visitor: VisitorDep) -> d
     if not visitor.is_admin:
         raise HTTPException(403, "Forgiving a node affects every DAG's jobs, so it takes an admin.")
     await bad_nodes.forgive(service.ctx.store, node, service.ctx.now())
-    await asyncio.to_thread(add_audit_event, "forgive_tao_node", visitor.name, None, {"node": node})
+    await visitor.audit("forgive_tao_node", None, node=node)
     return {"node": node}
 
 

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, HTTPException
 from msgspec import to_builtins
 
-from tao_airflow.compat.api_server import add_audit_event
 from tao_airflow.engine.contact import is_cluster_gone
 from tao_airflow.engine.stopping import request_stop
 from tao_airflow.engine.submission import manifests_of
@@ -148,8 +147,7 @@ async def cancel_job(job: JobDep, service: ServiceDep, visitor: VisitorDep, forc
     with suppress(StopNotRecorded):
         attempt = await request_stop(ctx, attempt.id, outcome)
     service.run_in_background(stop_job(service.ctx, attempt.id, outcome), f"finish cancelling job {attempt.id}")
-    task = job.task if job.task and visitor.is_local(job.task) else None
-    await asyncio.to_thread(add_audit_event, "cancel_tao_job", visitor.name, task, {"job_id": attempt.id})
+    await visitor.audit("cancel_tao_job", job.task, job_id=attempt.id)
     return {"id": attempt.id, "state": (attempt.outcome or outcome).state}
 
 

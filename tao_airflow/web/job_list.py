@@ -77,10 +77,6 @@ def task_of(task: TaskRef | None, visitor: Visitor) -> dict[str, Any] | None:
     return msgspec.structs.asdict(task) | {"local": visitor.is_local(task)} if task else None
 
 
-def _tags_of(entry: IndexEntry) -> list[str]:
-    return [f"{key}={value}" for key, value in entry.tags.items()]
-
-
 def _is_labelled(entry: IndexEntry, name: str, tags: list[str]) -> bool:
     return name in ("", entry.name) and all(has_tag(entry.tags, tag) for tag in tags if tag)
 
@@ -92,5 +88,6 @@ def _matches(entry: IndexEntry, dag_id: str, run_id: str, words: list[str]) -> b
     if not words:
         return True
     text = f"{entry.id} {dag} {run} {task} {entry.image} {entry.reason or ''} {entry.name or ''}"
-    text = " ".join([text, entry.owner or "", entry.team or "", entry.conn_id or "", *_tags_of(entry)]).lower()
+    tags = [f"{key}={value}" for key, value in entry.tags.items()]
+    text = " ".join([text, entry.owner or "", entry.team or "", entry.conn_id or "", *tags]).lower()
     return all(word in text for word in words)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
+from tao_airflow.concurrency import start_in
 from tao_airflow.context import Context, open_context
 from tao_airflow.engine.contact import Contact, is_silence
 from tao_airflow.errors import TaoError
@@ -70,10 +71,7 @@ class Service:
             except Exception as error:
                 log.warning("Could not %s: %s", what, error)
 
-        task = asyncio.create_task(logged())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+        return start_in(self._tasks, logged())
 
     async def close(self) -> None:
         for task in self._tasks:

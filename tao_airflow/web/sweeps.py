@@ -6,16 +6,14 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Query
 
-from tao_airflow.compat.api_server import add_audit_event
 from tao_airflow.errors import InvalidInput, PermanentError
 from tao_airflow.reporting.differences import compare
-from tao_airflow.reporting.status import with_watcher
 from tao_airflow.state.lease import Holders
 from tao_airflow.state.outcome import canceled
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.sweep import Sweep, Trial
 from tao_airflow.supervisor.sweeps import stop_sweep
-from tao_airflow.sweeps.status import look_at, summarise_sweep
+from tao_airflow.sweeps.status import status_and_trials
 from tao_airflow.web.access import VisitorDep
 from tao_airflow.web.job import Job, visible_job
 from tao_airflow.web.job_list import task_of
@@ -59,9 +57,8 @@ async def _line_of(service: Service, sweep_id: str, holders: Holders) -> dict[st
 
 
 async def _summary(service: Service, sweep: Sweep, holders: Holders) -> tuple[dict[str, Any], list[Trial]]:
-    store, now = service.ctx.store, service.ctx.now()
-    trials = await store.call(lambda: [look_at(store.blocking, sweep, trial, now) for trial in sweep.trials])
-    return with_watcher(summarise_sweep(sweep, trials), sweep, holders, now) | {"stopping": sweep.is_stopping}, trials
+    status, trials = await service.ctx.store.query(status_and_trials, sweep, holders, service.ctx.now())
+    return status | {"stopping": sweep.is_stopping}, trials
 
 
 @router.get("/sweeps/{sweep_id}")
@@ -83,8 +80,7 @@ async def cancel_sweep(sweep: SweepDep, service: ServiceDep, visitor: VisitorDep
     outcome = canceled(Reason.CANCELED, f"{visitor.name} cancelled the sweep in Airflow.")
     await service.ctx.store.update_sweep(sweep.id, Sweep.request_stop, outcome)
     service.run_in_background(stop_sweep(service.ctx, sweep.id, outcome), f"finish cancelling sweep {sweep.id}")
-    task = sweep.origin if sweep.origin and visitor.is_local(sweep.origin) else None
-    await asyncio.to_thread(add_audit_event, "cancel_tao_sweep", visitor.name, task, {"sweep_id": sweep.id})
+    await visitor.audit("cancel_tao_sweep", sweep.origin, sweep_id=sweep.id)
     return {"id": sweep.id}
 
 

@@ -38,20 +38,20 @@ class CheckSteps:
     def __init__(self, run: Execution) -> None:
         self._run = run
 
-    async def plan(self, job: TaoJob, conn_id: str, *, is_dry_run: bool = False) -> Plan:
+    async def plan(self, job: TaoJob, conn_id: str) -> Plan:
         try:
             return await plan_job(self._run.ctx, job, conn_id, self._run.requester)
         except TeamsRefusal as error:
-            if not is_dry_run:
-                await self._record_refusal(error.plan, Reason.NOT_SUBMITTED, str(error))
+            await self._record_refusal(error.plan, Reason.NOT_SUBMITTED, str(error))
             raise
 
     def sharing_view(self, plan: Plan) -> AbstractContextManager[object]:
         """The steps within it list the cluster's nodes and pods once."""
         return capacity_feed(self._run.ctx, plan.cluster)
 
-    async def dry_run(self, plan: Plan) -> None:
+    async def dry_run(self, job: TaoJob, conn_id: str) -> None:
         """What a submit would do, with no record opened. Only preflight's probe runs in the cluster."""
+        plan = await plan_job(self._run.ctx, job, conn_id, self._run.requester)
         manifests = await asyncio.to_thread(plan.preview, self._run.ctx.settings)
         lint_manifest(manifests.job, plan.job)
         for line in ("::group::The manifests, under a sample id", as_yaml(manifests.all), "::endgroup::"):

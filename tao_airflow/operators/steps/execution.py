@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
-from airflow.sdk import BaseOperator
+from airflow.sdk import Asset, BaseOperator
 from airflow.sdk import Context as TaskContext
 from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowTaskTimeout
 
@@ -60,6 +60,7 @@ class Execution:
         self.linked_id = ""  # The job to which a subclass's link leads.
         self.finding_job = asyncio.Lock()  # Held while job_id is looked up or opened. A stop waits for that.
         self.deadline = None if policy.timeout is None else self.began + policy.timeout
+        self._asset_extra: dict[str, Any] = {}
         self._loop = asyncio.new_event_loop()
         self._interrupts: asyncio.Queue[str] = asyncio.Queue()
 
@@ -86,6 +87,13 @@ class Execution:
         """From a task of the same group, and so of the same map index."""
         instance = self.context["ti"]
         return await asyncio.to_thread(instance.xcom_pull, task_id, key=key, map_indexes=instance.map_index)
+
+    def describe_asset_events(self, extra: dict[str, Any]) -> None:
+        """Adds to what an earlier step has said."""
+        self._asset_extra |= extra
+        for outlet in self.task.outlets:
+            if isinstance(outlet, Asset):
+                self.context["outlet_events"][outlet].extra = dict(self._asset_extra)
 
     async def wait(self, wait_for: WaitFor) -> None:
         """May return without the thing having happened, so the caller looks again."""

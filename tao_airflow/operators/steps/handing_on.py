@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from airflow.sdk import Asset, BaseOperator
+from airflow.sdk import BaseOperator
 
 from tao_airflow.engine.inspection.copying import fetch_results
 from tao_airflow.engine.logs.follower import returned_file
@@ -40,14 +40,8 @@ async def hand_on(run: Execution, attempt: Attempt, advice: str = "") -> str:
     if attempt.cached_from:
         run.log(attempt.outcome.message)
     maker = attempt.cached_from or attempt.id  # Files may be named after it, and a model's version is its.
-    describe_asset_events(run, {"job_id": maker, **products} | ({"cached": True} if attempt.cached_from else {}))
+    run.describe_asset_events({"job_id": maker, **products} | ({"cached": True} if attempt.cached_from else {}))
     return maker
-
-
-def describe_asset_events(run: Execution, extra: dict[str, Any]) -> None:
-    for outlet in run.task.outlets:
-        if isinstance(outlet, Asset):
-            run.context["outlet_events"][outlet].extra = dict(extra)
 
 
 async def returned_by(run: Execution, job_id: str) -> Any:

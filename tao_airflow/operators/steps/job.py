@@ -51,6 +51,11 @@ class JobSteps:
         run.log(f"Opened the record of job {attempt.id}.")
         return attempt.id
 
+    async def open_checked(self, plan: Plan) -> str:
+        """For a task that also watches the job."""
+        owner = self._run.task.task_id if self._run.policy.cancel_on_kill else None
+        return await self.open_record(await self._checks.preflight(plan), owner, after_preflight=True)
+
     async def attach(self, job_id: object) -> Attempt:
         """For a task that is given an id: the job's last attempt."""
         async with self._run.finding_job:

@@ -1,15 +1,13 @@
 """What `TaoNotifier` does."""
 
-import asyncio
-import contextvars
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 from urllib.parse import urlencode
 
 from tao_airflow.compat.task_runner import masked
 from tao_airflow.compat.users import triggering_user
+from tao_airflow.concurrency import run_blocking
 from tao_airflow.context import Context, open_context
 from tao_airflow.errors import TaoError
 from tao_airflow.job.credential_lint import scrub
@@ -23,10 +21,7 @@ from tao_airflow.triggers.task_state import task_ref
 
 
 def notify(conn_id: str, context: Mapping[str, Any]) -> None:
-    """In a thread, since the caller's may run an event loop."""
-    work = _notify(conn_id, _subject_of(context), _task_notice(context), is_lost="next_job_id" in context)
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(contextvars.copy_context().run, asyncio.run, work).result()
+    run_blocking(_notify(conn_id, _subject_of(context), _task_notice(context), is_lost="next_job_id" in context))
 
 
 async def _notify(conn_id: str, either_id: str | None, notice: Notice, *, is_lost: bool) -> None:

@@ -36,8 +36,7 @@ class PromotionSteps(JobSteps):
         plan = await plan_rematch(run.ctx, candidate, holder, run.requester)
         run.log(f"Evaluating {holder} again, since it has no score from the same data and the same evaluation.")
         with self._checks.sharing_view(plan):
-            plan = await self._checks.preflight(plan)
-            await self.open_record(plan, run.task.task_id if run.policy.cancel_on_kill else None, after_preflight=True)
+            await self.open_checked(plan)
 
     async def _hand_on(self, attempt: Attempt) -> str:
         """The holder's metrics and results are not this task's to hand on."""

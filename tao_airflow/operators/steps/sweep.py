@@ -9,7 +9,6 @@ from tao_airflow.loading.jobs import joined_overrides
 from tao_airflow.loading.sweeps import LoadedSweep, overrides_of
 from tao_airflow.operators.steps.checks import CheckSteps
 from tao_airflow.operators.steps.execution import Execution
-from tao_airflow.operators.steps.handing_on import describe_asset_events
 from tao_airflow.operators.steps.own_job import find_own, open_own
 from tao_airflow.reporting.status import job_status
 from tao_airflow.state.sweep import Sweep
@@ -62,5 +61,5 @@ class SweepSteps:
         if result["state"] != "COMPLETE":
             raise Refused(f"Sweep {sweep.id}: {sweep.outcome}")
         run.log(f"Sweep {sweep.id} has used {result['gpu_hours']:.3g} GPU-hours. {result['message']}")
-        describe_asset_events(run, {"sweep_id": sweep.id, **model})
+        run.describe_asset_events({"sweep_id": sweep.id, **model})
         return result

@@ -41,14 +41,14 @@ class Alias:
 
     async def settle(self) -> tuple[Decision, str | None]:
         """The last decision, and the version that holds the alias once MLflow has that decision."""
-        model = await self._model()
+        model = (await self._mlflow.find("registered-models/get", name=self._name)).get("registered_model", {})
         # Not by the server's address, of which it may have several. A model that is made anew counts from 1 again.
         identity = repr((self._name, self._alias, model.get("creation_timestamp")))
         self._file = f"aliases/{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
         sent: list[str] = []
         for _ in range(_MAX_ROUNDS):
             seen = self._decoded(await self._ctx.store.read_json(self._file))
-            holder = holder_in(await self._model(), self._alias)
+            holder = (await self._mlflow.aliases(self._name)).get(self._alias)
             if seen.is_undone_by(holder) and await self._exists(seen.version):
                 await self._send(seen, sent)
             elif await self._confirm(seen, sent):
@@ -96,12 +96,5 @@ class Alias:
             return msgspec.convert(stored or {}, Decision)
         raise DamagedFile(f"{self._ctx.store.blocking.location}/{self._file}.json is damaged. Delete it.")
 
-    async def _model(self) -> dict[str, Any]:
-        return dict((await self._mlflow.find("registered-models/get", name=self._name)).get("registered_model", {}))
-
     async def _exists(self, version: str | None) -> bool:
         return bool(version and await self._mlflow.find("model-versions/get", name=self._name, version=version))
-
-
-def holder_in(model: dict[str, Any], alias: str) -> str | None:
-    return next((str(each["version"]) for each in model.get("aliases", ()) if each["alias"] == alias), None)

@@ -44,6 +44,18 @@ class Mlflow:
     async def post(self, path: str, **body: Any) -> Json:
         return await self._call("POST", path, json=body)
 
+    async def add_keys(self, path: str, **body: Any) -> None:
+        """Its database refuses a key that another process is adding just then, and takes it later."""
+        try:
+            await self.post(path, **body)
+        except Refused:
+            await self.post(path, **body)
+
+    async def aliases(self, name: str) -> dict[str, str]:
+        """The version that holds each alias of a registered model."""
+        model = (await self.find("registered-models/get", name=name)).get("registered_model", {})
+        return {each["alias"]: str(each["version"]) for each in model.get("aliases", ())}
+
     async def create_if_absent(self, path: str, **body: Any) -> None:
         await self._call("POST", path, tolerate="RESOURCE_ALREADY_EXISTS", json=body)
 

@@ -47,8 +47,7 @@ async def _compare(mlflow: Mlflow, conn_id: str, marks: list[PromotedModel], sai
     ours = {(each.name, each.number): each async for each in _versions_from_jobs(mlflow)}
     kept = {key for key, each in ours.items() if not each.has_copy}
     for name in sorted({name for name, _ in ours}):
-        model = (await mlflow.find("registered-models/get", name=name)).get("registered_model", {})
-        kept |= {(name, str(each["version"])) for each in model.get("aliases", ())} & ours.keys()
+        kept |= {(name, number) for number in (await mlflow.aliases(name)).values()} & ours.keys()
     for key in sorted(kept):
         said.unmarked.append(PromotedModel(conn_id, mlflow.registry, *key, str(ours[key].job_id), ours[key].source))
     for mark in marks:

@@ -6,9 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
-from tao_airflow.errors import Refused, Unavailable
+from tao_airflow.errors import Unavailable
 from tao_airflow.job.documents.nested import Json
-from tao_airflow.reporting.mlflow.aliases import holder_in
 from tao_airflow.reporting.mlflow.api import Mlflow, by_key, connect, pairs
 
 METRIC_TAG, _SCORE_TAG = "tao.metric.", "tao.score."
@@ -77,14 +76,10 @@ async def find_version(mlflow: Mlflow, name: str, key: str) -> Version | None:
 
 async def save_score(mlflow: Mlflow, name: str, number: str, basis: str, score: Json) -> None:
     [tag] = pairs({_SCORE_TAG + basis: json.dumps(score)})
-    try:
-        await mlflow.post("model-versions/set-tag", name=name, version=number, **tag)
-    except Refused:  # Its database refuses a key that another task is adding just then, and takes it later.
-        await mlflow.post("model-versions/set-tag", name=name, version=number, **tag)
+    await mlflow.add_keys("model-versions/set-tag", name=name, version=number, **tag)
 
 
 async def holder_of(conn_id: str, name: str, alias: str) -> dict[str, Any] | None:
     async with connect(conn_id) as mlflow:
-        found = await mlflow.find("registered-models/get", name=name)
-        number = holder_in(found.get("registered_model", {}), alias)
+        number = (await mlflow.aliases(name)).get(alias)
         return (await get_version(mlflow, name, number)).summary() if number else None

@@ -1,11 +1,11 @@
 """Brings MLflow up to date with the store. It asks what MLflow has, so it can be repeated after any outage."""
 
 import asyncio
-import contextlib
-from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 
+from tao_airflow.concurrency import meanwhile
 from tao_airflow.context import Context
-from tao_airflow.errors import Refused, TaoError
+from tao_airflow.errors import TaoError
 from tao_airflow.job.documents.nested import Json
 from tao_airflow.job.parts import Tracking
 from tao_airflow.reporting.mlflow.api import Mlflow, by_key, connect, pairs, valid_name
@@ -59,8 +59,7 @@ async def catch_up(ctx: Context, job_ids: list[str]) -> None:
             return
 
 
-@contextlib.contextmanager
-def tracking_meanwhile(ctx: Context, attempt: Attempt, log: LogFn) -> Iterator[None]:
+def tracking_meanwhile(ctx: Context, attempt: Attempt, log: LogFn) -> AbstractContextManager[object]:
     async def keep_up() -> None:
         was_down = False
         while True:
@@ -71,12 +70,7 @@ def tracking_meanwhile(ctx: Context, attempt: Attempt, log: LogFn) -> Iterator[N
             await asyncio.sleep(_EVERY_SECONDS)
 
     is_wanted = attempt.role == Role.JOB and "tracking" in attempt.job and not attempt.outcome
-    task = asyncio.create_task(keep_up()) if is_wanted else None
-    try:
-        yield
-    finally:
-        if task:
-            task.cancel()
+    return meanwhile(keep_up()) if is_wanted else nullcontext()
 
 
 async def _try_tracking(ctx: Context, either_id: str, seconds: float | None) -> str:
@@ -145,10 +139,7 @@ async def _update(mlflow: Mlflow, run: Json, contents: RunContents) -> None:
     for kind, size in _BATCH_SIZES.items():
         for start in range(0, len(news[kind]), size):
             batch = {"run_id": info["run_id"], kind: news[kind][start : start + size]}
-            try:
-                await mlflow.post("runs/log-batch", **batch)
-            except Refused:  # Its database refuses a key that another watcher is adding just then, and takes it later.
-                await mlflow.post("runs/log-batch", **batch)
+            await mlflow.add_keys("runs/log-batch", **batch)
     logged = {
         (each["dataset"]["name"], each["dataset"]["digest"]) for each in run.get("inputs", {}).get("dataset_inputs", ())
     }

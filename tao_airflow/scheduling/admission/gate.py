@@ -13,7 +13,7 @@ import msgspec
 from tao_airflow.context import Context
 from tao_airflow.errors import PermanentError
 from tao_airflow.retrying import monotonic
-from tao_airflow.scheduling.admission.accounts import read_books
+from tao_airflow.scheduling.admission.accounts import Books, read_books
 from tao_airflow.scheduling.admission.decision import decide
 from tao_airflow.scheduling.admission.pools import JudgedDemand, judge_demand
 from tao_airflow.scheduling.admission.rounds import ClusterState, round_of
@@ -113,16 +113,26 @@ async def _estimate_starts(ctx: Context, queue: GateQueue, state: ClusterState) 
     return await asyncio.to_thread(likely_starts, this, ends, ctx.now())
 
 
+class _Every:
+    def __init__(self, seconds: float, first_after: float = 0.0) -> None:
+        self._seconds, self._due_at = seconds, monotonic() + first_after
+
+    def is_due(self) -> bool:
+        """True once in each period."""
+        if is_due := monotonic() >= self._due_at:
+            self._due_at = monotonic() + self._seconds
+        return is_due
+
+
 class _Gate:
     def __init__(self, ctx: Context, cluster: ClusterRef, fingerprint: list[str]) -> None:
         self.own: Counter[str] = Counter()
         self._ctx, self._cluster, self.fingerprint = ctx, cluster, fingerprint
         self._changed = asyncio.Event()
         self._judged: dict[str, JudgedDemand] = {}
-        self._judged_at = monotonic()
         self._avoided: list[str] = []
-        self._avoided_at = -_POLL_SECONDS
-        self._audit_at, self._estimate_at = monotonic(), monotonic() + _FIRST_ESTIMATE_SECONDS
+        self._judging, self._reading_blames = _Every(_JUDGED_TTL_SECONDS), _Every(_POLL_SECONDS)
+        self._auditing, self._estimating = _Every(_AUDIT_SECONDS), _Every(_ESTIMATE_SECONDS, _FIRST_ESTIMATE_SECONDS)
         self._starts: dict[str, float] = {}
         self._told: set[str] = set()  # Those that have had their first answer.
         self._waiters: _Waiters = {}
@@ -169,36 +179,37 @@ class _Gate:
 
     async def _round(self, feed: CapacityFeed, queue: GateQueue) -> tuple[GateQueue, float]:
         """The queue as it was left, and the seconds that deciding took."""
-        if monotonic() - self._judged_at > _JUDGED_TTL_SECONDS:
-            self._judged, self._judged_at = {}, monotonic()
-        if is_audit_due := monotonic() >= self._audit_at:
-            self._audit_at = monotonic() + _AUDIT_SECONDS
-        books = await read_books(self._ctx, queue, audit=is_audit_due) if self._ctx.settings.teams else None
+        if self._judging.is_due():
+            self._judged = {}
+        books = await read_books(self._ctx, queue, audit=self._auditing.is_due()) if self._ctx.settings.teams else None
         while True:
             state = await _look(self._ctx, feed, queue, self.fingerprint, self._judged)
-            if monotonic() >= self._estimate_at:
+            if self._estimating.is_due():
                 self._starts = await _estimate_starts(self._ctx, queue, state)
-                self._estimate_at = monotonic() + _ESTIMATE_SECONDS
-            began, own, is_decided = monotonic(), set(self.own), []
-            asked = dict(self._waiters)
-
-            def change(queue: GateQueue, now: float) -> None:
-                if books:
-                    books.enter(queue, now)
-                is_decided.append(decide(queue, own, state, now))  # noqa: B023
-                for key in own & queue.entries.keys():  # noqa: B023
-                    queue.entries[key].expect_start(self._starts.get(key), now)
-                queue.renew(own, now)  # noqa: B023
-
-            queue = await self._ctx.store.update_queue(change, self._ctx.now)
-            if is_decided[-1]:
+            began, asked = monotonic(), dict(self._waiters)
+            queue, is_decided = await self._decide(state, books)
+            if is_decided:
                 self._publish(queue, state, asked, await self._avoided_nodes())
                 return queue, monotonic() - began
 
+    async def _decide(self, state: ClusterState, books: Books | None) -> tuple[GateQueue, bool]:
+        """The saved queue, and False if it has gained a demand that `state` has not judged."""
+        own, is_decided = set(self.own), False
+
+        def change(queue: GateQueue, now: float) -> None:
+            nonlocal is_decided
+            if books:
+                books.enter(queue, now)
+            is_decided = decide(queue, own, state, now)
+            for key in own & queue.entries.keys():
+                queue.entries[key].expect_start(self._starts.get(key), now)
+            queue.renew(own, now)
+
+        return await self._ctx.store.update_queue(change, self._ctx.now), is_decided
+
     async def _avoided_nodes(self) -> list[str]:
-        if monotonic() >= self._avoided_at + _POLL_SECONDS:
-            blames = await self._ctx.store.blames(self._ctx.now())
-            self._avoided, self._avoided_at = blames.avoided(self.fingerprint), monotonic()
+        if self._reading_blames.is_due():
+            self._avoided = (await self._ctx.store.blames(self._ctx.now())).avoided(self.fingerprint)
         return self._avoided
 
     def _publish(self, queue: GateQueue, state: ClusterState, asked: _Waiters, avoided: list[str]) -> None:

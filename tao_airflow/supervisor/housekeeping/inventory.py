@@ -1,11 +1,11 @@
 """All that the store has of jobs and sweeps, read once."""
 
-import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from tao_airflow.concurrency import for_each
 from tao_airflow.context import Context
 from tao_airflow.errors import InvalidInput, TaoError
 from tao_airflow.state.attempt import Attempt
@@ -15,25 +15,6 @@ from tao_airflow.store.store import Store, is_outage
 from tao_airflow.transfers.ownership import Footprint
 
 T = TypeVar("T")
-R = TypeVar("R")
-_AT_ONCE = 8
-
-
-async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[R]]) -> list[R]:
-    """A few at a time. The first error ends the rest."""
-    remaining, done = enumerate(items), dict[int, R]()
-
-    async def worker() -> None:
-        for number, item in remaining:
-            done[number] = await work(item)
-
-    try:
-        async with asyncio.TaskGroup() as workers:
-            for _ in range(_AT_ONCE):
-                workers.create_task(worker())
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return [done[number] for number in sorted(done)]
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from tao_airflow.concurrency import for_each
 from tao_airflow.context import Context
 from tao_airflow.engine import results
 from tao_airflow.engine.usage import record_usage
@@ -15,7 +16,7 @@ from tao_airflow.state.task_ref import TaskRef
 from tao_airflow.store.removals import Removal
 from tao_airflow.store.store import Store
 from tao_airflow.supervisor.gc_actions import GcAction, GcOptions, guarded
-from tao_airflow.supervisor.housekeeping.inventory import Family, Inventory, for_each, take_inventory
+from tao_airflow.supervisor.housekeeping.inventory import Family, Inventory, take_inventory
 from tao_airflow.supervisor.housekeeping.needs import Needs
 from tao_airflow.supervisor.housekeeping.results import Eraser, Folder
 
@@ -26,7 +27,7 @@ _ABANDONED_SECONDS = 300.0  # Until then, whoever wrote the note may be about to
 
 
 class OldJobs:
-    def __init__(self, ctx: Context, options: GcOptions, run_is_live: RunIsLive | None = None) -> None:
+    def __init__(self, ctx: Context, options: GcOptions, run_is_live: RunIsLive | None) -> None:
         self._ctx, self._options, self._run_is_live = ctx, options, run_is_live
         self._removals, self._dry_run = ctx.store.blocking.removals, options.dry_run
         self._runs: dict[tuple[str, str, str], bool | None] = {}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+from tao_airflow.concurrency import for_each
 from tao_airflow.context import Context
 from tao_airflow.engine import results
 from tao_airflow.errors import Refused, TaoError
@@ -14,7 +15,7 @@ from tao_airflow.state.attempt import Attempt
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.retry import needs_no_more_care
 from tao_airflow.state.updates import LogFn, no_log
-from tao_airflow.supervisor.housekeeping.inventory import Inventory, for_each, take_inventory
+from tao_airflow.supervisor.housekeeping.inventory import Inventory, take_inventory
 from tao_airflow.supervisor.housekeeping.needs import Needs
 from tao_airflow.transfers.ownership import deletion_conflict, is_root
 

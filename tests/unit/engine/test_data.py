@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from tao_airflow.cli.output import status_rows
+from tao_airflow.client.types import Differences
 from tao_airflow.engine.helper_jobs.data_paths import data_paths
 from tao_airflow.engine.helper_jobs.readers import ended_readers
 from tao_airflow.engine.submission import manifests_of
@@ -54,7 +55,9 @@ async def test_fingerprints_are_shown_and_compared(world):
 
     assert first.preparation.data == [DataSet(SET, OLD, 2, 1500), DataSet("/data/coco", OLD, 2, 1500)]
     assert ["data", f"{SET}: {OLD}, 2 files, 1,500 bytes"] in status_rows(status_of(world, first.id))
-    assert differences(world.admin.store.blocking, *ids, world.now())["data"] == {"/data/coco": [OLD, NEW]}
+    found = differences(world.admin.store.blocking, *ids, world.now())
+    assert found["data"] == {"/data/coco": [OLD, NEW]}
+    assert found.keys() == Differences.__annotations__.keys()
     assert inputs_of(first) == [("s3://lake", "set", OLD), ("pvc://data", "coco", OLD)]
     (fetch,) = (await manifests_of(world.admin, first)).job["spec"]["template"]["spec"]["initContainers"]
     assert f"--seen={OLD}:17" in fetch["args"]

@@ -184,11 +184,11 @@ def test_what_the_teams_file_keeps_out_is_told_and_from_a_dag_has_a_record(
         pushed.update(values)
 
     async def scenario(world):
-        async def of_a_task(ctx, is_dry_run):
+        async def of_a_task(ctx, step):
             context, requester = {"ti": SimpleNamespace(id="one")}, Requester("ada", "d")
             run = SimpleNamespace(ctx=ctx, context=context, requester=requester, push=push, log=world.log)
             with pytest.raises(error, match=cause):
-                await checks.CheckSteps(run).plan(job, "kubernetes_default", is_dry_run=is_dry_run)
+                await step(checks.CheckSteps(run), job, "kubernetes_default")
 
         async def of_a_command(ctx):
             with pytest.raises(error, match=cause):
@@ -196,10 +196,10 @@ def test_what_the_teams_file_keeps_out_is_told_and_from_a_dag_has_a_record(
 
         notifying(world, teams=str(file))
         job = world.job("train", name="big", **fields)
-        await world.run(lambda ctx: of_a_task(ctx, True))
+        await world.run(lambda ctx: of_a_task(ctx, checks.CheckSteps.dry_run))
         assert (pushed, chat.posts) == ({}, [])
         for _ in range(2):
-            await world.run(lambda ctx: of_a_task(ctx, False))
+            await world.run(lambda ctx: of_a_task(ctx, checks.CheckSteps.plan))
             await world.run(of_a_command)
         refused = await world.admin.store.attempt(pushed["job_id"])
         assert (refused.user, refused.team, refused.outcome.reason) == ("ada", team, Reason.NOT_SUBMITTED)
