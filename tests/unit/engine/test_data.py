@@ -55,9 +55,9 @@ async def test_fingerprints_are_shown_and_compared(world):
 
     assert first.preparation.data == [DataSet(SET, OLD, 2, 1500), DataSet("/data/coco", OLD, 2, 1500)]
     assert ["data", f"{SET}: {OLD}, 2 files, 1,500 bytes"] in status_rows(status_of(world, first.id))
-    found = differences(world.admin.store.blocking, *ids, world.now())
-    assert found["data"] == {"/data/coco": [OLD, NEW]}
-    assert found.keys() == Differences.__annotations__.keys()
+    diff = differences(world.admin.store.blocking, *ids, world.now())
+    assert diff["data"] == {"/data/coco": [OLD, NEW]}
+    assert diff.keys() == Differences.__annotations__.keys()
     assert inputs_of(first) == [("s3://lake", "set", OLD), ("pvc://data", "coco", OLD)]
     (fetch,) = (await manifests_of(world.admin, first)).job["spec"]["template"]["spec"]["initContainers"]
     assert f"--seen={OLD}:17" in fetch["args"]
