@@ -30,7 +30,8 @@ connection_option = click.option(
 def _load(job_file: str, conn_id: str, settings: tuple[str, ...] = ()) -> TaoJob:
     defaults, changes = read_settings().job_defaults, changes_of(settings)
     job = submitting.load(Path(job_file), changes=changes, find_runtime=cluster_runtimes(conn_id), note=_note)
-    if conn_id not in ("", ClusterRef().conn_id) and set(clusters_in_force(job.clusters, conn_id, defaults)) - {conn_id}:
+    is_chosen = conn_id not in ("", ClusterRef().conn_id)
+    if is_chosen and set(clusters_in_force(job.clusters, conn_id, defaults)) - {conn_id}:
         raise InvalidInput(
             f"--kubernetes-conn-id names {conn_id}, but the job has `clusters: [{', '.join(job.clusters)}]`. "
             f"Leave the option out. To run it on {conn_id} alone, submit it with `--set clusters={conn_id}`."
