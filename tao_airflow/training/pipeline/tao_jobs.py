@@ -1,4 +1,4 @@
-"""The jobs of a pipeline's stages, each made from the training job and the files of the stages before it."""
+"""The jobs of TAO's stages, each made from the training job and the files of the stages before it."""
 
 import posixpath
 import re
@@ -8,18 +8,18 @@ from typing import Any
 
 from tao_airflow.errors import InvalidInput, Refused
 from tao_airflow.job.clouds import in_bucket
-from tao_airflow.job.command import TAO_ACTIONS, TaoCall, find_tao_call
+from tao_airflow.job.command import TAO_ACTIONS, TRAINING_STAGES, TaoCall, find_tao_call
 from tao_airflow.job.documents.nested import Location, pointer_of, walk
 from tao_airflow.job.documents.pointers import MISSING, get_at, steps, with_value
 from tao_airflow.job.model import TaoJob
 from tao_airflow.job.values import EARLIER_FILES, overlap
-from tao_airflow.training.stage_jobs import inherited
+from tao_airflow.training.pipeline.order import ENGINE_STAGE, USUAL_STAGES
+from tao_airflow.training.pipeline.stage_jobs import inherited
+from tao_airflow.training.pipeline.wiring import Wiring, action_of, required_outputs, stage_schema, wiring_for
 from tao_airflow.training.tao.invocation import invocation_of
 from tao_airflow.training.tao.networks.catalog import RESUME_KEY, Network, find_network
 from tao_airflow.training.tao.networks.schema import Type
 from tao_airflow.training.tao.networks.versions import Release, release_of
-from tao_airflow.training.tao.pipeline.order import ENGINE_STAGE, TRAINING_STAGES, USUAL_STAGES
-from tao_airflow.training.tao.pipeline.wiring import Wiring, action_of, required_outputs, stage_schema, wiring_for
 from tao_airflow.training.tao.spec.interpolation import resolved_text
 
 _NEEDS = {"retrain": "pruned", ENGINE_STAGE: "onnx_file"}
@@ -31,7 +31,7 @@ _PYTORCH_TAG = re.compile(r"(:[^:/@]+)-pyt[\d.]*$")
 _FILE = re.compile(r"(?<!\$)\{(checkpoint|pruned|onnx_file|engine)\}")
 
 # By name: `checkpoint`, `pruned`, `quantized`, `onnx_file` and `engine`. None where a stage should have left one.
-Files = Mapping[str, str | None]
+StageFiles = Mapping[str, str | None]
 
 
 def product(stage: str, job_id: str, results_dir: str) -> dict[str, str]:
@@ -43,7 +43,7 @@ def product(stage: str, job_id: str, results_dir: str) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Stages:
+class TaoJobs:
     job: TaoJob
     call: TaoCall
     network: Network | None
@@ -51,7 +51,7 @@ class Stages:
     wiring: Wiring
 
     @classmethod
-    def of(cls, job: TaoJob, row: Any, *, trains: bool) -> "Stages":
+    def of(cls, job: TaoJob, row: Any, *, trains: bool) -> "TaoJobs":
         call = find_tao_call(job.command)
         if not call or call.spec_path != "{config_path}" or (trains and call.action != "train"):
             raise InvalidInput(
@@ -62,7 +62,7 @@ class Stages:
         release = release_of(job.image, job.tao_version, "train")
         return cls(job, call, find_network(call.network), release, wiring_for(call.network, release, row))
 
-    def fields(self, stage: str, files: Files, student: Any = None) -> dict[str, Any]:
+    def fields(self, stage: str, files: StageFiles, student: Any = None) -> dict[str, Any]:
         """A stage's job. `student` is the spec's `model` after an earlier stage has distilled it."""
         job, trains = self.job, stage in TRAINING_STAGES
         dropped = _ONLY_TRAINING_IMAGE * (stage == ENGINE_STAGE)
@@ -74,7 +74,7 @@ class Stages:
             fields["image"] = _PYTORCH_TAG.sub(r"\1-deploy", job.image)
         return fields | self._fetched(stage, files) | {"spec": self._spec(stage, files, student)}
 
-    def _spec(self, stage: str, files: Files, student: Any) -> dict[Any, Any]:
+    def _spec(self, stage: str, files: StageFiles, student: Any) -> dict[Any, Any]:
         spec, schema = self.job.spec or {}, self._schema(stage)
         values: dict[str, Any] = {} if student is None else {"model": student}
         if stage == "evaluate":
@@ -103,7 +103,7 @@ class Stages:
                 moved[target] = other
         return moved
 
-    def wired(self, stage: str, files: Files) -> dict[str, Any]:
+    def wired(self, stage: str, files: StageFiles) -> dict[str, Any]:
         """The values in the spec that the pipeline must be the one to set."""
         paths = {name: _in_pod(path) for name, path in self._sources(stage, files).items()}
         paths |= product(stage, "{job_id}", "{results_dir}")
@@ -126,10 +126,10 @@ class Stages:
             key: _FILE.sub(filled, each) if isinstance(each, str) else each for key, each in row.items()
         }
 
-    def takes_quantized(self, stage: str, files: Files) -> bool:
+    def takes_quantized(self, stage: str, files: StageFiles) -> bool:
         return "quantized" in files and self._action_has(stage, "loads_quantized")
 
-    def _sources(self, stage: str, files: Files) -> dict[str, str]:
+    def _sources(self, stage: str, files: StageFiles) -> dict[str, str]:
         needed = _NEEDS.get(stage, "checkpoint")
         if stage == "distill" and needed not in files:
             return {}  # As the first stage, it has its teacher from the spec.
@@ -144,7 +144,7 @@ class Stages:
             )
         return {name: str(path) for name, path in sources.items()}
 
-    def _fetched(self, stage: str, files: Files) -> dict[str, Any]:
+    def _fetched(self, stage: str, files: StageFiles) -> dict[str, Any]:
         remote = {name: path for name, path in self._sources(stage, files).items() if in_bucket(path)}
         inputs = {_in_pod(path): path for path in remote.values()}
         optional = {}
@@ -157,7 +157,7 @@ class Stages:
         }
         return fields if inputs else {}
 
-    def check_wiring(self, job: TaoJob, stage: str, files: Files) -> None:
+    def check_wiring(self, job: TaoJob, stage: str, files: StageFiles) -> None:
         """For a stage's job after the user's overrides, which must leave its files where the next stage looks."""
         call = find_tao_call(job.command)
         changed = [
