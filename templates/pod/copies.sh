@@ -168,7 +168,8 @@ link_files() {
 add_copy() {
   mkdir "$held/copy" && added=$(od -An -N16 -tx1 /dev/urandom | tr -d ' ') || return
   if [ -s "$scratch/same" ]; then
-    link_files "$1" "$held/copy/data" && move_files "$held/data" "$held/copy/data"
+    link_files "$1" "$held/copy/data" && remove_empty_folders "$held/copy/data" "$scratch/edited-path" &&
+      move_files "$held/data" "$held/copy/data"
   else
     mv "$held/data" "$held/copy/data"
   fi && pass_description "$held/data" "$held/copy/data" && mkdir -p "$state.copies" &&
@@ -217,7 +218,8 @@ move_copy_to_path() {
 
 remove_unread_copies() {
   for old in "$state.copies"/*; do
-    [ ! -e "$old" ] || grep -qsx "${old##*/}" "$state.readers"/* || mv -T "$old" "$held/old-${old##*/}"
+    [ ! -e "$old" ] || grep -qsx "${old##*/}" "$state.readers"/* ||
+      { rescue_edits "$old/data" && mv -T "$old" "$held/old-${old##*/}"; }
   done
   rmdir "$state.copies" 2>/dev/null
   return 0

@@ -51,12 +51,55 @@ forget_all_edits() {
   edits="$edits had been changed or deleted on the volume. This job reads the source's, and changed files go to $state.edited."
 }
 
-# Someone may have meant the edits, so they are kept.
+# in_the_way FOLDER NAMES: the files and links that have one of the names, lie below one, or stand where one needs a folder.
+in_the_way() {
+  unfiltered lsf -R --links --files-only --exclude '/.tao-*/**' --exclude '/lost+found/**' "$1" >"$scratch/here" &&
+    wanted=$2 awk '
+      function plain(name) { sub(/\.rclonelink$/, "", name); return name }
+      function parent(name) { return sub(/\/[^\/]*$/, "", name) ? name : "" }
+      BEGIN {
+        while ((getline name <ENVIRON["wanted"]) > 0) {
+          is_wanted[name = plain(name)] = 1
+          while ((name = parent(name)) != "") is_folder[name] = 1
+        }
+      }
+      plain($0) in is_folder { print; next }
+      { for (name = plain($0); name != ""; name = parent(name)) if (name in is_wanted) { print; next } }' "$scratch/here"
+}
+
+# remove_empty_folders FOLDER NAMES: those that stand where a file is to go.
+remove_empty_folders() {
+  # shellcheck disable=SC2016
+  sed 's/\.rclonelink$//; /./!d' "$2" | tr '\n' '\0' | (cd "$1" &&
+    xargs -0 sh -c 'for each; do [ ! -d "$each" ] || find "./$each" -depth -type d -exec rmdir {} +; done' sh) 2>/dev/null
+  return 0
+}
+
+# set_aside DATA NAMES: someone may have meant the edits, so whatever has taken those files' places is kept.
+set_aside() {
+  if [ ! -d "$1" ]; then
+    mkdir -p "$state.edited" && mv -fT "$1" "$state.edited/${path##*/}"
+    return
+  fi
+  in_the_way "$1" "$2" >"$scratch/aside" || return
+  if [ -s "$scratch/aside" ]; then
+    mkdir -p "$state.edited" && in_the_way "$state.edited" "$scratch/aside" >"$scratch/replaced" &&
+      remove_files "$state.edited" "$scratch/replaced" && remove_empty_folders "$state.edited" "$scratch/aside" &&
+      move_files --files-from-raw "$scratch/aside" "$1" "$state.edited" || return
+  fi
+  remove_files "$1" "$2" && remove_empty_folders "$1" "$2"
+}
+
 set_edits_aside() {
   [ -s "$scratch/edited-path" ] || return 0
-  if [ -d "$path" ]; then
-    move_files --files-from-raw "$scratch/edited-path" "$path" "$state.edited" && remove_files "$path" "$scratch/edited-path"
-  else
-    mkdir -p "$state.edited" && mv -f "$path" "$state.edited/"
-  fi && : >"$scratch/edited-path"
+  set_aside "$path" "$scratch/edited-path" && : >"$scratch/edited-path"
+}
+
+# rescue_edits DATA: of a copy that is about to be deleted. Its job took it for $path, and cannot have known.
+rescue_edits() {
+  [ -e "$1.stamps" ] && [ -e "$1" ] || return 0
+  find_edits "$1" "$1" || return
+  [ -s "$scratch/edited" ] || return 0
+  rm -f "$1.fingerprint" && set_aside "$1" "$scratch/edited" &&
+    edits=${edits:-"An earlier job had changed or deleted files in its copy of $path. This job reads the source's, and changed files go to $state.edited."}
 }

@@ -180,6 +180,47 @@ def test_no_job_takes_anothers_edits_for_the_source_and_none_loses_its_own(tmp_p
     assert "Edited" not in site.output
 
 
+@pytest.mark.parametrize("shape", ["folder", extended("archive"), extended("file")])
+def test_edits_in_a_copy_outlive_it(tmp_path, minio, shape):
+    site = Site(tmp_path, minio, shape)
+    site.publish({"a": "1"})
+    site.stage("first")
+    source = site.publish({"a": "2"})
+    copy = site.place_of(site.stage("second"))
+    (copy if shape == "file" else copy / "a").write_text("cropped")
+
+    site.stage("last", ["first", "second"])
+    assert (read(site.path), copy.exists(), "tao: Edited: " in site.output) == (source, False, True)
+    assert read(Path(f"{site.own}.edited")) == {"set" if shape == "file" else "a": "cropped"}
+
+
+@pytest.mark.parametrize("overlaps", [False, extended(True)])
+def test_folders_and_links_that_took_the_place_of_fetched_files_make_way(site, overlaps):
+    source = site.publish(dict.fromkeys(["same", "unpacked", "emptied", "linked", "moved/a", "packed/a"], "1"))
+    site.stage("first")
+    kept, elsewhere = Path(f"{site.own}.edited"), site.volume / "elsewhere"
+    for name in ("unpacked", "emptied", "linked", "packed/a"):
+        (site.path / name).unlink()
+    (site.path / "emptied/inner").mkdir(parents=True)
+    (site.path / "linked").symlink_to(site.path / "same")
+    (site.path / "moved").rename(elsewhere)
+    (site.path / "moved").symlink_to(elsewhere)
+    (site.path / "packed").rmdir()
+    for each in (site.path / "unpacked/part", site.path / "packed", elsewhere / "a"):
+        each.parent.mkdir(exist_ok=True)
+        each.write_text("mine")
+    for each in (kept / "unpacked", kept / "packed/a"):
+        each.parent.mkdir(exist_ok=True)
+        each.write_text("an earlier edit")
+
+    if overlaps:
+        assert read(site.place_of(site.stage("second"))) == source
+    site.stage("last", ["first", "second"])
+    assert (read(site.path), read(elsewhere)) == (source, {"a": "mine"})
+    assert read(kept) == {"unpacked/part": "mine", "packed": "mine", "linked": "1"}
+    assert (kept / "moved").readlink() == elsewhere
+
+
 @pytest.mark.extended
 def test_an_update_that_died_halfway_is_finished(site):
     site.publish(FIRST)
