@@ -11,7 +11,7 @@ from tao_airflow.reporting.gpus import gpu_status, idle_timeout_warning
 from tao_airflow.state.attempt import Attempt, Phase
 from tao_airflow.state.lease import Holders, is_unwatched, lease_id
 from tao_airflow.state.line import Waiting, waiting_jobs
-from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.outcome import Outcome, as_sentences
 from tao_airflow.state.pod_facts import ended_ranks
 from tao_airflow.state.reasons import Reason
 from tao_airflow.state.record import TERMINAL, Record, timestamp
@@ -113,7 +113,7 @@ def summarise(
         "state": record.state,
         "err_class": record.err_class,
         "reason": str(cause.reason) if cause else None,
-        "message": " ".join(filter(None, (stopping + cause.message, checkpoint.note, last_save, no_retry)))
+        "message": as_sentences(stopping + cause.message, checkpoint.note, last_save, no_retry)
         if cause
         else f"{last_word} {ended}".strip(),
         "suggestion": (cause.suggestion or None)

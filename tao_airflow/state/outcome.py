@@ -74,3 +74,9 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
 
 def canceled(reason: Reason, message: str) -> Outcome:
     return Outcome("CANCELED", reason, message)
+
+
+def as_sentences(*parts: str | None) -> str:
+    """A message may end in the words of Kubernetes or of a log, which have no full stop before what we add."""
+    said = [part for part in parts if part]
+    return " ".join([part if part.endswith((".", "!", "?", "…")) else f"{part}." for part in said[:-1]] + said[-1:])

@@ -24,7 +24,7 @@ from tao_airflow.engine.diagnosis.stacks import Stacks
 from tao_airflow.job.containers import FETCH_CONTAINER, MAIN_CONTAINER
 from tao_airflow.job.model import TaoJob
 from tao_airflow.pod.launchers import has_mpi_peers
-from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.outcome import Outcome, as_sentences
 from tao_airflow.state.pod_facts import PodFacts, ended_ranks
 from tao_airflow.state.reasons import Reason
 
@@ -128,7 +128,7 @@ def after_progress(job: TaoJob, ranks: list[PodFacts], outcome: Outcome) -> Outc
     can_resume = job.infra_retries and any(pod.checkpoint for pod in ranks)
     if outcome.reason not in _WORDLESS_DEATHS or not can_resume:
         return outcome
-    message = f"{outcome.message} It had been making progress, so it is tried again from its checkpoint."
+    message = as_sentences(outcome.message, "It had been making progress, so it is tried again from its checkpoint.")
     return replace(outcome, message=message, err_class="ERR_INFRA", retriable=True)
 
 
@@ -168,7 +168,7 @@ def _suspect(
     if rule := next((rule for rule in POD_RULES if rule.applies(pod)), None):
         outcome = _by_rule(rule, pod, last_lines)
         if found and found.is_certain and rule.reason in (Reason.RUN_TIMEOUT, Reason.STATUS_FAILURE):
-            outcome = replace(outcome, message=f"{outcome.message} Before that: {found.message}")
+            outcome = replace(outcome, message=as_sentences(outcome.message, f"Before that: {found.message}"))
         return (0, *order), outcome
     stopped = pod.stopped or (pod.deleted_at is not None and pod.exit_code in (None, 137, 143))
     if pod.gpu_fault and pod.exit_code and not stopped and not _names_other_cause(found):
@@ -200,9 +200,9 @@ def _names_other_cause(found: Explanation | None) -> bool:
 def _by_log(found: Explanation, pod: PodFacts, output: Output) -> Outcome:
     rule, message = found.rule, f"{_subject(pod)}{found.message}"
     if HIDDEN_CRASH.applies(pod):
-        message += f" The script hid that: {pod.detail.partition(', after ')[0]}."
+        message = as_sentences(message, f"The script hid that: {pod.detail.partition(', after ')[0]}.")
     if rule.once and output.earlier_reason == rule.reason:
-        message += " The attempt before failed alike, so it is not tried again."
+        message = as_sentences(message, "The attempt before failed alike, so it is not tried again.")
         rule = replace(rule, retry=False, stated_class=None)
     return _outcome(rule, pod, message, tuple(found.lines))
 

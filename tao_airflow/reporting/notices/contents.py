@@ -4,7 +4,7 @@ from tao_airflow.job.credential_lint import scrub
 from tao_airflow.state.attempt import Attempt, Role
 from tao_airflow.state.ids import is_sweep_id
 from tao_airflow.state.notice import Notice
-from tao_airflow.state.outcome import Outcome
+from tao_airflow.state.outcome import Outcome, as_sentences
 from tao_airflow.state.queue import GateQueue
 from tao_airflow.state.reasons import HANGS, Reason
 from tao_airflow.state.record import timestamp
@@ -95,7 +95,7 @@ def whose(user: str | None, team: str | None, task: TaskRef | None) -> str:
 
 def _of_outcome(subject: Attempt | Sweep, key: str, what: str, outcome: Outcome) -> Notice:
     no_retry = why_no_retry(subject) if isinstance(subject, Attempt) else ""
-    return _about(subject, key, what, f"{outcome.headline} {no_retry}".strip(), outcome.suggestion, outcome.log_lines)
+    return _about(subject, key, what, as_sentences(outcome.headline, no_retry), outcome.suggestion, outcome.log_lines)
 
 
 def _about(subject: Attempt | Sweep, key: str, what: str, cause: str, fix: str, lines: tuple[str, ...] = ()) -> Notice:

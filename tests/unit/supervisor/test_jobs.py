@@ -142,6 +142,7 @@ def test_the_status_says_why_a_fault_that_may_pass_is_not_retried(retries, why):
         await host(world, Host.BACKGROUND, await world.submit(STALE, infra_retries=retries))
         *retried, last = [status(world, each)["message"] for each in world.jobs_created()]
         assert (len(retried), last.endswith(why)) == (retries, True)
+        assert "Stale file handle. It is not tried again" in last
         assert not any("not tried again" in message for message in retried)
 
     simulate(scenario)
