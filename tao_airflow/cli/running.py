@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, closing, contextmanager, redirect_stdout, suppress
 from functools import wraps
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import click
@@ -65,6 +66,7 @@ def hangup_as_interrupt() -> Iterator[None]:
 
     def interrupt(number: int, _: object) -> None:
         received.append(number)
+        _silence_closed_terminal()
         if len(received) == 1:
             handler = signal.getsignal(signal.SIGINT)  # That of asyncio cancels the work in good order.
             (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, None)
@@ -74,6 +76,16 @@ def hangup_as_interrupt() -> Iterator[None]:
             if signal.getsignal(number) == signal.SIG_DFL and threading.current_thread() is threading.main_thread():
                 on_exit.callback(signal.signal, number, signal.signal(number, interrupt))
         yield
+
+
+def _silence_closed_terminal() -> None:
+    """Or else the next write, such as a spinner's last, would turn the interrupt into an error."""
+    for descriptor in (1, 2):
+        try:
+            os.write(descriptor, b"")
+        except OSError:
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), descriptor)
 
 
 def _log_if_possible(line: str | StatusUpdate) -> None:
