@@ -54,7 +54,7 @@ def test_a_job_held_up_by_a_quota_starts_when_it_is_lifted(tao):
         {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "q"}, "spec": {"hard": {"pods": 1}}}
     )
     eventually(lambda: tao.space.get("resourcequota", "q")["status"].get("used"))
-    tao.wait_for_pods(tao.submit(HELD), "Running")
+    tao.wait_for_pods(tao.launch(HELD), "Running")  # A probe's pod could still count against the quota.
     watcher = tao.watch(tao.submit_past_gate())
     watcher.wait_for("PENDING QuotaExceeded: FailedCreate: exceeded quota: q")
     tao.release()

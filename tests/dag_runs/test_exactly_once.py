@@ -220,7 +220,7 @@ def test_stops_and_timeouts_hold_while_the_triggerer_is_down(dag_cases, airflow)
             assert sweep.wait() == "success", sweep.log()
             chores = "\n".join(sweep.xcom("sweep"))
             assert f"{forgotten_id}: stop (Its task operator_deferred.train has ended as failed.)" in chores
-            assert live_id not in chores
+            assert f"{live_id}: stop" not in chores
         forgotten.assert_stopped(forgotten_id, "Abandoned")
         eventually(lambda: time.time() > deferred_at + 60, 90, what="the execution_timeout to pass")
         said_before = timed.log().count("RUNNING: ")

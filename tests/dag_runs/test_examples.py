@@ -161,7 +161,8 @@ def test_the_lightning_example_resumes_and_the_function_example_fits(airflow, sa
 
 @pytest.mark.extended
 def test_the_demo_says_why_it_falls_back_to_the_stand_in(airflow, sandbox, tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "_stack", lambda *_, **__: contextlib.nullcontext((sandbox, airflow)))
+    monkeypatch.setattr(demo.launch, "running", lambda *_, **__: contextlib.nullcontext(sandbox))
+    monkeypatch.setattr(demo, "_airflow", lambda *_, **__: contextlib.nullcontext(airflow))
     monkeypatch.setattr("platform.machine", lambda: "aarch64")
     done = CliRunner().invoke(demo.demo, ["--dir", str(tmp_path), "run"], catch_exceptions=False)
 

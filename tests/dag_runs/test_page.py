@@ -322,7 +322,7 @@ def test_ticked_jobs_are_compared_and_the_address_keeps_the_view(page, api):
     page.goto("/plugin/tao-jobs/tao/")
     frame = page.frame_locator("iframe")
     frame.get_by_label("Compare from-elsewhere").check()
-    frame.get_by_role("button", name="Error").click()
+    frame.get_by_role("group", name="State").get_by_role("button", name="Error").click()
     frame.get_by_label("Compare failed").check()
     if not IS_AIRFLOW_3_2:
         expect(page).to_have_url(re.compile("state=ERROR.*failed"))
@@ -349,7 +349,7 @@ def test_back_leads_to_the_filtered_list_after_a_reload_and_after_a_visit_to_the
     page.goto("/plugin/tao-jobs/tao/")
     frame = page.frame_locator("iframe")
     title, jobs = frame.get_by_role("heading", level=1), frame.get_by_role("rowheader")
-    frame.get_by_role("button", name="Error").click()
+    frame.get_by_role("group", name="State").get_by_role("button", name="Error").click()
     frame.get_by_role("link", name="failed").click()
     expect(title).to_have_text("failed")
     frame.get_by_label("Diagnosis").get_by_role("link", name="retried").click()

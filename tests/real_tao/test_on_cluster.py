@@ -1,6 +1,7 @@
 """NVIDIA's TAO in the sandbox, for what depends on how it really ends."""
 
 import json
+import re
 import signal
 
 import psutil
@@ -50,10 +51,20 @@ def test_a_training_outlives_an_eviction_and_an_interruption(real_tao, tao, in_l
 
     starts = await_two_epochs_after(0)
     trainer, [log] = trainer_of(first), status_file.parents[1].glob("tao-logs/*/*.log")
-    if in_last_batch:
-        eventually(lambda: b" 1/2 " in log.read_bytes().rpartition(b"\r")[2], PATIENCE, interval=0.01)
-    trainer.suspend()  # So that it cannot finish before the eviction arrives. The wrapper wakes it.
-    tao.evict(tao.pods(first)[0])
+
+    def shows_last_batch():
+        return re.search(rb"Epoch \d+:[^\n]* 1/2 [^\n]*$", log.read_bytes().rpartition(b"\r")[2])
+
+    def suspended():
+        """So that it cannot finish before the eviction arrives. The wrapper wakes it."""
+        if in_last_batch and not shows_last_batch():
+            return None
+        trainer.suspend()
+        pods = tao.pods(first)
+        # It may have got further between the look and the signal.
+        return pods if not in_last_batch or shows_last_batch() else trainer.resume()
+
+    tao.evict(eventually(suspended, PATIENCE, interval=0.01)[0])
     await_two_epochs_after(starts)
     second = tao.store.latest_attempt(first).id
     trainer_of(second).send_signal(signal.SIGTERM)
