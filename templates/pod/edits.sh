@@ -4,7 +4,7 @@
 # stamps_of DATA NAMES
 stamps_of() {
   if [ -d "$1" ]; then
-    unfiltered lsf -R --links --files-only --files-from-raw "$2" --format stp --time-format unix "$1"
+    [ ! -s "$2" ] || unfiltered lsf -R --links --files-only --files-from-raw "$2" --format stp --time-format unix "$1"
   elif [ -e "$1" ]; then
     stat -c '%s;%Y;' "$1"
   fi >"$scratch/here" && sort "$scratch/here"
@@ -24,10 +24,12 @@ stamp_draft() {
   fi && sort -u "$scratch/stamps" >"$held/data.stamps"
 }
 
+is_single_file() { head -n 1 "$1.stamps" | grep -aqx '[0-9]*;[-0-9]*;'; }
+
 # find_edits PREFIX DATA: names them in $scratch/edited.
 find_edits() {
   stamps_of "$2" "$1.files" >"$scratch/stamps" && lines also "$scratch/stamps" "$1.stamps" | names >"$scratch/intact" || return
-  if [ -d "$2" ]; then cat "$1.files"; else echo; fi | lines only - "$scratch/intact" >"$scratch/edited"
+  if is_single_file "$1"; then echo; else cat "$1.files"; fi | lines only - "$scratch/intact" >"$scratch/edited"
 }
 is_intact() { [ -e "$state.stamps" ] && find_edits "$state" "$path" && [ ! -s "$scratch/edited" ]; }
 
@@ -37,7 +39,7 @@ forget_edits() {
   find_edits "$@" || return
   [ -s "$scratch/edited" ] || return 0
   rm -f "$1.fingerprint" || return
-  if [ -d "$2" ] && [ "$shape" != archive ]; then without "$scratch/edited" "$1.listing"; fi | write "$1.listing"
+  if ! is_single_file "$1" && [ "$shape" != archive ]; then without "$scratch/edited" "$1.listing"; fi | write "$1.listing"
 }
 
 forget_all_edits() {
@@ -47,7 +49,7 @@ forget_all_edits() {
   forget_edits "$state" "$path" && mv "$scratch/edited" "$scratch/edited-path" || return
   [ -s "$scratch/edited-path" ] || return 0
   edits=$path
-  [ ! -d "$path" ] || edits="$(grep -ac '' "$scratch/edited-path") of the files in $path, such as $(head -n 1 "$scratch/edited-path"),"
+  is_single_file "$state" || edits="$(grep -ac '' "$scratch/edited-path") of the files in $path, such as $(head -n 1 "$scratch/edited-path"),"
   edits="$edits had been changed or deleted on the volume. This job reads the source's, and changed files go to $state.edited."
 }
 
@@ -77,8 +79,8 @@ remove_empty_folders() {
 
 # set_aside DATA NAMES: someone may have meant the edits, so whatever has taken those files' places is kept.
 set_aside() {
-  if [ ! -d "$1" ]; then
-    mkdir -p "$state.edited" && mv -fT "$1" "$state.edited/${path##*/}"
+  if ! grep -aq . "$2"; then
+    mkdir -p "$state.edited" && rm -rf "$state.edited/${path##*/}" && mv -T "$1" "$state.edited/${path##*/}"
     return
   fi
   in_the_way "$1" "$2" >"$scratch/aside" || return

@@ -180,7 +180,8 @@ def test_no_job_takes_anothers_edits_for_the_source_and_none_loses_its_own(tmp_p
     assert "Edited" not in site.output
 
 
-@pytest.mark.parametrize("shape", ["folder", extended("archive"), extended("file")])
+@pytest.mark.extended
+@pytest.mark.parametrize("shape", ["folder", "archive", "file"])
 def test_edits_in_a_copy_outlive_it(tmp_path, minio, shape):
     site = Site(tmp_path, minio, shape)
     site.publish({"a": "1"})
@@ -194,7 +195,20 @@ def test_edits_in_a_copy_outlive_it(tmp_path, minio, shape):
     assert read(Path(f"{site.own}.edited")) == {"set" if shape == "file" else "a": "cropped"}
 
 
-@pytest.mark.parametrize("overlaps", [False, extended(True)])
+@pytest.mark.extended
+def test_a_folder_that_took_the_place_of_a_single_file_makes_way(tmp_path, minio):
+    site = Site(tmp_path, minio, "file")
+    source = site.publish(FIRST)
+    site.stage("first")
+    site.path.unlink()
+    site.path.mkdir()
+    (site.path / "part").write_text("mine")
+    site.stage("last", ["first"])
+    assert (read(site.path), read(Path(f"{site.own}.edited"))) == (source, {"set/part": "mine"})
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("overlaps", [False, True])
 def test_folders_and_links_that_took_the_place_of_fetched_files_make_way(site, overlaps):
     source = site.publish(dict.fromkeys(["same", "unpacked", "emptied", "linked", "moved/a", "packed/a"], "1"))
     site.stage("first")
