@@ -289,7 +289,7 @@ def test_a_claim_is_filled_once_and_never_mixed(tao, bucket):
     os.utime(draft / "alive", (1, 1))
 
     assert [staging.result().preparation.inputs_ready for staging in stagings] == [True, True]
-    own = [f".tao-coco.{name}" for name in ("files", "fingerprint", "listing", "readers", "source")]
+    own = [f".tao-coco.{name}" for name in ("files", "fingerprint", "listing", "readers", "source", "stamps")]
     assert sorted(path.name for path in (tao.space.volume / "sets").iterdir()) == [*own, "coco"]
     other = stage(tao, inputs={"/data/sets/coco": bucket.put("other", "3")}).result().outcome
     assert other.reason == "InputConflict"

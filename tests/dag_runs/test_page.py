@@ -338,7 +338,7 @@ def test_ticked_jobs_are_compared_and_the_address_keeps_the_view(page, api):
 
 def test_the_form_keeps_what_is_typed_key_by_key_and_names_the_field(page):
     dialog = _open_form(page)
-    dialog.get_by_role("button", name="Resources").click()
+    _open_section(dialog, "Resources")
     for text in ("-1", "two", "99", "1.5"):
         _type_into(dialog, "gpu_count", text)
         assert _press_trigger(page).status == 400
@@ -649,6 +649,11 @@ def _open_form(page):
     return page.get_by_role("dialog")
 
 
+def _open_section(dialog, name):
+    """From Airflow 3.4 on it is a heading, and always open."""
+    dialog.get_by_text(name, exact=True).click()
+
+
 def _type_into(dialog, key, text):
     """Key by key, since a box may drop what is no value yet."""
     box = dialog.locator(f'input[name="element_{key}"]')
@@ -667,7 +672,7 @@ def _press_trigger(page):
 def _submit_form(airflow, page, typed):
     dialog = _open_form(page)
     for section in ("Resources", "Spec"):
-        dialog.get_by_role("button", name=section).click()
+        _open_section(dialog, section)
         for key in (key for key in typed if ("." in key) == (section == "Spec")):
             _type_into(dialog, key, typed[key])
     expect(dialog.get_by_text("Passes over the data.")).to_be_visible()
