@@ -173,12 +173,16 @@ class LocalAirflow:
     def wait_until(self, condition: Callable[[], object], what: str, timeout: float = _PATIENCE) -> None:
         deadline = time.monotonic() + timeout
         while not condition():
-            for name, supervisor in self._supervisors.items():
-                if supervisor.poll() is not None:
-                    raise Unavailable(f"Airflow's {name} ended. From {self.log(name)}:\n{log_tail(self.log(name), 20)}")
+            for name in list(self._supervisors):
+                self.raise_if_ended(name)
             if time.monotonic() > deadline:
                 raise Unavailable(f"Waited {timeout:.0f} s for {what}. Airflow's logs are in {self.home}.")
             time.sleep(0.5)
+
+    def raise_if_ended(self, name: str) -> None:
+        """Unless it was stopped or killed on purpose."""
+        if (supervisor := self._supervisors.get(name)) and supervisor.poll() is not None:
+            raise Unavailable(f"Airflow's {name} ended. From {self.log(name)}:\n{log_tail(self.log(name), 20)}")
 
     def _spawn(self, name: str) -> Callable[[], None]:
         """Returns the wait for it, so that several can start at once."""

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import yaml
 
 from tao_airflow_sandbox import images
@@ -21,6 +22,7 @@ def blocks(text, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)
 
 
+@pytest.mark.extended
 def test_an_agent_takes_a_bundle_through_the_four_verbs(tao, tmp_path, background):
     tao.configure(probe_paths=False)
     bundle = yaml.safe_load(blocks(PAGE, "yaml")[0])

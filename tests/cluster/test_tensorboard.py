@@ -8,7 +8,6 @@ import psutil
 import pytest
 from tensorboard.summary import Writer
 
-from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 # The test writes to the volume, and the job takes that into its results.
@@ -42,7 +41,8 @@ def readers(tao):
     return [pod for pod in tao.space.get("pods") if "results-reader" in pod["metadata"]["name"]]
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, extended(signal.SIGHUP)])
+@pytest.mark.extended
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGHUP])
 def test_it_shows_an_ended_job_in_a_bucket_follows_a_running_one_and_leaves_nothing(tao, minio, monkeypatch, stop):
     monkeypatch.setenv("AIRFLOW_CONN_LAKE", minio.connection(f"http://{tao.space.sandbox.expose(minio.port)}"))
     monkeypatch.setenv("TMPDIR", str(scratch := tao.folder / "scratch"))

@@ -189,9 +189,7 @@ def test_an_init_containers_output_shows_live_and_its_failure_is_named(dag_cases
 
 def test_a_printed_credential_is_nowhere_in_airflow_or_the_store(dag_cases):
     show = 'echo "$NGC_KEY $HF_TOKEN" | tee "$CASE/seen"; '
-    cases = [
-        dag_cases.start(form, show + CRASH, secrets=SECRETS) for form in ("operator_deferred", "operator_blocking")
-    ]
+    cases = [dag_cases.start(f"notifying_{mode}", show + CRASH, secrets=SECRETS) for mode in ("deferred", "blocking")]
     for case in cases:
         assert case.wait() == "failed"
         assert (case.folder / "seen").read_text() == f"{CONNECTION_CANARY} {VARIABLE_CANARY}\n"

@@ -12,7 +12,6 @@ from tao_airflow.store.progress import read_progress
 from tao_airflow.training.metrics.curves import curves
 from tao_airflow_sandbox import images
 from tests.support import tao_data
-from tests.support.tiers import extended
 from tests.support.waiting import eventually
 
 EPOCHS = 12
@@ -30,7 +29,8 @@ def trainer_of(job_id):
     return min(found, key=psutil.Process.create_time)  # Its data loaders are later copies of it.
 
 
-@pytest.mark.parametrize("in_last_batch", [False, extended(True)])
+@pytest.mark.extended
+@pytest.mark.parametrize("in_last_batch", [False, True])
 def test_a_training_outlives_an_eviction_and_an_interruption(real_tao, tao, in_last_batch):
     """dino cannot resume from a stop in an epoch's last batch."""
     spec = tao_data.write("dino", tao.space.volume / "set", "/data/set", epochs=EPOCHS)
@@ -87,6 +87,7 @@ def test_a_training_outlives_an_eviction_and_an_interruption(real_tao, tao, in_l
     tao.assert_clean()
 
 
+@pytest.mark.extended
 def test_a_spec_mistake_is_refused_or_else_explained(real_tao, tao):
     job = {"image": images.TAO, "spec": {"train": {"optim": {"lrr": 0.1}}}}
     command = "classification_pyt train -e {config_path}"

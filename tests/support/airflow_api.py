@@ -6,6 +6,7 @@ from contextlib import closing
 from importlib.metadata import version
 
 from tao_airflow_sandbox.airflow_client import FINAL_RUN_STATES, DagRun
+from tao_airflow_sandbox.airflow_local import LocalAirflow
 from tests.support.waiting import eventually
 
 IS_AIRFLOW_3_2 = version("apache-airflow").startswith("3.2.")
@@ -111,8 +112,13 @@ class Run(DagRun):
         return f"{self.path}/taskInstances/{task_id}" + (f"/{map_index}" if map_index >= 0 else "")
 
     def _eventually(self, predicate, timeout, what):
+        def checked():
+            if isinstance(self._airflow, LocalAirflow):
+                self._airflow.raise_if_ended("scheduler")  # Or else every test would wait out its time.
+            return predicate()
+
         try:
-            return eventually(predicate, timeout, what, interval=0.5)
+            return eventually(checked, timeout, what, interval=0.5)
         except AssertionError as error:
             raise AssertionError(f"{error}\nTasks: {self.task_states()}\n{self.log()[-4000:]}") from None
 

@@ -37,6 +37,7 @@ def last_lines(tao, job_id):
     ]
 
 
+@pytest.mark.extended
 def test_both_ranks_end_with_the_same_weights_and_an_evicted_run_resumes(tao, job):
     tao.configure(nccl_probe_timeout=600)  # Importing PyTorch beside the other tests can take the usual two minutes.
     hang = tao.space.volume / "bin" / "python3"

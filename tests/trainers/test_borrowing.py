@@ -12,6 +12,7 @@ from tests.trainers.test_hooks import WATCHED, finished
 pytestmark = pytest.mark.usefixtures("real_tao")
 
 
+@pytest.mark.extended
 def test_a_borrower_loses_no_step_and_one_that_cannot_resume_is_left_alone(tao, background, tmp_path):
     (file := tmp_path / "teams.yaml").write_text("teams: {vision: {guaranteed_gpus: 8}, speech: {}}")
     tao.configure(teams=file, probe_paths=False)

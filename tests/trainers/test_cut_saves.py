@@ -14,6 +14,7 @@ import pytest
 from tests.support import trainers
 from tests.support.pod_shell import SHELLS, PodShell
 from tests.support.sandbox import skip_unless_privileged
+from tests.support.tiers import extended
 
 WRITERS = ("Trainer", "Accelerate", "Lightning", "Torch", "Dcp", "Safetensors", "Keras", "Hdf5", "Orbax", "DeepSpeed")
 CUTS = 8
@@ -37,7 +38,7 @@ def ask(process, *request):
     return lambda: json.loads(process.stdout.readline())
 
 
-@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("name", [name if name in ("Trainer", "Dcp") else extended(name) for name in WRITERS])
 def test_the_checkpoint_that_is_chosen_loads_and_is_the_last_that_was_finished(writers, tmp_path, name):
     rng, folder, cuts = random.Random(name), tmp_path / "saves", 0
     folder.mkdir()

@@ -73,7 +73,8 @@ def test_an_eviction_loses_no_step_and_changes_no_weight(tao, command, nodes, tr
     assert saves_of(status) == saves_of(undisturbed)
 
 
-@pytest.mark.parametrize("framework", [extended("with_lightning"), "with_trainer"])
+@pytest.mark.extended
+@pytest.mark.parametrize("framework", ["with_lightning", "with_trainer"])
 def test_each_of_a_scripts_trainings_ends_as_it_does_without_hooks_and_without_stops(tao, framework):
     _, plain = run_folds(tao, framework, **trainers.job(), framework_hooks=False)
     status, resumed = run_folds(tao, framework, **trainers.job(STOPS_IN="1 2"))
@@ -197,7 +198,8 @@ def test_checkpoints_that_a_retry_left_in_the_bucket_go_as_the_trainers_limit_sa
     assert folders == {"out/checkpoint-80", "out/checkpoint-100"}
 
 
-@pytest.mark.parametrize("save_seconds", [1, extended(35)])
+@pytest.mark.extended
+@pytest.mark.parametrize("save_seconds", [1, 35])
 def test_a_loop_of_its_own_saves_with_dcp_under_torchrun_for_as_long_as_it_needs(tao, save_seconds):
     fields = trainers.job(4, **WATCHED, SAVE_SECONDS=save_seconds) | {"num_nodes": 2, "checkpoint": "step-*"}
     watcher = tao.watch(job_id := tao.submit("torchrun with_dcp.py | tee /data/log", **fields))

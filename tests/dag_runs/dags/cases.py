@@ -116,10 +116,13 @@ for mode, deferrable in {"deferred": True, "blocking": False}.items():
     for suffix, limit in {"": None, "_timeout": TIMEOUT}.items():
         options = {"job": JOB, "deferrable": deferrable, "execution_timeout": limit}
         with case(f"operator_{mode}{suffix}", dagrun_timeout=timedelta(hours=1)):
-            TaoJobOperator(task_id="train", pre_execute=interrupt, on_failure_callback=NOTIFIERS, **options)
+            TaoJobOperator(task_id="train", pre_execute=interrupt, **options)
         if wanted(f"group_{mode}{suffix}"):
             with case(f"group_{mode}{suffix}", dagrun_timeout=timedelta(hours=1)):
                 TaoJobTaskGroup("train", overrides={"nccl_probe": False}, **options)
+    # Apart from the tasks that tests kill: Airflow 3.4.0b2's scheduler crashes if a lost task has a callback.
+    with case(f"notifying_{mode}"):
+        TaoJobOperator(task_id="train", job=JOB, deferrable=deferrable, on_failure_callback=NOTIFIERS)
     with case(f"twice_{mode}"):
         ExecutesTwice(task_id="train", job=JOB, deferrable=deferrable)
     with case(f"observer_{mode}"):
