@@ -60,7 +60,7 @@ test-newest: setup ## Run all tests on the newest Airflow, which may be a pre-re
 		--requirements pyproject.toml --editable . apache-airflow==$(NEWEST_AIRFLOW)
 	.venv-newest/bin/pytest $(PYTEST_ARGS)
 
-test-torch: can-run-sandbox system ## Run real torchrun DDP on two sandbox nodes (part of `make test` and `make test-extended`)
+test-torch: can-run-sandbox system ## Run real torchrun DDP on two sandbox nodes
 	$(BIN)/pytest tests/torch
 
 test-networks: can-run-sandbox setup ## Train, evaluate and export seven networks with real TAO (not part of `make test`)
