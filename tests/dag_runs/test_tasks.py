@@ -15,7 +15,7 @@ from tao_airflow.reporting.status import job_status
 from tao_airflow.store.store import Store
 from tao_airflow_sandbox import images
 from tao_airflow_sandbox.airflow_local import LocalAirflow
-from tests.support.airflow_api import IS_AIRFLOW_3_2, Run, add_connection, query, trigger
+from tests.support.airflow_api import IS_AIRFLOW_3_2, RENDERED_FIELDS, Run, add_connection, query, trigger
 from tests.support.dag_cases import CONNECTION_CANARY, SECRETS, TRAINER, VARIABLE_CANARY
 from tests.support.tiers import extended
 from tests.support.waiting import eventually
@@ -239,7 +239,7 @@ def test_a_credential_that_arrives_late_is_refused_and_not_shown(dag_cases, dag_
     task = case.task("train")
     assert f"A literal credential is in {field}" in case.log("train")
     assert task["try_number"] == 1
-    ((rendered,),) = case.query("select rendered_fields from rendered_task_instance_fields", "task_id = 'train'")
+    ((rendered,),) = case.query(f"select rendered_fields from {RENDERED_FIELDS}", "task_id = 'train'")
     assert field.rpartition(".")[2] in str(json.loads(rendered)["overrides"])
     assert value not in rendered + case.raw_log("train")
 
@@ -310,5 +310,7 @@ def test_a_trigger_imports_nothing_heavy_on_the_event_loop(dag_cases):
     assert done.returncode == 0, done.stderr
     assert dag_cases.store.record(job_id).state == "ERROR"
     imported = set(json.loads(done.stdout.splitlines()[-1]))
-    light = {"tao_airflow", "tao_airflow.triggers", "tao_airflow.triggers.trigger", "tao_airflow.triggers.wait_for"}
+    light = {
+        f"tao_airflow{part}" for part in ("", ".concurrency", ".triggers", ".triggers.trigger", ".triggers.wait_for")
+    }
     assert {name for name in imported - light if name.partition(".")[0] not in sys.stdlib_module_names} == set()

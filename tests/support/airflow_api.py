@@ -14,6 +14,11 @@ HAS_LOOPS = not version("apache-airflow").startswith(("3.2.", "3.3."))
 # Airflow 3.4 renamed the column, and keeps earlier tries in the same table.
 INDEX_COLUMN = "region_index" if HAS_LOOPS else "map_index"
 CURRENT_INDEX = f"working_set and {INDEX_COLUMN}" if HAS_LOOPS else INDEX_COLUMN
+RENDERED_FIELDS = (
+    "rtif_v2 join task_instance on task_instance.id = task_instance_id"
+    if HAS_LOOPS
+    else "rendered_task_instance_fields"
+)
 
 
 def trigger(airflow, dag_id, conf=None):
