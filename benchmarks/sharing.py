@@ -126,7 +126,7 @@ def _large_simulation(nodes: int, count: int) -> list[Figure]:
     return [
         Figure(f"GPU time in use, {size}", "%", [share]),
         Figure("The same, while over 50 jobs wait", "%", [100 * median(busy) / (nodes * GPUS_PER_NODE)]),
-        Figure("The worst wait of their 16-GPU jobs", "s", [max(largest)], "of all the jobs", [max(waits)]),
+        Figure("The worst wait of its 16-GPU jobs", "s", [max(largest)], "of all the jobs", [max(waits)]),
         Figure("One round of that queue", "s", simulation.round_seconds),
     ]
 
@@ -151,7 +151,7 @@ def _compared(ours: Replay, plain: Replay, ideal: float) -> list[Figure]:
         Figure("The same, beside plain Jobs", "%", [ours.share()], _PLAIN, [plain.share()]),
         Figure("The worst wait of their 16-GPU jobs", "s", [ours.worst_wait()], _PLAIN, [plain.worst_wait()], 0.5),
         Figure("GPU-seconds held by partly placed jobs", "", [ours.partly_placed()], limit=0),
-        Figure("The same, as plain Jobs", "", [plain.partly_placed()]),
+        Figure("Those GPU-seconds, as plain Jobs", "", [plain.partly_placed()]),
         Figure("Jobs that a deadlock kept from starting", "", [len(ours.unfinished())], limit=0),
         Figure("The same, as plain Jobs", "", [len(plain.unfinished())]),
     ]

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 import pytest
 from airflow.triggers.base import BaseTrigger
 
-from tests.support.airflow_api import query, trigger
+from tests.support.airflow_api import HAS_LOOPS, query, trigger
 from tests.support.dag_cases import SECRETS
 from tests.support.tiers import extended
 from tests.support.waiting import eventually
@@ -164,8 +164,8 @@ def test_triggerers_may_restart_die_and_stall(dag_cases, airflow):
             airflow.start("triggerer-2")
             wait_until_said("RUNNING: ", since)
             eventually(lambda: query(airflow, fresh), 120, "the second triggerer's heartbeat")
-        # Airflow takes the loss of these triggers for a user's stop.
-        if hasattr(BaseTrigger, "on_kill"):
+        # Airflow 3.3 takes the loss of these triggers for a user's stop.
+        if hasattr(BaseTrigger, "on_kill") and not HAS_LOOPS:
             wait_until_said("invoking on_kill", since)
         wait_until_said("trigger completed", since)
     finally:
