@@ -4,7 +4,7 @@
 #   $state.listing      the source's entries that the copy is known to hold
 #   $state.files        the names of the files that were fetched; no other file is ever deleted
 #   $state.stamps       their sizes and times as they were fetched, which edits.sh compares
-#   $state.edited/      files that were changed on the volume, and have made way for the source's
+#   $state.edited/      what jobs changed on the volume or added to a copy, once it has made way for the source's files
 #   $state.readers/ID   a job's hold: `path`, or the name of the copy that it reads
 #   $state.copies/NAME/data, with its own .fingerprint, .listing, .files and .stamps
 # $path changes only while no job has a hold. Until then a newer state is one of .copies, which its job mounts at $path.
@@ -213,13 +213,14 @@ must_ask() {
 # The newest copy saves fetching its files again.
 move_copy_to_path() {
   newer=$(newest_copy) && [ -n "$newer" ] && ! has_state "$state" && take_path || return 0
-  mv -T "$state.copies/$newer" "$held/newer" && update_path "$held/newer/data" && remove_unread_copies
+  rescue_additions "$state.copies/$newer/data" &&
+    mv -T "$state.copies/$newer" "$held/newer" && update_path "$held/newer/data" && remove_unread_copies
 }
 
 remove_unread_copies() {
   for old in "$state.copies"/*; do
     [ ! -e "$old" ] || grep -qsx "${old##*/}" "$state.readers"/* ||
-      { rescue_edits "$old/data" && mv -T "$old" "$held/old-${old##*/}"; }
+      { rescue_edits "$old/data" && rescue_additions "$old/data" && mv -T "$old" "$held/old-${old##*/}"; }
   done
   rmdir "$state.copies" 2>/dev/null
   return 0

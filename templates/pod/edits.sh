@@ -97,6 +97,15 @@ set_edits_aside() {
   set_aside "$path" "$scratch/edited-path" && : >"$scratch/edited-path"
 }
 
+# rescue_additions DATA: a copy begins with the source's files alone, so a job has written all the others.
+rescue_additions() {
+  [ -d "$1" ] && [ -e "$1.stamps" ] && ! is_single_file "$1" || return 0
+  local_names "$1" >"$scratch/present" && lines only "$scratch/present" "$1.files" >"$scratch/added" || return
+  [ -s "$scratch/added" ] || return 0
+  set_aside "$1" "$scratch/added" &&
+    edits=${edits:-"An earlier job had added files to its copy of $path. They are now in $state.edited."}
+}
+
 # rescue_edits DATA: of a copy that is about to be deleted. Its job took it for $path, and cannot have known.
 rescue_edits() {
   [ -e "$1.stamps" ] && [ -e "$1" ] || return 0

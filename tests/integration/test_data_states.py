@@ -196,6 +196,24 @@ def test_edits_in_a_copy_outlive_it(tmp_path, minio, shape):
 
 
 @pytest.mark.extended
+@pytest.mark.parametrize("is_outdated", [False, True])
+def test_files_that_a_job_added_to_a_copy_outlive_it(site, is_outdated):
+    site.publish({"same": "1", "a": "1"})
+    site.stage("first")
+    source = site.publish({"same": "1", "a": "2"})
+    copy = site.place_of(site.stage("second"))
+    (copy / "cache").mkdir()
+    (copy / "cache/labels").write_text("mine")
+    if is_outdated:
+        source = site.publish({"same": "1", "a": "3"})
+        site.stage("third")
+
+    site.stage("last", ["first", "second", "third"])
+    assert (read(site.path), copy.exists(), "tao: Edited: " in site.output) == (source, False, True)
+    assert read(Path(f"{site.own}.edited")) == {"cache/labels": "mine"}
+
+
+@pytest.mark.extended
 def test_a_folder_that_took_the_place_of_a_single_file_makes_way(tmp_path, minio):
     site = Site(tmp_path, minio, "file")
     source = site.publish(FIRST)
