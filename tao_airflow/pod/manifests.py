@@ -82,8 +82,6 @@ def render_manifests(
         "resources": _resources(job),
         "volumes": volumes + code_volumes,
         "mounts": with_copies(mounts, job, attempt) + code_mounts,
-        "files": setup.files,
-        "binary_files": setup.binary_files,
     }
     rendered = manifest("indexed-job" if job.num_nodes > 1 else "job", values)
     template = merge_overlay(rendered["spec"]["template"], {"metadata": _NO_MESH} if job.num_nodes > 1 else {})
@@ -103,8 +101,10 @@ def render_manifests(
     if job.gpu_count:
         template = merge_overlay(template, {"spec": packing(template["spec"], attempt.admission.preferred_nodes)})
     rendered["spec"]["template"] = template
-    kinds = ["configmap", "service"] if job.num_nodes > 1 else ["configmap"]
-    return Manifests(rendered, [manifest(kind, values) for kind in kinds])
+    # Not through the template, as the scripts would take nearly half of the time.
+    files = {"data": setup.files} | ({"binaryData": setup.binary_files} if setup.binary_files else {})
+    services = [manifest("service", values)] if job.num_nodes > 1 else []
+    return Manifests(rendered, [manifest("configmap", values) | files, *services])
 
 
 def lint_manifest(manifest: Json, job: TaoJob) -> None:

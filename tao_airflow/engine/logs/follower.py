@@ -32,12 +32,14 @@ _HELD_UP_SECONDS = 1.0
 _POINTS_SECONDS, _MAX_UNSAVED_POINTS = 3.0, 20_000
 _COUNTS_SECONDS = 30.0  # Each save rewrites the history, and a hook sends bare steps all the time.
 # A stream closes with its container, a moment before the pod says so. Asking again meanwhile would bring nothing.
-_POD_STATUS_LAG_SECONDS = 2.0
+# When many end at once the pods' watch lags, and asking again for all would hold it up further.
+_POD_STATUS_LAG_SECONDS, _MAX_REOPENINGS_PER_SECOND = 2.0, 25
 # Of all followers together, which leaves the store's threads free for outcomes.
 _MAX_SAVES_PER_SECOND = 25
 _STILL, _STILL_VALID_SECONDS = re.compile(rb"still (\d{1,9})"), 300
 _CATCH_UP_SECONDS, _SAMPLE_VALID_SECONDS = 5.0, 2.0
 _following: set[asyncio.Task[None]] = set()
+_awaiting_pod_status: set["LogFollower"] = set()
 
 
 def pod_copy_path(attempt: Attempt, stream: LogStream) -> str | None:
@@ -149,13 +151,13 @@ class LogFollower:
     async def _read_to_end(self) -> None:
         failures = 0
         while not self._has_all():
-            final, offset, least_pause = self._end is not None, self._parser.cursor.offset, 0.0
+            final, offset, was_closed = self._end is not None, self._parser.cursor.offset, False
             try:
                 await self._read(follow=not final)
                 if final and self._parser.in_step:
                     self.drained = True
                     return
-                least_pause = 0 if self._end else _POD_STATUS_LAG_SECONDS
+                was_closed = not self._end
             except StreamIdle:
                 self.surely_quiet = self._parser.cursor.offset == offset
                 if not final:
@@ -175,8 +177,20 @@ class LogFollower:
             failures = 0 if self._parser.cursor.offset != offset or (self._end and not final) else failures + 1
             if final and failures >= _TRIES_AFTER_END:
                 return
-            await self._pause(max(least_pause, min(0.2 * 2**failures, 5)))
+            pause = min(0.2 * 2**failures, 5)
+            await (self._await_pod_status(pause) if was_closed else self._pause(pause))
         self.drained = True
+
+    async def _await_pod_status(self, at_least: float) -> None:
+        """The job may print unheard meanwhile, and must not be taken for one that hangs."""
+        self.surely_quiet = False
+        if (turn := len(_awaiting_pod_status) / _MAX_REOPENINGS_PER_SECOND) > _POD_STATUS_LAG_SECONDS:
+            self.reading_since = None
+        _awaiting_pod_status.add(self)
+        try:
+            await self._pause(max(at_least, turn, _POD_STATUS_LAG_SECONDS))
+        finally:
+            _awaiting_pod_status.discard(self)
 
     async def _read(self, *, follow: bool) -> None:
         since, stream = self._parser.reconnect(), self.stream
