@@ -6,6 +6,7 @@ import copy
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from tao_airflow.retrying import monotonic, retry_for
@@ -14,10 +15,10 @@ from tao_airflow.state.lease import Holders
 from tao_airflow.state.queue import GateQueue
 from tao_airflow.state.sweep import Sweep
 from tao_airflow.state.usage import TeamHours, Use
+from tao_airflow.store.batching import BatchWriter
 from tao_airflow.store.blames import read_blames, update_blames
-from tao_airflow.store.ledger import LedgerWriter
 from tao_airflow.store.progress import read_progress, update_progress
-from tao_airflow.store.queue import Change, QueueWriter, read_queue, update_queue
+from tao_airflow.store.queue import Change, queue_writer, read_queue, update_queue
 from tao_airflow.store.store import Store, is_outage
 
 T = TypeVar("T")
@@ -35,8 +36,8 @@ class AsyncStore:
     def __init__(self, store: Store, outage_timeout: float) -> None:
         self.blocking = store
         self._outage_timeout = outage_timeout
-        self._identity, self._queue_writer = "", QueueWriter()
-        self._ledger_writer = LedgerWriter()
+        self._identity, self._queue_writer = "", queue_writer()
+        self._ledger_writer = BatchWriter[list[Use], None]()
         self._on_outage: Callable[[Exception], None] = lambda _: None
         # Threads of its own, so that a hung store cannot starve the rest of a triggerer.
         self._threads = ThreadPoolExecutor(8, thread_name_prefix="tao-store")
@@ -84,10 +85,10 @@ class AsyncStore:
     async def update_queue(self, change: Change, clock: Callable[[], float]) -> GateQueue:
         """The queue that it returns is shared, and only to be read."""
         write = partial(self._once, partial(update_queue, self.blocking, clock=clock))
-        return await self._through_outage(partial(self._queue_writer.apply, change, write))
+        return await self._through_outage(partial(self._queue_writer.add, change, write))
 
     async def add_uses(self, uses: list[Use], now: float) -> None:
-        write = partial(self._once, partial(self.blocking.ledger.add, now=now))
+        write = partial(self._once, lambda batch: self.blocking.ledger.add(chain.from_iterable(batch), now))
         await self._through_outage(partial(self._ledger_writer.add, uses, write))
 
     async def query(self, function: Callable[Concatenate[Store, P], T], *args: P.args, **kwargs: P.kwargs) -> T:

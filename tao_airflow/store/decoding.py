@@ -25,16 +25,19 @@ class JsonFile(Versioned):
 def decode(path: str, data: bytes, kind: type[T]) -> T:
     """`path` names the file in an error."""
     try:
-        version = msgspec.json.decode(data, type=Versioned).format_version
-        if version > FORMAT_VERSION:
-            raise NewerFormat(
-                f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade tao-airflow here."
-            )
+        require_readable(path, msgspec.json.decode(data, type=Versioned).format_version, FORMAT_VERSION)
         if kind is Attempt:
             return cast(T, Attempt.from_stored(msgspec.json.decode(data, type=dict[str, Any])))
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DamagedFile(f"{path} is damaged: {error}. It was left as it is; repair it or restore a backup.") from None
+
+
+def require_readable(path: str, version: int, newest: int) -> None:
+    if version > newest:
+        raise NewerFormat(
+            f"{path} has format {version}, and this release reads up to {newest}. Upgrade tao-airflow here."
+        )
 
 
 def decode_or_empty(path: str, data: bytes | None, kind: type[T]) -> T:

@@ -1,8 +1,9 @@
 """The ledger of use, which outlives the jobs. A file for each day has the attempts that ended on it."""
 
-import asyncio
+import json
+import re
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import TypeVar
 
@@ -11,11 +12,13 @@ import msgspec
 from tao_airflow.errors import DamagedFile, NewerFormat
 from tao_airflow.state.usage import DAY_SECONDS, TeamHours, Use, day_of, hours_of_teams
 from tao_airflow.store.backend import Backend
+from tao_airflow.store.decoding import require_readable
 
 T = TypeVar("T")
 _VERSION = 1
 _DAYS, _TEAMS_KEY, _CHECKED_KEY = "usage/days", "usage/teams.json", "usage/checked.json"
 _TEAM_DAYS = 63
+_LINE_START = re.compile(r'\[\s*"')
 
 
 class _File(msgspec.Struct, kw_only=True):
@@ -97,6 +100,8 @@ class Ledger:
                 except DamagedFile:  # The jobs that are still in the store are then entered again.
                     self._backend.create(f"{key}.damaged", data)
                     self._backend.delete(_CHECKED_KEY)
+                    intact = _intact_lines(data)
+                    known, lines = set(intact), list(intact.values())
             new = {use.key: msgspec.Raw(msgspec.json.encode(use)) for use in uses if use.key not in known}
             return msgspec.json.encode(_RawDay([*lines, *new.values()], format_version=_VERSION))
 
@@ -120,35 +125,23 @@ class Ledger:
         self._backend.update(_TEAMS_KEY, rewrite)
 
     def _decode(self, key: str, data: bytes | None, kind: type[T]) -> T:
+        path = f"{self._location}/{key}"
         try:
-            if (version := msgspec.json.decode(data or b"", type=_File).format_version) > _VERSION:
-                raise NewerFormat(
-                    f"{self._location}/{key} has format {version}, and this release reads up to {_VERSION}. "
-                    "Upgrade tao-airflow here."
-                )
+            require_readable(path, msgspec.json.decode(data or b"", type=_File).format_version, _VERSION)
             return msgspec.json.decode(data or b"", type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise DamagedFile(f"{self._location}/{key} is damaged: {error}.") from None
+            raise DamagedFile(f"{path} is damaged: {error}.") from None
 
 
-class LedgerWriter:
-    """Whoever has the turn writes for all who wait in this process."""
-
-    def __init__(self) -> None:
-        self._due: dict[object, list[Use]] = {}
-        self._turn = asyncio.Lock()
-
-    async def add(self, uses: list[Use], write: Callable[[list[Use]], Awaitable[None]]) -> None:
-        self._due[caller := object()] = uses
-        try:
-            async with self._turn:
-                if caller in self._due:
-                    batch = dict(self._due)
-                    await write([use for each in batch.values() for use in each])
-                    for served in batch:
-                        self._due.pop(served, None)
-        finally:
-            self._due.pop(caller, None)
+def _intact_lines(damaged: bytes) -> dict[tuple[str, float], msgspec.Raw]:
+    """A day is the only place that knows of its deleted jobs."""
+    text, found = damaged.decode(errors="surrogateescape"), {}
+    for start in _LINE_START.finditer(text):
+        with suppress(ValueError, RecursionError):
+            _, end = json.JSONDecoder().raw_decode(text, start.start())
+            line = text[start.start() : end].encode()
+            found[msgspec.json.decode(line, type=Use).key] = msgspec.Raw(line)
+    return found
 
 
 def _day_key(day: str) -> str:

@@ -91,7 +91,7 @@ async def _entered(store: AsyncStore, since: float, log: LogFn) -> tuple[list[Us
         try:
             return ledger.uses(day)
         except DamagedFile as error:
-            log(f"Warning: {error} Deleted jobs that ended on that day are missing from the figures.")
+            log(f"Warning: {error} Deleted jobs whose lines in it cannot be read are missing from the figures.")
             with suppress(StoreUnavailable):
                 ledger.set_aside_if_damaged(day)
                 set_aside.append(day)

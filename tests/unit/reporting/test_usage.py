@@ -9,6 +9,7 @@ import time
 from datetime import UTC, date, datetime
 from pathlib import Path
 
+import msgspec
 import pytest
 from click.testing import CliRunner
 
@@ -139,6 +140,24 @@ def test_a_damaged_file_is_made_again(store, pattern, content):
     assert store.ledger.team_hours() == ({} if pattern == "teams.json" else before)
     assert (usage(), store.ledger.team_hours()) == ({"default": 60}, before)
     assert path.with_suffix(".json.damaged").exists() == pattern.startswith("days")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[: data.index(b"last")],
+        lambda data: data.replace(b"last", b"l\xffst"),
+        lambda data: data.replace(b'"last"', b"\0" * 6),
+        lambda data: json.dumps(json.loads(data), indent=2).encode().replace(b'"last",', b'"last"'),
+    ],
+    ids=["cut", "bad byte", "zeros", "edited"],
+)
+def test_a_damaged_day_keeps_the_intact_lines_of_deleted_jobs(store, damage):
+    uses = [msgspec.structs.replace(use(APRIL, 1), id=name, tags={"note": '["x"]'}) for name in ("a", "b", "last")]
+    store.ledger.add(uses, APRIL)
+    path = store.folder / "usage/days/2026-04-01.json"
+    path.write_bytes(damage(path.read_bytes()))
+    assert (usage(), store.ledger.uses("2026-04-01")) == ({"vision": 4}, uses[:2])
 
 
 def test_a_damaged_job_is_named_and_hides_no_other(store):
