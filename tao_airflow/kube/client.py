@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import re
 import threading
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
@@ -82,11 +83,8 @@ class Client:
         self._loaded_at = self._headers_at = self._hung_until = float("-inf")
         self._should_reload = False
         self._lock = asyncio.Lock()
-        # Apart, so that logs on dead nodes cannot hold up the rest.
-        self._log_slots, self._other_slots = (
-            asyncio.Semaphore(_MAX_CONCURRENT_REQUESTS),
-            asyncio.Semaphore(_MAX_CONCURRENT_REQUESTS),
-        )
+        # For each method and for logs, so that neither dead nodes' logs nor a crowd's clean-up holds up a retry.
+        self._slots = defaultdict[str, asyncio.Semaphore](partial(asyncio.Semaphore, _MAX_CONCURRENT_REQUESTS))
         # Each followed log holds a connection, so there can be no limit.
         self._session = session or aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), auto_decompress=True)
 
@@ -196,7 +194,7 @@ class Client:
     ) -> aiohttp.ClientResponse:
         """The beginning of a good answer, which the caller must release."""
         credentials = await self.credentials()
-        slots = self._log_slots if path.endswith("/log") else self._other_slots
+        slots = self._slots["log" if path.endswith("/log") else method]
         headers = {"User-Agent": "tao-airflow"}
         if method == "PATCH":  # The reply would otherwise hold a Secret's values.
             headers["Accept"] = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
