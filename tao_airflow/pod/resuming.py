@@ -9,8 +9,10 @@ from tao_airflow.training.checkpoints.resuming import is_first_to_run
 from tao_airflow.training.tao.in_pod import names_resume_checkpoint, training_folder
 
 RULE_FILES = ("checkpoints.sh", "checkpoints.awk")
-_ALWAYS = ("sitecustomize.py", "hook_path.py", "hook_reports.py", "hook_launchers.py")
-_FOR_FRAMEWORKS = ("interval", "saves", "likeness", "training", "batches", "lightning", "trainer")
+HOOK_FILES = ("sitecustomize.py", "hook_path.py", "hook_reports.py", "hook_launchers.py")
+FRAMEWORK_HOOK_FILES = tuple(
+    f"hook_{name}.py" for name in ("interval", "saves", "likeness", "training", "batches", "lightning", "trainer")
+)
 
 
 def rule_variables(attempt: Attempt, pattern: str) -> dict[str, str]:
@@ -45,10 +47,6 @@ def earlier_variables(job: TaoJob, attempt: Attempt, results: str) -> dict[str, 
         "TAO_RUN_TRAINS_IN": folder,
         "TAO_RUN_REPEATS": "1" * attempt.repeats_a_trainer,
     }
-
-
-def hook_files(job: TaoJob) -> tuple[str, ...]:
-    return (*_ALWAYS, *(f"hook_{name}.py" for name in _FOR_FRAMEWORKS if job.framework_hooks))
 
 
 def hook_variables(job: TaoJob, attempt: Attempt) -> dict[str, str]:

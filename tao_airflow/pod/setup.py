@@ -15,14 +15,15 @@ from tao_airflow.pod.data import holds
 from tao_airflow.pod.launchers import RENDEZVOUS_CONF, mpi_port, torchrun_variables
 from tao_airflow.pod.requirements import requirements_variables
 from tao_airflow.pod.resuming import (
+    FRAMEWORK_HOOK_FILES,
+    HOOK_FILES,
     RULE_FILES,
     earlier_variables,
-    hook_files,
     hook_variables,
     owner_variables,
     rule_variables,
 )
-from tao_airflow.pod.templates import script
+from tao_airflow.pod.templates import script, zipped_scripts
 from tao_airflow.scheduling.capacity.node_versions import MinimumVersions
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt import Attempt, Role
@@ -188,7 +189,9 @@ def _add_reporting(setup: PodSetup, job: TaoJob, attempt: Attempt, values: dict[
     if job.cache:
         setup.add_part("cache", "contents.sh")
     setup.add_part("metrics")
-    setup.add_part("hooks", *hook_files(job), **hook_variables(job, attempt))
+    setup.add_part("hooks", *HOOK_FILES, **hook_variables(job, attempt))
+    if job.framework_hooks:  # Zipped, since etcd holds a copy for each job.
+        setup.binary_files["hooks.zip"] = zipped_scripts(*FRAMEWORK_HOOK_FILES)
     if _METRICS_FILE not in job.secrets:
         setup.env.setdefault(_METRICS_FILE, f"{values['results_dir']}/metrics-{attempt.training_id}.jsonl")
 

@@ -1,6 +1,9 @@
 """The files under `templates/`: Jinja manifests, and the scripts that run in pods."""
 
+import base64
+import io
 import re
+import zipfile
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -41,6 +44,15 @@ def manifest(template: str, values: dict[str, Any]) -> dict[str, Any]:
 @cache
 def script(name: str) -> str:
     return (_FOLDER / "pod" / name).read_text(encoding="utf-8")
+
+
+@cache
+def zipped_scripts(*names: str) -> str:
+    """In base64, for a ConfigMap's `binaryData`. The same scripts give the same text."""
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        for name in names:
+            archive.writestr(zipfile.ZipInfo(name), script(name), zipfile.ZIP_DEFLATED)
+    return base64.b64encode(packed.getvalue()).decode()
 
 
 class _Readable(yaml.SafeDumper):

@@ -58,7 +58,7 @@ class HookInstaller:
 
 def prepare_hooks():
     package = sys.modules["tao_hooks"] = type(sys)("tao_hooks")
-    package.__path__ = ["/tao/config"]
+    package.__path__ = ["/tao/config", "/tao/config/hooks.zip"]
     sys.meta_path.insert(0, HookInstaller())
     if "accelerate" in " ".join(getattr(sys, "orig_argv", sys.argv)[:4]):
         load("hook_launchers").complete_accelerate_launch()

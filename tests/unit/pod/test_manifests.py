@@ -1,6 +1,10 @@
+import base64
+import io
 import json
 import re
 import subprocess
+import zipfile
+from pathlib import Path
 
 import pytest
 import yaml
@@ -13,12 +17,15 @@ from tao_airflow.cli import main
 from tao_airflow.engine.helper_jobs import jobs as helper_jobs
 from tao_airflow.engine.planning import Plan
 from tao_airflow.errors import InvalidInput
+from tao_airflow.job.fields import MAX_SUPPORTING_BYTES
 from tao_airflow.pod.manifests import render_manifests
-from tao_airflow.pod.templates import as_yaml
+from tao_airflow.pod.resuming import FRAMEWORK_HOOK_FILES
+from tao_airflow.pod.templates import as_yaml, script
 from tao_airflow.settings import Settings
 from tao_airflow.state.attempt_parts import Avoidance
 from tao_airflow.state.ids import derive_id
 from tao_airflow.state.sites import ClusterRef
+from tao_airflow.training.tao.spec.check import MAX_SPEC_BYTES
 from tests.support.snapshots import tao_job
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
@@ -247,3 +254,11 @@ def test_a_bad_setting_is_named(monkeypatch, name, value):
     result = CliRunner().invoke(main, ["list"], catch_exceptions=False)
     assert result.exit_code == 2
     assert f"[tao] {name.lower()}" in result.stderr
+
+
+def test_the_largest_spec_and_files_fit_a_config_map_beside_all_the_scripts():
+    names = {path.name for path in (Path(__file__).parents[3] / "templates/pod").glob("*.*")}
+    plain = sum(len(script(name).encode()) for name in names - set(FRAMEWORK_HOOK_FILES))
+    zipped = base64.b64decode(rendered().owned_objects[0]["binaryData"]["hooks.zip"])
+    assert zipfile.ZipFile(io.BytesIO(zipped)).namelist() == list(FRAMEWORK_HOOK_FILES)
+    assert plain + len(zipped) + MAX_SPEC_BYTES + MAX_SUPPORTING_BYTES < 1 << 20
