@@ -65,8 +65,9 @@ def list_jobs(
     """List the store's jobs, newest first, as their records last saw them."""
     found = with_store(lambda store: list_statuses(store, time.time(), log, state=state, name=name, tags={}, **whose))
     jobs = [job for job in found if all(has_tag(job["tags"], tag) for tag in tags)][:limit]
+    inherited = {(job["retry_of"], warning) for job in jobs for warning in job["warnings"]}
     for job in jobs:
-        for warning in job["warnings"]:
+        for warning in (each for each in job["warnings"] if (job["id"], each) not in inherited):
             log(f"Warning: {warning}" if job["id"] in warning else f"Warning: {job['id']}: {warning}")
     header = ["ID", "STATE", "REASON", "GPUS", "SUBMITTED", "RESULTS", "OWNER", "TEAM"]
     if any(job["name"] or job["tags"] for job in jobs):

@@ -73,10 +73,11 @@ def test_rbac_can_bind_accounts_without_creating_them():
     assert [subject["name"] for each in items for subject in each.get("subjects", ())] == ["worker", "worker"]
 
 
-def listed(monkeypatch, *arguments):
+def listed(monkeypatch, *arguments, **of_first):
     async def found(*_, **__):
         tags = {"first": {"a=b": "c"}, "second": {"a": "x=y"}}
-        return [sample | {"id": name, "tags": each, "warnings": ["It is odd."]} for name, each in tags.items()]
+        first, second = (sample | {"id": name, "tags": each, "warnings": ["It is odd."]} for name, each in tags.items())
+        return [first | of_first, second]
 
     sample = json.loads(cli("status", SAMPLE_ID, "--json").stdout)
     monkeypatch.setattr(records, "list_statuses", found)
@@ -88,6 +89,11 @@ def listed(monkeypatch, *arguments):
 )
 def test_a_tags_key_and_value_may_hold_an_equals_sign(monkeypatch, tag, ids):
     assert [job["id"] for job in json.loads(listed(monkeypatch, "--tag", tag).stdout)] == ids
+
+
+def test_a_list_gives_a_warning_that_a_retry_inherits_once(monkeypatch):
+    assert listed(monkeypatch).stderr.count("It is odd.") == 2
+    assert listed(monkeypatch, retry_of="second").stderr == "Warning: first: It is odd.\n"
 
 
 def test_a_list_warns_only_of_the_jobs_that_it_shows_and_names_them(monkeypatch):
