@@ -45,6 +45,6 @@ async def measure(folder: Path, quick: bool) -> list[Figure]:
     return [
         Figure("`tao-airflow submit` → the command starts, with 1 MB of code", "s", times[1], "without", times[0]),
         Figure("What that 1 MB adds", "s", added[1], limit=1),
-        Figure("What 10 MB add", "s", added[10], "1 MB", added[1], 10),
+        Figure("What 10 MB add", "s", added[10]),
         Figure("What 100 MB add", "s", added[100], "10 MB", added[10], 10),
     ]

@@ -83,7 +83,7 @@ class Client:
         self._loaded_at = self._headers_at = self._hung_until = float("-inf")
         self._should_reload = False
         self._lock = asyncio.Lock()
-        # For each method and for logs, so that neither dead nodes' logs nor a crowd's clean-up holds up a retry.
+        # For each method and for logs, so that neither dead nodes' logs nor a crowd's clean-up holds up a new Job.
         self._slots = defaultdict[str, asyncio.Semaphore](partial(asyncio.Semaphore, _MAX_CONCURRENT_REQUESTS))
         # Each followed log holds a connection, so there can be no limit.
         self._session = session or aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), auto_decompress=True)

@@ -4,6 +4,7 @@ import asyncio
 
 from tao_airflow.engine.launching import launch
 from tao_airflow.engine.logs import follower
+from tao_airflow.state.sites import ClusterRef
 from tao_airflow.state.updates import no_log
 from tao_airflow.supervisor.supervising import supervise
 from tests.support.fake.api_server import Reply
@@ -39,6 +40,17 @@ async def test_logs_that_close_at_once_are_not_all_reopened_while_the_pods_watch
     world.api.handle = lagging
     assert await run_together(world, 100, "sleep 60; echo done") == {"COMPLETE"}
     assert 100 < len(opened_at) < 200
+
+
+@simulated
+async def test_a_read_does_not_wait_behind_a_crowds_clean_up(world):
+    answered = []
+    world.intercept = lambda method, path: answered.append(method)
+    async with world.context() as ctx:
+        api = ctx.clusters[ClusterRef()]
+        deleting = [api.delete("ConfigMap", world.namespace, f"job-{number}") for number in range(100)]
+        await asyncio.gather(*deleting, api.get("Job", world.namespace, "other"))
+    assert answered.index("GET") < 20
 
 
 def test_a_job_that_prints_while_its_log_waits_to_be_reopened_is_not_taken_for_hung(monkeypatch):
