@@ -55,9 +55,18 @@ def test_a_training_outlives_an_eviction_and_an_interruption(real_tao, tao, in_l
     def shows_last_batch():
         return re.search(rb"Epoch \d+:[^\n]* 1/2 [^\n]*$", log.read_bytes().rpartition(b"\r")[2])
 
+    cpu_at_bar = {}
+
+    def computes_last_batch():
+        """The bar shows already while the trainer waits for that batch."""
+        if not (bar := shows_last_batch()):
+            return False
+        used = trainer.cpu_times().user
+        return used > cpu_at_bar.setdefault(bar[0].partition(b":")[0], used) + 0.015  # Two clock ticks.
+
     def suspended():
         """So that it cannot finish before the eviction arrives. The wrapper wakes it."""
-        if in_last_batch and not shows_last_batch():
+        if in_last_batch and not computes_last_batch():
             return None
         trainer.suspend()
         pods = tao.pods(first)
