@@ -137,7 +137,7 @@ def _intact_lines(damaged: bytes) -> dict[tuple[str, float], msgspec.Raw]:
     """A day is the only place that knows of its deleted jobs."""
     text, found = damaged.decode(errors="surrogateescape"), {}
     for start in _LINE_START.finditer(text):
-        with suppress(ValueError, RecursionError):
+        with suppress(ValueError, msgspec.DecodeError, RecursionError):
             _, end = json.JSONDecoder().raw_decode(text, start.start())
             line = text[start.start() : end].encode()
             found[msgspec.json.decode(line, type=Use).key] = msgspec.Raw(line)

@@ -149,8 +149,9 @@ def test_a_damaged_file_is_made_again(store, pattern, content):
         lambda data: data.replace(b"last", b"l\xffst"),
         lambda data: data.replace(b'"last"', b"\0" * 6),
         lambda data: json.dumps(json.loads(data), indent=2).encode().replace(b'"last",', b'"last"'),
+        lambda data: data.replace(b'"last",', b'"last","odd",'),
     ],
-    ids=["cut", "bad byte", "zeros", "edited"],
+    ids=["cut", "bad byte", "zeros", "edited", "wrong type"],
 )
 def test_a_damaged_day_keeps_the_intact_lines_of_deleted_jobs(store, damage):
     uses = [msgspec.structs.replace(use(APRIL, 1), id=name, tags={"note": '["x"]'}) for name in ("a", "b", "last")]
